@@ -1,0 +1,127 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/adapter.h"
+#include "graft/errors.h"
+#include "graft/request.h"
+
+namespace graft {
+
+// Each option is the server flag of the same name, and takes that flag's values.
+struct EngineOptions {
+  // A Hugging Face model folder: config.json and safetensors files.
+  std::filesystem::path model;
+  // "float32" or "float" selects the plain reference backend. "auto", "half", "float16" and
+  // "bfloat16" all select the tuned one, which keeps weights in their stored type.
+  std::string dtype = "auto";
+  // Empty takes the checkpoint as it is. "int8" rounds plain weights at load. Naming the
+  // checkpoint's own method is allowed; naming another is an error.
+  std::string quantization;
+  // "auto" is 16 bits, or 32 on the reference backend.
+  std::string kv_cache_dtype = "auto";
+  // Whether a quantized checkpoint may have its activations and a 16-bit head rounded to int8.
+  bool int8_rounding = true;
+  // Prompt plus output, in tokens. Unset: the model's limit, or as much of it as the cache holds.
+  std::optional<int> max_model_len;
+  int max_num_seqs = 128;
+  int max_num_batched_tokens = 512;
+  // Different adapters in one step, and the rank of an adapter. Unset: no limit.
+  std::optional<int> max_loras;
+  std::optional<int> max_lora_rank;
+  bool enable_prefix_caching = true;
+  // Unset: sized from the memory and the CPUs that this process may use.
+  std::optional<std::size_t> kv_cache_memory_bytes;
+  std::optional<int> num_threads;
+  // "portable", "avx2", "avx512" or "avx512_bf16". Empty: the value of the environment variable
+  // GRAFT_ISA, or else the best that the CPU has.
+  std::string instruction_set;
+  std::uint64_t seed = 0;
+};
+
+// What was loaded and how the engine was sized. Fixed at start.
+struct EngineInfo {
+  std::string model_type;
+  int vocab_size = 0;
+  int max_model_len = 0;
+  // Every id that config.json or generation_config.json lists.
+  std::vector<TokenId> eos_token_ids;
+  std::string instruction_set;  // "reference" on the reference backend
+  int num_threads = 0;
+  std::size_t weight_bytes = 0;
+  std::size_t kv_cache_bytes = 0;
+  int block_size = 0;  // tokens in a cache block
+  int num_blocks = 0;
+  // Lines for a log: formats, skipped tensors, assumed config values, the process's limits.
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+};
+
+// As of the end of the latest step. Counts of steps, tokens and preemptions are totals since start.
+struct EngineStats {
+  int num_running = 0;
+  int num_waiting = 0;
+  int num_used_blocks = 0;  // held by requests; blocks that are merely cached do not count
+  std::uint64_t num_steps = 0;
+  std::uint64_t num_computed_tokens = 0;
+  std::uint64_t num_generated_tokens = 0;
+  std::uint64_t num_preemptions = 0;
+};
+
+// A model and a step loop that runs it on threads of its own. Every method may be called from any
+// thread. A request's outputs are bit-identical whatever else the engine is doing.
+class Engine {
+ public:
+  // Loads the model. Throws CheckpointError or OptionError.
+  explicit Engine(const EngineOptions& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  [[nodiscard]] const EngineInfo& info() const;
+
+  // Reads a PEFT folder on the calling thread, while the engine keeps serving. Throws AdapterError.
+  [[nodiscard]] std::shared_ptr<const Adapter> load_adapter(
+      const std::filesystem::path& folder) const;
+
+  // Queues all of the requests at once, or throws RequestError and queues none.
+  std::vector<RequestId> submit(std::vector<Request> requests);
+
+  // Ends a request before the next step. Does nothing if it has ended already.
+  void abort(RequestId id);
+
+  // Takes what has been produced, at most one Output per request, waiting up to `timeout` if there
+  // is nothing yet.
+  std::vector<Output> poll(std::chrono::milliseconds timeout = {});
+
+  // A file descriptor for event loops, readable while poll() has something. Do not read or close it.
+  [[nodiscard]] int output_fd() const;
+
+  // Runs requests to their ends and returns one whole Output for each, in order. It leaves the
+  // outputs of other requests for poll(), which does not see these.
+  std::vector<Output> generate(std::vector<Request> requests);
+
+  [[nodiscard]] EngineStats stats() const;
+
+  // Why the engine takes no more requests, or nothing while it does. Never waits for a step.
+  [[nodiscard]] std::optional<std::string> failure() const;
+
+  // Forgets every cached prefix, before any request that is submitted later starts.
+  void reset_prefix_cache();
+
+  // Aborts every open request and ends the step loop. The destructor does the same.
+  void stop();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace graft

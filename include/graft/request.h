@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/adapter.h"
+
+namespace graft {
+
+using TokenId = std::int32_t;
+using RequestId = std::uint64_t;
+
+// How tokens are chosen. The fields mean what they mean in vLLM, and apply in vLLM's order:
+// allowed ids, min_tokens, logit_bias, penalties, temperature, min_p, top_k, top_p.
+struct SamplingParams {
+  // At least 1. Generation also ends when prompt and output together reach max_model_len.
+  int max_tokens = 16;
+  // End-of-sequence and stop tokens cannot be chosen until this many tokens exist.
+  int min_tokens = 0;
+  float temperature = 1.0F;  // 0 is greedy
+  int top_k = 0;             // 0 or -1 is off
+  float top_p = 1.0F;
+  float min_p = 0.0F;
+  float repetition_penalty = 1.0F;
+  float frequency_penalty = 0.0F;
+  float presence_penalty = 0.0F;
+  // A draw depends only on the seed, choice_index and the position. Without a seed, one is derived
+  // from the engine's seed and the request's id.
+  std::optional<std::uint64_t> seed;
+  // Tells apart several samples for one prompt and seed.
+  int choice_index = 0;
+  // These always end generation. So do EngineInfo::eos_token_ids, unless ignore_eos is set.
+  std::vector<TokenId> stop_token_ids;
+  bool ignore_eos = false;
+  std::map<TokenId, float> logit_bias;
+  std::vector<TokenId> allowed_token_ids;  // empty allows all
+  // If set, each generated token comes with its logprob and this many of the best candidates.
+  std::optional<int> logprobs;
+  // The same for the prompt's tokens. Such a request does not read the prefix cache.
+  std::optional<int> prompt_logprobs;
+};
+
+struct Request {
+  std::vector<TokenId> prompt_token_ids;
+  SamplingParams sampling;
+  // Null for the base model. The request keeps its adapter alive until it ends.
+  std::shared_ptr<const Adapter> adapter;
+  // Requests share cached prefixes only if their salts are equal.
+  std::string cache_salt;
+};
+
+// The model's own distribution at one position, before any bias, penalty or temperature.
+struct TokenLogprobs {
+  TokenId token_id = 0;  // the token that stands there
+  float logprob = 0.0F;
+  int rank = 0;  // 1 for the likeliest token
+  // The best candidates, best first. Of two equal ones, the lower id comes first.
+  std::vector<TokenId> top_token_ids;
+  std::vector<float> top_logprobs;
+
+  bool operator==(const TokenLogprobs&) const = default;
+};
+
+enum class FinishReason {
+  kStop,    // the last token is a stop or end-of-sequence token
+  kLength,  // max_tokens or max_model_len was reached
+  kAbort,
+  kError,
+};
+
+// What one request has produced since its previous Output.
+struct Output {
+  RequestId request_id = 0;
+  std::vector<TokenId> token_ids;
+  // One for each of token_ids, if the request asked for them.
+  std::vector<TokenLogprobs> logprobs;
+  // One for each prompt token but the first. They all come with the first generated token.
+  std::vector<TokenLogprobs> prompt_logprobs;
+  // How many prompt tokens the prefix cache supplied.
+  int num_cached_tokens = 0;
+  // Set on the last Output of a request. Every request gets exactly one such Output.
+  std::optional<FinishReason> finish_reason;
+  std::string error;  // the cause, with kError
+};
+
+}  // namespace graft

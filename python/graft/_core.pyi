@@ -1,0 +1,131 @@
+"""The C++ engine: token ids in, token ids and logprobs out. include/graft/ documents each field.
+
+Calls that may take long release the GIL, and every method of Engine may be called from any thread.
+"""
+
+import enum
+import os
+from collections.abc import Sequence
+
+__version__: str
+
+class GraftError(Exception): ...
+class OptionError(GraftError): ...
+class CheckpointError(GraftError): ...
+class AdapterError(GraftError): ...
+class RequestError(GraftError): ...
+class EngineStoppedError(GraftError): ...
+
+class EngineOptions:
+    model: str | os.PathLike[str]
+    dtype: str
+    quantization: str
+    kv_cache_dtype: str
+    int8_rounding: bool
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_loras: int | None
+    max_lora_rank: int | None
+    enable_prefix_caching: bool
+    kv_cache_memory_bytes: int | None
+    num_threads: int | None
+    seed: int
+    def __init__(self) -> None: ...
+
+class EngineInfo:
+    model_type: str
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: list[int]
+    instruction_set: str
+    num_threads: int
+    weight_bytes: int
+    kv_cache_bytes: int
+    block_size: int
+    num_blocks: int
+    notes: list[str]
+    warnings: list[str]
+
+class EngineStats:
+    num_running: int
+    num_waiting: int
+    num_used_blocks: int
+    num_steps: int
+    num_computed_tokens: int
+    num_generated_tokens: int
+    num_preemptions: int
+
+class Adapter:
+    @property
+    def rank(self) -> int: ...
+    @property
+    def num_modules(self) -> int: ...
+    @property
+    def size_bytes(self) -> int: ...
+    @property
+    def warnings(self) -> list[str]: ...
+
+class SamplingParams:
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    seed: int | None
+    choice_index: int
+    stop_token_ids: list[int]
+    ignore_eos: bool
+    logit_bias: dict[int, float]
+    allowed_token_ids: list[int]
+    logprobs: int | None
+    prompt_logprobs: int | None
+    def __init__(self) -> None: ...
+
+class Request:
+    prompt_token_ids: list[int]
+    sampling: SamplingParams
+    adapter: Adapter | None
+    cache_salt: str
+    def __init__(self) -> None: ...
+
+class FinishReason(enum.Enum):
+    STOP = ...
+    LENGTH = ...
+    ABORT = ...
+    ERROR = ...
+
+class TokenLogprobs:
+    token_id: int
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+class Output:
+    request_id: int
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs]
+    prompt_logprobs: list[TokenLogprobs]
+    num_cached_tokens: int
+    finish_reason: FinishReason | None
+    error: str
+
+class Engine:
+    def __init__(self, options: EngineOptions) -> None: ...
+    @property
+    def info(self) -> EngineInfo: ...
+    @property
+    def output_fd(self) -> int: ...
+    def load_adapter(self, folder: str | os.PathLike[str]) -> Adapter: ...
+    def submit(self, requests: Sequence[Request]) -> list[int]: ...
+    def abort(self, request_id: int) -> None: ...
+    def poll(self, timeout_seconds: float = 0.0) -> list[Output]: ...
+    def stats(self) -> EngineStats: ...
+    def failure(self) -> str | None: ...
+    def reset_prefix_cache(self) -> None: ...
+    def stop(self) -> None: ...
