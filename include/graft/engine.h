@@ -101,7 +101,8 @@ class Engine {
   // is nothing yet.
   std::vector<Output> poll(std::chrono::milliseconds timeout = {});
 
-  // A file descriptor for event loops, readable while poll() has something. Do not read or close it.
+  // A file descriptor for event loops, readable while poll() has something. Do not read or close
+  // it.
   [[nodiscard]] int output_fd() const;
 
   // Runs requests to their ends and returns one whole Output for each, in order. It leaves the

@@ -23,7 +23,8 @@ class CheckpointError : public Error {
   using Error::Error;
 };
 
-// An adapter is broken, does not fit the model, or uses something that graft cannot compute exactly.
+// An adapter is broken, does not fit the model, or uses something that graft cannot compute
+// exactly.
 class AdapterError : public Error {
  public:
   using Error::Error;

@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(graft VERSION ${version} LANGUAGES CXX)
+
+option(GRAFT_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+option(GRAFT_BUILD_TESTS "Build the C++ tests" OFF)
+option(GRAFT_BUILD_BENCHMARKS "Build the kernel benchmarks" OFF)
+option(GRAFT_BUILD_FUZZERS "Build the libFuzzer targets (needs Clang)" OFF)
+option(GRAFT_LINK_FMT "Link the system's fmt, which compiles faster than its headers alone" OFF)
+set(GRAFT_SANITIZE "" CACHE STRING "The value of -fsanitize, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# A compiler that fused multiplies and adds on its own could round the same sum differently in two
+# instantiations of a kernel.
+add_compile_options(-ffp-contract=off -fno-math-errno)
+if(GRAFT_SANITIZE)
+  add_compile_options(-fsanitize=${GRAFT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${GRAFT_SANITIZE})
+endif()
+
+include(cmake/dependencies.cmake)
+
+# What everything that sees graft's private headers is compiled with.
+add_library(graft_internal INTERFACE)
+target_include_directories(graft_internal INTERFACE include src)
+target_compile_options(graft_internal INTERFACE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+target_link_libraries(graft_internal INTERFACE ${GRAFT_FMT} nlohmann_json::nlohmann_json graft_xxhash)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/(python|backend/cpu/kernels)/[^/]*$")
+add_library(graft STATIC ${sources})
+add_library(graft::graft ALIAS graft)
+target_compile_features(graft PUBLIC cxx_std_20)
+target_include_directories(graft PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_link_libraries(graft PRIVATE $<BUILD_INTERFACE:graft_internal> Threads::Threads)
+if(GRAFT_LINK_FMT)
+  target_link_libraries(graft PRIVATE fmt::fmt)
+endif()
+
+include(cmake/kernels.cmake OPTIONAL)
+include(cmake/install.cmake)
+
+if(GRAFT_BUILD_PYTHON)
+  add_subdirectory(src/python)
+endif()
+if(GRAFT_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(GRAFT_BUILD_BENCHMARKS)
+  add_subdirectory(bench/kernels)
+endif()
+if(GRAFT_BUILD_FUZZERS)
+  add_subdirectory(tests/fuzz)
+endif()

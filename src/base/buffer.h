@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace graft {
+
+// Zeroed, page-aligned memory straight from the system. A page costs nothing until it is touched,
+// and all of them go back to the system with the buffer.
+class Buffer {
+ public:
+  enum class Pages {
+    kSmall,  // for memory that fills gradually
+    kHuge,   // for memory that is written whole and then streamed
+  };
+
+  Buffer() = default;
+  // Throws std::bad_alloc.
+  Buffer(std::size_t size_bytes, Pages pages);
+
+  [[nodiscard]] std::byte* data() const { return memory_.get(); }
+  [[nodiscard]] std::size_t size() const { return memory_ ? memory_.get_deleter().size_bytes : 0; }
+
+  template <class T>
+  [[nodiscard]] T* as() const {
+    return reinterpret_cast<T*>(data());
+  }
+
+ private:
+  struct Unmap {
+    std::size_t size_bytes;
+    void operator()(std::byte* memory) const;
+  };
+  std::unique_ptr<std::byte, Unmap> memory_;
+};
+
+}  // namespace graft

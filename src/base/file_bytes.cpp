@@ -1,0 +1,110 @@
+#include "base/file_bytes.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <string_view>
+#include <system_error>
+
+#include "graft/errors.h"
+
+namespace graft {
+namespace {
+
+class OpenFile {
+ public:
+  // O_NONBLOCK keeps a named pipe from hanging the open.
+  explicit OpenFile(const std::filesystem::path& path)
+      : path_(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    if (descriptor_ < 0) fail_with_errno();
+  }
+  OpenFile(const OpenFile&) = delete;
+  OpenFile& operator=(const OpenFile&) = delete;
+  ~OpenFile() { close(descriptor_); }
+
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
+  [[nodiscard]] std::size_t size() const {
+    struct stat status {};
+    if (fstat(descriptor_, &status) != 0) fail_with_errno();
+    if (!S_ISREG(status.st_mode)) fail("it is not a regular file");
+    return static_cast<std::size_t>(status.st_size);
+  }
+
+  [[noreturn]] void fail_with_errno() const { fail(std::generic_category().message(errno)); }
+
+ private:
+  [[noreturn]] void fail(std::string_view cause) const {
+    throw CheckpointError(fmt::format(
+        "{}: cannot read the file: {}. Check the path and its permissions, or download it again.",
+        path_.string(), cause));
+  }
+
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+void refuse_lfs_pointer(const FileBytes& file) {
+  const std::string_view text(reinterpret_cast<const char*>(file.bytes().data()),
+                              file.bytes().size());
+  if (text.starts_with("version https://git-lfs")) {
+    throw CheckpointError(
+        fmt::format("{}: this is a Git LFS pointer, not the file itself. Run 'git lfs pull' in "
+                    "that folder, or download it with 'hf download'.",
+                    file.name()));
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<const FileBytes> FileBytes::map(const std::filesystem::path& path) {
+  const OpenFile file(path);
+  std::shared_ptr<FileBytes> contents(new FileBytes(path.string()));
+  if (const std::size_t size = file.size(); size > 0) {
+    void* mapped = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
+    if (mapped == MAP_FAILED) file.fail_with_errno();
+    contents->bytes_ = {static_cast<const std::byte*>(mapped), size};
+    contents->is_mapped_ = true;
+  }
+  refuse_lfs_pointer(*contents);
+  return contents;
+}
+
+std::shared_ptr<const FileBytes> FileBytes::read(const std::filesystem::path& path) {
+  const OpenFile file(path);
+  std::vector<std::byte> bytes(file.size());
+  std::size_t filled = 0;
+  while (filled < bytes.size()) {
+    const ssize_t count = ::read(file.descriptor(), bytes.data() + filled, bytes.size() - filled);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) file.fail_with_errno();
+    if (count > 0) filled += static_cast<std::size_t>(count);
+  }
+  bytes.resize(filled);
+  return adopt(path.string(), std::move(bytes));
+}
+
+std::shared_ptr<const FileBytes> FileBytes::adopt(std::string name, std::vector<std::byte> bytes) {
+  std::shared_ptr<FileBytes> contents(new FileBytes(std::move(name)));
+  contents->copy_ = std::move(bytes);
+  contents->bytes_ = contents->copy_;
+  refuse_lfs_pointer(*contents);
+  return contents;
+}
+
+FileBytes::~FileBytes() {
+  if (is_mapped_) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+}
+
+void FileBytes::release(std::span<const std::byte> range) const {
+  if (!is_mapped_ || range.empty()) return;
+  const auto into_page = static_cast<std::size_t>((range.data() - bytes_.data()) % getpagesize());
+  madvise(const_cast<std::byte*>(range.data()) - into_page, range.size() + into_page,
+          MADV_DONTNEED);
+}
+
+}  // namespace graft

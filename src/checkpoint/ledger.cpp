@@ -1,0 +1,95 @@
+#include "checkpoint/ledger.h"
+
+#include <fmt/format.h>
+
+#include "base/text.h"
+#include "graft/errors.h"
+
+namespace graft {
+namespace {
+
+std::string and_others(std::size_t count) {
+  return count > 1 ? fmt::format(" (and {} more)", count - 1) : "";
+}
+
+}  // namespace
+
+Ledger::Ledger(std::string source, std::vector<StoredTensor> tensors) : source_(std::move(source)) {
+  for (StoredTensor& tensor : tensors) {
+    if (const StoredTensor* twin = find(tensor.name)) {
+      tensor.fail(fmt::format("is also in {}. Remove the file that does not belong to this model.",
+                              twin->file->name()));
+    }
+    Entry& entry = entries_[tensor.name];
+    entry.tensor = std::move(tensor);
+  }
+}
+
+const StoredTensor* Ledger::find(std::string_view name) const {
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? nullptr : &found->second.tensor;
+}
+
+std::vector<const StoredTensor*> Ledger::with_prefix(std::string_view prefix) const {
+  std::vector<const StoredTensor*> tensors;
+  for (auto entry = entries_.lower_bound(prefix);
+       entry != entries_.end() && entry->first.starts_with(prefix); ++entry) {
+    tensors.push_back(&entry->second.tensor);
+  }
+  return tensors;
+}
+
+const StoredTensor& Ledger::take(std::string_view name) {
+  if (const StoredTensor* tensor = take_if_present(name)) return *tensor;
+  throw CheckpointError(
+      fmt::format("{}: tensor '{}' is missing. Check that every file is there and that the config "
+                  "belongs to these weights.",
+                  source_, printable(name)));
+}
+
+const StoredTensor* Ledger::take_if_present(std::string_view name) {
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) return nullptr;
+  const std::lock_guard lock(mutex_);
+  found->second.is_taken = true;
+  return &found->second.tensor;
+}
+
+void Ledger::skip(std::string_view name, std::string_view reason) {
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) return;
+  const std::lock_guard lock(mutex_);
+  found->second.skip_reason = reason;
+}
+
+void Ledger::require_balanced(std::string_view remedy) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<const StoredTensor*> unused;
+  for (const auto& [name, entry] : entries_) {
+    if (!entry.is_taken && entry.skip_reason.empty()) unused.push_back(&entry.tensor);
+  }
+  if (unused.empty()) return;
+  unused.front()->fail(
+      fmt::format("matches no module or parameter of the model{}, and ignoring it could change the "
+                  "answers. {}",
+                  and_others(unused.size()), remedy));
+}
+
+std::vector<std::string> Ledger::describe_skipped() const {
+  const std::lock_guard lock(mutex_);
+  std::map<std::string_view, std::vector<std::string_view>> names_by_reason;
+  for (const auto& [name, entry] : entries_) {
+    if (!entry.is_taken && !entry.skip_reason.empty()) {
+      names_by_reason[entry.skip_reason].push_back(name);
+    }
+  }
+  std::vector<std::string> lines;
+  lines.reserve(names_by_reason.size());
+  for (const auto& [reason, names] : names_by_reason) {
+    lines.push_back(fmt::format("Skipped '{}'{} because {}.", printable(names.front()),
+                                and_others(names.size()), reason));
+  }
+  return lines;
+}
+
+}  // namespace graft

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/stored_tensor.h"
+
+namespace graft {
+
+// The tensors of a checkpoint or adapter, and the account of what became of each: a load is sound
+// only if every one was taken, or skipped for a stated reason. Safe to use from several threads.
+// Every failure is a CheckpointError.
+class Ledger {
+ public:
+  // `source` names the folder or file in errors. Fails if two tensors share a name.
+  Ledger(std::string source, std::vector<StoredTensor> tensors);
+
+  [[nodiscard]] const std::string& source() const { return source_; }
+
+  // These only look. Tensors come sorted by name.
+  [[nodiscard]] const StoredTensor* find(std::string_view name) const;
+  [[nodiscard]] std::vector<const StoredTensor*> with_prefix(std::string_view prefix) const;
+
+  // These record that the tensor is used. take() fails if it is missing.
+  const StoredTensor& take(std::string_view name);
+  const StoredTensor* take_if_present(std::string_view name);
+
+  // Records that a tensor, if there is one, is not needed. `reason` follows "because".
+  void skip(std::string_view name, std::string_view reason);
+
+  // Fails, naming them, if any tensors were neither taken nor skipped.
+  void require_balanced(std::string_view remedy) const;
+
+  // One sentence for each reason to skip.
+  [[nodiscard]] std::vector<std::string> describe_skipped() const;
+
+ private:
+  struct Entry {
+    StoredTensor tensor;
+    bool is_taken = false;
+    std::string skip_reason;
+  };
+
+  std::string source_;
+  std::map<std::string, Entry, std::less<>> entries_;
+  mutable std::mutex mutex_;  // guards is_taken and skip_reason
+};
+
+}  // namespace graft

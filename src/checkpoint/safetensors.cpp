@@ -1,0 +1,170 @@
+#include "checkpoint/safetensors.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/small_floats.h"
+#include "base/text.h"
+#include "checkpoint/config.h"
+#include "graft/errors.h"
+
+namespace graft {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Its objects are trees: an ordered one would take quadratic time over 100,000 tensors.
+using Header = nlohmann::json;
+
+constexpr std::size_t kLengthBytes = 8;
+constexpr std::size_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+constexpr std::size_t kMaxNameBytes = 1024;
+constexpr std::string_view kCorrupt = "The file is corrupt; download or save it again.";
+constexpr std::string_view kTruncated = "The file is truncated; download or copy it again.";
+
+[[noreturn]] void fail(const FileBytes& file, std::string_view cause, std::string_view remedy) {
+  throw CheckpointError(fmt::format("{}: {}. {}", file.name(), cause, remedy));
+}
+
+std::vector<std::int64_t> read_counts(const StoredTensor& tensor, const Header& entry,
+                                      const char* key) {
+  const auto list = entry.find(key);
+  const auto is_count = [](const Header& value) {
+    return value.is_number_unsigned() &&
+           value.get<std::uint64_t>() <= std::uint64_t{std::numeric_limits<std::int64_t>::max()};
+  };
+  if (list == entry.end() || !list->is_array() ||
+      !std::all_of(list->begin(), list->end(), is_count)) {
+    tensor.fail(fmt::format("has no valid '{}' in the header. {}", key, kCorrupt));
+  }
+  return list->get<std::vector<std::int64_t>>();
+}
+
+DType read_dtype(const StoredTensor& tensor, const Header& entry) {
+  const auto name = entry.find("dtype");
+  if (name == entry.end() || !name->is_string()) {
+    tensor.fail(fmt::format("has no valid 'dtype' in the header. {}", kCorrupt));
+  }
+  if (const auto dtype = parse_dtype(name->get<std::string>())) return *dtype;
+  tensor.fail(fmt::format("has type {}, which graft does not read. Use another copy of the model.",
+                          printable(name->get<std::string>())));
+}
+
+// Fills in the type, shape and bytes of a tensor whose name and file are set.
+void locate(StoredTensor& tensor, const Header& entry, std::span<const std::byte> data) {
+  if (tensor.name.size() > kMaxNameBytes) {
+    tensor.fail(fmt::format("has too long a name. {}", kCorrupt));
+  }
+  tensor.dtype = read_dtype(tensor, entry);
+  tensor.shape = read_counts(tensor, entry, "shape");
+  const auto offsets = read_counts(tensor, entry, "data_offsets");
+  auto size_bytes = static_cast<std::int64_t>(size_of(tensor.dtype));
+  bool overflows = false;
+  for (const std::int64_t extent : tensor.shape) {
+    overflows |= __builtin_mul_overflow(size_bytes, extent, &size_bytes);
+  }
+  if (overflows || offsets.size() != 2 || offsets[1] - offsets[0] != size_bytes) {
+    tensor.fail(fmt::format("has data offsets {} that do not fit its shape {} and type {}. {}",
+                            format_shape(offsets), format_shape(tensor.shape),
+                            name_of(tensor.dtype), kCorrupt));
+  }
+  if (static_cast<std::size_t>(offsets[1]) > data.size()) {
+    tensor.fail(fmt::format("ends at byte {} of the data, but only {} bytes are there. {}",
+                            offsets[1], data.size(), kTruncated));
+  }
+  tensor.bytes = data.subspan(offsets[0], size_bytes);
+}
+
+void require_exact_tiling(const FileBytes& file, std::vector<StoredTensor>& tensors,
+                          std::span<const std::byte> data) {
+  std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) {
+    return std::pair(tensor.bytes.data(), tensor.bytes.size());
+  });
+  const std::byte* end = data.data();
+  for (const StoredTensor& tensor : tensors) {
+    if (tensor.bytes.data() != end) {
+      tensor.fail(fmt::format("does not start where the previous tensor ends. {}", kCorrupt));
+    }
+    end += tensor.bytes.size();
+  }
+  if (end != data.data() + data.size())
+    fail(file, "there are bytes after the last tensor", kCorrupt);
+}
+
+std::set<fs::path> shards_in_index(const Config& index, const fs::path& folder) {
+  const auto weight_map = index.child("weight_map");
+  if (!weight_map) index.fail("weight_map", "is missing. Download the file again.");
+  std::set<fs::path> shards;
+  for (const Json& shard : weight_map->json()) {
+    if (!shard.is_string() || fs::path(shard.get<std::string>()).has_parent_path()) {
+      index.fail("weight_map", "must map tensors to files in the same folder. Download it again.");
+    }
+    shards.insert(folder / shard.get<std::string>());
+  }
+  return shards;
+}
+
+std::set<fs::path> find_weight_files(const fs::path& folder) {
+  std::error_code error;
+  if (fs::exists(folder / "model.safetensors", error)) return {folder / "model.safetensors"};
+  if (const auto index = Config::read_if_present(folder / "model.safetensors.index.json")) {
+    return shards_in_index(*index, folder);
+  }
+  std::set<fs::path> files;
+  std::string other_format;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with(".") || name.starts_with("adapter_model.")) continue;
+    if (name.ends_with(".safetensors")) files.insert(entry.path());
+    if (name.ends_with(".gguf") || name.starts_with("pytorch_model")) other_format = name;
+  }
+  if (!files.empty()) return files;
+  throw CheckpointError(fmt::format(
+      "{}: there is no model.safetensors or other safetensors file{}. Download the weights, or "
+      "save "
+      "them with transformers' save_pretrained.",
+      folder.string(),
+      other_format.empty() ? ""
+                           : fmt::format(", and graft does not read {}", printable(other_format))));
+}
+
+}  // namespace
+
+std::vector<StoredTensor> read_safetensors(const std::shared_ptr<const FileBytes>& file) {
+  const auto bytes = file->bytes();
+  if (bytes.size() < kLengthBytes) fail(*file, "too short for a safetensors file", kTruncated);
+  const auto header_bytes = load_unaligned<std::uint64_t>(bytes.data());
+  if (header_bytes > kMaxHeaderBytes) fail(*file, "this is not a safetensors file", kCorrupt);
+  if (header_bytes > bytes.size() - kLengthBytes)
+    fail(*file, "it ends inside its header", kTruncated);
+
+  const auto* text = reinterpret_cast<const char*>(bytes.data()) + kLengthBytes;
+  const Header header = Header::parse(text, text + header_bytes, nullptr, false);
+  if (!header.is_object()) fail(*file, "the header is not a JSON object", kCorrupt);
+
+  const auto data = bytes.subspan(kLengthBytes + header_bytes);
+  std::vector<StoredTensor> tensors;
+  for (const auto& item : header.items()) {
+    if (item.key() == "__metadata__") continue;
+    StoredTensor& tensor = tensors.emplace_back();
+    tensor.name = item.key();
+    tensor.file = file;
+    locate(tensor, item.value(), data);
+  }
+  require_exact_tiling(*file, tensors, data);
+  return tensors;
+}
+
+std::vector<StoredTensor> map_model_tensors(const fs::path& folder) {
+  std::vector<StoredTensor> tensors;
+  for (const fs::path& file : find_weight_files(folder)) {
+    std::ranges::move(read_safetensors(FileBytes::map(file)), std::back_inserter(tensors));
+  }
+  return tensors;
+}
+
+}  // namespace graft

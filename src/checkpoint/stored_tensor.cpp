@@ -1,0 +1,91 @@
+#include "checkpoint/stored_tensor.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/small_floats.h"
+#include "base/text.h"
+#include "graft/errors.h"
+
+namespace graft {
+namespace {
+
+// A value is not finite when all of the bits in `mask` are set.
+template <class Bits>
+bool any_has_all_of(std::span<const std::byte> bytes, Bits mask) {
+  Bits found = 0;
+  for (std::size_t i = 0; i < bytes.size() / sizeof(Bits); ++i) {
+    found |= static_cast<Bits>((load_unaligned<Bits>(&bytes[i * sizeof(Bits)]) & mask) == mask);
+  }
+  return found != 0;
+}
+
+bool has_non_finite(DType dtype, std::span<const std::byte> bytes) {
+  switch (dtype) {
+    case DType::kF8E4M3:
+      return any_has_all_of<std::uint8_t>(bytes, 0x7F);
+    case DType::kF8E5M2:
+      return any_has_all_of<std::uint8_t>(bytes, 0x7C);
+    case DType::kF8E8M0:
+      return any_has_all_of<std::uint8_t>(bytes, 0xFF);
+    case DType::kF16:
+      return any_has_all_of<std::uint16_t>(bytes, 0x7C00);
+    case DType::kBF16:
+      return any_has_all_of<std::uint16_t>(bytes, 0x7F80);
+    case DType::kF32:
+      return any_has_all_of<std::uint32_t>(bytes, 0x7F800000);
+    case DType::kF64:
+      return any_has_all_of<std::uint64_t>(bytes, 0x7FF0000000000000);
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
+std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+
+void StoredTensor::fail(std::string_view problem) const {
+  throw CheckpointError(fmt::format("{}: '{}' {}", file->name(), printable(name), problem));
+}
+
+void StoredTensor::require_dtype(std::initializer_list<DType> allowed) const {
+  if (std::ranges::find(allowed, dtype) != allowed.end()) return;
+  std::vector<std::string_view> names;
+  for (const DType type : allowed) names.push_back(name_of(type));
+  fail(fmt::format("has type {}, but {} is expected. Check that the config belongs to this file.",
+                   name_of(dtype), fmt::join(names, " or ")));
+}
+
+void StoredTensor::require_shape(const Shape& expected, std::string_view remedy) const {
+  if (shape == expected) return;
+  fail(fmt::format("has shape {}, but {} is expected. {}", format_shape(shape),
+                   format_shape(expected), remedy));
+}
+
+void StoredTensor::require_finite() const {
+  constexpr std::size_t kSliceBytes = std::size_t{32} << 20;
+  for (std::size_t offset = 0; offset < bytes.size(); offset += kSliceBytes) {
+    const auto slice = bytes.subspan(offset, std::min(kSliceBytes, bytes.size() - offset));
+    if (has_non_finite(dtype, slice)) {
+      fail(
+          "holds a NaN or an infinity. The file is corrupt, or the training or quantization that "
+          "wrote it diverged; download it or make it again.");
+    }
+    if (bytes.size() > kSliceBytes) file->release(slice);
+  }
+}
+
+std::vector<float> StoredTensor::to_floats() const {
+  require_finite();
+  std::vector<float> values(num_elements());
+  widen(dtype, bytes.data(), values);
+  if (dtype == DType::kF64 && has_non_finite(DType::kF32, std::as_bytes(std::span(values)))) {
+    fail("holds a value too large for float32. The file is corrupt; download it again.");
+  }
+  return values;
+}
+
+}  // namespace graft

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/file_bytes.h"
+
+namespace graft {
+
+using Shape = std::vector<std::int64_t>;
+
+// Such as "[256, 64]".
+std::string format_shape(const Shape& shape);
+
+// A row-major tensor as it lies in a file. Every failure is a CheckpointError that names both.
+struct StoredTensor {
+  std::string name;
+  DType dtype = DType::kF32;
+  Shape shape;
+  // Exactly num_elements() values, with no promise of alignment. `file` keeps them alive.
+  std::span<const std::byte> bytes;
+  std::shared_ptr<const FileBytes> file;
+
+  [[nodiscard]] std::size_t num_elements() const { return bytes.size() / size_of(dtype); }
+
+  // Throws "<file>: '<name>' <problem>". `problem` goes on with the sentence and ends with the
+  // remedy.
+  [[noreturn]] void fail(std::string_view problem) const;
+
+  void require_dtype(std::initializer_list<DType> allowed) const;
+  void require_shape(
+      const Shape& expected,
+      std::string_view remedy = "Check that config.json belongs to these weights.") const;
+  // Fails on a NaN or an infinity. Pages read on the way are released again.
+  void require_finite() const;
+
+  // All values of any numeric type, which must be finite.
+  [[nodiscard]] std::vector<float> to_floats() const;
+
+  // Stops the tensor's pages from counting as this process's memory. They stay readable.
+  void release() const { file->release(bytes); }
+};
+
+}  // namespace graft

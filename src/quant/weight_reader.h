@@ -1,0 +1,65 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "checkpoint/ledger.h"
+#include "quant/canonical.h"
+
+namespace graft {
+
+// A module with a weight matrix, as the model's config describes it.
+struct ModuleSpec {
+  enum class Role { kLinear, kEmbedding, kHead };
+
+  std::string name;  // in the checkpoint, such as "model.layers.0.mlp.up_proj"
+  Role role = Role::kLinear;
+  int rows = 0;
+  int cols = 0;
+};
+
+struct ReadWeight {
+  CanonicalWeight weight;
+  std::string format;  // for the log, such as "AWQ 4-bit, groups of 128" or "BF16"
+};
+
+// What an 8-bit KV cache divides keys and values by: one scale, or one for each KV head.
+struct KvScales {
+  std::vector<float> key;
+  std::vector<float> value;
+};
+
+// Turns a checkpoint's modules into canonical weights, whichever tool wrote them.
+class WeightReader {
+ public:
+  // Finds the format in `config` or in a side file in `folder`. `quantization` is the user's flag,
+  // or empty. Throws CheckpointError, or OptionError if the flag is unknown or contradicts the
+  // checkpoint. `ledger` must outlive the reader.
+  WeightReader(const std::filesystem::path& folder, const Config& config,
+               const std::string& quantization, Ledger& ledger);
+  ~WeightReader();
+
+  // Whether linear layers are quantized, in the files or at load.
+  [[nodiscard]] bool is_quantized() const;
+
+  // Takes or skips every tensor of the module except its bias, and checks them against the shape.
+  // Only Role::kLinear is quantized at load. May be called from several threads, and again for the
+  // same module, with the same result.
+  [[nodiscard]] ReadWeight read(const ModuleSpec& module) const;
+
+  // The checkpoint's scales for an attention block such as "model.layers.0.self_attn", if it has
+  // any. Takes or skips every tensor that holds such a scale, for queries too. Call it before
+  // reading the block's projections.
+  [[nodiscard]] std::optional<KvScales> read_kv_scales(const std::string& attention,
+                                                       int num_kv_heads) const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace graft
