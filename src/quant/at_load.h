@@ -1,0 +1,19 @@
+#pragma once
+
+#include "quant/canonical.h"
+#include "quant/scales.h"
+
+// Rounding a dense weight to the nearest codes. Scales depend on the weight alone.
+
+namespace graft {
+
+// Symmetric codes from -127 to 127, with scale = the block's largest magnitude / 127.
+AffineIntForm round_to_int8(const CanonicalWeight& dense, Block block);
+
+// Scale = the block's largest magnitude / 448.
+Fp8Form round_to_fp8(const CanonicalWeight& dense, Block block);
+
+// The codes and scales of bitsandbytes' quantize_4bit with NF4, blocks of 64 and no nesting.
+CodebookForm round_to_nf4(const CanonicalWeight& dense);
+
+}  // namespace graft

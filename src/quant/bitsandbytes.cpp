@@ -1,0 +1,150 @@
+// bitsandbytes: NF4 and FP4 with plain or nested scales, and LLM.int8.
+
+#include "quant/bitsandbytes.h"
+
+#include <fmt/format.h>
+
+#include <numeric>
+
+#include "quant/codes.h"
+#include "quant/format.h"
+#include "quant/scales.h"
+
+namespace graft {
+namespace {
+
+constexpr std::string_view kNf4State = "weight.quant_state.bitsandbytes__nf4";
+constexpr std::string_view kFp4State = "weight.quant_state.bitsandbytes__fp4";
+
+Codes codes_of_flat(std::span<const std::byte> flat, int rows, int cols) {
+  CodeBuffer buffer(rows, cols, 4);
+  std::vector<std::uint8_t> codes(cols);
+  for (int n = 0; n < rows; ++n) {
+    const std::size_t first = product(n, cols);
+    if (cols % 2 == 0) {
+      std::ranges::transform(flat.subspan(first / 2, cols / 2), buffer.row(n), [](std::byte pair) {
+        return std::to_integer<std::uint8_t>(pair << 4 | pair >> 4);
+      });
+      continue;
+    }
+    for (std::size_t i = first; i < first + cols; ++i) {
+      codes[i - first] = std::to_integer<std::uint8_t>(flat[i / 2] >> (i % 2 == 0 ? 4 : 0)) & 0xF;
+    }
+    buffer.set_row(n, codes);
+  }
+  return buffer.codes();
+}
+
+// Rows that end inside a block are cut into groups small enough never to cross one.
+GroupScales scales_of_flat(const FlatBlocks& blocks, int rows, int cols) {
+  const Block group = Block::group(std::gcd(cols, blocks.block_size));
+  if (group.cols == blocks.block_size) return group_scales(blocks.absmax, group, rows, cols);
+  std::vector<float> values(product(rows, cols / group.cols));
+  const std::size_t repeats = blocks.block_size / group.cols;
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = blocks.absmax[i / repeats];
+  return group_scales(values, group, rows, cols);
+}
+
+int require_block_size(const Config& state, std::string_view key) {
+  const int size = state.require<int>(key);
+  if (size < 1) state.fail(key, "is not positive. The file is corrupt; download it again.");
+  return size;
+}
+
+// The JSON object that the library stores as a tensor of bytes.
+Config take_state(ModuleTensors& module, std::string_view name) {
+  const StoredTensor& tensor = module.take(name, {DType::kU8});
+  const Config state =
+      Config::parse({reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()},
+                    fmt::format("{}: '{}'", tensor.file->name(), tensor.name));
+  const auto shape = state.require<std::vector<int>>("shape");
+  if (shape != std::vector<int>{module.rows(), module.cols()}) {
+    state.fail("shape", fmt::format("is {}, but [{}, {}] is expected. Check that config.json "
+                                    "belongs to these weights.",
+                                    format_shape({shape.begin(), shape.end()}), module.rows(),
+                                    module.cols()));
+  }
+  return state;
+}
+
+std::vector<float> take_floats(ModuleTensors& module, std::string_view name, std::int64_t count) {
+  return read_scales(module.take(name, {DType::kF32, DType::kBF16, DType::kF16}, {count}));
+}
+
+std::vector<float> take_nested_absmax(ModuleTensors& module, const Config& state,
+                                      std::int64_t num_blocks) {
+  const int nested_size = require_block_size(state, "nested_blocksize");
+  const auto offset = static_cast<float>(state.require<double>("nested_offset"));
+  const StoredTensor& codes = module.take("weight.absmax", {DType::kU8}, {num_blocks});
+  const auto table = take_floats(module, "weight.nested_quant_map", 256);
+  const auto scales =
+      take_floats(module, "weight.nested_absmax", ceil_div(num_blocks, nested_size));
+  std::vector<float> absmax(num_blocks);
+  for (std::int64_t first = 0; first < num_blocks; first += nested_size) {
+    const float scale = scales[first / nested_size];
+    for (std::int64_t i = first; i < std::min(first + nested_size, num_blocks); ++i) {
+      absmax[i] = table[std::to_integer<std::size_t>(codes.bytes[i])] * scale + offset;
+    }
+  }
+  codes.release();
+  return absmax;
+}
+
+// `prefers_fp4` only chooses which tensor to miss: each weight's own state decides.
+CodebookForm read_4_bit(ModuleTensors& module, bool prefers_fp4) {
+  const bool is_fp4 = !module.find(kNf4State) && (module.find(kFp4State) || prefers_fp4);
+  module.expect_format(is_fp4 ? "bitsandbytes FP4" : "bitsandbytes NF4");
+  const Config state = take_state(module, is_fp4 ? kFp4State : kNf4State);
+  const auto count = static_cast<std::int64_t>(product(module.rows(), module.cols()));
+
+  // bnb_4bit_quant_storage relabels the same bytes as another type.
+  const StoredTensor& weight =
+      module.take("weight", {DType::kU8, DType::kI8, DType::kBF16, DType::kF16, DType::kF32});
+  module.require_shape(weight, {num_words(count, 4, weight.dtype), 1});
+
+  FlatBlocks blocks{.codes = weight.bytes, .block_size = require_block_size(state, "blocksize")};
+  const std::int64_t num_blocks = ceil_div(count, blocks.block_size);
+  blocks.absmax = state.has("nested_blocksize") ? take_nested_absmax(module, state, num_blocks)
+                                                : take_floats(module, "weight.absmax", num_blocks);
+  std::ranges::copy(take_floats(module, "weight.quant_map", 16), blocks.table.begin());
+  CodebookForm form = codebook_form(blocks, module.rows(), module.cols());
+  weight.release();
+  return form;
+}
+
+AffineIntForm read_8_bit(ModuleTensors& module) {
+  module.expect_format("bitsandbytes 8-bit");
+  const StoredTensor& weight = module.take("weight", {DType::kI8}, {module.rows(), module.cols()});
+  if (module.find("weight_format")) {
+    const StoredTensor& layout = module.take("weight_format", {DType::kU8});
+    if (layout.bytes.size() != 1 || layout.bytes[0] != std::byte{0}) {
+      layout.fail(
+          "says that the weight is tiled for a GPU, which bitsandbytes itself no longer reads. "
+          "Quantize the model again with a current version.");
+    }
+  }
+  GroupScales scales = take_block_scales(module, "SCB", Block::channel());
+  for (float& scale : scales.values) scale /= 127;
+  return {codes_of_signed_bytes(weight, module.rows(), module.cols()), std::move(scales),
+          std::vector<std::uint8_t>(module.rows(), kSignedOffset)};
+}
+
+}  // namespace
+
+CodebookForm codebook_form(const FlatBlocks& blocks, int rows, int cols) {
+  return {codes_of_flat(blocks.codes, rows, cols), scales_of_flat(blocks, rows, cols),
+          blocks.table};
+}
+
+Format bitsandbytes_format(const FormatConfig& config) {
+  const Config& main = config.main;
+  const bool is_8_bit = !main.is_blank("load_in_8bit") || !main.is_blank("_load_in_8bit");
+  const bool is_fp4 = lower_case_value(main, "bnb_4bit_quant_type") == "fp4";
+  const auto read = [=](ModuleTensors& module) {
+    return is_8_bit ? Form(read_8_bit(module)) : Form(read_4_bit(module, is_fp4));
+  };
+  return {
+      {"bitsandbytes"}, {"weight.absmax", "weight.quant_map", kNf4State, kFp4State, "SCB"}, read};
+}
+
+}  // namespace graft

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "checkpoint/ledger.h"
+#include "quant/weight_reader.h"
+
+namespace graft {
+
+// See WeightReader::read_kv_scales. Scales that are not `for_fp8` are skipped.
+std::optional<KvScales> take_kv_scales(Ledger& ledger, const std::string& attention,
+                                       int num_kv_heads, bool for_fp8);
+
+}  // namespace graft

@@ -1,0 +1,143 @@
+#include "quant/weight_reader.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "quant/format.h"
+#include "quant/kv_scales.h"
+#include "quant/quantization_flag.h"
+
+namespace graft {
+namespace {
+
+// The layer takes its bias, and read_kv_scales() the rest.
+constexpr std::array<std::string_view, 6> kReadElsewhere = {"bias",    "q_scale", "k_scale",
+                                                            "v_scale", "k_bias",  "v_bias"};
+constexpr std::array<std::string_view, 7> kActivationTensors = {
+    "input_scale",      "input_zero_point", "input_global_scale", "input_scale_ub",
+    "activation_scale", "output_scale",     "output_zero_point"};
+
+bool has_plain_weight(const ModuleTensors& module) {
+  const StoredTensor* weight = module.find("weight");
+  return weight != nullptr && is_plain_float(weight->dtype);
+}
+
+bool is_quantized_by(const Format& format, const ModuleTensors& module) {
+  const auto is_there = [&](std::string_view name) { return module.find(name) != nullptr; };
+  return std::ranges::any_of(format.companions, is_there) ||
+         (is_there("weight") && !has_plain_weight(module));
+}
+
+CanonicalWeight read_dense(ModuleTensors& module) {
+  module.expect_format("unquantized");
+  const StoredTensor& weight = module.take("weight", {DType::kBF16, DType::kF16, DType::kF32},
+                                           {module.rows(), module.cols()});
+  module.expect_format(std::string(name_of(weight.dtype)));
+  return dense_weight(weight);
+}
+
+// Finite factors can still multiply to a weight that is not.
+void require_finite_products(const ModuleTensors& module, const Form& form) {
+  const auto check = [&](const GroupScales& scales, float largest_code, float tensor_scale) {
+    int overflows = 0;
+    for (const float scale : scales.values) {
+      overflows |= std::isfinite(largest_code * (scale * tensor_scale)) ? 0 : 1;
+    }
+    if (overflows == 0) return;
+    module.fail(
+        "has scales so large that its weights overflow float32. The file is corrupt; download it "
+        "again.");
+  };
+  if (const auto* ints = std::get_if<AffineIntForm>(&form)) check(ints->scales, 255, 1);
+  if (const auto* fp8 = std::get_if<Fp8Form>(&form)) check(fp8->scales, 448, 1);
+  if (const auto* codebook = std::get_if<CodebookForm>(&form)) {
+    const auto [low, high] = std::ranges::minmax(codebook->table);
+    check(codebook->scales, std::max(-low, high), codebook->tensor_scale);
+  }
+}
+
+}  // namespace
+
+class WeightReader::Impl {
+ public:
+  Impl(std::optional<Format> format, const std::string& flag, Ledger& ledger)
+      : format_(std::move(format)),
+        rounding_(resolve_quantization_flag(flag, format_)),
+        ledger_(ledger) {}
+
+  [[nodiscard]] bool is_quantized() const {
+    // A config may quantize nothing but the KV cache.
+    const auto is_packed = [](const StoredTensor* each) { return !is_plain_float(each->dtype); };
+    return rounding_ != nullptr ||
+           (format_ && std::ranges::any_of(ledger_.with_prefix(""), is_packed));
+  }
+
+  [[nodiscard]] ReadWeight read(const ModuleSpec& spec) const {
+    ModuleTensors module(spec, ledger_);
+    for (const std::string_view name : kReadElsewhere) module.pass_over(name);
+    CanonicalWeight weight = format_ ? read_declared(module) : read_undeclared(module);
+    if (const StoredTensor* extra = module.first_unused()) {
+      extra->fail(fmt::format(
+          "is no part of a module that is {}, and ignoring it could change the answers. Check that "
+          "the config belongs to these weights.",
+          module.format()));
+    }
+    if (rounding_ == nullptr || spec.role != ModuleSpec::Role::kLinear) {
+      return {std::move(weight), module.format()};
+    }
+    Form rounded = rounding_->round(weight);
+    std::get<DenseForm>(weight.form).tensor.release();
+    return {{spec.rows, spec.cols, std::move(rounded)}, std::string(rounding_->format)};
+  }
+
+  [[nodiscard]] std::optional<KvScales> read_kv_scales(const std::string& attention,
+                                                       int num_kv_heads) const {
+    return take_kv_scales(ledger_, attention, num_kv_heads, !format_ || format_->has_fp8_kv_scales);
+  }
+
+ private:
+  CanonicalWeight read_declared(ModuleTensors& module) const {
+    for (const std::string_view name : kActivationTensors) {
+      module.skip(name, "activations are not quantized with stored scales");
+    }
+    if (!is_quantized_by(*format_, module)) return read_dense(module);
+    Form form = format_->read(module);
+    require_finite_products(module, form);
+    return {module.rows(), module.cols(), std::move(form)};
+  }
+
+  static CanonicalWeight read_undeclared(ModuleTensors& module) {
+    const StoredTensor* first = module.first_unused();
+    if (first != nullptr && !has_plain_weight(module) && first->dtype != DType::kF64) {
+      first->fail(fmt::format(
+          "({}) is not a BF16, F16 or F32 'weight', but the config declares no quantization. "
+          "Restore 'quantization_config' in config.json, or the quantizer's own config file.",
+          name_of(first->dtype)));
+    }
+    return read_dense(module);
+  }
+
+  std::optional<Format> format_;
+  const Rounding* rounding_;
+  Ledger& ledger_;
+};
+
+WeightReader::WeightReader(const std::filesystem::path& folder, const Config& config,
+                           const std::string& quantization, Ledger& ledger)
+    : impl_(std::make_unique<Impl>(detect_format(folder, config), quantization, ledger)) {}
+
+WeightReader::~WeightReader() = default;
+
+bool WeightReader::is_quantized() const { return impl_->is_quantized(); }
+
+ReadWeight WeightReader::read(const ModuleSpec& module) const { return impl_->read(module); }
+
+std::optional<KvScales> WeightReader::read_kv_scales(const std::string& attention,
+                                                     int num_kv_heads) const {
+  return impl_->read_kv_scales(attention, num_kv_heads);
+}
+
+}  // namespace graft
