@@ -1,0 +1,72 @@
+"""Drives the engine from an event loop, with no thread per request."""
+
+import asyncio
+from collections.abc import Sequence
+
+from graft import _core
+from graft.dispatcher import Dispatcher
+from graft.errors import EngineStoppedError
+from graft.generation import Choice, Generation
+
+
+class Job:
+    """Generations that were submitted together. The owner must call abort() when it is done."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, generations: Sequence[Generation], *, streamed: bool
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._streamed = streamed
+        self._changed: dict[Choice, None] = {}  # an ordered set
+        self._wake = asyncio.Event()
+        self._request_ids = dispatcher.submit(generations, self._on_change)
+        self._num_open = len(self._request_ids)
+
+    @property
+    def exhausted(self) -> bool:
+        return self._num_open == 0 and not self._changed
+
+    async def changes(self) -> list[Choice]:
+        """Waits for choices that have grown, or, unless streamed, for choices that have ended.
+
+        Tokens gather in their choice meanwhile, so a slow reader gets fewer and longer pieces.
+        """
+        await self._wake.wait()
+        self._wake.clear()
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def abort(self) -> None:
+        self._dispatcher.abort(self._request_ids)
+
+    def _on_change(self, choice: Choice) -> None:
+        if choice.finish_reason:
+            self._num_open -= 1
+        elif not self._streamed:
+            return
+        self._changed[choice] = None
+        self._wake.set()
+
+
+class AsyncEngine:
+    """Belongs to the event loop that first submits to it."""
+
+    def __init__(self, engine: _core.Engine) -> None:
+        self._engine = engine
+        self._dispatcher = Dispatcher(engine)
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def submit(self, generations: Sequence[Generation], *, streamed: bool) -> Job:
+        if failure := self._engine.failure():
+            raise EngineStoppedError(failure)
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._engine.output_fd, self._dispatcher.poll)
+        return Job(self._dispatcher, generations, streamed=streamed)
+
+    def close(self) -> None:
+        """Ends every open job as aborted, and stops the engine."""
+        if self._loop is not None:
+            self._loop.remove_reader(self._engine.output_fd)
+        self._dispatcher.abort_all()
+        self._engine.stop()

@@ -1,0 +1,46 @@
+"""The engine's exceptions, and the two that only the Python side raises."""
+
+import reprlib
+
+from graft._core import (
+    AdapterError,
+    CheckpointError,
+    EngineStoppedError,
+    GraftError,
+    OptionError,
+    RequestError,
+)
+
+__all__ = [
+    "AdapterError",
+    "CheckpointError",
+    "EngineStoppedError",
+    "GraftError",
+    "HubError",
+    "InvalidRequestError",
+    "OptionError",
+    "RequestError",
+    "brief",
+]
+
+
+class HubError(GraftError):
+    """A name is neither a folder nor a hub repository that can be fetched."""
+
+
+class InvalidRequestError(RequestError, ValueError):
+    """A request cannot be served as written. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+def brief(value: object) -> str:
+    """Quotes a user's value for a message: escaped, and short however large the value is."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    shortener = reprlib.Repr()
+    shortener.maxstring = 120
+    shortener.maxlevel = 2
+    return shortener.repr(value)

@@ -1,0 +1,46 @@
+"""Reads a checkpoint's small text files, however an editor saved them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from graft.errors import CheckpointError
+
+Json = dict[str, Any]
+
+
+def read_text(path: Path) -> str:
+    """The file's text, without a byte order mark and with every line ending as a line feed."""
+    try:
+        with path.open("rb") as file:
+            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
+    except OSError as error:
+        raise CheckpointError(f"{path}: cannot be read: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise CheckpointError(f"{path}: is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> Json:
+    """The object in a JSON file."""
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, text, f"is not valid JSON ({error})") from error
+    if not isinstance(value, dict):
+        raise damaged(path, text, "must hold a JSON object")
+    return value
+
+
+def read_optional_json(path: Path) -> Json:
+    """As read_json, but a file that does not exist is an empty object."""
+    return read_json(path) if path.exists() or path.is_symlink() else {}
+
+
+def damaged(path: Path, text: str, cause: str) -> CheckpointError:
+    """The error for a file that starts with `text` and could not be understood."""
+    if text.startswith("version https://git-lfs"):
+        return CheckpointError(f"{path}: is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    return CheckpointError(f"{path}: {cause}. Correct the file or download it again.")

@@ -1,0 +1,81 @@
+"""An engine together with everything that turns text into its requests."""
+
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from graft import _core
+from graft.engine_args import EngineArgs
+from graft.generation_config import SamplingDefaults, load_sampling_defaults
+from graft.hub import Hub
+from graft.lora import AdapterRegistry
+
+if TYPE_CHECKING:
+    from graft.text.chat_template import ChatTemplate
+    from graft.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Model:
+    engine: _core.Engine
+    tokenizer: "Tokenizer"
+    chat_template: "ChatTemplate"
+    adapters: AdapterRegistry
+    defaults: SamplingDefaults
+    vocab_size: int
+    max_model_len: int
+    max_logprobs: int
+
+
+def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None) -> Model:
+    """Loads the weights on another thread while this one loads the rest and calls `meanwhile`."""
+    if unused := args.without_effect():
+        logger.info("These options have no effect in graft: %s", ", ".join(unused))
+    hub = Hub(args.download_dir, args.hf_token)
+    folder = hub.model(os.fspath(args.model), args.revision)
+    with ThreadPoolExecutor(1, "graft-load") as pool:
+        loading = pool.submit(_core.Engine, args.engine_options(folder))
+        try:
+            tokenizer, chat_template = _load_text_side(args, hub)
+            defaults = load_sampling_defaults(
+                folder, args.generation_config, args.override_generation_config
+            )
+            meanwhile()
+        except _core.GraftError:
+            loading.result()  # if the folder is no model at all, the engine says it best
+            raise
+        engine = loading.result()
+
+    info = engine.info
+    for note in info.notes:
+        logger.info("%s", note)
+    for warning in info.warnings:
+        logger.warning("%s", warning)
+    if defaults.values:
+        logger.info("Sampling defaults from the generation config: %s", defaults.values)
+    return Model(
+        engine=engine,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        adapters=AdapterRegistry(engine, hub, enabled=args.enable_lora is not False),
+        defaults=defaults,
+        vocab_size=info.vocab_size,
+        max_model_len=info.max_model_len,
+        max_logprobs=info.vocab_size if args.max_logprobs == -1 else args.max_logprobs,
+    )
+
+
+def _load_text_side(args: EngineArgs, hub: Hub) -> tuple["Tokenizer", "ChatTemplate"]:
+    from graft.text.chat_template import load_chat_template
+    from graft.text.tokenizer import Tokenizer
+
+    revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
+    folder = hub.tokenizer(os.fspath(args.tokenizer or args.model), revision)
+    tokenizer = Tokenizer(folder)
+    override = None if args.chat_template is None else os.fspath(args.chat_template)
+    return tokenizer, load_chat_template(folder, tokenizer.special_tokens_map, override)

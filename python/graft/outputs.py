@@ -1,0 +1,46 @@
+"""What a request returns, in vLLM's classes."""
+
+from dataclasses import dataclass
+
+from graft.lora import LoRARequest
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None  # 1 for the likeliest token
+    decoded_token: str | None = None
+
+
+# The token that stands at a position, and then the best candidates, best first.
+PositionLogprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a request's `n` samples."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[PositionLogprobs] | None
+    finish_reason: str | None = None  # stop, length, abort or error
+    # The stop string or token id that matched; None for the tokenizer's own end of sequence.
+    stop_reason: int | str | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    # One for each prompt token; the first is None.
+    prompt_logprobs: list[PositionLogprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    lora_request: LoRARequest | None = None
+    num_cached_tokens: int = 0

@@ -1,0 +1,70 @@
+"""The one path from text or ids to a prompt that fits the model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from graft.errors import InvalidRequestError, brief
+from graft.inputs import Prompt
+from graft.model import Model
+from graft.sampling_params import checked_token_ids
+
+
+@dataclass(frozen=True)
+class Truncation:
+    max_tokens: int
+    side: Literal["left", "right"]  # the side that is dropped
+
+    def apply(self, token_ids: list[int]) -> list[int]:
+        return (
+            token_ids[-self.max_tokens :] if self.side == "left" else token_ids[: self.max_tokens]
+        )
+
+
+def make_prompt(
+    model: Model,
+    source: str | Iterable[int],
+    *,
+    add_special_tokens: bool,
+    cache_salt: str | None = None,
+    truncation: Truncation | None = None,
+    num_output_tokens: int = 1,
+) -> Prompt:
+    """Tokenizes `source` if it is text, and checks that `num_output_tokens` can follow it."""
+    text = None
+    if isinstance(source, str):
+        text = _checked_text("prompt", source)
+        if truncation is None and model.tokenizer.surely_exceeds(text, model.max_model_len):
+            raise _too_long(model, f"{len(text)} characters", num_output_tokens)
+        source = model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    token_ids = checked_token_ids("prompt", source, model.vocab_size)
+    if truncation and len(token_ids) > truncation.max_tokens:
+        token_ids, text = truncation.apply(token_ids), None
+    if not token_ids:
+        raise InvalidRequestError("prompt is empty: it must hold at least one token.", "prompt")
+    if len(token_ids) + num_output_tokens > model.max_model_len:
+        raise _too_long(model, f"{len(token_ids)} input tokens", num_output_tokens)
+    return Prompt(token_ids, text, _checked_text("cache_salt", cache_salt or ""))
+
+
+def _checked_text(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"{name} must be a string, not {brief(text)}.", name)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{name} is not valid Unicode: character {error.start} is half of a surrogate pair.",
+            name,
+        ) from error
+    return text
+
+
+def _too_long(model: Model, size: str, num_output_tokens: int) -> InvalidRequestError:
+    # Clients match on the words "maximum context length".
+    return InvalidRequestError(
+        f"This model's maximum context length is {model.max_model_len} tokens, but the prompt has "
+        f"{size} and the output needs room for {num_output_tokens} more. Shorten the prompt or "
+        "lower max_tokens.",
+        "input_tokens",
+    )

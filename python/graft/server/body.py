@@ -1,0 +1,50 @@
+"""Reads a request's body and checks its JSON against a schema."""
+
+import codecs
+from typing import TypeVar
+
+import pydantic
+import pydantic_core
+from starlette.requests import ClientDisconnect, Request
+
+from graft.errors import brief
+from graft.server.errors import ApiError, malformed
+
+MAX_BODY_BYTES = 32 * 2**20
+
+_Schema = TypeVar("_Schema", bound=pydantic.BaseModel)
+
+
+async def read_body(request: Request) -> bytes:
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/json":
+        raise malformed(f"Content-Type must be application/json, not {brief(media_type)}.")
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            size += len(chunk)
+            if size > MAX_BODY_BYTES:
+                message = f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request."
+                raise ApiError(413, "Request Entity Too Large", message)
+            chunks.append(chunk)
+    except ClientDisconnect as error:
+        raise malformed("The connection closed before the body was complete.") from error
+    return b"".join(chunks)
+
+
+def parse_body(body: bytes, schema: type[_Schema]) -> _Schema:
+    """Unlike the standard library's, this parser refuses NaN, lone surrogates and deep nesting."""
+    try:
+        fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise malformed(f"The body is not valid JSON in UTF-8: {error}.") from error
+    if not isinstance(fields, dict):
+        raise malformed(f"The body must be a JSON object, not {brief(fields)}.")
+    try:
+        # Clients send null for what they leave unset.
+        return schema.model_validate({k: v for k, v in fields.items() if v is not None})
+    except pydantic.ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        param = str(first["loc"][0])
+        got = "" if first["type"] == "missing" else f", not {brief(first['input'])}"
+        raise malformed(f"{param}: {first['msg']}{got}.", param) from error

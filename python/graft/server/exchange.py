@@ -1,0 +1,161 @@
+"""What the two generating routes share: one request's way to the engine, and its reply's frame."""
+
+import abc
+import time
+import uuid
+from collections.abc import Sequence
+from typing import ClassVar
+
+from graft.errors import InvalidRequestError
+from graft.files import Json
+from graft.generation import Choice, Generation
+from graft.outputs import CompletionOutput
+from graft.prompts import Truncation, make_prompt
+from graft.sampling_params import INT32_MAX, SamplingParams, checked_integer
+from graft.server.context import Context
+from graft.server.logprobs import LogprobWriter
+from graft.server.protocol import GenerationRequest, SamplingFields, StreamOptions
+
+MAX_SEQUENCES = 4096
+
+
+class Exchange(abc.ABC):
+    """One request and its reply. The constructor raises whatever is wrong with the request."""
+
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, context: Context, request: GenerationRequest, header_id: str | None) -> None:
+        self._context = context
+        self._common = request
+        self._model_name, self._adapter = context.select(request.model)
+        request.check_supported()
+        self._id = f"{self.id_prefix}-{header_id or request.request_id or uuid.uuid4().hex}"
+        self._created = int(time.time())
+        as_ids = request.return_tokens_as_token_ids
+        if as_ids is None:
+            as_ids = context.args.return_tokens_as_token_ids
+        self._logprobs = LogprobWriter(context.model.tokenizer, as_ids)
+        options = request.stream_options or StreamOptions()
+        forced = context.args.enable_force_include_usage
+        self._closing_usage = forced or options.include_usage
+        self._running_usage = forced or (options.include_usage and options.continuous_usage_stats)
+        self.streamed = request.stream
+        self.generations: list[Generation] = []
+        self._indices: dict[Choice, int] = {}
+        self._opened: set[Choice] = set()
+
+    def reply(self) -> Json:
+        """The whole reply, once every choice has finished."""
+        choices = [self._whole_choice(choice, choice.take()) for choice in self._indices]
+        rest = {"usage": self._total_usage(), "service_tier": None, "system_fingerprint": None}
+        return self._frame(self.reply_object, choices) | rest
+
+    def chunks(self, choice: Choice) -> list[Json]:
+        """The stream's events for what `choice` has gained since the last call."""
+        is_first = choice not in self._opened
+        self._opened.add(choice)
+        chunks = self._chunks(choice, choice.take(), is_first)
+        if self._running_usage:
+            for chunk in chunks:
+                chunk["usage"] = _usage(len(choice.generation.prompt.token_ids), choice.num_tokens)
+        return chunks
+
+    def closing_chunks(self) -> list[Json]:
+        if not self._closing_usage:
+            return []
+        return [self._frame(self.chunk_object, []) | {"usage": self._total_usage()}]
+
+    @abc.abstractmethod
+    def _whole_choice(self, choice: Choice, output: CompletionOutput) -> Json: ...
+
+    @abc.abstractmethod
+    def _chunks(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> list[Json]: ...
+
+    def _prepare(
+        self,
+        sources: Sequence[str | list[int]],
+        *,
+        add_special_tokens: bool,
+        max_tokens: int | None,
+        **fields: int | None,
+    ) -> None:
+        """Makes a generation of each prompt. `fields` are the route's own SamplingParams."""
+        model, request = self._context.model, self._common
+        given = {name: getattr(request, name) for name in SamplingFields.model_fields}
+        given |= {"max_tokens": max_tokens, **fields}
+        given = {name: value for name, value in given.items() if value is not None}
+        params = SamplingParams(**{"max_tokens": None, **model.defaults.values, **given})
+        if cap := model.defaults.max_tokens_cap:
+            params.max_tokens = min(params.max_tokens or cap, cap)
+            params.min_tokens = min(params.min_tokens, cap)
+        if len(sources) * params.n > MAX_SEQUENCES:
+            raise InvalidRequestError(
+                f"n times the number of prompts must be at most {MAX_SEQUENCES}, not "
+                f"{len(sources) * params.n}. Split the request.",
+                "n",
+            )
+        truncation = self._truncation(max_tokens or 1)
+        for source in sources:
+            prompt = make_prompt(
+                model,
+                source,
+                add_special_tokens=add_special_tokens,
+                cache_salt=request.cache_salt,
+                truncation=truncation,
+                num_output_tokens=max_tokens or 1,
+            )
+            self.generations.append(Generation(model, prompt, params, self._adapter))
+        choices = (choice for generation in self.generations for choice in generation.choices)
+        self._indices = {choice: index for index, choice in enumerate(choices)}
+
+    def _truncation(self, num_output_tokens: int) -> Truncation | None:
+        size = self._common.truncate_prompt_tokens
+        if size is None:
+            return None
+        if size == -1:
+            size = max(1, self._context.model.max_model_len - num_output_tokens)
+        size = checked_integer("truncate_prompt_tokens", size, 1, INT32_MAX)
+        return Truncation(size, self._common.truncation_side)
+
+    def _frame(self, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self._model_name,
+            "choices": choices,
+        }
+
+    def _choice_fields(self, choice: Choice, output: CompletionOutput) -> Json:
+        return {
+            "index": self._indices[choice],
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+            "token_ids": output.token_ids if self._common.return_token_ids else None,
+        }
+
+    def _prompt_fields(self, generation: Generation) -> Json:
+        wants_ids = self._common.return_token_ids
+        return {
+            "prompt_logprobs": self._logprobs.for_prompt(generation.prompt_logprobs()),
+            "prompt_token_ids": generation.prompt.token_ids if wants_ids else None,
+        }
+
+    def _total_usage(self) -> Json:
+        usage = _usage(
+            sum(len(generation.prompt.token_ids) for generation in self.generations),
+            sum(choice.num_tokens for choice in self._indices),
+        )
+        details = {"cached_tokens": sum(g.num_cached_tokens for g in self.generations)}
+        wanted = self._context.args.enable_prompt_tokens_details
+        return usage | {"prompt_tokens_details": details if wanted else None}
+
+
+def _usage(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "completion_tokens": completion_tokens,
+    }

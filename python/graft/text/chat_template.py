@@ -1,0 +1,214 @@
+"""Renders a conversation into the prompt that transformers' apply_chat_template gives."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from graft.errors import CheckpointError, InvalidRequestError, OptionError, brief
+from graft.files import Json, read_optional_json, read_text
+from graft.text.jinja import compile_template
+from graft.text.messages import content_text, normalize_message
+
+logger = logging.getLogger(__name__)
+
+_OWN_ARGUMENTS = (
+    "messages",
+    "tools",
+    "documents",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+# Marks where the final message ends. The space shows whether the template trims content.
+_END_MARK = "GRAFT_END_OF_FINAL_MESSAGE "
+_PROBE_TEXTS = ("graft-probe-one", "graft-probe-two")
+# The roles that must surround a message of each role for templates to accept it.
+_PROBE_ROLES = {
+    "system": ("system", "user"),
+    "user": ("user",),
+    "assistant": ("user", "assistant"),
+    "tool": ("user", "assistant", "tool"),
+}
+
+
+class ChatTemplate:
+    """A model's templates by name. "tool_use" serves requests with tools, "default" the rest."""
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self._sources = sources
+        self._special_tokens = special_tokens
+        self._probes: dict[tuple[str, str, bool], bool] = {}
+
+    def overridden(self, name_or_source: str) -> "ChatTemplate":
+        source = self._sources.get(name_or_source, name_or_source)
+        return ChatTemplate({"default": source}, self._special_tokens)
+
+    def render(
+        self,
+        messages: Sequence[Any],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        documents: Sequence[Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        _check_arguments(messages, add_generation_prompt and continue_final_message, variables)
+        source = self._source(has_tools=tools is not None)
+        conversation = [normalize_message(m, f"messages[{i}]") for i, m in enumerate(messages)]
+        for message in conversation:
+            message["content"] = self._readable_content(source, message)
+        if continue_final_message:
+            _mark_end(conversation[-1])
+        context = {"tools": tools, "documents": documents, **(variables or {})}
+        try:
+            text = self._run(source, conversation, add_generation_prompt, context)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequestError(
+                f"The chat template failed on these messages: {error}", "messages"
+            ) from error
+        return _cut_at_end_mark(text) if continue_final_message else text
+
+    def _source(self, *, has_tools: bool) -> str:
+        name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            others = f", or one of the names {sorted(self._sources)}" if self._sources else ""
+            raise InvalidRequestError(
+                "This model has no default chat template. Give chat_template (--chat-template) a "
+                f"template{others}, or send a plain prompt.",
+                "messages",
+            )
+        return self._sources[name]
+
+    def _run(self, source: str, messages: list[Json], generation_prompt: bool, rest: Json) -> str:
+        own = {"messages": messages, "add_generation_prompt": generation_prompt}
+        return compile_template(source).render({**self._special_tokens, **rest, **own})
+
+    def _readable_content(self, source: str, message: Json) -> str | list[Json]:
+        """The content as it was sent, unless the template reads only the other form."""
+        content: str | list[Json] = message["content"]
+        role = message["role"] if message["role"] in _PROBE_ROLES else "user"
+        if not isinstance(content, str):
+            return content if self._reads(source, role, as_parts=True) else content_text(content)
+        if self._reads(source, role, as_parts=False) or not self._reads(
+            source, role, as_parts=True
+        ):
+            return content
+        return [{"type": "text", "text": content}]
+
+    def _reads(self, source: str, role: str, *, as_parts: bool) -> bool:
+        key = (source, role, as_parts)
+        if key not in self._probes:
+            self._probes[key] = self._probe(source, role, as_parts)
+        return self._probes[key]
+
+    def _probe(self, source: str, role: str, as_parts: bool) -> bool:
+        """Tries the template: it must print the texts, and not Python's notation for the list."""
+        parts = [{"type": "text", "text": text} for text in _PROBE_TEXTS]
+        content = parts if as_parts else content_text(parts)
+        messages = [
+            {"role": other, "content": content if other == role else "text"}
+            for other in _PROBE_ROLES[role]
+        ]
+        try:
+            text = self._run(source, messages, False, {"tools": None, "documents": None})
+        except Exception:
+            return False
+        quoted = [f"{quote}{_PROBE_TEXTS[0]}{quote}" for quote in "'\""]
+        return all(probe in text for probe in _PROBE_TEXTS) and not any(q in text for q in quoted)
+
+
+def _check_arguments(
+    messages: Sequence[Any], opens_and_continues: bool, variables: Mapping[str, Any] | None
+) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidRequestError(
+            f"messages must be a list of at least one message, not {brief(messages)}.", "messages"
+        )
+    if opens_and_continues:
+        raise InvalidRequestError(
+            "continue_final_message needs add_generation_prompt to be false.",
+            "continue_final_message",
+        )
+    for name in _OWN_ARGUMENTS:
+        if name in (variables or {}):
+            raise InvalidRequestError(
+                f"chat_template_kwargs cannot set {name}. Pass it as a field of its own.",
+                "chat_template_kwargs",
+            )
+
+
+def _mark_end(message: Json) -> None:
+    if isinstance(message["content"], str):
+        message["content"] += _END_MARK
+    elif message["content"]:
+        message["content"][-1]["text"] += _END_MARK
+
+
+def _cut_at_end_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.strip())
+    if not mark:
+        raise InvalidRequestError(
+            "continue_final_message cannot work: the chat template drops the final message's text.",
+            "continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def load_chat_template(
+    folder: Path, special_tokens: Mapping[str, str], override: str | None = None
+) -> ChatTemplate:
+    """`override` is a file, the name of a stored template, or a template's text."""
+    sources = _stored_templates(folder)
+    if override is None:
+        # A template that does not compile costs only chat: plain prompts still work.
+        for name, source in sources.items():
+            if problem := _syntax_problem(source):
+                logger.warning("%s: chat template %r %s Chat will fail.", folder, name, problem)
+        return ChatTemplate(sources, special_tokens)
+    path = os.path.expanduser(override)
+    source = read_text(Path(path)) if os.path.isfile(path) else sources.get(override, override)
+    if "{{" not in source and "{%" not in source:
+        raise OptionError(
+            f"chat_template: {brief(override)} is neither a template nor a file that holds one. "
+            "Check the path."
+        )
+    if problem := _syntax_problem(source):
+        raise OptionError(f"chat_template: {brief(override)} {problem}")
+    return ChatTemplate({"default": source}, special_tokens)
+
+
+def _syntax_problem(source: str) -> str | None:
+    try:
+        compile_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        return f"is not valid Jinja at line {error.lineno}: {str(error.message).rstrip('.')}."
+    return None
+
+
+def _stored_templates(folder: Path) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        if stored := read_optional_json(path).get("chat_template"):
+            return _named_templates(stored, path)
+    return {}
+
+
+def _named_templates(stored: object, path: Path) -> dict[str, str]:
+    named = {"default": stored} if isinstance(stored, str) else stored
+    if isinstance(stored, list) and all(isinstance(item, dict) for item in stored):
+        named = {str(item.get("name")): item.get("template") for item in stored}
+    if not isinstance(named, dict) or not all(isinstance(s, str) for s in named.values()):
+        raise CheckpointError(
+            f"{path}: chat_template must be a string or a list of names and templates, not "
+            f"{brief(stored)}. Correct the file."
+        )
+    return named

@@ -1,0 +1,35 @@
+"""Token ids to text, one token at a time."""
+
+import codecs
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from graft.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Continues a prompt. A character comes out once its last byte is in, and never changes.
+
+    Only bytes that cannot become a character turn into U+FFFD.
+    """
+
+    def __init__(
+        self, tokenizer: "Tokenizer", prompt_token_ids: Sequence[int], skip_special_tokens: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
+        self._at_start = all(token_id in self._skipped for token_id in prompt_token_ids)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
+        data = self._tokenizer.token_bytes(token_id)
+        if self._at_start and data:
+            self._at_start = False
+            data = self._tokenizer.first_token_bytes(token_id)
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)

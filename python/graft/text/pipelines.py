@@ -1,0 +1,142 @@
+"""Builds the tokenizers pipeline that transformers' AutoTokenizer would, from any stored form.
+
+transformers uses tokenizer.json as it stands only for its generic class. For the Llama, Qwen2 and
+GPT-2 classes it keeps the vocabulary and merges, and puts the class's own steps around them.
+"""
+
+from dataclasses import dataclass, field
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from graft.errors import CheckpointError
+from graft.files import damaged, read_json, read_text
+from graft.text import sentencepiece
+from graft.text.tokenizer_config import (
+    DEFAULT_SPECIAL_TOKENS,
+    GENERIC,
+    GPT2,
+    LLAMA,
+    QWEN2,
+    TokenizerConfig,
+)
+
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass
+class Pipeline:
+    backend: Tokenizer
+    # What the vocabulary's own file says of added and special tokens.
+    added_tokens: dict[int, AddedToken] = field(default_factory=dict)
+    default_special_tokens: dict[str, str] = field(default_factory=dict)
+    # tokenizer.json has its own rule for BOS and EOS, which outranks add_bos_token.
+    has_post_processor: bool = False
+
+
+def load_pipeline(config: TokenizerConfig) -> Pipeline:
+    folder = config.folder
+    if (folder / "tokenizer.json").exists():
+        return _from_tokenizer_json(config)
+    has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
+    has_sentencepiece = (folder / "tokenizer.model").exists()
+    if has_merges and config.tokenizer_class in (GPT2, QWEN2):
+        return _with_class_steps(_read_bpe(config), config)
+    if has_sentencepiece and config.tokenizer_class in (LLAMA, GENERIC):
+        return _from_sentencepiece(config)
+    if has_merges or has_sentencepiece:
+        form = "vocab.json and merges.txt" if has_merges else "tokenizer.model"
+        known = f"{GPT2} or {QWEN2}" if has_merges else LLAMA
+        raise CheckpointError(
+            f"{folder / 'tokenizer_config.json'}: graft reads {form} for tokenizer_class {known}, "
+            f"but this is {config.tokenizer_class}. Set the class, or add a tokenizer.json."
+        )
+    raise CheckpointError(
+        f"{folder}: has no tokenizer: no tokenizer.json, no vocab.json with merges.txt and no "
+        "tokenizer.model. Copy them from the original model, or name it with --tokenizer."
+    )
+
+
+def _from_tokenizer_json(config: TokenizerConfig) -> Pipeline:
+    path = config.folder / "tokenizer.json"
+    text = read_text(path)
+    try:
+        stored = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise damaged(path, text, f"is not a tokenizer ({error})") from error
+    pad = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
+    # Calibration scripts leave these behind.
+    stored.no_truncation()
+    stored.no_padding()
+    name = config.tokenizer_class
+    is_mislabelled = name == LLAMA and '"ByteLevel"' in text
+    if (
+        name in DEFAULT_SPECIAL_TOKENS
+        and isinstance(stored.model, models.BPE)
+        and not is_mislabelled
+    ):
+        pipeline = _with_class_steps(stored.model, config)
+        pipeline.backend.post_processor = stored.post_processor
+    else:
+        pipeline = Pipeline(stored)
+    pipeline.added_tokens = stored.get_added_tokens_decoder()
+    pipeline.default_special_tokens = pad | pipeline.default_special_tokens
+    pipeline.has_post_processor = True
+    return pipeline
+
+
+def _read_bpe(config: TokenizerConfig) -> models.BPE:
+    vocab = read_json(config.folder / "vocab.json")
+    path = config.folder / "merges.txt"
+    text = read_text(path)
+    merges = []
+    for number, line in enumerate(text.split("\n"), 1):
+        # Byte-level tokens hold no white space, so any kind of it separates them.
+        pair = line.split()
+        if not pair or line.lstrip().startswith("#version"):
+            continue
+        if len(pair) != 2 or not all(token in vocab for token in (*pair, "".join(pair))):
+            raise damaged(path, text, f"line {number} is not two tokens that join into a third")
+        merges.append((pair[0], pair[1]))
+    if not merges:
+        raise damaged(path, text, "has no merges")
+    try:
+        return models.BPE(vocab, merges)
+    except (TypeError, OverflowError) as error:
+        raise damaged(config.folder / "vocab.json", "", "must map tokens to ids") from error
+
+
+def _from_sentencepiece(config: TokenizerConfig) -> Pipeline:
+    stored = sentencepiece.SentencePieceModel(config.folder / "tokenizer.model")
+    if config.tokenizer_class == LLAMA:
+        pipeline = _with_class_steps(stored.bpe_ranked_by_id(), config)
+        pipeline.added_tokens = stored.control_tokens() | stored.user_defined_tokens()
+        return pipeline
+    # A config may give a reserved piece another text.
+    renamed = {i: token.content for i, token in config.added_tokens(set()).items()}
+    backend = stored.native_pipeline(renamed, legacy=config.flag("legacy", True))
+    return Pipeline(backend, stored.control_tokens(), stored.special_tokens())
+
+
+def _with_class_steps(model: models.BPE, config: TokenizerConfig) -> Pipeline:
+    name = config.tokenizer_class
+    model.byte_fallback = model.fuse_unk = name == LLAMA
+    model.ignore_merges = False
+    model.dropout = model.unk_token = None
+    backend = Tokenizer(model)
+    prefix_space = config.flag("add_prefix_space", name == LLAMA)
+    if name == LLAMA:
+        scheme = "always" if config.flag("legacy", False) else "first"
+        backend.pre_tokenizer = sentencepiece.metaspace(scheme if prefix_space else "never")
+        backend.decoder = sentencepiece.decoder(strip_space=prefix_space)
+    else:
+        backend.decoder = decoders.ByteLevel()
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=name == GPT2)
+        backend.pre_tokenizer = to_bytes
+        if name == QWEN2:
+            backend.normalizer = normalizers.NFC()
+            to_words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+            backend.pre_tokenizer = pre_tokenizers.Sequence([to_words, to_bytes])
+    return Pipeline(backend, default_special_tokens=DEFAULT_SPECIAL_TOKENS[name])

@@ -1,0 +1,112 @@
+"""A checkpoint's tokenizer, giving the ids that transformers' AutoTokenizer gives."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from graft.text.pipelines import Pipeline, load_pipeline
+from graft.text.tokenizer_config import TokenizerConfig, read_tokenizer_config
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)
+}
+
+
+class Tokenizer:
+    """May be used from any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_tokenizer_config(folder)
+        pipeline = load_pipeline(config)
+        self._backend = pipeline.backend
+        self.special_tokens_map = _add_tokens(pipeline, config)
+        self._backend.encode_special_tokens = config.flag("split_special_tokens", False)
+        added = self._backend.get_added_tokens_decoder()
+        self.special_token_ids = frozenset(i for i, token in added.items() if token.special)
+        self.bos_token = self.special_tokens_map.get("bos_token")
+        self.eos_token = self.special_tokens_map.get("eos_token")
+        self.bos_token_id = self._id_of(self.bos_token)
+        self.eos_token_id = self._id_of(self.eos_token)
+
+        def wanted(flag: str, token_id: int | None) -> list[int]:
+            applies = not pipeline.has_post_processor and config.flag(flag, False)
+            return [token_id] if applies and token_id is not None else []
+
+        self._prefix = wanted("add_bos_token", self.bos_token_id)
+        self._suffix = wanted("add_eos_token", self.eos_token_id)
+        self._token_bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike encode(), the batch call releases the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return self._prefix + ids + self._suffix if add_special_tokens else ids
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        text: str = self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        return text
+
+    def surely_exceeds(self, text: str, num_tokens: int) -> bool:
+        """Whether a text is too long for `num_tokens` of even the longest token."""
+        return len(text) > 8 * num_tokens and len(text) > self._longest_token * num_tokens
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text. That may be a part of a character."""
+        found = self._token_bytes.get(token_id)
+        if found is None:
+            found = self._token_bytes[token_id] = self._bytes_after(self._anchor, token_id)
+        return found
+
+    def first_token_bytes(self, token_id: int) -> bytes:
+        """The same at the start of a text, where some decoders drop a leading space."""
+        return self._bytes_after([], token_id)
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _id_of(self, token: str | None) -> int | None:
+        return None if token is None else self._backend.token_to_id(token)
+
+    def _bytes_after(self, context: list[int], token_id: int) -> bytes:
+        text = self.decode([*context, token_id])[len(self.decode(context)) :]
+        if "\ufffd" in text:
+            token = self._backend.id_to_token(token_id) or ""
+            if match := _BYTE_TOKEN.fullmatch(token):
+                return bytes.fromhex(match[1])
+            if all(character in _BYTE_OF_CHARACTER for character in token):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+        return text.encode()
+
+    @functools.cached_property
+    def _anchor(self) -> list[int]:
+        """One token of plain letters, to stand for the text before another token."""
+        for token_id in range(self._backend.get_vocab_size(with_added_tokens=False)):
+            token = self._backend.id_to_token(token_id) or ""
+            if token.isascii() and token.isalnum():
+                return [token_id]
+        return []
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
+
+def _add_tokens(pipeline: Pipeline, config: TokenizerConfig) -> dict[str, str]:
+    """Registers the added and special tokens, and returns the texts of those that have a name."""
+    named = config.named_tokens(pipeline.default_special_tokens)
+    special = [*named.values(), *config.unnamed_special_tokens()]
+    listed = config.added_tokens({token.content for token in special})
+    stored = pipeline.added_tokens
+    by_id = stored | listed if config.lists_added_tokens else listed | stored
+    tokens = {token.content: token for _, token in sorted(by_id.items())}
+    for token in special:
+        tokens.setdefault(token.content, token)
+    for token in named.values():
+        tokens[token.content].special = True
+    pipeline.backend.add_tokens(list(tokens.values()))
+    return {name: token.content for name, token in named.items()}

@@ -1,0 +1,106 @@
+"""What the files beside a vocabulary say about it, read with transformers' precedence."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import AddedToken
+
+from graft.errors import CheckpointError, brief
+from graft.files import Json, read_optional_json
+
+LLAMA = "LlamaTokenizer"
+QWEN2 = "Qwen2Tokenizer"
+GPT2 = "GPT2Tokenizer"
+# The class that adds nothing to what its files say.
+GENERIC = "TokenizersBackend"
+
+_END_OF_TEXT = "<|endoftext|>"
+DEFAULT_SPECIAL_TOKENS = {
+    LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    QWEN2: dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+    GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
+}
+# Tokens that the vocabulary lacks get their ids in this order.
+_STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+# transformers takes these model types' class whatever the checkpoint declares.
+_FORCED_CLASSES = {"qwen2": QWEN2, "mistral": GENERIC}
+_DEFAULT_CLASSES = {"qwen3": QWEN2, "gpt2": GPT2}
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    folder: Path
+    tokenizer_class: str
+    settings: Json
+    # Whether the config lists the added tokens itself, and so outranks the older files.
+    lists_added_tokens: bool
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self.settings.get(name)
+        if value not in (None, True, False):
+            raise self._malformed(name, value, "true or false")
+        return default if value is None else bool(value)
+
+    def named_tokens(self, defaults: dict[str, str]) -> dict[str, AddedToken]:
+        """bos_token, eos_token and the like. An explicit null removes a default."""
+        settings = defaults | self.settings
+        names = [key for key in _STANDARD_NAMES if settings.get(key)]
+        names += [k for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)]
+        named = {name: settings[name] for name in names if settings[name]}
+        if isinstance(extra := settings.get("extra_special_tokens"), dict):
+            named |= extra
+        return {name: self._token(name, value, special=True) for name, value in named.items()}
+
+    def unnamed_special_tokens(self) -> list[AddedToken]:
+        for key in ("extra_special_tokens", "additional_special_tokens"):
+            if (values := self.settings.get(key)) and isinstance(values, list):
+                return [self._token(key, value, special=True) for value in values]
+        return []
+
+    def added_tokens(self, special: set[str]) -> dict[int, AddedToken]:
+        """By id. added_tokens.json holds only texts, so `special` says which of them are."""
+        if self.lists_added_tokens:
+            key = "added_tokens_decoder"
+            listed = self.settings[key]
+            if not isinstance(listed, dict) or not all(map(str.isdecimal, listed)):
+                raise self._malformed(key, listed, "an object whose keys are token ids")
+            return {int(i): self._token(key, value) for i, value in listed.items()}
+        path = self.folder / "added_tokens.json"
+        ids = read_optional_json(path)
+        if not all(isinstance(token_id, int) for token_id in ids.values()):
+            raise CheckpointError(f"{path}: every value must be a token id. Correct the file.")
+        return {
+            token_id: AddedToken(text, special=text in special, normalized=text not in special)
+            for text, token_id in ids.items()
+        }
+
+    def _token(self, key: str, value: object, **forced: bool) -> AddedToken:
+        fields = {"content": value} if isinstance(value, str) else value
+        if not isinstance(fields, dict) or not isinstance(fields.get("content"), str):
+            raise self._malformed(key, value, 'a string, or an object with a string "content"')
+        options = {name: fields[name] for name in _TOKEN_OPTIONS if fields.get(name) is not None}
+        if not all(option in (True, False) for option in options.values()):
+            raise self._malformed(key, value, "a token whose options are true or false")
+        options = {name: bool(option) for name, option in options.items()} | forced
+        return AddedToken(fields["content"], **options)
+
+    def _malformed(self, key: str, value: object, expected: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folder / 'tokenizer_config.json'}: {key} holds {brief(value)}, but must be "
+            f"{expected}. Correct it there, or in special_tokens_map.json if it comes from there."
+        )
+
+
+def read_tokenizer_config(folder: Path) -> TokenizerConfig:
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    lists_added_tokens = settings.get("added_tokens_decoder") is not None
+    if not lists_added_tokens:
+        settings |= read_optional_json(folder / "special_tokens_map.json")
+    model_config = read_optional_json(folder / "config.json")
+    model_type = str(model_config.get("model_type"))
+    declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class")
+    name = _FORCED_CLASSES.get(model_type) or declared or _DEFAULT_CLASSES.get(model_type, GENERIC)
+    name = str(name).removesuffix("Fast").replace("PreTrainedTokenizer", GENERIC)
+    return TokenizerConfig(folder, name, settings, lists_added_tokens)
