@@ -15,10 +15,11 @@ GPT2 = "GPT2Tokenizer"
 GENERIC = "TokenizersBackend"
 
 _END_OF_TEXT = "<|endoftext|>"
+# An empty text means that the class has no such token.
 DEFAULT_SPECIAL_TOKENS = {
     LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     QWEN2: dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
-    GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
+    GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT) | {"pad_token": ""},
 }
 # Tokens that the vocabulary lacks get their ids in this order.
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]

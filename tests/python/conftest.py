@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+# Set before huggingface_hub is imported: no test may reach a real hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("VLLM_API_KEY", None)
+
+from support import ADAPTERS, LLAMA, Server
+
+from graft import LLM
+
+
+@pytest.fixture(scope="session")
+def llm():
+    return LLM(LLAMA)
+
+
+@pytest.fixture(scope="session")
+def server():
+    adapters = [f"{name}={ADAPTERS / name}" for name in ("llama-r8", "llama-r64", "llama-qv")]
+    with Server(LLAMA, "--enable-prompt-tokens-details", "--lora-modules", *adapters) as running:
+        yield running

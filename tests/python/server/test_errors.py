@@ -1,0 +1,146 @@
+import codecs
+import json
+import random
+
+import openai
+import pytest
+
+from graft.server.body import MAX_BODY_BYTES
+from graft.server.protocol import ChatRequest, CompletionRequest
+
+JSON = {"content-type": "application/json"}
+USER = {"role": "user", "content": "a"}
+VALID = {"completions": {"prompt": "a"}, "chat/completions": {"messages": [USER]}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+
+
+def error_of(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert error["code"] == status
+    assert len(error["message"]) < 600
+    return error
+
+
+def send(server, route, fields):
+    return server.http.post(f"/v1/{route}", json=VALID[route] | fields)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"[1]",
+        b"{}",
+        b'{"prompt": "a"',
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "a", "temperature": NaN}',
+        b'{"prompt": "a", "seed": ' + b"9" * 100_000 + b"}",
+        b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}",
+        b'{"prompt": [1, "a"]}',
+        b'{"prompt": [true]}',
+        b'{"prompt": "a", "max_tokens": 1.5}',
+        b'{"prompt": "a", "stop": 5}',
+        '{"prompt": "a"}'.encode("utf-16"),
+    ],
+    ids=lambda body: ascii(body[:36]),
+)
+def test_a_malformed_body(server, body):
+    response = server.http.post("/v1/completions", content=body, headers=JSON)
+    assert error_of(response)["type"] == "Bad Request"
+
+
+def test_a_byte_order_mark_is_skipped(server):
+    body = codecs.BOM_UTF8 + b'{"prompt": "a"}'
+    assert server.http.post("/v1/completions", content=body, headers=JSON).status_code == 200
+
+
+@pytest.mark.parametrize("route", VALID)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"max_tokens": 0},
+        {"max_tokens": 2**31},
+        {"temperature": 2.5},
+        {"top_k": 10**30},
+        {"seed": -(10**30)},
+        {"n": 10**6},
+        {"prompt_logprobs": 21},
+        {"prompt_logprobs": 1, "stream": True},
+        {"stream_options": {"include_usage": True}},
+        {"stop_token_ids": [384], "stream": True},
+        {"allowed_token_ids": [384]},
+        {"logit_bias": {"384": 1}},
+        {"logit_bias": {"1": "much"}},
+        {"truncate_prompt_tokens": 0},
+        {"response_format": {"type": "json_object"}},
+        {"guided_json": {}},
+        {"structured_outputs": {"regex": "a"}},
+        {"use_beam_search": True},
+        {"bad_words": ["a"]},
+        {"priority": 1},
+        {"chat_template": "{{ 1 }}"},
+    ],
+    ids=str,
+)
+def test_a_bad_or_unsupported_field_is_named(server, route, fields):
+    error, name = error_of(send(server, route, fields)), next(iter(fields))
+    assert (error["type"], error["param"]) == ("BadRequestError", name)
+    assert name in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        ("completions", {"prompt": []}, "empty"),
+        ("completions", {"prompt": [[]]}, "empty"),
+        ("completions", {"prompt": [-1]}, "out of the vocabulary"),
+        ("completions", {"prompt": [2**70]}, "out of the vocabulary"),
+        ("completions", {"prompt": ["a"] * 5, "n": 1000}, "at most 4096"),
+        ("completions", {"prompt": [1] * 1000, "max_tokens": 25}, "maximum context length"),
+        ("completions", {"prompt": "\n" * 200_000}, "maximum context length"),
+        ("completions", {"suffix": "a"}, "suffix"),
+        ("chat/completions", {"messages": []}, "at least one"),
+        ("chat/completions", {"messages": [{"content": "a"}]}, "messages[0] must be"),
+        ("chat/completions", {"messages": [USER | {"content": 5}]}, "messages[0].content"),
+        ("chat/completions", {"messages": [USER | {"content": [IMAGE]}]}, "image_url"),
+        ("chat/completions", {"messages": [USER, BAD_CALL]}, "arguments is not valid JSON"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, "tool_choice"),
+        ("chat/completions", {"top_logprobs": 2}, "needs logprobs"),
+        ("chat/completions", {"continue_final_message": True}, "add_generation_prompt"),
+        ("chat/completions", {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_request_that_cannot_be_served(server, route, fields, words):
+    assert words in error_of(send(server, route, fields))["message"]
+
+
+def test_other_statuses(server):
+    with pytest.raises(openai.NotFoundError) as raised:
+        server.client.completions.create(model="nobody", prompt="a")
+    assert (raised.value.type, raised.value.param) == ("NotFoundError", "model")
+    error_of(server.http.get("/v1/nothing"), 404)
+    error_of(server.http.get("/v1/completions"), 405)
+    error_of(server.http.post("/v1/completions", data={"prompt": "a"}), 400)
+    huge = b" " * (MAX_BODY_BYTES + 1)
+    error_of(server.http.post("/v1/completions", content=huge, headers=JSON), 413)
+
+
+def test_no_value_in_any_field_gives_a_server_error(server):
+    scalars = [None, True, 0, -1, 1, 2, 2**31, 2**64, 1e-320, 1e308, "", "a", "nan", "\0", "²"]
+    values = [*scalars, [], {}, [[]], [{}], *([v] for v in scalars), *({"1": v} for v in scalars)]
+    values += [[{"role": "user", key: v}] for v in values for key in ("content", "tool_calls")]
+    schemas = {"completions": CompletionRequest, "chat/completions": ChatRequest}
+    probe = {"prompt": "a", "temperature": 0, "logprobs": 1}
+    before, rng = server.complete(**probe), random.Random(5)
+    for route, schema in schemas.items():
+        for name in schema.model_fields:
+            for value in values if name == "messages" else rng.sample(values[:49], 12):
+                body = json.dumps(VALID[route] | {"max_tokens": 2, name: value})
+                response = server.http.post(f"/v1/{route}", content=body, headers=JSON)
+                assert response.status_code in (200, 400, 404), body
+    assert server.complete(**probe) == before

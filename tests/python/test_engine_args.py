@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+
+from graft import EngineArgs, OptionError, _core
+from graft.cli import parse_args
+
+
+def from_flags(flags):
+    return EngineArgs.from_cli_args(parse_args(["serve", "my_model", *flags.split()]))
+
+
+def test_every_engine_option_has_a_flag():
+    args = from_flags(
+        "--dtype float32 -q int8 --kv-cache-dtype float16 --no-int8-rounding --max_model_len=8K "
+        "--max-num-seqs 3 --max-num-batched-tokens 2k --max_loras 4 --max-lora-rank 64 --seed 9 "
+        "--no_enable_prefix_caching --kv-cache-memory-bytes 1.5G --num-threads 2"
+    )
+    wanted = {
+        "dtype": "float32",
+        "quantization": "int8",
+        "kv_cache_dtype": "float16",
+        "int8_rounding": False,
+        "max_model_len": 8192,
+        "max_num_seqs": 3,
+        "max_num_batched_tokens": 2000,
+        "max_loras": 4,
+        "max_lora_rank": 64,
+        "seed": 9,
+        "enable_prefix_caching": False,
+        "kv_cache_memory_bytes": 3 * 2**29,
+        "num_threads": 2,
+    }
+    options = args.engine_options(Path("folder"))
+    assert args.model == "my_model"
+    assert {name: getattr(options, name) for name in wanted} == wanted
+
+
+def test_defaults_are_the_engines():
+    args = from_flags("--max-model-len auto --enforce-eager")
+    options, defaults = args.engine_options(Path("folder")), _core.EngineOptions()
+    for name in ("dtype", "max_model_len", "max_num_seqs", "enable_prefix_caching"):
+        assert getattr(options, name) == getattr(defaults, name)
+    assert args.without_effect() == ["enforce_eager"]
+
+
+def test_python_takes_what_the_flags_take():
+    args = EngineArgs("m", max_model_len="8k", max_logprobs=None, hf_token="secret")
+    assert (args.max_model_len, args.max_logprobs) == (8000, 20)
+    assert "secret" not in repr(args)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"max_model_len": 0},
+        {"max_model_len": "1.5"},
+        {"max_num_seqs": 2**31},
+        {"num_threads": 1.0},
+        {"seed": -1},
+        {"tensor_parallel_size": 2},
+        {"enable_prefix_caching": "no"},
+        {"quantization": 8},
+    ],
+    ids=str,
+)
+def test_a_bad_value_is_named(fields):
+    with pytest.raises(OptionError, match=next(iter(fields))):
+        EngineArgs("m", **fields)
