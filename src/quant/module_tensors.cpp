@@ -18,9 +18,9 @@ std::string ModuleTensors::full_name(std::string_view suffix) const {
 
 std::string ModuleTensors::remedy() const {
   return fmt::format(
-      "The config makes this module {}, with {} outputs and {} inputs. Check that the config "
+      "By the config, this module has {} outputs and {} inputs{}. Check that the config "
       "belongs to these weights, and that every file is there.",
-      format_, rows(), cols());
+      rows(), cols(), format_.empty() ? "" : ", and is " + format_);
 }
 
 const StoredTensor* ModuleTensors::find(std::string_view suffix) const {

@@ -27,12 +27,12 @@ bool has_plain_weight(const ModuleTensors& module) {
 
 bool is_quantized_by(const Format& format, const ModuleTensors& module) {
   const auto is_there = [&](std::string_view name) { return module.find(name) != nullptr; };
+  const StoredTensor* weight = module.find("weight");
   return std::ranges::any_of(format.companions, is_there) ||
-         (is_there("weight") && !has_plain_weight(module));
+         (weight != nullptr && size_of(weight->dtype) == 1);
 }
 
 CanonicalWeight read_dense(ModuleTensors& module) {
-  module.expect_format("unquantized");
   const StoredTensor& weight = module.take("weight", {DType::kBF16, DType::kF16, DType::kF32},
                                            {module.rows(), module.cols()});
   module.expect_format(std::string(name_of(weight.dtype)));
