@@ -78,7 +78,8 @@ def write_models(folder: Path, peer: Path, types: Sequence[str], vocabulary: Voc
         source = Path(scratch, "f16.gguf")
         write_f16(source, vocabulary)
         for name in types:
-            command = [peer / "llama-quantize", source, folder / f"{name}.gguf", name]
+            target = folder / f"{name}.gguf"
+            command: list[str | Path] = [peer / "llama-quantize", source, target, name]
             result = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if result.returncode != 0:
                 raise SystemExit(f"llama-quantize failed on {name}:\n{result.stderr[-2000:]}")

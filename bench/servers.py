@@ -81,7 +81,9 @@ class Peer(Program):
         flags: list[object] = ["--model", self.model, "--threads", self.num_threads]
         flags += ["--parallel", setup.num_sequences]
         flags += ["--ctx-size", setup.num_sequences * setup.sequence_length]
-        flags += ["--offline", "--cache-ram", 0, "--fit", "off", "--no-warmup", *setup.peer_flags]
+        flags += ["--offline", "--cache-ram", 0, "--fit", "off", "--no-warmup"]
+        # Mapped weights would stay resident beside their repacked copies.
+        flags += ["--load-mode", "none", *setup.peer_flags]
         for index in range(setup.num_adapters):
             flags += ["--lora", self.model.parent / f"{adapter_name(index)}.gguf"]
         return flags
@@ -134,8 +136,8 @@ class Server:
 
     def complete(self, prompt: str | list[int], length: int, adapter: int | None = None) -> Reply:
         """Generates `length` greedy tokens, and checks the server's counts against the request."""
-        body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body: dict[str, Any] = {"prompt": prompt, "max_tokens": length, "temperature": 0}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         sent = time.perf_counter()
         events = self.stream(body | self.program.request_fields(self.setup, adapter))
         usage = (events[-1][1].get("usage") if events else None) or {}

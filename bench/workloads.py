@@ -17,8 +17,10 @@ DECODE_STEPS = 64
 DEPTH = 4096
 DEPTH_STEPS = 32
 
-BURST = Setup(BURST_REQUESTS, 256, NUM_ADAPTERS, peer_flags=("--flash-attn", "off"))
-SINGLE = Setup(1, 768, peer_flags=("--flash-attn", "off"))
+# llama.cpp's flash attention is the faster on prompts and the slower on one deep sequence. A
+# unified cache speeds up its bursts with different adapters.
+BURST = Setup(BURST_REQUESTS, 256, NUM_ADAPTERS, peer_flags=("--flash-attn", "on", "--kv-unified"))
+SINGLE = Setup(1, 768, peer_flags=("--flash-attn", "on"))
 DEEP = Setup(1, DEPTH + 256, prefix_caching=True, peer_flags=("--flash-attn", "off"))
 START = Setup(1, 256)
 
