@@ -71,6 +71,10 @@ class ChatTemplate:
             raise InvalidRequestError(
                 f"The chat template failed on these messages: {error}", "messages"
             ) from error
+        if not text:
+            raise InvalidRequestError(
+                "The chat template made no text of these messages. Check both.", "messages"
+            )
         return _cut_at_end_mark(text) if continue_final_message else text
 
     def _source(self, *, has_tools: bool) -> str:

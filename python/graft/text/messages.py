@@ -15,7 +15,8 @@ def normalize_message(given: object, where: str) -> Json:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise _invalid(f"{where} must be an object with a role, not {brief(given)}.")
     message = {key: value for key, value in given.items() if value is not None}
-    content = message.setdefault("content", "")
+    # A turn that only calls a tool has no content. A user's turn without it is a mistake.
+    content = message.setdefault("content", None if message["role"] == "user" else "")
     if isinstance(content, list | tuple):
         message["content"] = [
             _text_part(part, f"{where}.content[{i}]") for i, part in enumerate(content)

@@ -105,6 +105,7 @@ def test_a_bad_or_unsupported_field_is_named(server, route, fields):
         ("completions", {"suffix": "a"}, "suffix"),
         ("chat/completions", {"messages": []}, "at least one"),
         ("chat/completions", {"messages": [{"content": "a"}]}, "messages[0] must be"),
+        ("chat/completions", {"messages": [{"role": "user", "text": "a"}]}, "messages[0].content"),
         ("chat/completions", {"messages": [USER | {"content": 5}]}, "messages[0].content"),
         ("chat/completions", {"messages": [USER | {"content": [IMAGE]}]}, "image_url"),
         ("chat/completions", {"messages": [USER, BAD_CALL]}, "arguments is not valid JSON"),

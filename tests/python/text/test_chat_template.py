@@ -77,6 +77,7 @@ def test_strftime_now():
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ 1 + messages }}", "unsupported operand"),
+        ("", "made no text"),
     ],
 )
 def test_a_failing_template_fails_the_request(source, words):
