@@ -49,7 +49,7 @@ if(GRAFT_LINK_FMT)
   target_link_libraries(graft PRIVATE fmt::fmt)
 endif()
 
-include(cmake/kernels.cmake OPTIONAL)
+include(cmake/kernels.cmake)
 include(cmake/install.cmake)
 
 if(GRAFT_BUILD_PYTHON)

@@ -26,6 +26,7 @@ class FileBytes {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] std::span<const std::byte> bytes() const { return bytes_; }
+  [[nodiscard]] bool is_mapped() const { return is_mapped_; }
 
   // Stops a mapped range from counting as this process's memory. It stays readable.
   void release(std::span<const std::byte> range) const;

@@ -10,8 +10,14 @@ namespace {
 // Calls value(code, index of the scale) for each column.
 template <class Form, class Value>
 void decode_row(const Form& form, int rows, int row, std::span<float> out, const Value& value) {
-  for (int col = 0; col < static_cast<int>(out.size()); ++col) {
-    out[col] = value(form.codes.at(row, col), product(form.scales.group_of(col), rows) + row);
+  const Codes& codes = form.codes;
+  const int cols = static_cast<int>(out.size());
+  for (int col = 0, index = 0; col < cols; ++index) {
+    std::uint32_t word = codes.word(row, index);
+    for (int bit = 0; bit < 32 && col < cols; bit += codes.bits, word >>= codes.bits, ++col) {
+      const unsigned code = word & ((1U << codes.bits) - 1);
+      out[col] = value(code, product(form.scales.group_of(col), rows) + row);
+    }
   }
 }
 
@@ -62,6 +68,27 @@ CanonicalWeight dense_weight(int rows, int cols, std::span<const float> values) 
 void dequantize_row(const CanonicalWeight& weight, int row, std::span<float> out) {
   std::visit([&](const auto& form) { decode(form, weight.rows, row, out.first(weight.cols)); },
              weight.form);
+}
+
+std::size_t resident_bytes(const CanonicalWeight& weight) {
+  return std::visit(
+      [&]<class Form>(const Form& form) -> std::size_t {
+        if constexpr (std::is_same_v<Form, DenseForm>) {
+          return form.tensor.file->is_mapped() ? 0 : form.tensor.bytes.size();
+        } else {
+          return product(weight.rows, weight.cols, form.codes.bits) / 8 +
+                 form.scales.values.size() * sizeof(float);
+        }
+      },
+      weight.form);
+}
+
+void release_file_pages(const CanonicalWeight& weight, int begin, int end) {
+  if (const auto* dense = std::get_if<DenseForm>(&weight.form)) {
+    const StoredTensor& tensor = dense->tensor;
+    const std::size_t row_bytes = product(weight.cols, size_of(tensor.dtype));
+    tensor.file->release(tensor.bytes.subspan(begin * row_bytes, (end - begin) * row_bytes));
+  }
 }
 
 }  // namespace graft

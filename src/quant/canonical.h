@@ -97,4 +97,11 @@ CanonicalWeight dense_weight(int rows, int cols, std::span<const float> values);
 // The definition of every form: writes the `cols` values of one row.
 void dequantize_row(const CanonicalWeight& weight, int row, std::span<float> out);
 
+// The memory that the weight holds itself, as opposed to viewing it in a mapped file.
+std::size_t resident_bytes(const CanonicalWeight& weight);
+
+// Stops rows [begin, end) of a dense weight in a mapped file from counting as this process's
+// memory. They stay readable.
+void release_file_pages(const CanonicalWeight& weight, int begin, int end);
+
 }  // namespace graft

@@ -1,0 +1,81 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include "backend/cpu/linear.h"
+#include "backend/cpu/packed_weight.h"
+#include "backend/cpu/paged_attention.h"
+#include "backend/host/host_backend.h"
+
+namespace graft {
+namespace {
+
+class CpuBackend final : public HostBackend {
+ public:
+  CpuBackend(ThreadPool& threads, const cpu::KernelTable& kernels, bool int8_rounding)
+      : HostBackend(threads, {kernels.max, kernels.exp_sum}),
+        kernels_(kernels),
+        int8_rounding_(int8_rounding) {}
+
+  [[nodiscard]] std::string_view name() const override { return kernels_.name; }
+
+  [[nodiscard]] std::unique_ptr<Weight> make_weight(const CanonicalWeight& weight,
+                                                    WeightUse use) const override {
+    auto packed = pack(weight, use);
+    const cpu::Encoding encoding = packed->matrix().encoding;
+    packed->takes_int8 =
+        int8_rounding_ && (encoding == cpu::Encoding::kInt4 || encoding == cpu::Encoding::kInt8 ||
+                           encoding == cpu::Encoding::kCodebook);
+    return packed;
+  }
+
+  [[nodiscard]] std::unique_ptr<KvStore> make_kv_store(const KvLayout& layout,
+                                                       int num_blocks) const override {
+    return std::make_unique<cpu::PagedKvStore>(layout, num_blocks);
+  }
+
+  [[nodiscard]] std::size_t kv_block_bytes(const KvLayout& layout) const override {
+    return cpu::PagedKvStore::block_bytes(layout);
+  }
+
+  void linear(Tensor x, std::span<const LinearOp> ops) override {
+    cpu::run_linear(x, ops, kernels_, pool(), arena());
+  }
+
+  void rms_norm(Tensor x, const Vector& weight, float eps, Tensor out) override {
+    const float* gains = values_of(weight).data();
+    for_each_row(x,
+                 [&](int row) { kernels_.rms_norm(x.row(row), gains, eps, x.cols, out.row(row)); });
+  }
+
+  void silu_multiply(Tensor gate, Tensor up) override {
+    for_each_row(gate,
+                 [&](int row) { kernels_.silu_multiply(gate.row(row), up.row(row), gate.cols); });
+  }
+
+  void attention(const AttentionOp& op, KvStore& store) override {
+    static_cast<cpu::PagedKvStore&>(store).attend(op, kernels_, pool(), arena());
+  }
+
+ private:
+  [[nodiscard]] std::unique_ptr<cpu::PackedWeight> pack(const CanonicalWeight& weight,
+                                                        WeightUse use) const {
+    const auto* dense = std::get_if<DenseForm>(&weight.form);
+    if (dense == nullptr) return cpu::pack_quantized(weight);
+    if (use == WeightUse::kHead && int8_rounding_) return cpu::pack_dense_as_int8(weight, kernels_);
+    if (use == WeightUse::kAdapter && dense->tensor.dtype == DType::kF32) {
+      return cpu::pack_dense_as_bf16(weight, kernels_);
+    }
+    return cpu::pack_dense(weight);
+  }
+
+  const cpu::KernelTable& kernels_;
+  bool int8_rounding_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend(ThreadPool& pool, const cpu::KernelTable& kernels,
+                                          bool int8_rounding) {
+  return std::make_unique<CpuBackend>(pool, kernels, int8_rounding);
+}
+
+}  // namespace graft

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The boundary between portable code and the kernels, which are compiled once for each instruction
+// set. Only plain data crosses it: a function that both sides instantiated could be taken from a
+// set that the CPU lacks.
+
+namespace graft::cpu {
+
+// A weight is stored in panels of 16 outputs, one to each float lane. A panel's codes are a
+// sequence of 64-byte lines, each with the next few columns of all 16 outputs.
+inline constexpr int kPanelRows = 16;
+inline constexpr int kLineBytes = 64;
+// How far ahead of its reading a kernel prefetches.
+inline constexpr int kPrefetchBytes = 2048;
+
+enum class Encoding : std::uint8_t {
+  kF32,       // a line is [16 outputs]
+  kF16,       // [2 columns, 16 outputs]
+  kBf16,      // [16 outputs, 2 columns]
+  kFp8,       // [4 columns, 16 outputs]
+  kInt8,      // [16 outputs, 4 columns], unsigned
+  kInt4,      // [16 outputs, 4 bytes]: columns 0 to 3 in the low nibbles, 4 to 7 in the high ones
+  kCodebook,  // as kInt4
+};
+
+enum class ScaleType : std::uint8_t { kF32, kF16, kBf16 };
+
+// A codebook as integers: table[code] is close to (codes[code] - zero) * step.
+struct IntegerTable {
+  std::uint8_t codes[16];
+  float zero;
+  float step;
+  bool is_narrow;  // within 16 of 8, so that 32 products can be summed in 16 bits
+};
+
+// A panel is: scales [groups, 16], then zeros [groups, 16] if they differ, then the codes.
+struct PanelMatrix {
+  Encoding encoding;
+  const std::byte* data;
+  std::size_t panel_bytes;
+  std::size_t zeros_offset;  // 0 if every zero is `common_zero`
+  std::size_t codes_offset;
+  int cols;        // with padding: whole lines, and whole blocks
+  int group_size;  // a multiple of block_size
+  int block_size;  // 16, 32 or 64: the columns that share an activation scale
+  ScaleType scale_type;
+  float scale_factor;  // multiplies every scale
+  float common_zero;
+  float table[16];
+  IntegerTable integer_table;
+};
+
+// One token's activations in int8, for 128 columns. A matrix of them is [slabs, tokens].
+inline constexpr int kSlabCols = 128;
+inline constexpr int kMinBlockSize = 16;
+inline constexpr int kMaxBlockSize = 64;
+struct Int8Slab {
+  struct Block {
+    float scale;
+    float negated_sum;  // of the codes
+    // Two 16-bit sums of the codes, times -8: of columns 0 and 1 modulo 4, and of 2 and 3.
+    std::uint32_t centering;
+  };
+  std::int8_t codes[kSlabCols];
+  Block blocks[kSlabCols / kMinBlockSize];
+};
+
+// sums[t, n] += the product of token t and output n, for a range of panels.
+struct MatmulTask {
+  const PanelMatrix* weight;
+  int first_panel;
+  int num_panels;
+  int num_tokens;
+  // For int8_matmul, the first token's first Int8Slab, and the number of tokens in its matrix.
+  // For float_matmul, the first token's row, and the 32-bit words from one row to the next.
+  const void* x;
+  std::ptrdiff_t x_stride;
+  float* sums;  // column 0 is the first output of first_panel
+  std::ptrdiff_t sums_stride;
+  std::byte* scratch;  // kMatmulScratchBytes, aligned to a line
+};
+inline constexpr std::size_t kMatmulScratchBytes = std::size_t{64} << 10;
+
+// One head's share of a cache block is: keys [head_dim, 16 tokens], values [16 tokens, padded_dim],
+// and for the 8-bit encodings float scales [16 tokens] for the keys and again for the values.
+enum class KvEncoding : std::uint8_t { kF16, kE4M3, kE5M2, kInt8 };
+inline constexpr int kKvBlockTokens = 16;
+inline constexpr int kSpanTokens = 128;
+
+struct KvHeadLayout {
+  KvEncoding encoding;
+  int head_dim;
+  int padded_dim;  // a multiple of 16
+  std::size_t values_offset;
+  std::size_t scales_offset;
+  std::size_t block_stride_bytes;
+};
+
+// The queries of one KV head, for tokens that all lie in one cache block.
+struct AttentionTask {
+  const KvHeadLayout* layout;
+  const std::byte* cache;  // this head in block 0
+  const std::int32_t* block_table;
+  const float* q;  // [tokens, heads, head_dim], with `token_stride` from one token to the next
+  float* out;      // likewise
+  std::ptrdiff_t token_stride;
+  int num_tokens;
+  int num_heads;
+  int first_index;
+  int window;
+  float scale;
+  float* scratch;  // 2 * (padded_dim + 1) floats for each token and head
+};
+
+// Each kernel's contract stands at its declaration in kernels/kernels.h.
+struct KernelTable {
+  const char* name;
+  // Whether float_matmul takes its activations as pairs of BF16 when the weight is BF16.
+  bool has_bf16_dot;
+
+  void (*int8_matmul)(const MatmulTask& task);
+  void (*float_matmul)(const MatmulTask& task);
+  void (*attend)(const AttentionTask& task);
+
+  void (*round_to_int8)(const float* x, int count, int block_size, Int8Slab* out,
+                        std::ptrdiff_t slab_stride);
+  void (*round_to_bf16)(const float* x, int count, std::uint16_t* out);
+  void (*widen_f16)(const std::byte* halves, int count, float* out);
+  void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
+  void (*silu_multiply)(float* gate, const float* up, int count);
+  float (*max)(const float* x, int count);
+  double (*exp_sum)(const float* x, int count, float shift, float factor, float* out);
+};
+
+}  // namespace graft::cpu

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "backend/cpu/kernel_table.h"
+#include "backend/cpu/kernels/tiles.h"
+
+// Ways to sum x * (code - kCenter) exactly over a block, four columns to a lane at a time.
+// NarrowDot takes 4-bit codes and narrow tables; WideDot takes any byte.
+
+namespace graft::cpu::GRAFT_ISA {
+
+#ifdef GRAFT_HAS_INT8_DOT
+
+struct WideDot {
+  using Sums = I32;
+  using Codes = U8;
+  static constexpr float kCenter = 0;
+  static constexpr int kMaxTokens = kMaxTileTokens;
+
+  GRAFT_INLINE static Sums start(const Int8Slab::Block& /*block*/) { return Sums{}; }
+  GRAFT_INLINE static Codes prepare(U8 codes) { return codes; }
+  GRAFT_INLINE static Sums add(Sums sums, Codes codes, I8 x) {
+    return add_int8_dot(sums, codes, x);
+  }
+  GRAFT_INLINE static I32 finish(Sums sums) { return sums; }
+};
+
+using NarrowDot = WideDot;
+
+#else
+
+// Sums in 16 bits, which takes half the multiplications. They start at -8 times the sum of x, so
+// that although they wrap on the way, they end within 2 * 16 * 8 * 127 of zero.
+struct NarrowDot {
+  using Sums = U16;
+  using Codes = U8;
+  static constexpr float kCenter = 8;
+  static constexpr int kMaxTokens = kMaxTileTokens;
+
+  GRAFT_INLINE static Sums start(const Int8Slab::Block& block) {
+    return as<U16>(splat_word(block.centering));
+  }
+  GRAFT_INLINE static Codes prepare(U8 codes) { return codes; }
+  GRAFT_INLINE static Sums add(Sums sums, Codes codes, I8 x) { return add_pairs(sums, codes, x); }
+  GRAFT_INLINE static I32 finish(Sums sums) { return sum_neighbours(as<I16>(sums)); }
+};
+
+// A pair of products of whole bytes would saturate 16 bits, so the code's sign moves to x.
+struct WideDot {
+  using Sums = I32;
+  struct Codes {
+    I8 centered;
+    U8 magnitude;
+  };
+  static constexpr float kCenter = 128;
+  static constexpr int kMaxTokens = kMaxTileTokens < 4 ? kMaxTileTokens : 4;
+
+  GRAFT_INLINE static Sums start(const Int8Slab::Block& /*block*/) { return Sums{}; }
+  GRAFT_INLINE static Codes prepare(U8 codes) {
+    const I8 centered = as<I8>(codes ^ 0x80);
+    return {centered, as<U8>(apply_sign(centered, centered))};
+  }
+  GRAFT_INLINE static Sums add(Sums sums, const Codes& codes, I8 x) {
+    return sums + sum_neighbours(multiply_pairs(codes.magnitude, apply_sign(x, codes.centered)));
+  }
+  GRAFT_INLINE static I32 finish(Sums sums) { return sums; }
+};
+
+#endif
+
+}  // namespace graft::cpu::GRAFT_ISA

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "backend/cpu/kernel_table.h"
+
+// The files of this folder are compiled once for each instruction set, with GRAFT_ISA as their
+// namespace and GRAFT_SIMD_HEADER as their vector layer. They use no function of the standard
+// library but memcpy. No kernel allocates or starts a thread.
+
+namespace graft::cpu::GRAFT_ISA {
+
+// sums[t, n] += sum over blocks of (x_scale * w_scale) * sum over k of x_code * (w_code - zero).
+//
+// Takes:    kInt4, kInt8 and kCodebook weights; any number of tokens and panels.
+// Accuracy: the inner sum is an exact integer, so it may be tiled freely. Each block then adds one
+//           multiply-add, in order, so a token's result does not depend on the other tokens.
+void int8_matmul(const MatmulTask& task);
+
+// sums[t, n] += sum over k of x[t, k] * W[n, k], with W decoded to float32.
+//
+// Takes:    every encoding; any number of tokens and panels.
+// Accuracy: one multiply-add for each column (or each pair of BF16 columns), in order.
+void float_matmul(const MatmulTask& task);
+
+// Causal softmax attention over a paged cache that already holds the queries' own tokens.
+//
+// Accuracy: each span of kSpanTokens keys, fixed by absolute position, gives a maximum, a sum and
+//           a weighted value, and the spans are merged in order. A key that a query cannot see adds
+//           an exact zero, so the result does not depend on which queries share a task.
+void attend(const AttentionTask& task);
+
+// Rounds one token to int8, with a scale for each block. `count` is a multiple of block_size. A
+// block that holds a NaN or an infinity gets a NaN for its scale.
+void round_to_int8(const float* x, int count, int block_size, Int8Slab* out,
+                   std::ptrdiff_t slab_stride);
+
+// The rest take any count.
+void round_to_bf16(const float* x, int count, std::uint16_t* out);
+void widen_f16(const std::byte* halves, int count, float* out);
+void rms_norm(const float* x, const float* weight, float eps, int count, float* out);
+void silu_multiply(float* gate, const float* up, int count);
+
+// As LogitsMath has them.
+float max_or_nan(const float* x, int count);
+double exp_sum(const float* x, int count, float shift, float factor, float* out);
+
+}  // namespace graft::cpu::GRAFT_ISA

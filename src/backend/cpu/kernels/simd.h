@@ -1,0 +1,90 @@
+#pragma once
+
+#include GRAFT_SIMD_HEADER
+
+// What is built on the vector layer of any instruction set.
+
+namespace graft::cpu::GRAFT_ISA {
+
+#ifdef GRAFT_HAS_BF16_DOT
+inline constexpr bool kHasBf16Dot = true;
+#else
+inline constexpr bool kHasBf16Dot = false;
+#endif
+
+inline constexpr float kInfinity = __builtin_inff();
+inline constexpr float kLog2E = 1.44269504088896341F;
+
+// Adding this rounds a small float to an integer, which then stands in the sum's low bits.
+inline constexpr float kRoundingBias = 0x1.8p23F;
+
+// For scalars and vectors. If `b` is NaN, the result is `a`.
+template <class T>
+GRAFT_INLINE T larger(T a, T b) {
+  return b > a ? b : a;
+}
+template <class T>
+GRAFT_INLINE T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+GRAFT_INLINE I32 lane_indexes() {
+  I32 indexes{};
+  GRAFT_UNROLL
+  for (int i = 0; i < kLanes; ++i) indexes[i] = i;
+  return indexes;
+}
+
+// Folds a vector down to four lanes: lane i of the result combines lanes i, i + 4, and so on.
+template <class T, class V, class Combine>
+GRAFT_INLINE auto fold_to_four(V vector, Combine combine) {
+  using Four [[gnu::vector_size(16)]] = T;
+  struct Parts {
+    Four part[kLanes / 4];
+  };
+  const auto parts = as<Parts>(vector);
+  Four result = parts.part[0];
+  GRAFT_UNROLL
+  for (int i = 1; i < kLanes / 4; ++i) result = combine(result, parts.part[i]);
+  return result;
+}
+
+template <class T, class V, class Combine>
+GRAFT_INLINE T fold(V vector, Combine combine) {
+  const auto four = fold_to_four<T>(vector, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+
+inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+inline constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
+
+// 2^x, within 2 units in the last place. It is 0 below 2^-100, so that products with it are not
+// subnormal; it saturates at 2^127; and NaN stays NaN.
+GRAFT_INLINE F32 exp2(F32 x) {
+  const F32 bounded = smaller(larger(x, splat(-101.0F)), splat(127.0F));
+  const F32 biased = bounded + kRoundingBias;
+  const F32 fraction = bounded - (biased - kRoundingBias);
+  // The series of exp(fraction * ln 2).
+  F32 series = splat(1.5252734e-5F);
+  series = multiply_add(series, fraction, splat(1.5403530e-4F));
+  series = multiply_add(series, fraction, splat(1.3333558e-3F));
+  series = multiply_add(series, fraction, splat(9.6181291e-3F));
+  series = multiply_add(series, fraction, splat(5.5504109e-2F));
+  series = multiply_add(series, fraction, splat(2.4022651e-1F));
+  series = multiply_add(series, fraction, splat(6.9314718e-1F));
+  series = multiply_add(series, fraction, splat(1.0F));
+  const F32 power = as<F32>((as<U32>(biased) + 127) << 23);
+  return x < -100.0F ? F32{} : series * power;
+}
+
+GRAFT_INLINE F32 load_f16(const void* source) { return from_f16(load<LaneU16>(source)); }
+GRAFT_INLINE F32 load_bf16(const void* source) { return as<F32>(as<U32>(load_u16(source)) << 16); }
+GRAFT_INLINE F32 load_e5m2(const void* source) { return from_f16(load_i8_as_16(source) << 8); }
+
+// E4M3 values divided by this: their fields moved into an F16, whose exponent has another bias.
+inline constexpr float kE4M3Factor = 256.0F;
+GRAFT_INLINE F32 load_scaled_e4m3(const void* source) {
+  return from_f16((load_i8_as_16(source) << 7) & 0xBF80);
+}
+
+}  // namespace graft::cpu::GRAFT_ISA

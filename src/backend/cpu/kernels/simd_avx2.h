@@ -1,0 +1,60 @@
+#pragma once
+
+// AVX2 with FMA and F16C. simd_generic.h and simd_portable.h say what each function does.
+#define GRAFT_LANES 8
+
+#include <immintrin.h>
+
+#include "backend/cpu/kernels/simd_types.h"
+
+namespace graft::cpu::GRAFT_ISA {
+
+inline constexpr int kAccumulators = 12;
+
+GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+GRAFT_INLINE I32 load_i8(const void* source) {
+  return as<I32>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
+}
+GRAFT_INLINE I32 load_u8(const void* source) {
+  return as<I32>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
+}
+GRAFT_INLINE I32 load_u16(const void* source) {
+  return as<I32>(_mm256_cvtepu16_epi32(as<__m128i>(load<LaneU16>(source))));
+}
+GRAFT_INLINE LaneU16 load_i8_as_16(const void* source) {
+  return as<LaneU16>(_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
+}
+
+GRAFT_INLINE F32 from_f16(LaneU16 halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }
+
+GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
+  return as<U8>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(indexes)));
+}
+
+GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
+  const F32 low = _mm256_permutevar8x32_ps(load<F32>(table), as<__m256i>(indexes));
+  const F32 high = _mm256_permutevar8x32_ps(load<F32>(table + kLanes), as<__m256i>(indexes));
+  return _mm256_blendv_ps(low, high, as<F32>(indexes << 28));
+}
+
+GRAFT_INLINE I16 multiply_pairs(U8 a, I8 b) {
+  return as<I16>(_mm256_maddubs_epi16(as<__m256i>(a), as<__m256i>(b)));
+}
+
+GRAFT_INLINE U16 add_pairs(U16 sums, U8 a, I8 b) {
+  // Left to itself, GCC regroups the additions and runs out of registers.
+  U16 products;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+  return sums;
+}
+
+GRAFT_INLINE I32 sum_neighbours(I16 a) {
+  return as<I32>(_mm256_madd_epi16(as<__m256i>(a), _mm256_set1_epi16(1)));
+}
+
+GRAFT_INLINE I8 apply_sign(I8 a, I8 sign) {
+  return as<I8>(_mm256_sign_epi8(as<__m256i>(a), as<__m256i>(sign)));
+}
+
+}  // namespace graft::cpu::GRAFT_ISA

@@ -1,0 +1,65 @@
+#pragma once
+
+// AVX-512 F, BW, DQ, VL and VNNI, with or without BF16. simd_generic.h says what each function
+// does.
+#define GRAFT_LANES 16
+#define GRAFT_HAS_INT8_DOT
+#ifdef __AVX512BF16__
+#define GRAFT_HAS_BF16_DOT
+#endif
+
+#include <immintrin.h>
+
+#include "backend/cpu/kernels/simd_types.h"
+
+namespace graft::cpu::GRAFT_ISA {
+
+inline constexpr int kAccumulators = 24;
+
+// The masked intrinsics give the same instructions as the plain ones, about which GCC 12 warns.
+inline constexpr __mmask16 kAllLanes = 0xFFFF;
+
+GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+GRAFT_INLINE I32 load_i8(const void* source) {
+  return as<I32>(_mm512_maskz_cvtepi8_epi32(kAllLanes, as<__m128i>(load<LaneU8>(source))));
+}
+GRAFT_INLINE I32 load_u8(const void* source) {
+  return as<I32>(_mm512_maskz_cvtepu8_epi32(kAllLanes, as<__m128i>(load<LaneU8>(source))));
+}
+GRAFT_INLINE I32 load_u16(const void* source) {
+  return as<I32>(_mm512_maskz_cvtepu16_epi32(kAllLanes, as<__m256i>(load<LaneU16>(source))));
+}
+GRAFT_INLINE LaneU16 load_i8_as_16(const void* source) {
+  return as<LaneU16>(_mm256_cvtepi8_epi16(as<__m128i>(load<LaneU8>(source))));
+}
+
+GRAFT_INLINE F32 from_f16(LaneU16 halves) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves));
+}
+
+GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
+  return as<U8>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indexes)));
+}
+
+GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
+  return _mm512_maskz_permutexvar_ps(kAllLanes, as<__m512i>(indexes), load<F32>(table));
+}
+
+// The two dot products are assembly because GCC spills the accumulators around their intrinsics.
+
+// Adds to each lane the products of its four unsigned bytes of `a` and signed bytes of `b`.
+GRAFT_INLINE I32 add_int8_dot(I32 sums, U8 a, I8 b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+#ifdef GRAFT_HAS_BF16_DOT
+// Adds to each lane the products of the two BF16 values that `a` and `b` each hold there.
+GRAFT_INLINE F32 add_bf16_dot(F32 a, F32 b, F32 sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#endif
+
+}  // namespace graft::cpu::GRAFT_ISA

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "backend/cpu/kernels/simd_types.h"
+
+// The conversions and table look-ups of the vector layer, with no instruction named.
+
+namespace graft::cpu::GRAFT_ISA {
+
+GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
+GRAFT_INLINE I32 load_i8(const void* source) {
+  return __builtin_convertvector(load<LaneI8>(source), I32);
+}
+GRAFT_INLINE I32 load_u8(const void* source) {
+  return __builtin_convertvector(load<LaneU8>(source), I32);
+}
+GRAFT_INLINE I32 load_u16(const void* source) {
+  return __builtin_convertvector(load<LaneU16>(source), I32);
+}
+GRAFT_INLINE LaneU16 load_i8_as_16(const void* source) {
+  return as<LaneU16>(__builtin_convertvector(load<LaneI8>(source), LaneI16));
+}
+
+GRAFT_INLINE F32 from_f16(LaneU16 halves) {
+  const U32 bits = __builtin_convertvector(halves, U32);
+  const I32 magnitude = as<I32>(bits & 0x7FFF);
+  const I32 normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
+  const I32 subnormal = as<I32>(to_float(magnitude) * 0x1p-24F);
+  return as<F32>(as<U32>(magnitude < 0x0400 ? subnormal : normal) | ((bits & 0x8000) << 16));
+}
+
+// table[index] for each byte, where every 16 bytes of `table` are the same.
+GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
+  U8 result{};
+  for (int i = 0; i < kVectorBytes; ++i) result[i] = table[indexes[i]];
+  return result;
+}
+
+// table[index % 16] for each lane.
+GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
+  F32 result{};
+  for (int i = 0; i < kLanes; ++i) result[i] = table[indexes[i] % 16];
+  return result;
+}
+
+}  // namespace graft::cpu::GRAFT_ISA

@@ -1,0 +1,24 @@
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/simd.h"
+
+#define GRAFT_QUOTE(word) #word
+#define GRAFT_NAME_OF(macro) GRAFT_QUOTE(macro)
+
+namespace graft::cpu::GRAFT_ISA {
+
+extern const KernelTable kKernels = {
+    .name = GRAFT_NAME_OF(GRAFT_ISA),
+    .has_bf16_dot = kHasBf16Dot,
+    .int8_matmul = int8_matmul,
+    .float_matmul = float_matmul,
+    .attend = attend,
+    .round_to_int8 = round_to_int8,
+    .round_to_bf16 = round_to_bf16,
+    .widen_f16 = widen_f16,
+    .rms_norm = rms_norm,
+    .silu_multiply = silu_multiply,
+    .max = max_or_nan,
+    .exp_sum = exp_sum,
+};
+
+}  // namespace graft::cpu::GRAFT_ISA

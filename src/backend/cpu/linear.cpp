@@ -1,0 +1,265 @@
+#include "backend/cpu/linear.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "backend/cpu/packed_weight.h"
+#include "backend/host/host_backend.h"
+
+namespace graft::cpu {
+namespace {
+
+// A tile's tokens keep their activations in the second-level cache, and its sums near the first.
+constexpr int kMaxTileTokens = 132;
+constexpr int kMaxTileSums = 64 * kMaxTileTokens;
+constexpr int kPanelsPerStep = 4;
+constexpr int kMaxTilePanels = 32;
+constexpr int kTilesPerThread = 4;
+// Keeps the rows of a tile's sums out of each other's cache sets.
+constexpr int kSumsPadding = 16;
+constexpr int kTokensPerLoraTask = 24;
+
+const PackedWeight& packed(const Weight* weight) {
+  return *static_cast<const PackedWeight*>(weight);
+}
+
+enum class InputType { kFloat, kBf16, kInt8 };
+
+// x in the form that one or more weights take.
+struct Input {
+  InputType type;
+  const PackedWeight* like;
+  void* data;
+  std::ptrdiff_t stride;  // as MatmulTask::x_stride
+
+  [[nodiscard]] void* token(int index) const {
+    if (type == InputType::kInt8) return static_cast<Int8Slab*>(data) + index;
+    return static_cast<float*>(data) + index * stride;
+  }
+};
+
+// Some tokens of one segment, and where their A product goes.
+struct LoraTask {
+  const LinearSegment* segment;
+  Input x;
+  Input low_rank;  // its token 0 is the segment's first
+  int begin;
+  int end;
+};
+
+struct Tile {
+  int op;
+  int begin;
+  int end;
+  int first_panel;
+  int num_panels;
+};
+
+class LinearRun {
+ public:
+  LinearRun(Tensor x, std::span<const LinearOp> ops, const KernelTable& kernels, ThreadPool& pool,
+            Arena& arena)
+      : x_(x), ops_(ops), kernels_(kernels), pool_(pool), arena_(arena) {
+    for (const LinearOp& op : ops) {
+      base_inputs_.push_back(input_for(packed(op.weight)));
+      plan_lora(op);
+    }
+    plan_tiles();
+    int widest = 0;
+    for (const Input& input : inputs_) widest = std::max(widest, input.like->matrix().cols);
+    for (int thread = 0; thread < pool.num_threads(); ++thread) {
+      scratch_.push_back({arena.allocate_bytes(kMatmulScratchBytes),
+                          arena.allocate<float>(kMaxTileSums + kMaxTileTokens * kSumsPadding),
+                          arena.allocate<float>(widest)});
+    }
+  }
+
+  void run() {
+    const int tokens_per_task = std::max(1, 16384 / x_.cols);
+    pool_.run(inputs_.empty() ? 0 : ceil_div(x_.rows, tokens_per_task), [&](int task, int thread) {
+      const int end = std::min(x_.rows, (task + 1) * tokens_per_task);
+      for (int token = task * tokens_per_task; token < end; ++token) {
+        for (const Input& input : inputs_) prepare(input, token, scratch_[thread].row);
+      }
+    });
+    pool_.run(static_cast<int>(lora_tasks_.size()),
+              [&](int task, int thread) { shrink(lora_tasks_[task], scratch_[thread]); });
+    pool_.run(static_cast<int>(tiles_.size()),
+              [&](int tile, int thread) { compute(tiles_[tile], scratch_[thread]); });
+  }
+
+ private:
+  struct Scratch {
+    std::byte* kernel;
+    float* sums;
+    float* row;
+  };
+
+  [[nodiscard]] InputType input_type(const PackedWeight& weight) const {
+    if (weight.takes_int8) return InputType::kInt8;
+    const bool is_bf16 = weight.matrix().encoding == Encoding::kBf16 && kernels_.has_bf16_dot;
+    return is_bf16 ? InputType::kBf16 : InputType::kFloat;
+  }
+
+  Input input_for(const PackedWeight& weight) {
+    const InputType type = input_type(weight);
+    const int cols = weight.matrix().cols;
+    if (type == InputType::kFloat && weight.column_order.empty() && cols == x_.cols) {
+      return {type, &weight, x_.data, cols};
+    }
+    for (const Input& input : inputs_) {
+      if (input.type == type && input.like->matrix().cols == cols &&
+          input.like->matrix().block_size == weight.matrix().block_size &&
+          input.like->column_order == weight.column_order) {
+        return input;
+      }
+    }
+    if (type == InputType::kInt8) {
+      auto* slabs = arena_.allocate<Int8Slab>(product(ceil_div(cols, kSlabCols), x_.rows));
+      return inputs_.emplace_back(Input{type, &weight, slabs, x_.rows});
+    }
+    const int words = type == InputType::kBf16 ? cols / 2 : cols;
+    auto* rows = arena_.allocate<float>(product(x_.rows, words));
+    return inputs_.emplace_back(Input{type, &weight, rows, words});
+  }
+
+  void plan_lora(const LinearOp& op) {
+    std::vector<Input>& low_ranks = low_ranks_.emplace_back(op.segments.size());
+    for (std::size_t i = 0; i < op.segments.size(); ++i) {
+      const LinearSegment& segment = op.segments[i];
+      if (segment.lora_a == nullptr) continue;
+      const PackedWeight& b = packed(segment.lora_b);
+      const int width = round_up(b.cols(), kPanelRows);
+      low_ranks[i] = {input_type(b), &b,
+                      arena_.allocate<float>(product(segment.end - segment.begin, width)), width};
+      const Input x = input_for(packed(segment.lora_a));
+      for (int begin = segment.begin; begin < segment.end; begin += kTokensPerLoraTask) {
+        lora_tasks_.push_back(
+            {&segment, x, low_ranks[i], begin, std::min(segment.end, begin + kTokensPerLoraTask)});
+      }
+    }
+  }
+
+  void plan_tiles() {
+    const int num_chunks = ceil_div(x_.rows, kMaxTileTokens);
+    const int chunk_tokens = num_chunks == 1 ? x_.rows : round_up(ceil_div(x_.rows, num_chunks), 6);
+    int all_panels = 0;
+    for (const LinearOp& op : ops_) all_panels += packed(op.weight).num_panels();
+    const int most = std::min({kMaxTilePanels, kMaxTileSums / (chunk_tokens * kPanelRows),
+                               all_panels / (pool_.num_threads() * kTilesPerThread)});
+    const int tile_panels = std::max(1, most / kPanelsPerStep) * kPanelsPerStep;
+    for (int begin = 0; begin < x_.rows; begin += chunk_tokens) {
+      for (int op = 0; op < static_cast<int>(ops_.size()); ++op) {
+        const int num_panels = packed(ops_[op].weight).num_panels();
+        for (int panel = 0; panel < num_panels; panel += tile_panels) {
+          tiles_.push_back({op, begin, std::min(x_.rows, begin + chunk_tokens), panel,
+                            std::min(tile_panels, num_panels - panel)});
+        }
+      }
+    }
+  }
+
+  void prepare(const Input& input, int token, float* buffer) const {
+    const PanelMatrix& matrix = input.like->matrix();
+    const std::vector<std::int32_t>& order = input.like->column_order;
+    const float* row = x_.row(token);
+    if (!order.empty()) {
+      std::ranges::transform(order, buffer, [&](int col) { return col < 0 ? 0.0F : row[col]; });
+      row = buffer;
+    } else if (matrix.cols != x_.cols) {
+      std::fill(std::copy_n(row, x_.cols, buffer), buffer + matrix.cols, 0.0F);
+      row = buffer;
+    }
+    void* out = input.token(token);
+    if (input.type == InputType::kInt8) {
+      kernels_.round_to_int8(row, matrix.cols, matrix.block_size, static_cast<Int8Slab*>(out),
+                             input.stride);
+    } else if (input.type == InputType::kBf16) {
+      kernels_.round_to_bf16(row, matrix.cols, static_cast<std::uint16_t*>(out));
+    } else {
+      std::copy_n(row, matrix.cols, static_cast<float*>(out));
+    }
+  }
+
+  // `task` comes with its panels, tokens and sums.
+  void multiply(const Weight* weight, const Input& x, int first_token, MatmulTask task) const {
+    task.weight = &packed(weight).matrix();
+    task.x = x.token(first_token);
+    task.x_stride = x.stride;
+    (x.type == InputType::kInt8 ? kernels_.int8_matmul : kernels_.float_matmul)(task);
+  }
+
+  void shrink(const LoraTask& task, const Scratch& scratch) const {
+    const LinearSegment& segment = *task.segment;
+    const Tensor out{static_cast<float*>(task.low_rank.token(task.begin - segment.begin)),
+                     task.end - task.begin, static_cast<int>(task.low_rank.stride)};
+    std::fill(out.data, out.row(out.rows), 0.0F);
+    multiply(segment.lora_a, task.x, task.begin,
+             {.num_panels = out.cols / kPanelRows,
+              .num_tokens = out.rows,
+              .sums = out.data,
+              .sums_stride = out.cols,
+              .scratch = scratch.kernel});
+    std::for_each(out.data, out.row(out.rows), [&](float& value) { value *= segment.scale; });
+    if (task.low_rank.type != InputType::kBf16) return;
+    for (int row = 0; row < out.rows; ++row) {
+      kernels_.round_to_bf16(out.row(row), out.cols,
+                             reinterpret_cast<std::uint16_t*>(out.row(row)));
+    }
+  }
+
+  void compute(const Tile& tile, const Scratch& scratch) const {
+    const LinearOp& op = ops_[tile.op];
+    const Tensor sums{scratch.sums, tile.end - tile.begin,
+                      tile.num_panels * kPanelRows + kSumsPadding};
+    const auto task_for = [&](int begin, int end) {
+      return MatmulTask{.first_panel = tile.first_panel,
+                        .num_panels = tile.num_panels,
+                        .num_tokens = end - begin,
+                        .sums = sums.row(begin - tile.begin),
+                        .sums_stride = sums.cols,
+                        .scratch = scratch.kernel};
+    };
+    std::fill(sums.data, sums.row(sums.rows), 0.0F);
+    multiply(op.weight, base_inputs_[tile.op], tile.begin, task_for(tile.begin, tile.end));
+
+    const int first = tile.first_panel * kPanelRows;
+    const std::size_t count = std::min(tile.num_panels * kPanelRows, op.out.cols - first);
+    for (std::size_t i = 0; i < op.segments.size(); ++i) {
+      const LinearSegment& segment = op.segments[i];
+      const int begin = std::max(tile.begin, segment.begin);
+      const int end = std::min(tile.end, segment.end);
+      if (begin < end && segment.lora_b != nullptr) {
+        multiply(segment.lora_b, low_ranks_[tile.op][i], begin - segment.begin,
+                 task_for(begin, end));
+      }
+      for (int token = begin; token < end; ++token) {
+        apply_gain_and_bias(segment, first, {sums.row(token - tile.begin), count},
+                            op.out.row(token) + first);
+      }
+    }
+  }
+
+  Tensor x_;
+  std::span<const LinearOp> ops_;
+  const KernelTable& kernels_;
+  ThreadPool& pool_;
+  Arena& arena_;
+  std::vector<Input> inputs_;                  // those that have to be prepared
+  std::vector<Input> base_inputs_;             // for each op
+  std::vector<std::vector<Input>> low_ranks_;  // for each op and segment
+  std::vector<LoraTask> lora_tasks_;
+  std::vector<Tile> tiles_;
+  std::vector<Scratch> scratch_;  // for each thread
+};
+
+}  // namespace
+
+void run_linear(Tensor x, std::span<const LinearOp> ops, const KernelTable& kernels,
+                ThreadPool& pool, Arena& arena) {
+  if (x.rows == 0) return;
+  const Arena::Scope scope(arena);
+  LinearRun(x, ops, kernels, pool, arena).run();
+}
+
+}  // namespace graft::cpu

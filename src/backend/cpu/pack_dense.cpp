@@ -1,0 +1,124 @@
+#include <algorithm>
+#include <cstring>
+
+#include "backend/cpu/packed_weight.h"
+
+namespace graft::cpu {
+namespace {
+
+// Calls pack(panel, lane, the row's stored bytes) for each row, and lets go of the file's pages on
+// the way, so that a large tensor is never in memory twice.
+template <class Pack>
+void for_each_row(const CanonicalWeight& weight, const PackedWeight& packed, const Pack& pack) {
+  constexpr int kRowsPerRelease = 2048;
+  const StoredTensor& tensor = std::get<DenseForm>(weight.form).tensor;
+  const std::size_t row_bytes = product(weight.cols, size_of(tensor.dtype));
+  for (int first = 0; first < weight.rows; first += kRowsPerRelease) {
+    const int end = first + std::min(kRowsPerRelease, weight.rows - first);
+    for (int row = first; row < end; ++row) {
+      pack(packed.panel(row / kPanelRows), row % kPanelRows, &tensor.bytes[row * row_bytes]);
+    }
+    release_file_pages(weight, first, end);
+  }
+}
+
+// Spreads one row over a panel's lines, kBytes at a time.
+template <std::size_t kBytes>
+void scatter(const void* row, std::size_t row_bytes, std::byte* codes, int lane) {
+  const auto* in = static_cast<const std::byte*>(row);
+  std::byte* out = codes + lane * kBytes;
+  for (; row_bytes >= kBytes; row_bytes -= kBytes, in += kBytes, out += kPanelRows * kBytes) {
+    std::memcpy(out, in, kBytes);
+  }
+  if (row_bytes > 0) std::memcpy(out, in, row_bytes);
+}
+
+std::unique_ptr<PackedWeight> allocate_plain(const CanonicalWeight& weight, Encoding encoding) {
+  const int line_cols = encoding == Encoding::kF32 ? 1 : 2;
+  const PanelMatrix layout{.encoding = encoding, .cols = round_up(weight.cols, line_cols)};
+  return std::make_unique<PackedWeight>(weight.rows, weight.cols, layout, line_cols, false);
+}
+
+DType dtype_of(const CanonicalWeight& weight) {
+  return std::get<DenseForm>(weight.form).tensor.dtype;
+}
+
+void widen_row(const CanonicalWeight& weight, const KernelTable& kernels, const std::byte* row,
+               float* out) {
+  if (dtype_of(weight) == DType::kF16) return kernels.widen_f16(row, weight.cols, out);
+  widen(dtype_of(weight), row, {out, product(weight.cols)});
+}
+
+constexpr int kInt8GroupSize = kMaxBlockSize;
+constexpr int kInt8Zero = 128;
+
+// Returns the scale in BF16, rounded up so that no code overflows.
+std::uint16_t round_group(const float* values, std::uint8_t* codes) {
+  std::int32_t largest = 0;
+  for (int i = 0; i < kInt8GroupSize; ++i) {
+    largest = std::max(largest, std::bit_cast<std::int32_t>(values[i]) & 0x7FFFFFFF);
+  }
+  const float exact = std::max(std::bit_cast<float>(largest) / 127, 1e-30F);
+  const auto scale =
+      static_cast<std::uint16_t>((std::bit_cast<std::uint32_t>(exact) + 0xFFFF) >> 16);
+  const float inverse = 1.0F / bf16_to_float(scale);
+  for (int i = 0; i < kInt8GroupSize; ++i) {
+    codes[i] =
+        static_cast<std::uint8_t>(static_cast<int>(values[i] * inverse + (kInt8Zero + 0.5F)));
+  }
+  return scale;
+}
+
+}  // namespace
+
+std::unique_ptr<PackedWeight> pack_dense(const CanonicalWeight& weight) {
+  const DType dtype = dtype_of(weight);
+  const Encoding half = dtype == DType::kF16 ? Encoding::kF16 : Encoding::kBf16;
+  auto packed = allocate_plain(weight, dtype == DType::kF32 ? Encoding::kF32 : half);
+  const std::size_t row_bytes = product(weight.cols, size_of(dtype));
+  for_each_row(weight, *packed, [&](std::byte* panel, int lane, const std::byte* row) {
+    if (dtype == DType::kF16) return scatter<2>(row, row_bytes, panel, lane);
+    scatter<4>(row, row_bytes, panel, lane);
+  });
+  return packed;
+}
+
+std::unique_ptr<PackedWeight> pack_dense_as_bf16(const CanonicalWeight& weight,
+                                                 const KernelTable& kernels) {
+  auto packed = allocate_plain(weight, Encoding::kBf16);
+  std::vector<float> values(weight.cols);
+  std::vector<std::uint16_t> rounded(weight.cols);
+  for_each_row(weight, *packed, [&](std::byte* panel, int lane, const std::byte* row) {
+    widen_row(weight, kernels, row, values.data());
+    kernels.round_to_bf16(values.data(), weight.cols, rounded.data());
+    scatter<4>(rounded.data(), std::span(rounded).size_bytes(), panel, lane);
+  });
+  return packed;
+}
+
+std::unique_ptr<PackedWeight> pack_dense_as_int8(const CanonicalWeight& weight,
+                                                 const KernelTable& kernels) {
+  const PanelMatrix layout{.encoding = Encoding::kInt8,
+                           .cols = round_up(weight.cols, kInt8GroupSize),
+                           .group_size = kInt8GroupSize,
+                           .block_size = kInt8GroupSize,
+                           .scale_type = ScaleType::kBf16,
+                           .scale_factor = 1.0F,
+                           .common_zero = kInt8Zero};
+  auto packed = std::make_unique<PackedWeight>(weight.rows, weight.cols, layout, 4, false);
+  const std::size_t codes_offset = packed->matrix().codes_offset;
+  std::vector<float> values(layout.cols);
+  std::vector<std::uint8_t> codes(layout.cols);
+  std::vector<std::uint16_t> scales(layout.cols / kInt8GroupSize);
+  for_each_row(weight, *packed, [&](std::byte* panel, int lane, const std::byte* row) {
+    widen_row(weight, kernels, row, values.data());
+    for (std::size_t group = 0; group < scales.size(); ++group) {
+      scales[group] = round_group(&values[group * kInt8GroupSize], &codes[group * kInt8GroupSize]);
+    }
+    scatter<2>(scales.data(), std::span(scales).size_bytes(), panel, lane);
+    scatter<4>(codes.data(), codes.size(), panel + codes_offset, lane);
+  });
+  return packed;
+}
+
+}  // namespace graft::cpu

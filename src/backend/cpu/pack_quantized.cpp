@@ -1,0 +1,216 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "backend/cpu/packed_weight.h"
+
+namespace graft::cpu {
+namespace {
+
+// The kernels need each group's columns side by side, in whole blocks.
+struct ColumnPlan {
+  int group_size = 0;
+  int cols = 0;                     // before rounding up to a block
+  std::vector<std::int32_t> order;  // as PackedWeight::column_order
+  std::vector<int> source_groups;   // for each packed group
+};
+
+bool is_in_natural_order(const GroupScales& scales) {
+  for (int col = 0; col < static_cast<int>(scales.group_of_column.size()); ++col) {
+    if (scales.group_of_column[col] != col / scales.group_size) return false;
+  }
+  return true;
+}
+
+ColumnPlan plan_columns(const GroupScales& scales, int rows, int cols) {
+  ColumnPlan plan;
+  const bool is_one_group = scales.group_size >= cols;
+  plan.group_size =
+      is_one_group ? round_up(cols, kMaxBlockSize) : round_up(scales.group_size, kMinBlockSize);
+  if (is_in_natural_order(scales) && (is_one_group || plan.group_size == scales.group_size)) {
+    plan.cols = cols;
+    plan.source_groups.resize(ceil_div(cols, plan.group_size));
+    std::iota(plan.source_groups.begin(), plan.source_groups.end(), 0);
+    return plan;
+  }
+  std::vector<std::vector<std::int32_t>> members(scales.values.size() / rows);
+  for (int col = 0; col < cols; ++col) members[scales.group_of(col)].push_back(col);
+  for (int group = 0; group < static_cast<int>(members.size()); ++group) {
+    plan.order.insert(plan.order.end(), members[group].begin(), members[group].end());
+    plan.order.resize(round_up(plan.order.size(), plan.group_size), -1);
+    plan.source_groups.resize(plan.order.size() / plan.group_size, group);
+  }
+  plan.cols = static_cast<int>(plan.order.size());
+  return plan;
+}
+
+// The narrowest type that holds every scale exactly.
+ScaleType choose_scale_type(const std::vector<float>& scales) {
+  if (std::ranges::all_of(scales, [](float s) { return bf16_to_float(float_to_bf16(s)) == s; })) {
+    return ScaleType::kBf16;
+  }
+  if (std::ranges::all_of(scales, [](float s) { return f16_to_float(float_to_f16(s)) == s; })) {
+    return ScaleType::kF16;
+  }
+  return ScaleType::kF32;
+}
+
+// The coarsest grid of at most 127 steps on each side that comes closest to the table.
+IntegerTable round_table(const std::array<float, 16>& table) {
+  float largest = 1e-30F;
+  for (const float value : table) largest = std::max(largest, std::abs(value));
+  int best_steps = 0;
+  float best_error = 1.0F;
+  for (int steps = 1; steps <= 127; ++steps) {
+    float error = 0.0F;
+    for (const float value : table) {
+      const float exact = value / largest * static_cast<float>(steps);
+      error = std::max(error, std::abs(exact - std::round(exact)) / static_cast<float>(steps));
+    }
+    if (error < best_error - 1e-6F) std::tie(best_steps, best_error) = std::pair(steps, error);
+  }
+  const bool is_narrow = best_steps <= 12;
+  IntegerTable integers{.zero = is_narrow ? static_cast<float>(best_steps) : 128.0F,
+                        .step = largest / static_cast<float>(best_steps),
+                        .is_narrow = is_narrow};
+  for (std::size_t i = 0; i < table.size(); ++i) {
+    integers.codes[i] =
+        static_cast<std::uint8_t>(std::round(table[i] / integers.step) + integers.zero);
+  }
+  return integers;
+}
+
+using Line = std::array<std::uint32_t, kPanelRows>;
+
+// The canonical words for one line of a panel. Missing rows and columns repeat real ones: they
+// meet a scale or an input of zero.
+Line read_line(const CanonicalWeight& weight, const Codes& codes, const ColumnPlan& plan,
+               int first_row, int index) {
+  const auto words_at = [&](int word) {
+    Line words;
+    for (int lane = 0; lane < kPanelRows; ++lane) {
+      words[lane] = codes.word(std::min(first_row + lane, weight.rows - 1), word);
+    }
+    return words;
+  };
+  const int per_word = codes.codes_per_word();
+  if (plan.order.empty()) return words_at(std::min(index, (weight.cols - 1) / per_word));
+
+  Line line{};
+  for (int i = 0; i < per_word; ++i) {
+    const int col = std::max(0, plan.order[index * per_word + i]);
+    const Line words = words_at(col / per_word);
+    for (int lane = 0; lane < kPanelRows; ++lane) {
+      const std::uint32_t code =
+          (words[lane] >> (col % per_word * codes.bits)) & ((1U << codes.bits) - 1);
+      line[lane] |= code << (i * codes.bits);
+    }
+  }
+  return line;
+}
+
+void write_line(Line line, Encoding encoding, std::byte* out) {
+  if (encoding == Encoding::kFp8) {
+    for (int col = 0; col < 4; ++col) {
+      for (int lane = 0; lane < kPanelRows; ++lane) {
+        out[col * kPanelRows + lane] = static_cast<std::byte>(line[lane] >> (8 * col));
+      }
+    }
+    return;
+  }
+  if (encoding != Encoding::kInt8) {
+    for (std::uint32_t& word : line) {  // nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7
+      word = (word & 0xFF0000FF) | ((word & 0x0000FF00) << 8) | ((word >> 8) & 0x0000FF00);
+      word = (word & 0xF00FF00F) | ((word & 0x00F000F0) << 4) | ((word >> 4) & 0x00F000F0);
+    }
+  }
+  std::memcpy(out, line.data(), kLineBytes);
+}
+
+void pack_codes(const CanonicalWeight& weight, const Codes& codes, const ColumnPlan& plan,
+                const PackedWeight& packed) {
+  // Square-ish tiles suit both of the orders in which files store words.
+  constexpr int kTilePanels = 16;
+  constexpr int kTileLines = 16;
+  const PanelMatrix& matrix = packed.matrix();
+  const int num_lines = matrix.cols / codes.codes_per_word();
+  for (int band = 0; band < packed.num_panels(); band += kTilePanels) {
+    for (int first = 0; first < num_lines; first += kTileLines) {
+      for (int panel = band; panel < std::min(band + kTilePanels, packed.num_panels()); ++panel) {
+        for (int line = first; line < std::min(first + kTileLines, num_lines); ++line) {
+          write_line(read_line(weight, codes, plan, panel * kPanelRows, line), matrix.encoding,
+                     packed.panel(panel) + matrix.codes_offset + product(line, kLineBytes));
+        }
+      }
+    }
+  }
+}
+
+// Copies [groups, rows] values to `offset` in each panel, where they are [groups, 16].
+template <class T, class Convert>
+void pack_per_group(const std::vector<T>& values, const ColumnPlan& plan, std::size_t offset,
+                    const PackedWeight& packed, const Convert& convert) {
+  for (int panel = 0; panel < packed.num_panels(); ++panel) {
+    auto* out = reinterpret_cast<decltype(convert(T{}))*>(packed.panel(panel) + offset);
+    const int count = std::min(kPanelRows, packed.rows() - panel * kPanelRows);
+    for (const int group : plan.source_groups) {
+      const T* in = &values[product(group, packed.rows()) + product(panel, kPanelRows)];
+      std::transform(in, in + count, out, convert);
+      out += kPanelRows;
+    }
+  }
+}
+
+// `layout` comes with what is particular to the form: encoding, tables, factor and common zero.
+std::unique_ptr<PackedWeight> pack(const CanonicalWeight& weight, const Codes& codes,
+                                   const GroupScales& scales,
+                                   const std::vector<std::uint8_t>& zeros, PanelMatrix layout) {
+  ColumnPlan plan = plan_columns(scales, weight.rows, weight.cols);
+  const int max_block_size = layout.integer_table.is_narrow ? 32 : kMaxBlockSize;
+  layout.group_size = plan.group_size;
+  layout.block_size = std::gcd(plan.group_size, max_block_size);
+  layout.cols = round_up(plan.cols, layout.block_size);
+  layout.scale_type = choose_scale_type(scales.values);
+  const bool has_zeros = std::ranges::adjacent_find(zeros, std::not_equal_to<>()) != zeros.end();
+  auto packed = std::make_unique<PackedWeight>(weight.rows, weight.cols, layout,
+                                               codes.codes_per_word(), has_zeros);
+
+  if (layout.scale_type == ScaleType::kF32) {
+    pack_per_group(scales.values, plan, 0, *packed, [](float s) { return s; });
+  } else if (layout.scale_type == ScaleType::kF16) {
+    pack_per_group(scales.values, plan, 0, *packed, [](float s) { return float_to_f16(s); });
+  } else {
+    pack_per_group(scales.values, plan, 0, *packed, [](float s) { return float_to_bf16(s); });
+  }
+  if (has_zeros) {
+    pack_per_group(zeros, plan, packed->matrix().zeros_offset, *packed, [](auto z) { return z; });
+  }
+  pack_codes(weight, codes, plan, *packed);
+  packed->column_order = std::move(plan.order);
+  return packed;
+}
+
+}  // namespace
+
+std::unique_ptr<PackedWeight> pack_quantized(const CanonicalWeight& weight) {
+  if (const auto* form = std::get_if<AffineIntForm>(&weight.form)) {
+    return pack(weight, form->codes, form->scales, form->zeros,
+                {.encoding = form->codes.bits == 4 ? Encoding::kInt4 : Encoding::kInt8,
+                 .scale_factor = 1.0F,
+                 .common_zero = static_cast<float>(form->zeros.front())});
+  }
+  if (const auto* form = std::get_if<CodebookForm>(&weight.form)) {
+    PanelMatrix layout{.encoding = Encoding::kCodebook,
+                       .scale_factor = form->tensor_scale,
+                       .integer_table = round_table(form->table)};
+    std::ranges::copy(form->table, layout.table);
+    return pack(weight, form->codes, form->scales, {}, layout);
+  }
+  const auto& form = std::get<Fp8Form>(weight.form);
+  return pack(weight, form.codes, form.scales, {},
+              {.encoding = Encoding::kFp8, .scale_factor = 1.0F});
+}
+
+}  // namespace graft::cpu

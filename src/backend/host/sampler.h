@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backend/operands.h"
+
+namespace graft {
+
+// The two passes over a whole vocabulary that are worth vectorizing.
+struct LogitsMath {
+  // The largest value, or NaN if any is NaN.
+  float (*max)(const float* x, int count);
+  // out = exp((x - shift) * factor), where x <= shift. Returns the sum.
+  double (*exp_sum)(const float* x, int count, float shift, float factor, float* out);
+};
+
+// Chooses and scores tokens. It keeps scratch memory and no other state.
+class Sampler {
+ public:
+  explicit Sampler(LogitsMath math) : math_(math) {}
+
+  Sampled sample(std::span<const float> logits, const SampleOp& op);
+
+  // Each token's chance to be drawn at a temperature above zero, up to a common factor.
+  std::span<const float> weights(std::span<const float> logits, const SampleOp& op);
+
+ private:
+  std::span<const float> adjust(std::span<const float> logits, const SampleOp& op);
+  void penalize(const SampleOp& op);
+  void weigh(std::span<const float> logits, float best, const SamplingParams& params);
+  void keep_nucleus(float top_p);
+  [[nodiscard]] TokenId draw(const SampleOp& op) const;
+  void score(std::span<const float> logits, float best, int num_top, TokenLogprobs& token);
+  std::span<const TokenId> best_ids(std::span<const float> values, int count);
+
+  LogitsMath math_;
+  std::vector<float> adjusted_;
+  std::vector<float> weights_;
+  std::vector<TokenId> ids_;
+};
+
+// Mixes a counter into a seed. Nearby inputs give unrelated results.
+std::uint64_t mix_seed(std::uint64_t seed, std::uint64_t counter);
+
+}  // namespace graft

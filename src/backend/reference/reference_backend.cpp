@@ -1,0 +1,220 @@
+#include "backend/reference/reference_backend.h"
+
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "backend/host/host_backend.h"
+#include "backend/host/kv_rounding.h"
+
+namespace graft {
+namespace {
+
+// Keeps several partial sums, which is more accurate than one, and lets compilers vectorize.
+float dot(const float* a, const float* b, int count) {
+  constexpr int kSums = 16;
+  std::array<float, kSums> sums{};
+  int i = 0;
+  for (; i + kSums <= count; i += kSums) {
+    for (int j = 0; j < kSums; ++j) sums[j] += a[i + j] * b[i + j];
+  }
+  return std::inner_product(a + i, a + count, b + i,
+                            std::accumulate(sums.begin(), sums.end(), 0.0F));
+}
+
+float max_or_nan(const float* x, int count) {
+  const float* nan = std::find_if(x, x + count, [](float value) { return std::isnan(value); });
+  return nan != x + count ? *nan : *std::max_element(x, x + count);
+}
+
+double exp_sum(const float* x, int count, float shift, float factor, float* out) {
+  std::transform(x, x + count, out,
+                 [=](float value) { return std::exp((value - shift) * factor); });
+  return std::accumulate(out, out + count, 0.0);
+}
+
+struct ReferenceWeight final : Weight {
+  explicit ReferenceWeight(CanonicalWeight weight)
+      : Weight(weight.rows, weight.cols), canonical(std::move(weight)) {}
+  [[nodiscard]] std::size_t size_bytes() const override { return resident_bytes(canonical); }
+
+  CanonicalWeight canonical;
+};
+
+std::size_t block_bytes(const KvLayout& layout) {
+  return product(kBlockSize, layout.num_kv_heads, 2, layout.head_dim, sizeof(float));
+}
+
+// [block, token, head, key then value], in float32.
+class ReferenceKvStore final : public KvStore {
+ public:
+  ReferenceKvStore(KvLayout layout, int num_blocks)
+      : layout_(std::move(layout)),
+        memory_(num_blocks * block_bytes(layout_), Buffer::Pages::kSmall) {}
+
+  [[nodiscard]] std::size_t size_bytes() const override { return memory_.size(); }
+  [[nodiscard]] const KvLayout& layout() const { return layout_; }
+
+  [[nodiscard]] float* key(const SequenceSpan& sequence, int index, int head) const {
+    const std::size_t slot =
+        product(sequence.block_table[index / kBlockSize], kBlockSize) + index % kBlockSize;
+    return memory_.as<float>() + (slot * layout_.num_kv_heads + head) * 2 * layout_.head_dim;
+  }
+  [[nodiscard]] float* value(const SequenceSpan& sequence, int index, int head) const {
+    return key(sequence, index, head) + layout_.head_dim;
+  }
+
+  void write(const AttentionOp& op, const SequenceSpan& sequence, int token) const {
+    const int row = sequence.first_row + token;
+    const int index = sequence.first_index + token;
+    for (int head = 0; head < layout_.num_kv_heads; ++head) {
+      const std::size_t offset = product(head, layout_.head_dim);
+      store(op.k.row(row) + offset, scale_of_head(layout_.key_scales, head),
+            key(sequence, index, head));
+      store(op.v.row(row) + offset, scale_of_head(layout_.value_scales, head),
+            value(sequence, index, head));
+    }
+  }
+
+ private:
+  void store(const float* values, float fp8_scale, float* out) const {
+    if (layout_.type == KvType::kAuto) {
+      std::copy_n(values, layout_.head_dim, out);
+      return;
+    }
+    std::vector<std::uint8_t> codes(layout_.head_dim);
+    const float scale = round_kv(layout_.type, fp8_scale, {values, codes.size()}, codes.data(), 1);
+    std::ranges::transform(codes, out,
+                           [&](auto code) { return decode_kv(layout_.type, code) * scale; });
+  }
+
+  KvLayout layout_;
+  Buffer memory_;
+};
+
+void attend(const AttentionOp& op, const ReferenceKvStore& store, const SequenceSpan& sequence,
+            int token, int head) {
+  const int head_dim = store.layout().head_dim;
+  const int kv_head = head / (op.q.cols / op.k.cols);
+  const int end = sequence.first_index + token + 1;
+  const int begin = std::max(0, end - op.window.value_or(end));
+  const float* query = op.q.row(sequence.first_row + token) + product(head, head_dim);
+  float* out = op.out.row(sequence.first_row + token) + product(head, head_dim);
+
+  const int count = end - begin;
+  std::vector<float> scores(count);
+  for (int i = 0; i < count; ++i) {
+    scores[i] = dot(query, store.key(sequence, begin + i, kv_head), head_dim) * op.scale;
+  }
+  const float best = max_or_nan(scores.data(), count);
+  const auto total = static_cast<float>(exp_sum(scores.data(), count, best, 1.0F, scores.data()));
+  std::fill_n(out, head_dim, 0.0F);
+  for (int i = 0; i < count; ++i) {
+    const float* value = store.value(sequence, begin + i, kv_head);
+    const float share = scores[i] / total;
+    for (int channel = 0; channel < head_dim; ++channel) out[channel] += share * value[channel];
+  }
+}
+
+class ReferenceBackend final : public HostBackend {
+ public:
+  explicit ReferenceBackend(ThreadPool& threads) : HostBackend(threads, reference_logits_math()) {}
+
+  [[nodiscard]] std::string_view name() const override { return "reference"; }
+
+  [[nodiscard]] std::unique_ptr<Weight> make_weight(const CanonicalWeight& weight,
+                                                    WeightUse /*use*/) const override {
+    return std::make_unique<ReferenceWeight>(weight);
+  }
+
+  [[nodiscard]] std::unique_ptr<KvStore> make_kv_store(const KvLayout& layout,
+                                                       int num_blocks) const override {
+    return std::make_unique<ReferenceKvStore>(layout, num_blocks);
+  }
+
+  [[nodiscard]] std::size_t kv_block_bytes(const KvLayout& layout) const override {
+    return block_bytes(layout);
+  }
+
+  void linear(Tensor x, std::span<const LinearOp> ops) override {
+    for (const LinearOp& op : ops) {
+      multiply(x, *op.weight, op.out);
+      for (const LinearSegment& segment : op.segments) {
+        const Tensor out = op.out.slice(segment.begin, segment.end);
+        if (segment.lora_a != nullptr) add_delta(x.slice(segment.begin, segment.end), segment, out);
+        for (int row = 0; row < out.rows; ++row) {
+          apply_gain_and_bias(segment, 0, {out.row(row), product(out.cols)}, out.row(row));
+        }
+      }
+    }
+  }
+
+  void rms_norm(Tensor x, const Vector& weight, float eps, Tensor out) override {
+    const auto gains = values_of(weight);
+    for_each_row(x, [&](int row) {
+      const float mean_square = dot(x.row(row), x.row(row), x.cols) / static_cast<float>(x.cols);
+      const float factor = 1.0F / std::sqrt(mean_square + eps);
+      for (int i = 0; i < x.cols; ++i) out.row(row)[i] = gains[i] * (x.row(row)[i] * factor);
+    });
+  }
+
+  void silu_multiply(Tensor gate, Tensor up) override {
+    for_each_row(gate, [&](int row) {
+      std::transform(gate.row(row), gate.row(row + 1), up.row(row), gate.row(row),
+                     [](float g, float u) { return g / (1.0F + std::exp(-g)) * u; });
+    });
+  }
+
+  void attention(const AttentionOp& op, KvStore& kv_store) override {
+    const auto& store = static_cast<ReferenceKvStore&>(kv_store);
+    for (const SequenceSpan& sequence : op.sequences) {
+      for (int token = 0; token < sequence.num_tokens; ++token) store.write(op, sequence, token);
+    }
+    for (const SequenceSpan& sequence : op.sequences) {
+      pool().run(op.q.cols / store.layout().head_dim, [&](int head, int /*thread*/) {
+        for (int token = 0; token < sequence.num_tokens; ++token) {
+          attend(op, store, sequence, token, head);
+        }
+      });
+    }
+  }
+
+ private:
+  void multiply(Tensor x, const Weight& weight, Tensor out) {
+    constexpr int kOutputsPerTask = 32;
+    const CanonicalWeight& canonical = static_cast<const ReferenceWeight&>(weight).canonical;
+    pool().run(ceil_div(out.cols, kOutputsPerTask), [&](int task, int /*thread*/) {
+      const int first = task * kOutputsPerTask;
+      const int count = std::min(kOutputsPerTask, out.cols - first);
+      std::vector<float> values(product(count, x.cols));
+      const Tensor rows{values.data(), count, x.cols};
+      for (int n = 0; n < count; ++n) {
+        dequantize_row(canonical, first + n, {rows.row(n), product(x.cols)});
+      }
+      for (int t = 0; t < x.rows; ++t) {
+        for (int n = 0; n < count; ++n) out.row(t)[first + n] = dot(x.row(t), rows.row(n), x.cols);
+      }
+    });
+  }
+
+  void add_delta(Tensor x, const LinearSegment& segment, Tensor out) {
+    const Arena::Scope scope(arena());
+    const Tensor low_rank = allocate(x.rows, segment.lora_a->rows());
+    const Tensor delta = allocate(x.rows, out.cols);
+    multiply(x, *segment.lora_a, low_rank);
+    multiply(low_rank, *segment.lora_b, delta);
+    std::transform(out.data, out.row(out.rows), delta.data, out.data,
+                   [&](float base, float change) { return base + change * segment.scale; });
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_reference_backend(ThreadPool& pool) {
+  return std::make_unique<ReferenceBackend>(pool);
+}
+
+LogitsMath reference_logits_math() { return {max_or_nan, exp_sum}; }
+
+}  // namespace graft

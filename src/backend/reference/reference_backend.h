@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+#include "backend/host/sampler.h"
+#include "base/thread_pool.h"
+
+namespace graft {
+
+// The definition of every op: dequantize, then float32, in the plainest loops. It rounds nothing,
+// except a KV cache whose layout asks for 8 bits.
+std::unique_ptr<Backend> make_reference_backend(ThreadPool& pool);
+
+LogitsMath reference_logits_math();
+
+}  // namespace graft
