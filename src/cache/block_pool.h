@@ -1,0 +1,51 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "backend/operands.h"
+#include "base/digest.h"
+
+namespace graft {
+
+// Hands out the ids of KV blocks, counts their holders, and remembers which prefixes they hold.
+// A published block that nobody holds stays cached until its space is needed.
+class BlockPool {
+ public:
+  explicit BlockPool(int num_blocks) : num_blocks_(num_blocks) {}
+
+  [[nodiscard]] int num_held() const { return num_held_; }
+  [[nodiscard]] int num_available() const { return num_blocks_ - num_held_; }
+  [[nodiscard]] bool is_held(BlockId id) const { return blocks_[id].num_holders > 0; }
+
+  // Gives a block with one holder; one must be available. It prefers a block whose memory is in
+  // use already, then a fresh one, and last the cached one that was released longest ago.
+  BlockId allocate();
+  void retain(BlockId id);
+  void release(BlockId id);
+
+  // `key` must cover everything that shapes the block's contents. Does nothing if another block
+  // has that key.
+  void publish(BlockId id, const Digest& key);
+  [[nodiscard]] std::optional<BlockId> find(const Digest& key) const;
+  void unpublish(BlockId id);
+  void unpublish_all();
+
+ private:
+  struct Block {
+    int num_holders = 0;
+    std::optional<Digest> key;
+    std::list<BlockId>::iterator place_in_idle;  // valid while it has a key and no holder
+  };
+
+  int num_blocks_;
+  int num_held_ = 0;
+  std::vector<Block> blocks_;  // those that were ever allocated
+  std::vector<BlockId> free_;
+  std::list<BlockId> idle_;  // cached, oldest first
+  std::unordered_map<Digest, BlockId, Digest::Hash> by_key_;
+};
+
+}  // namespace graft

@@ -1,0 +1,133 @@
+#include "graft/engine.h"
+
+#include <atomic>
+
+#include "base/process_limits.h"
+#include "engine/admission.h"
+#include "engine/loaded_model.h"
+#include "engine/memory_plan.h"
+#include "engine/options.h"
+#include "engine/step_loop.h"
+#include "lora/load_adapter.h"
+
+namespace graft {
+namespace {
+
+const EngineOptions& checked(const EngineOptions& options) {
+  check_options(options);
+  return options;
+}
+
+// An upper estimate: a layer keeps a few tensors of the widest size, and a dozen narrower ones.
+std::size_t estimate_step_bytes(const EngineOptions& options, const LoadedModel& loaded) {
+  int widest = 0;
+  int hidden_size = 0;
+  for (const Module& module : loaded.modules().all()) {
+    if (module.kind == Module::Kind::kLinear) widest = std::max(widest, module.rows);
+    if (module.kind == Module::Kind::kHead) hidden_size = module.cols;
+  }
+  const std::size_t floats_per_token = product(4, widest) + product(12, hidden_size);
+  const std::size_t num_tokens = std::min<std::size_t>(
+      options.max_num_batched_tokens,
+      product(options.max_num_seqs,
+              options.max_model_len.value_or(loaded.model().max_positions())));
+  return (num_tokens * floats_per_token + product(kLogitRows, loaded.model().vocab_size())) *
+         sizeof(float);
+}
+
+}  // namespace
+
+class Engine::Impl {
+ public:
+  explicit Impl(const EngineOptions& engine_options)
+      : options(checked(engine_options)),
+        limits(probe_process_limits()),
+        pool(options.num_threads.value_or(limits.num_compute_threads())),
+        loaded(options, pool, limits.memory_available_bytes),
+        info(make_info()),
+        loop(loaded.model(), loaded.backend(),
+             KvCache(loaded.cache_plan(), loaded.backend(), info.num_blocks),
+             {info.num_blocks, options.max_num_seqs, options.max_num_batched_tokens,
+              options.max_loras, options.enable_prefix_caching},
+             outbox) {}
+
+  // `is_awaited` keeps the outputs from poll().
+  std::vector<RequestId> submit(std::vector<Request> requests, bool is_awaited) {
+    RequestId id = next_id.fetch_add(requests.size());
+    std::vector<RequestId> ids;
+    std::vector<std::unique_ptr<Sequence>> sequences;
+    for (Request& request : requests) {
+      sequences.push_back(
+          make_sequence(std::move(request), id, options.seed, info, loaded.modules()));
+      ids.push_back(id++);
+    }
+    if (is_awaited) outbox.reserve(ids);
+    loop.submit(std::move(sequences));
+    return ids;
+  }
+
+  EngineOptions options;
+  ProcessLimits limits;
+  ThreadPool pool;
+  LoadedModel loaded;
+  EngineInfo info;
+  std::atomic<RequestId> next_id = 1;
+  Outbox outbox;
+  StepLoop loop;
+
+ private:
+  [[nodiscard]] EngineInfo make_info() const {
+    EngineInfo made{
+        .num_threads = pool.num_threads(), .block_size = kBlockSize, .notes = {limits.describe()}};
+    loaded.describe(made);
+    const std::size_t block_bytes = loaded.cache_plan().block_bytes(loaded.backend());
+    const MemoryPlan plan = plan_memory(options, {limits.memory_available_bytes, made.weight_bytes,
+                                                  estimate_step_bytes(options, loaded), block_bytes,
+                                                  loaded.model().max_positions()});
+    made.max_model_len = plan.max_model_len;
+    made.num_blocks = plan.num_blocks;
+    made.kv_cache_bytes = plan.num_blocks * block_bytes;
+    if (plan.warning) made.warnings.push_back(*plan.warning);
+    return made;
+  }
+};
+
+Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+
+Engine::~Engine() = default;
+
+const EngineInfo& Engine::info() const { return impl_->info; }
+
+std::shared_ptr<const Adapter> Engine::load_adapter(const std::filesystem::path& folder) const {
+  return graft::load_adapter(folder, impl_->loaded.modules(), impl_->options.max_lora_rank);
+}
+
+std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
+  return impl_->submit(std::move(requests), false);
+}
+
+std::vector<Output> Engine::generate(std::vector<Request> requests) {
+  std::vector<Output> outputs;
+  for (const RequestId id : impl_->submit(std::move(requests), true)) {
+    outputs.push_back(impl_->outbox.take_finished(id));
+  }
+  return outputs;
+}
+
+void Engine::abort(RequestId id) { impl_->loop.abort(id); }
+
+std::vector<Output> Engine::poll(std::chrono::milliseconds timeout) {
+  return impl_->outbox.take(timeout);
+}
+
+int Engine::output_fd() const { return impl_->outbox.fd(); }
+
+EngineStats Engine::stats() const { return impl_->loop.stats(); }
+
+std::optional<std::string> Engine::failure() const { return impl_->loop.failure(); }
+
+void Engine::reset_prefix_cache() { impl_->loop.reset_prefix_cache(); }
+
+void Engine::stop() { impl_->loop.stop(); }
+
+}  // namespace graft

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "graft/engine.h"
+#include "models/model.h"
+
+namespace graft {
+
+// A checkpoint made ready to run: the files, the backend that suits them, and the model over both.
+class LoadedModel {
+ public:
+  // Throws CheckpointError, or OptionError, as when the weights outgrow `budget_bytes`.
+  LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes);
+
+  [[nodiscard]] const Model& model() const { return *model_; }
+  [[nodiscard]] const ModuleTable& modules() const { return modules_; }
+  [[nodiscard]] const CachePlan& cache_plan() const { return cache_plan_; }
+  [[nodiscard]] Backend& backend() const { return *backend_; }
+
+  // Fills in what the checkpoint decides.
+  void describe(EngineInfo& info) const;
+
+ private:
+  Config config_;
+  std::vector<TokenId> eos_token_ids_;
+  ModelFactory make_model_;
+  Ledger ledger_;
+  WeightReader reader_;
+  std::unique_ptr<Backend> backend_;
+  ModuleTable modules_;
+  CachePlan cache_plan_;
+  std::unique_ptr<Model> model_;
+};
+
+}  // namespace graft

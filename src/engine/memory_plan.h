@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "graft/engine.h"
+
+namespace graft {
+
+struct MemoryFacts {
+  std::size_t available_bytes = 0;  // before the weights were loaded
+  std::size_t weight_bytes = 0;
+  std::size_t step_bytes = 0;  // the temporaries of the largest step
+  std::size_t block_bytes = 0;
+  int max_positions = 0;
+};
+
+struct MemoryPlan {
+  int max_model_len = 0;
+  int num_blocks = 0;  // always enough for one sequence of max_model_len
+  std::optional<std::string> warning;
+};
+
+// Sizes the KV cache. By default it may grow to half of what the weights and a step leave, since
+// adapters and the front end need room too, or further if one full-length sequence needs that.
+// Throws OptionError, with the figures, if what the options ask for cannot fit.
+MemoryPlan plan_memory(const EngineOptions& options, const MemoryFacts& facts);
+
+}  // namespace graft

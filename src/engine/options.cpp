@@ -1,0 +1,55 @@
+#include "engine/options.h"
+
+#include <fmt/format.h>
+
+#include <limits>
+
+#include "backend/cpu/instruction_sets.h"
+#include "base/text.h"
+
+namespace graft {
+namespace {
+
+void require_count(std::string_view flag, std::optional<int> value, int least,
+                   int most = std::numeric_limits<int>::max()) {
+  if (!value || (*value >= least && *value <= most)) return;
+  const bool is_low = *value < least;
+  throw OptionError(fmt::format("--{} must be at {} {}, but is {}.", flag,
+                                is_low ? "least" : "most", is_low ? least : most, *value));
+}
+
+}  // namespace
+
+void check_options(const EngineOptions& options) {
+  require_count("max-model-len", options.max_model_len, 2);
+  require_count("max-num-seqs", options.max_num_seqs, 1);
+  require_count("max-num-batched-tokens", options.max_num_batched_tokens, 1);
+  require_count("max-loras", options.max_loras, 1);
+  require_count("max-lora-rank", options.max_lora_rank, 1);
+  require_count("num-threads", options.num_threads, 1, 1024);
+  wants_reference_backend(options);
+  kv_type_of(options);
+  cpu::choose_kernels(options.instruction_set);
+}
+
+bool wants_reference_backend(const EngineOptions& options) {
+  const std::string& name = options.dtype;
+  if (name == "float32" || name == "float") return true;
+  if (name == "auto" || name == "half" || name == "float16" || name == "bfloat16") return false;
+  throw OptionError(fmt::format(
+      "--dtype is '{}'. Use auto, half, float16 or bfloat16, or float32 for the reference backend.",
+      printable(name)));
+}
+
+KvType kv_type_of(const EngineOptions& options) {
+  const std::string& name = options.kv_cache_dtype;
+  if (name == "auto" || name == "float16" || name == "bfloat16") return KvType::kAuto;
+  if (name == "fp8" || name == "fp8_e4m3") return KvType::kFp8E4M3;
+  if (name == "fp8_e5m2") return KvType::kFp8E5M2;
+  if (name == "int8" || name == "int8_per_token_head") return KvType::kInt8;
+  throw OptionError(fmt::format(
+      "--kv-cache-dtype is '{}'. Use auto, fp8, fp8_e4m3, fp8_e5m2 or int8_per_token_head.",
+      printable(name)));
+}
+
+}  // namespace graft

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "layers/linear.h"
+
+namespace graft {
+
+// down(silu(gate(x)) * up(x))
+class GatedMlp {
+ public:
+  GatedMlp(const WeightScope& scope, int hidden_size, int intermediate_size, bool has_bias)
+      : gate_proj_(scope / "gate_proj", intermediate_size, hidden_size, has_bias),
+        up_proj_(scope / "up_proj", intermediate_size, hidden_size, has_bias),
+        down_proj_(scope / "down_proj", hidden_size, intermediate_size, has_bias) {}
+
+  Tensor operator()(const Rows& rows, Tensor x) const {
+    const auto [gate, up] = apply_together(rows, x, gate_proj_, up_proj_);
+    rows.backend->silu_multiply(gate, up);
+    return down_proj_(rows, gate);
+  }
+
+ private:
+  Linear gate_proj_;
+  Linear up_proj_;
+  Linear down_proj_;
+};
+
+}  // namespace graft

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "cache/kv_cache.h"
+#include "lora/lora_adapter.h"
+
+namespace graft {
+
+// Consecutive rows that use one adapter, or none.
+struct Segment {
+  int begin = 0;
+  int end = 0;
+  const LoraAdapter* adapter = nullptr;
+};
+
+// The rows of a tensor, by adapter: all that a layer needs if it treats each row alone.
+struct Rows {
+  Backend* backend = nullptr;
+  std::vector<Segment> segments;
+
+  [[nodiscard]] int count() const { return segments.empty() ? 0 : segments.back().end; }
+  [[nodiscard]] Tensor allocate(int cols) const { return backend->allocate(count(), cols); }
+
+  void append(int num_rows, const LoraAdapter* adapter) {
+    if (num_rows == 0) return;
+    if (segments.empty() || segments.back().adapter != adapter) {
+      segments.push_back({count(), count(), adapter});
+    }
+    segments.back().end += num_rows;
+  }
+};
+
+// The tokens of one forward pass, one to a row.
+struct Step {
+  Rows rows;
+  std::vector<TokenId> tokens;
+  std::vector<int> positions;
+  std::vector<SequenceSpan> sequences;
+  KvCache* cache = nullptr;
+
+  // The rows whose final state somebody reads, in order, and their own adapters.
+  std::vector<int> wanted_indexes;
+  Rows wanted;
+
+  // Copies the wanted rows of `x`.
+  [[nodiscard]] Tensor keep_wanted(Tensor x) const {
+    const Tensor kept = wanted.allocate(x.cols);
+    rows.backend->gather_rows(x, wanted_indexes, kept);
+    return kept;
+  }
+};
+
+}  // namespace graft

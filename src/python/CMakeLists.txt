@@ -1,0 +1,9 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP module.cpp)
+target_link_libraries(_core PRIVATE graft)
+target_compile_definitions(_core PRIVATE GRAFT_VERSION="${PROJECT_VERSION}")
+install(TARGETS _core LIBRARY DESTINATION graft COMPONENT python)

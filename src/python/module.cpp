@@ -1,0 +1,191 @@
+// graft._core: the public C++ API, one to one. python/graft/_core.pyi describes it to type
+// checkers.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "graft/engine.h"
+
+namespace graft {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Python holds an adapter through this, so that the engine's own handles own no Python object and
+// can be dropped without the GIL.
+struct AdapterHandle {
+  std::shared_ptr<const Adapter> adapter;
+};
+
+void bind_errors(nb::module_& module) {
+  const nb::exception<Error> base(module, "GraftError");
+  const nb::exception<OptionError> option(module, "OptionError", base);
+  const nb::exception<CheckpointError> checkpoint(module, "CheckpointError", base);
+  const nb::exception<AdapterError> adapter(module, "AdapterError", base);
+  const nb::exception<RequestError> request(module, "RequestError", base);
+  const nb::exception<EngineStoppedError> stopped(module, "EngineStoppedError", base);
+}
+
+void bind_settings(nb::module_& module) {
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init<>())
+      .def_rw("model", &EngineOptions::model)
+      .def_rw("dtype", &EngineOptions::dtype)
+      .def_rw("quantization", &EngineOptions::quantization)
+      .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
+      .def_rw("int8_rounding", &EngineOptions::int8_rounding)
+      .def_rw("max_model_len", &EngineOptions::max_model_len, nb::arg().none())
+      .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
+      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
+      .def_rw("max_loras", &EngineOptions::max_loras, nb::arg().none())
+      .def_rw("max_lora_rank", &EngineOptions::max_lora_rank, nb::arg().none())
+      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
+      .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes, nb::arg().none())
+      .def_rw("num_threads", &EngineOptions::num_threads, nb::arg().none())
+      .def_rw("seed", &EngineOptions::seed);
+
+  nb::class_<EngineInfo>(module, "EngineInfo")
+      .def_ro("model_type", &EngineInfo::model_type)
+      .def_ro("vocab_size", &EngineInfo::vocab_size)
+      .def_ro("max_model_len", &EngineInfo::max_model_len)
+      .def_ro("eos_token_ids", &EngineInfo::eos_token_ids)
+      .def_ro("instruction_set", &EngineInfo::instruction_set)
+      .def_ro("num_threads", &EngineInfo::num_threads)
+      .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("kv_cache_bytes", &EngineInfo::kv_cache_bytes)
+      .def_ro("block_size", &EngineInfo::block_size)
+      .def_ro("num_blocks", &EngineInfo::num_blocks)
+      .def_ro("notes", &EngineInfo::notes)
+      .def_ro("warnings", &EngineInfo::warnings);
+
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("num_running", &EngineStats::num_running)
+      .def_ro("num_waiting", &EngineStats::num_waiting)
+      .def_ro("num_used_blocks", &EngineStats::num_used_blocks)
+      .def_ro("num_steps", &EngineStats::num_steps)
+      .def_ro("num_computed_tokens", &EngineStats::num_computed_tokens)
+      .def_ro("num_generated_tokens", &EngineStats::num_generated_tokens)
+      .def_ro("num_preemptions", &EngineStats::num_preemptions);
+}
+
+void bind_adapter(nb::module_& module) {
+  const auto from_info = [](auto member) {
+    return [member](const AdapterHandle& handle) { return handle.adapter->info().*member; };
+  };
+  nb::class_<AdapterHandle>(module, "Adapter")
+      .def_prop_ro("rank", from_info(&AdapterInfo::rank))
+      .def_prop_ro("num_modules", from_info(&AdapterInfo::num_modules))
+      .def_prop_ro("size_bytes", from_info(&AdapterInfo::size_bytes))
+      .def_prop_ro("warnings", from_info(&AdapterInfo::warnings));
+}
+
+void bind_requests(nb::module_& module) {
+  nb::class_<SamplingParams>(module, "SamplingParams")
+      .def(nb::init<>())
+      .def_rw("max_tokens", &SamplingParams::max_tokens)
+      .def_rw("min_tokens", &SamplingParams::min_tokens)
+      .def_rw("temperature", &SamplingParams::temperature)
+      .def_rw("top_k", &SamplingParams::top_k)
+      .def_rw("top_p", &SamplingParams::top_p)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("seed", &SamplingParams::seed, nb::arg().none())
+      .def_rw("choice_index", &SamplingParams::choice_index)
+      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
+      .def_rw("ignore_eos", &SamplingParams::ignore_eos)
+      .def_rw("logit_bias", &SamplingParams::logit_bias)
+      .def_rw("allowed_token_ids", &SamplingParams::allowed_token_ids)
+      .def_rw("logprobs", &SamplingParams::logprobs, nb::arg().none())
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs, nb::arg().none());
+
+  nb::class_<Request>(module, "Request")
+      .def(nb::init<>())
+      .def_rw("prompt_token_ids", &Request::prompt_token_ids)
+      .def_rw("sampling", &Request::sampling)
+      .def_rw("cache_salt", &Request::cache_salt)
+      .def_prop_rw(
+          "adapter",
+          [](const Request& request) {
+            return request.adapter ? std::optional(AdapterHandle{request.adapter}) : std::nullopt;
+          },
+          [](Request& request, const AdapterHandle* handle) {
+            request.adapter = handle != nullptr ? handle->adapter : nullptr;
+          },
+          nb::for_setter(nb::arg().none()), nb::for_getter(nb::rv_policy::move));
+}
+
+void bind_outputs(nb::module_& module) {
+  nb::enum_<FinishReason>(module, "FinishReason")
+      .value("STOP", FinishReason::kStop)
+      .value("LENGTH", FinishReason::kLength)
+      .value("ABORT", FinishReason::kAbort)
+      .value("ERROR", FinishReason::kError);
+
+  nb::class_<TokenLogprobs>(module, "TokenLogprobs")
+      .def_ro("token_id", &TokenLogprobs::token_id)
+      .def_ro("logprob", &TokenLogprobs::logprob)
+      .def_ro("rank", &TokenLogprobs::rank)
+      .def_ro("top_token_ids", &TokenLogprobs::top_token_ids)
+      .def_ro("top_logprobs", &TokenLogprobs::top_logprobs);
+
+  nb::class_<Output>(module, "Output")
+      .def_ro("request_id", &Output::request_id)
+      .def_ro("token_ids", &Output::token_ids)
+      .def_ro("logprobs", &Output::logprobs)
+      .def_ro("prompt_logprobs", &Output::prompt_logprobs)
+      .def_ro("num_cached_tokens", &Output::num_cached_tokens)
+      .def_ro("finish_reason", &Output::finish_reason)
+      .def_ro("error", &Output::error);
+}
+
+std::vector<Output> poll(Engine& engine, double timeout_seconds) {
+  if (!(timeout_seconds > 0)) return engine.poll();
+  const nb::gil_scoped_release release;
+  const std::chrono::duration<double> timeout(std::min(timeout_seconds, 1e9));
+  return engine.poll(std::chrono::ceil<std::chrono::milliseconds>(timeout));
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<const EngineOptions&>(), "options"_a, ReleaseGil())
+      .def_prop_ro("info", &Engine::info)
+      .def_prop_ro("output_fd", &Engine::output_fd)
+      .def(
+          "load_adapter",
+          [](const Engine& engine, const std::filesystem::path& folder) {
+            return AdapterHandle{engine.load_adapter(folder)};
+          },
+          "folder"_a, ReleaseGil())
+      .def("submit", &Engine::submit, "requests"_a)
+      .def("abort", &Engine::abort, "request_id"_a)
+      .def("poll", poll, "timeout_seconds"_a = 0.0)
+      .def("stats", &Engine::stats)
+      .def("failure", &Engine::failure)
+      .def("reset_prefix_cache", &Engine::reset_prefix_cache)
+      .def("stop", &Engine::stop, ReleaseGil());
+}
+
+}  // namespace
+}  // namespace graft
+
+NB_MODULE(_core, module) {
+  // An engine that a program still holds at exit is no leak.
+  nanobind::set_leak_warnings(false);
+  module.attr("__version__") = GRAFT_VERSION;
+  graft::bind_errors(module);
+  graft::bind_settings(module);
+  graft::bind_adapter(module);
+  graft::bind_requests(module);
+  graft::bind_outputs(module);
+  graft::bind_engine(module);
+}
