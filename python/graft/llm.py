@@ -141,22 +141,22 @@ class LLM:
         from tqdm.auto import tqdm
 
         unfinished = set(generations)
+        bar = tqdm(total=len(generations), desc="Processed prompts", disable=not use_tqdm)
 
         def on_change(choice: Choice) -> None:
             if choice.finish_reason and choice.generation.finished:
                 unfinished.discard(choice.generation)
+                bar.update()
 
-        with tqdm(total=len(generations), desc="Processed prompts", disable=not use_tqdm) as bar:
-            try:
-                self._dispatcher.submit(generations, on_change)
-                while unfinished:
-                    num_before = len(unfinished)
-                    self._dispatcher.poll(_POLL_SECONDS)
-                    bar.update(num_before - len(unfinished))
-                    if failure := self._model.engine.failure():
-                        raise EngineStoppedError(failure)
-            finally:
-                self._dispatcher.abort_all()
+        try:
+            self._dispatcher.submit(generations, on_change)
+            while unfinished:
+                self._dispatcher.poll(_POLL_SECONDS)
+                if failure := self._model.engine.failure():
+                    raise EngineStoppedError(failure)
+        finally:
+            bar.close()  # first, so that it does not count what is aborted
+            self._dispatcher.abort_all()
 
     def _output(self, generation: Generation, lora: LoRARequest | None) -> RequestOutput:
         request_id = str(next(self._request_counter))

@@ -42,7 +42,10 @@ def test_version():
         (["--lora-modules", "a=./missing"], ["'a'", "./missing"]),
         (["--lora-modules", f"a={LLAMA}"], ["adapter_config.json"]),
         (["--lora-modules", f"a={ADAPTERS / 'qwen2-r4'}"], ["'a'", "_proj"]),
-        (["--max-lora-rank", "16", "--lora-modules", f"a={ADAPTERS / 'llama-r64'}"], ["64", "16"]),
+        (
+            ["--max-lora-rank", "16", "--lora-modules", f"a={ADAPTERS / 'llama-r64'}"],
+            ["rank 64", "--max-lora-rank"],
+        ),
     ],
 )
 def test_a_bad_flag_stops_start_up(flags, words):
