@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shlex
+import signal
 import sys
 import time
 from contextlib import ExitStack
@@ -107,6 +108,7 @@ def run_workloads(report: Report, arguments: argparse.Namespace) -> None:
 def main() -> None:
     arguments = parse_arguments()
     report = Report(vars(arguments))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so the servers are stopped
     try:
         run_workloads(report, arguments)
     except BenchmarkError as error:
