@@ -24,7 +24,7 @@ constexpr std::array<Method, 10> kMethods = {{
     {"auto-round", auto_round_format, ""},
     {"auto_round", auto_round_format, ""},
     {"intel/auto-round", auto_round_format, ""},
-    {"awq", awq_format, ""},
+    {"awq", awq_format, kGptqFile},
     {"bitsandbytes", bitsandbytes_format, ""},
     {"compressed-tensors", compressed_tensors_format, ""},
     {"fbgemm_fp8", fp8_format, ""},

@@ -1,5 +1,5 @@
 // The "fp8" and "fbgemm_fp8" methods of transformers and vLLM: W = E4M3(weight) * scale, also where
-// the scale is called weight_scale_inv.
+// the scale is called weight_scale_inv. Only GPTQModel, under the same names, divides by it.
 
 #include "quant/float_forms.h"
 #include "quant/format.h"
@@ -13,13 +13,15 @@ constexpr Block kUsualBlock = {128, 128};
 struct Fp8Config {
   std::optional<Block> block;
   bool has_fp4_modules = false;
+  bool scales_divide = false;
 };
 
 std::string_view scale_name(const ModuleTensors& module, const Fp8Config& config) {
   for (const std::string_view name : {"weight_scale_inv", "weight_scale", "scale"}) {
     if (module.find(name)) return name;
   }
-  return config.block && config.block->rows > 1 ? "weight_scale_inv" : "weight_scale";
+  const bool is_inv = config.scales_divide || (config.block && config.block->rows > 1);
+  return is_inv ? "weight_scale_inv" : "weight_scale";
 }
 
 // Libraries read an absent weight_block_size differently, so the scale's shape settles it.
@@ -44,7 +46,19 @@ Form read_module(ModuleTensors& module, const Fp8Config& config) {
   }
   const Block block = config.block.value_or(block_by_shape(module, module.find(name)));
   module.expect_format("FP8, " + block.describe());
-  return Fp8Form{take_fp8_codes(module), take_scales(module, name, block)};
+  Fp8Form form{take_fp8_codes(module), take_scales(module, name, block)};
+  if (config.scales_divide) {
+    for (float& scale : form.scales.values) scale = 1 / scale;
+  }
+  return form;
+}
+
+bool scales_divide(const Config& config) {
+  const std::string semantics = lower_case_value(config, "weight_scale_semantics");
+  if (!semantics.empty() && semantics != "inverse") {
+    refuse(config, "weight_scale_semantics", "is not a meaning that graft knows (inverse)");
+  }
+  return !semantics.empty();
 }
 
 }  // namespace
@@ -57,7 +71,8 @@ Format fp8_format(const FormatConfig& config) {
   const bool is_fbgemm = lower_case_value(main, "quant_method") == "fbgemm_fp8";
   const Fp8Config fp8{is_fbgemm ? Block::channel() : find_block(main, "weight_block_size"),
                       lower_case_value(main, "expert_dtype") == "fp4" ||
-                          lower_case_value(main, "store_dtype") == "mxfp4"};
+                          lower_case_value(main, "store_dtype") == "mxfp4",
+                      scales_divide(main)};
   return {{is_fbgemm ? "fbgemm_fp8" : "fp8"},
           {"weight_scale", "weight_scale_inv", "scale"},
           [fp8](ModuleTensors& module) { return read_module(module, fp8); }};

@@ -73,8 +73,6 @@ const StoredTensor& take_qweight(ModuleTensors& module, int bits, GptqVersion ve
 
 std::optional<GptqVersion> find_version(const Config& config) {
   refuse_if_set(config, "is_marlin_format", "means weights shuffled for one GPU kernel");
-  refuse_if_set(config, "rotation", "means a rotation that graft does not apply");
-  refuse_if_set(config, "adapter", "means an error-correcting adapter that graft does not apply");
   const std::string_view key = config.has("checkpoint_format") ? "checkpoint_format" : "format";
   const std::string format = lower_case_value(config, key);
   if (format.empty()) return std::nullopt;

@@ -26,6 +26,10 @@ std::string IntScheme::describe(std::string_view producer) const {
 }
 
 DynamicSchemes::DynamicSchemes(const FormatConfig& config) {
+  refuse_if_set(config.holder_of("rotation"), "rotation",
+                "means a rotation that graft does not apply");
+  refuse_if_set(config.holder_of("adapter"), "adapter",
+                "means an error-correcting adapter that graft does not apply");
   if (config.side) default_ = default_.updated(*config.side);
   default_ = default_.updated(config.main);
   const auto dynamic = config.holder_of("dynamic").child("dynamic");

@@ -26,6 +26,7 @@ struct IntScheme {
 };
 
 // A config's scheme, with GPTQModel's `dynamic` overrides: the first pattern to match wins.
+// Refuses that tool's additions to the computation, which it offers for AWQ too.
 class DynamicSchemes {
  public:
   explicit DynamicSchemes(const FormatConfig& config);

@@ -41,6 +41,7 @@ TEST(WeightReader, RefusesWhatItCannotReadByName) {
       {R"({"quant_method": "awq", "version": "gemv_fast"})", "'gemv_fast'"},
       {R"({"quant_method": "awq", "version": "marlin"})", "'marlin'"},
       {R"({"quant_method": "awq", "backend": "llm-awq"})", "'llm-awq'"},
+      {R"({"quant_method": "awq", "rotation": "hadamard"})", "rotation"},
       {R"({"quant_method": "awq", "group_size": 0})", "group_size"},
       {R"({"quant_method": "gptq", "bits": 5})", "bits' is 5"},
       {R"({"quant_method": "gptq", "checkpoint_format": "bitblas"})", "'bitblas'"},
