@@ -11,6 +11,16 @@ struct AdapterInfo {
   int num_modules = 0;
   std::size_t size_bytes = 0;
   std::vector<std::string> warnings;
+  // 32 hex digits. Within one engine, equal for adapters that have the same effect.
+  std::string digest;
+  std::string base_model_name;  // what its config says that it was trained on, or empty
+  // The token ids of its requests. Saved embeddings can make this differ from the model's.
+  int vocab_size = 0;
+  int num_labels = 0;  // of its classification head; 0 if it generates
+  // Whether channel scales changed any of its tensors, and a sentence that says so or why not. The
+  // sentence is empty if it was loaded without scales.
+  bool is_moved = false;
+  std::string rebase_note;
 };
 
 // A loaded PEFT adapter, made by Engine::load_adapter and valid for that engine alone. It is

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "graft/adapter.h"
+#include "graft/channel_scales.h"
 #include "graft/errors.h"
 #include "graft/request.h"
 
@@ -62,6 +63,13 @@ struct EngineInfo {
   // Lines for a log: formats, skipped tensors, assumed config values, the process's limits.
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
+  std::optional<TokenId> pad_token_id;  // config.json's
+  // Whether the checkpoint's quantization method can fold channel scales into the weights, and
+  // whether it is AWQ, which always does.
+  bool may_be_rescaled = false;
+  bool is_awq = false;
+  // 32 hex digits that depend on the checkpoint's tensors, not on its path or on any option.
+  std::string fingerprint;
 };
 
 // As of the end of the latest step. Counts of steps, tokens and preemptions are totals since start.
@@ -87,9 +95,24 @@ class Engine {
 
   [[nodiscard]] const EngineInfo& info() const;
 
-  // Reads a PEFT folder on the calling thread, while the engine keeps serving. Throws AdapterError.
+  // Reads a PEFT folder on the calling thread, while the engine keeps serving. With `scales`, it
+  // is taken as trained on their original, and moved onto this checkpoint. Throws AdapterError.
   [[nodiscard]] std::shared_ptr<const Adapter> load_adapter(
-      const std::filesystem::path& folder) const;
+      const std::filesystem::path& folder, const ChannelScales* scales = nullptr) const;
+
+  // Loads as above, and writes the result as PEFT's two files into the existing folder `out`. They
+  // name `base_model_name` as their base, and are not moved again when served on this checkpoint.
+  std::shared_ptr<const Adapter> write_moved_adapter(const std::filesystem::path& folder,
+                                                     const ChannelScales& scales,
+                                                     const std::filesystem::path& out,
+                                                     const std::string& base_model_name) const;
+
+  // Compares the checkpoint with the model that it was made from. That folder needs only the
+  // original_parts(), or all of a part's tensors where it is quantized. Throws CheckpointError.
+  [[nodiscard]] ChannelScales fit_channel_scales(const std::filesystem::path& original) const;
+  [[nodiscard]] std::vector<OriginalPart> original_parts() const;
+  // Throws AdapterError if the file is damaged, of another version, or for another checkpoint.
+  [[nodiscard]] ChannelScales load_channel_scales(const std::filesystem::path& file) const;
 
   // Queues all of the requests at once, or throws RequestError and queues none.
   std::vector<RequestId> submit(std::vector<Request> requests);

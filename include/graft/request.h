@@ -51,6 +51,9 @@ struct Request {
   std::shared_ptr<const Adapter> adapter;
   // Requests share cached prefixes only if their salts are equal.
   std::string cache_salt;
+  // Asks for the adapter's label logits in place of tokens, and makes `sampling` meaningless. It
+  // must be set exactly if the adapter has a classification head.
+  bool classify = false;
 };
 
 // The model's own distribution at one position, before any bias, penalty or temperature.
@@ -85,6 +88,8 @@ struct Output {
   // Set on the last Output of a request. Every request gets exactly one such Output.
   std::optional<FinishReason> finish_reason;
   std::string error;  // the cause, with kError
+  // With Request::classify: one for each label, at the last token that is not the model's padding.
+  std::vector<float> label_logits;
 };
 
 }  // namespace graft

@@ -48,6 +48,15 @@ class Backend {
   // out[i] = x[rows[i]]
   virtual void gather_rows(Tensor x, std::span<const int> rows, Tensor out) = 0;
 
+  // out[t, cols[i]] = x[t, i]. The other columns of `out` stay as they are.
+  virtual void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) = 0;
+
+  // x[t, i] *= factors[i]
+  virtual void scale_columns(Tensor x, const Vector& factors) = 0;
+
+  // A copy of the values that anyone may read.
+  virtual std::vector<float> read(Tensor x) = 0;
+
   // Applies several linear layers to the same input.
   virtual void linear(Tensor x, std::span<const LinearOp> ops) = 0;
 

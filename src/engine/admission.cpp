@@ -49,15 +49,17 @@ void check_sampling(const SamplingParams& p, int vocab_size) {
   for (const TokenId id : p.allowed_token_ids) require_token("allowed_token_ids", id, vocab_size);
 }
 
-void check_prompt(const std::vector<TokenId>& prompt, const EngineInfo& info) {
+void check_prompt(const Request& request, const EngineInfo& info, int vocab_size) {
+  const std::vector<TokenId>& prompt = request.prompt_token_ids;
   if (prompt.empty()) throw RequestError("prompt is empty. Give at least one token.");
-  if (std::ssize(prompt) >= info.max_model_len) {
-    throw RequestError(fmt::format(
-        "prompt has {} tokens, which leaves no room to generate: this model's maximum context "
-        "length is {} tokens. Shorten the prompt.",
-        prompt.size(), info.max_model_len));
+  if (std::ssize(prompt) + (request.classify ? 0 : 1) > info.max_model_len) {
+    throw RequestError(
+        fmt::format("prompt has {} tokens, which {}: this model's maximum context "
+                    "length is {} tokens. Shorten the prompt.",
+                    prompt.size(), request.classify ? "is too many" : "leaves no room to generate",
+                    info.max_model_len));
   }
-  for (const TokenId id : prompt) require_token("prompt", id, info.vocab_size);
+  for (const TokenId id : prompt) require_token("prompt", id, vocab_size);
 }
 
 std::shared_ptr<const LoraAdapter> check_adapter(const Request& request,
@@ -67,19 +69,51 @@ std::shared_ptr<const LoraAdapter> check_adapter(const Request& request,
     throw RequestError(
         "adapter was not loaded by this engine. Load it with this one's load_adapter.");
   }
+  const bool is_classifier = adapter != nullptr && adapter->info().num_labels > 0;
+  if (request.classify && !is_classifier) {
+    throw RequestError(
+        "classify needs an adapter with a classification head. Name one that PEFT saved with a "
+        "'score' tensor.");
+  }
+  if (is_classifier && !request.classify) {
+    throw RequestError(
+        "adapter is a classifier, which cannot generate. Ask it to classify instead.");
+  }
   return adapter;
+}
+
+// transformers reads a classifier's output at the last token that is not padding.
+void drop_trailing_padding(std::vector<TokenId>& prompt, std::optional<TokenId> pad_token_id) {
+  while (prompt.size() > 1 && prompt.back() == pad_token_id) prompt.pop_back();
+}
+
+void set_cache_keys(Sequence& sequence, const std::string& salt, const ModuleTable& modules) {
+  const LoraAdapter* at_first_token = sequence.adapter.get();
+  if (sequence.adapter != nullptr) {
+    sequence.adapter_start = sequence.adapter->find_start(sequence.tokens);
+    sequence.adapter_digest = sequence.adapter->digest();
+    if (sequence.adapter_start > 0) at_first_token = sequence.adapter->dormant();
+  }
+  sequence.cache_root =
+      (at_first_token != nullptr ? at_first_token->digest() : modules.identity()).with_text(salt);
 }
 
 }  // namespace
 
 std::unique_ptr<Sequence> make_sequence(Request request, RequestId id, std::uint64_t engine_seed,
                                         const EngineInfo& info, const ModuleTable& modules) {
-  check_prompt(request.prompt_token_ids, info);
-  check_sampling(request.sampling, info.vocab_size);
-
   auto sequence = std::make_unique<Sequence>();
   sequence->id = id;
   sequence->adapter = check_adapter(request, modules);
+  const int vocab_size = sequence->adapter ? sequence->adapter->info().vocab_size : info.vocab_size;
+  check_prompt(request, info, vocab_size);
+  if (request.classify) {
+    request.sampling = {};
+    drop_trailing_padding(request.prompt_token_ids, info.pad_token_id);
+  }
+  check_sampling(request.sampling, vocab_size);
+
+  sequence->classify = request.classify;
   sequence->tokens = std::move(request.prompt_token_ids);
   sequence->num_prompt_tokens = sequence->num_tokens();
   sequence->params = std::move(request.sampling);
@@ -92,8 +126,7 @@ std::unique_ptr<Sequence> make_sequence(Request request, RequestId id, std::uint
   if (!params.ignore_eos) {
     std::ranges::copy(info.eos_token_ids, std::back_inserter(sequence->stop_token_ids));
   }
-  sequence->cache_root = (sequence->adapter ? sequence->adapter->digest() : modules.identity())
-                             .with_text(request.cache_salt);
+  set_cache_keys(*sequence, request.cache_salt, modules);
   return sequence;
 }
 

@@ -8,7 +8,9 @@
 #include "engine/memory_plan.h"
 #include "engine/options.h"
 #include "engine/step_loop.h"
+#include "lora/fit_scales.h"
 #include "lora/load_adapter.h"
+#include "lora/scales_file.h"
 
 namespace graft {
 namespace {
@@ -98,8 +100,27 @@ Engine::~Engine() = default;
 
 const EngineInfo& Engine::info() const { return impl_->info; }
 
-std::shared_ptr<const Adapter> Engine::load_adapter(const std::filesystem::path& folder) const {
-  return graft::load_adapter(folder, impl_->loaded.modules(), impl_->options.max_lora_rank);
+std::shared_ptr<const Adapter> Engine::load_adapter(const std::filesystem::path& folder,
+                                                    const ChannelScales* scales) const {
+  return graft::load_adapter(folder, impl_->loaded.modules(), impl_->options.max_lora_rank, scales);
+}
+
+std::shared_ptr<const Adapter> Engine::write_moved_adapter(
+    const std::filesystem::path& folder, const ChannelScales& scales,
+    const std::filesystem::path& out, const std::string& base_model_name) const {
+  return graft::write_moved_adapter(folder, impl_->loaded.modules(), scales, out, base_model_name);
+}
+
+ChannelScales Engine::fit_channel_scales(const std::filesystem::path& original) const {
+  return graft::fit_channel_scales(original, impl_->loaded.modules());
+}
+
+std::vector<OriginalPart> Engine::original_parts() const {
+  return graft::original_parts(impl_->loaded.modules());
+}
+
+ChannelScales Engine::load_channel_scales(const std::filesystem::path& file) const {
+  return graft::load_channel_scales(file, impl_->loaded.modules());
 }
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {

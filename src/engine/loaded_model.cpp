@@ -10,6 +10,7 @@
 #include "backend/reference/reference_backend.h"
 #include "checkpoint/safetensors.h"
 #include "engine/options.h"
+#include "quant/format.h"
 
 namespace graft {
 namespace {
@@ -42,6 +43,17 @@ std::vector<TokenId> read_eos_token_ids(const fs::path& folder, const Config& co
   return ids;
 }
 
+std::string_view read_quant_method(const fs::path& folder, const Config& config) {
+  const auto format = detect_format(folder, config);
+  return format ? format->names.front() : "";
+}
+
+// The tools behind the other methods can run AWQ or SmoothQuant first, and leave no record of it.
+bool never_rescales(std::string_view quant_method) {
+  return quant_method.empty() || quant_method == "bitsandbytes" || quant_method == "gptq" ||
+         quant_method == "fp8" || quant_method == "fbgemm_fp8";
+}
+
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const WeightReader& reader,
                                         ThreadPool& pool) {
   if (wants_reference_backend(options)) return make_reference_backend(pool);
@@ -55,6 +67,7 @@ LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::si
     : config_(read_model_config(options.model)),
       eos_token_ids_(read_eos_token_ids(options.model, config_)),
       make_model_(find_family(config_)),
+      quant_method_(read_quant_method(options.model, config_)),
       ledger_(options.model.string(), map_model_tensors(options.model)),
       reader_(options.model, config_, options.quantization, ledger_),
       backend_(choose_backend(options, reader_, pool)),
@@ -69,6 +82,12 @@ void LoadedModel::describe(EngineInfo& info) const {
   info.model_type = config_.require<std::string>("model_type");
   info.vocab_size = model_->vocab_size();
   info.eos_token_ids = eos_token_ids_;
+  if (const auto ids = config_.find<std::vector<int>>("pad_token_id"); ids && ids->size() == 1) {
+    info.pad_token_id = ids->front();
+  }
+  info.may_be_rescaled = !never_rescales(quant_method_);
+  info.is_awq = quant_method_ == "awq";
+  info.fingerprint = modules_.fingerprint();
   info.instruction_set = backend_->name();
   info.weight_bytes = modules_.size_bytes();
   std::ranges::copy(modules_.describe_formats(), std::back_inserter(info.notes));

@@ -28,6 +28,7 @@ class LoadedModel {
   Config config_;
   std::vector<TokenId> eos_token_ids_;
   ModelFactory make_model_;
+  std::string_view quant_method_;  // empty for a plain checkpoint
   Ledger ledger_;
   WeightReader reader_;
   std::unique_ptr<Backend> backend_;

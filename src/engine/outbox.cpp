@@ -19,6 +19,7 @@ void join(Output& earlier, Output later) {
   earlier.num_cached_tokens = later.num_cached_tokens;
   earlier.finish_reason = later.finish_reason;
   earlier.error = std::move(later.error);
+  earlier.label_logits = std::move(later.label_logits);
 }
 
 }  // namespace

@@ -16,8 +16,11 @@ const Digest& block_key(Sequence& sequence, std::size_t block) {
   std::vector<Digest>& keys = sequence.block_keys;
   while (keys.size() <= block) {
     const auto tokens = std::span(sequence.tokens).subspan(keys.size() * kBlockSize, kBlockSize);
-    keys.push_back(
-        (keys.empty() ? sequence.cache_root : keys.back()).with_bytes(std::as_bytes(tokens)));
+    Digest key = keys.empty() ? sequence.cache_root : keys.back();
+    if (sequence.adapter_start > 0 && sequence.adapter_start / kBlockSize == std::ssize(keys)) {
+      key = key.with_value(sequence.adapter_digest).with_value(sequence.adapter_start);
+    }
+    keys.push_back(key.with_bytes(std::as_bytes(tokens)));
   }
   return keys[block];
 }

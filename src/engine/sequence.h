@@ -25,6 +25,12 @@ struct Sequence {
   int num_prompt_tokens = 0;
   std::vector<TokenLogprobs> prompt_logprobs;  // so far, until they are sent
 
+  bool classify = false;  // one step gives label logits, and no token
+  // The first token that `adapter` is switched on for. Only an aLoRA starts after 0, if ever, and
+  // `adapter_digest` then enters the cache keys from that token's block on.
+  int adapter_start = 0;
+  Digest adapter_digest;
+
   // The scheduler's state. Tokens before num_computed have their keys and values in `blocks`.
   int num_computed = 0;
   int num_cached_tokens = 0;

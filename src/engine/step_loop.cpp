@@ -143,6 +143,11 @@ void StepLoop::accept(Prediction& prediction) {
     sequence.prompt_logprobs.push_back(std::move(token));
     return;
   }
+  if (sequence.classify) {
+    end(sequence.id, FinishReason::kStop);
+    outputs_.back().label_logits = std::move(prediction.label_logits);
+    return;
+  }
   ++totals_.num_generated_tokens;
   sequence.tokens.push_back(token.token_id);
   Output& output = outputs_.emplace_back(Output{sequence.id, {token.token_id}});

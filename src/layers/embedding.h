@@ -12,11 +12,7 @@ class Embedding {
 
   [[nodiscard]] const Module& module() const { return *module_; }
 
-  Tensor operator()(const Step& step) const {
-    const Tensor out = step.rows.allocate(module_->cols);
-    step.rows.backend->embed(*module_->table, step.tokens, out);
-    return out;
-  }
+  Tensor operator()(const Step& step) const;
 
  private:
   const Module* module_;

@@ -12,6 +12,12 @@ class GatedMlp {
         up_proj_(scope / "up_proj", intermediate_size, hidden_size, has_bias),
         down_proj_(scope / "down_proj", hidden_size, intermediate_size, has_bias) {}
 
+  // `norm` is the module that makes this one's input.
+  void declare_folds(ModuleTable& table, const Module& norm) const {
+    table.add_fold({&norm, {&gate_proj_.module(), &up_proj_.module()}});
+    table.add_fold({&up_proj_.module(), {&down_proj_.module()}});
+  }
+
   Tensor operator()(const Rows& rows, Tensor x) const {
     const auto [gate, up] = apply_together(rows, x, gate_proj_, up_proj_);
     rows.backend->silu_multiply(gate, up);

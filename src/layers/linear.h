@@ -1,36 +1,43 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "layers/step.h"
 #include "modules/module_table.h"
 
 namespace graft {
 
-// One checkpoint module: y = base(x) + delta(x) + bias, where the delta is that of the row's
-// adapter.
+// One checkpoint module: y = gain * (base(x) + delta(x)) + bias. The gain and the delta are those
+// of the row's adapter, which may also replace the base and the bias.
 class Linear {
  public:
   Linear(const WeightScope& scope, int outputs, int inputs, bool has_bias)
       : Linear(scope.table->add_linear(scope.name, outputs, inputs, has_bias)) {}
   explicit Linear(const Module& module) : module_(&module) {}
 
-  Tensor operator()(const Rows& rows, Tensor x) const;
+  [[nodiscard]] const Module& module() const { return *module_; }
 
-  // The op that computes this layer into a new tensor.
-  [[nodiscard]] LinearOp plan(const Rows& rows) const;
+  Tensor operator()(const Rows& rows, Tensor x) const;
 
  private:
   const Module* module_;
 };
 
+// x times a bare weight, as a new tensor.
+Tensor multiply(Backend& backend, Tensor x, const Weight& weight);
+
+// Computes each module into a new tensor of `outs`.
+void apply_linears(const Rows& rows, Tensor x, std::span<const Module* const> modules,
+                   std::span<Tensor> outs);
+
 // Runs layers that share an input in one dispatch. Each keeps its own format and adapters.
 template <class... Layers>
 std::array<Tensor, sizeof...(Layers)> apply_together(const Rows& rows, Tensor x,
                                                      const Layers&... layers) {
-  const std::array ops = {layers.plan(rows)...};
-  rows.backend->linear(x, ops);
-  return std::apply([](const auto&... op) { return std::array{op.out...}; }, ops);
+  std::array<Tensor, sizeof...(Layers)> outs;
+  apply_linears(rows, x, std::array{&layers.module()...}, outs);
+  return outs;
 }
 
 }  // namespace graft

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
@@ -13,6 +14,12 @@ struct Segment {
   int begin = 0;
   int end = 0;
   const LoraAdapter* adapter = nullptr;
+
+  // Changes nothing if there is no adapter.
+  [[nodiscard]] const ModuleOverride& override_of(const Module& module) const {
+    static const ModuleOverride kNone;
+    return adapter == nullptr ? kNone : adapter->override_of(module);
+  }
 };
 
 // The rows of a tensor, by adapter: all that a layer needs if it treats each row alone.
@@ -29,6 +36,15 @@ struct Rows {
       segments.push_back({count(), count(), adapter});
     }
     segments.back().end += num_rows;
+  }
+
+  // Calls work(segments) for each longest run of segments that are_alike(one, the next).
+  template <class AreAlike, class Work>
+  void for_each_run(const AreAlike& are_alike, const Work& work) const {
+    for (std::size_t begin = 0, end = 1; begin < segments.size(); begin = end++) {
+      while (end < segments.size() && are_alike(segments[end - 1], segments[end])) ++end;
+      work(std::span(segments).subspan(begin, end - begin));
+    }
   }
 };
 

@@ -2,64 +2,57 @@
 
 #include <fmt/format.h>
 
-#include "checkpoint/safetensors.h"
 #include "graft/errors.h"
-#include "lora/peft_config.h"
+#include "lora/bind_adapter.h"
+#include "lora/move_adapter.h"
 
 namespace graft {
 namespace {
 
-constexpr std::string_view kKeyPrefix = "base_model.model.";
-constexpr std::string_view kOtherModel = "Check that the adapter was trained on this model.";
-
-Digest with_tensor(const Digest& digest, const StoredTensor& tensor) {
-  return digest.with_value(tensor.dtype).with_bytes(tensor.bytes);
+void check_rank(const PeftAdapter& adapter, int max_rank) {
+  for (const ModuleChange& change : adapter.changes) {
+    if (!change.lora_a || change.lora_a->shape[0] <= max_rank) continue;
+    change.lora_a->fail(fmt::format("has rank {}, above --max-lora-rank. Raise or drop that flag.",
+                                    change.lora_a->shape[0]));
+  }
 }
 
-std::shared_ptr<const LoraAdapter> load(const std::filesystem::path& folder,
-                                        const ModuleTable& model, std::optional<int> max_rank) {
-  const PeftConfig config(Config::read(folder / "adapter_config.json"));
-  const auto file = FileBytes::read(folder / "adapter_model.safetensors");
-  Ledger ledger(file->name(), read_safetensors(file));
-
-  std::vector<ModuleOverride> overrides(model.all().size());
-  AdapterInfo info{.warnings = config.warnings()};
-  Digest digest = model.identity();
-  for (const Module& module : model.all()) {
-    const std::string key = fmt::format("{}{}.lora_", kKeyPrefix, module.name);
-    if (module.weight == nullptr || ledger.with_prefix(key).empty()) continue;
-    const StoredTensor& a = ledger.take(key + "A.weight");
-    const StoredTensor& b = ledger.take(key + "B.weight");
-    const int rank = config.rank_of(module.name);
-    a.require_shape({rank, module.cols}, kOtherModel);
-    b.require_shape({module.rows, rank}, kOtherModel);
-    if (rank > max_rank.value_or(rank)) {
-      a.fail(fmt::format("has rank {}, above --max-lora-rank. Raise or drop that flag.", rank));
-    }
-    ModuleOverride& change = overrides[module.id];
-    change.lora_a = model.backend().make_weight(dense_weight(a), WeightUse::kAdapter);
-    change.lora_b = model.backend().make_weight(dense_weight(b), WeightUse::kAdapter);
-    change.scale = config.scale_of(module.name);
-    digest = with_tensor(with_tensor(digest.with_value(module.id).with_value(change.scale), a), b);
-    info.rank = std::max(info.rank, rank);
-    info.num_modules += 1;
-    info.size_bytes += change.lora_a->size_bytes() + change.lora_b->size_bytes();
-  }
-  ledger.require_balanced(kOtherModel);
-  if (info.num_modules == 0) {
-    throw CheckpointError(
-        fmt::format("{}: holds no tensors. Save the adapter again.", file->name()));
-  }
-  return std::make_shared<LoraAdapter>(model, std::move(overrides), digest, std::move(info));
+std::shared_ptr<const LoraAdapter> move_and_bind(PeftAdapter& adapter, const ModuleTable& model,
+                                                 const ChannelScales* scales) {
+  AdapterInfo info;
+  if (scales != nullptr) move_adapter(adapter, model, *scales, info);
+  return bind_adapter(adapter, model, std::move(info));
 }
 
 }  // namespace
 
 std::shared_ptr<const LoraAdapter> load_adapter(const std::filesystem::path& folder,
                                                 const ModuleTable& model,
-                                                std::optional<int> max_rank) {
+                                                std::optional<int> max_rank,
+                                                const ChannelScales* scales) {
   try {
-    return load(folder, model, max_rank);
+    PeftAdapter adapter = read_peft_adapter(folder, model);
+    if (max_rank) check_rank(adapter, *max_rank);
+    return move_and_bind(adapter, model, scales);
+  } catch (const CheckpointError& error) {
+    throw AdapterError(error.what());
+  }
+}
+
+std::shared_ptr<const LoraAdapter> write_moved_adapter(const std::filesystem::path& folder,
+                                                       const ModuleTable& model,
+                                                       const ChannelScales& scales,
+                                                       const std::filesystem::path& out,
+                                                       const std::string& base_model_name) {
+  if (std::error_code error; std::filesystem::equivalent(folder, out, error)) {
+    throw AdapterError(fmt::format(
+        "{}: writing here would overwrite the adapter. Give another folder.", out.string()));
+  }
+  try {
+    PeftAdapter adapter = read_peft_adapter(folder, model);
+    auto bound = move_and_bind(adapter, model, &scales);
+    write_adapter(adapter, model, bound->info().is_moved, out, base_model_name);
+    return bound;
   } catch (const CheckpointError& error) {
     throw AdapterError(error.what());
   }

@@ -3,14 +3,25 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 
+#include "graft/channel_scales.h"
 #include "lora/lora_adapter.h"
 
 namespace graft {
 
-// Reads a PEFT folder and binds each of its tensors to a module of `model`. Throws AdapterError.
+// Reads a PEFT folder, moves it by `scales` if there are any, and binds each of its tensors to a
+// module of `model`. Throws AdapterError.
 std::shared_ptr<const LoraAdapter> load_adapter(const std::filesystem::path& folder,
                                                 const ModuleTable& model,
-                                                std::optional<int> max_rank);
+                                                std::optional<int> max_rank,
+                                                const ChannelScales* scales = nullptr);
+
+// As Engine's method of this name.
+std::shared_ptr<const LoraAdapter> write_moved_adapter(const std::filesystem::path& folder,
+                                                       const ModuleTable& model,
+                                                       const ChannelScales& scales,
+                                                       const std::filesystem::path& out,
+                                                       const std::string& base_model_name);
 
 }  // namespace graft

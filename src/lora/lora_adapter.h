@@ -1,7 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <utility>
+#include <span>
 #include <vector>
 
 #include "base/digest.h"
@@ -12,9 +12,32 @@ namespace graft {
 
 // What an adapter changes in one module. A null pointer changes nothing.
 struct ModuleOverride {
-  std::unique_ptr<Weight> lora_a;  // [rank, inputs]
-  std::unique_ptr<Weight> lora_b;  // [outputs, rank]
+  // A linear layer adds scale * B (A x). An embedding adds B times the token's row of `lora_table`.
+  std::shared_ptr<const Weight> lora_a;  // [rank, inputs]
+  std::shared_ptr<const Weight> lora_b;  // [outputs, rank]
   float scale = 0.0F;
+  std::shared_ptr<const EmbeddingTable> lora_table;  // [tokens, rank], with the scale in it
+  // DoRA's factor for each output, or the weight that replaces a norm's.
+  std::shared_ptr<const Vector> gain;
+
+  // These replace the module's own.
+  std::shared_ptr<const Weight> weight;
+  std::shared_ptr<const EmbeddingTable> table;
+  std::shared_ptr<const Vector> bias;
+
+  // Row i replaces that of token_ids[i], in a head or in an embedding. The ids ascend.
+  std::vector<TokenId> token_ids;
+  std::shared_ptr<const Weight> token_weight;
+  std::shared_ptr<const EmbeddingTable> token_table;
+};
+
+class LoraAdapter;
+
+// What makes an adapter an aLoRA.
+struct Invocation {
+  std::vector<TokenId> tokens;
+  // The adapter before it is invoked: all of it but its LoRA. Null if that is nothing.
+  std::shared_ptr<const LoraAdapter> dormant;
 };
 
 // An adapter as it is served: bound to one model's modules and laid out by its backend.
@@ -22,27 +45,31 @@ class LoraAdapter final : public Adapter {
  public:
   // `overrides` has an entry for each of the model's modules.
   LoraAdapter(const ModuleTable& model, std::vector<ModuleOverride> overrides, Digest digest,
-              AdapterInfo info)
-      : model_identity_(model.identity()),
-        overrides_(std::move(overrides)),
-        digest_(digest),
-        info_(std::move(info)) {}
+              AdapterInfo info, Invocation invocation = {});
 
   [[nodiscard]] const AdapterInfo& info() const override { return info_; }
   [[nodiscard]] const ModuleOverride& override_of(const Module& module) const {
     return overrides_[module.id];
   }
-  // Covers all that shapes the adapter's effect, and neither its name nor its path.
+  [[nodiscard]] bool replaces_matrices() const { return replaces_matrices_; }
+  // Covers all that shapes the adapter's effect once it is on, and neither its name nor its path.
   [[nodiscard]] const Digest& digest() const { return digest_; }
   [[nodiscard]] bool belongs_to(const ModuleTable& model) const {
     return model.identity() == model_identity_;
   }
 
+  // The first token that the adapter is on for: 0, or for an aLoRA the start of the prompt's last
+  // invocation. Without one it is beyond any sequence. dormant() applies to the tokens before.
+  [[nodiscard]] int find_start(std::span<const TokenId> prompt) const;
+  [[nodiscard]] const LoraAdapter* dormant() const { return invocation_.dormant.get(); }
+
  private:
   Digest model_identity_;
   std::vector<ModuleOverride> overrides_;
+  bool replaces_matrices_;
   Digest digest_;
   AdapterInfo info_;
+  Invocation invocation_;
 };
 
 }  // namespace graft

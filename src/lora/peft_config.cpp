@@ -13,66 +13,107 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::array kRefusedFields = {"use_dora"sv,
-                                       "lora_bias"sv,
-                                       "trainable_token_indices"sv,
-                                       "alora_invocation_tokens"sv,
-                                       "layer_replication"sv,
-                                       "use_qalora"sv,
-                                       "use_bdlora"sv,
-                                       "target_parameters"sv,
-                                       "kasa_config"sv,
-                                       "arrow_config"sv};
+constexpr std::string_view kMerge = "Merge the adapter into the model with PEFT, and serve that.";
+
+constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kRefusedFields = {{
+    {"layer_replication", "makes a model with other layers than the one being served"},
+    {"target_parameters", "adapts fused experts, and graft runs no model that has them"},
+    {"kasa_config", "truncates the base weights"},
+    {"arrow_config", "routes among several adapters"},
+}};
+
+// The inits that leave the base weights alone.
+constexpr std::array kPlainInits = {"gaussian"sv, "eva"sv, "orthogonal"sv, "mica"sv, "nora"sv};
 
 // Fields that are read, that the tensors already reflect, or that matter only in training.
-constexpr std::array kKnownFields = {"peft_type"sv,
-                                     "task_type"sv,
-                                     "base_model_name_or_path"sv,
-                                     "revision"sv,
-                                     "auto_mapping"sv,
-                                     "peft_version"sv,
-                                     "inference_mode"sv,
-                                     "r"sv,
-                                     "lora_alpha"sv,
-                                     "use_rslora"sv,
-                                     "rank_pattern"sv,
-                                     "alpha_pattern"sv,
-                                     "target_modules"sv,
-                                     "exclude_modules"sv,
-                                     "layers_to_transform"sv,
-                                     "layers_pattern"sv,
-                                     "fan_in_fan_out"sv,
-                                     "bias"sv,
-                                     "modules_to_save"sv,
-                                     "qalora_group_size"sv,
-                                     "init_lora_weights"sv,
-                                     "lora_dropout"sv,
-                                     "loftq_config"sv,
-                                     "eva_config"sv,
-                                     "corda_config"sv,
-                                     "megatron_config"sv,
-                                     "megatron_core"sv,
-                                     "runtime_config"sv,
-                                     "ensure_weight_tying"sv};
+constexpr std::array<std::string_view, 41> kKnownFields = {"alora_invocation_tokens",
+                                                           "alpha_pattern",
+                                                           "astra_config",
+                                                           "auto_mapping",
+                                                           "base_model_name_or_path",
+                                                           "bias",
+                                                           "corda_config",
+                                                           "ensure_weight_tying",
+                                                           "eva_config",
+                                                           "exclude_modules",
+                                                           "fan_in_fan_out",
+                                                           "inference_mode",
+                                                           "init_lora_weights",
+                                                           "layers_pattern",
+                                                           "layers_to_transform",
+                                                           "loftq_config",
+                                                           "lora_alpha",
+                                                           "lora_bias",
+                                                           "lora_dropout",
+                                                           "lora_ga_config",
+                                                           "megatron_config",
+                                                           "megatron_core",
+                                                           "modules_to_save",
+                                                           "modules_to_tie",
+                                                           "monteclora_config",
+                                                           "peft_type",
+                                                           "peft_version",
+                                                           "qalora_group_size",
+                                                           "r",
+                                                           "rank_pattern",
+                                                           "revision",
+                                                           "runtime_config",
+                                                           "target_modules",
+                                                           "target_modules_to_tie",
+                                                           "task_type",
+                                                           "trainable_token_indices",
+                                                           "use_bdlora",
+                                                           "use_dora",
+                                                           "use_qalora",
+                                                           "use_rslora",
+                                                           "velora_config"};
 
-void refuse_unsupported(const Config& config) {
+void refuse_other_types(const Config& config) {
+  if (!config.has("peft_type")) {
+    config.fail("peft_type",
+                "is missing, so PEFT did not write this file. MLX and others use its name for "
+                "formats of their own; convert the adapter to PEFT's, or merge it into the model.");
+  }
   if (const auto type = config.require<std::string>("peft_type"); to_lower(type) != "lora") {
-    config.fail("peft_type", fmt::format("is '{}', but graft serves only LORA adapters. Merge this "
-                                         "one into the model with PEFT.",
-                                         printable(type)));
+    config.fail("peft_type", fmt::format("is '{}', but graft serves only LORA adapters. {}",
+                                         printable(type), kMerge));
   }
-  for (const std::string_view field : kRefusedFields) {
-    if (config.is_blank(field)) continue;
-    config.fail(field, "is set, which graft cannot serve exactly. Merge the adapter with PEFT.");
+  if (config.is_string("task_type") && config.require<std::string>("task_type") == "TOKEN_CLS") {
+    config.fail(
+        "task_type",
+        "is TOKEN_CLS, but graft classifies only whole sequences. Run this adapter with PEFT.");
   }
+}
+
+void refuse_changed_base(const Config& config) {
   if (!config.is_string("init_lora_weights")) return;
   const std::string init = to_lower(config.require<std::string>("init_lora_weights"));
-  if (init != "gaussian" && init != "eva" && init != "orthogonal" && init != "mica") {
-    config.fail("init_lora_weights",
-                fmt::format("is '{}', which changes the base weights. Convert the adapter with "
-                            "PEFT's path_initial_model_for_weight_conversion.",
-                            printable(init)));
+  if (std::ranges::count(kPlainInits, init) > 0) return;
+  config.fail(
+      "init_lora_weights",
+      fmt::format("is '{}', which changes the base weights. Convert the adapter with "
+                  "PEFT's path_initial_model_for_weight_conversion, or if the model being served "
+                  "has those changed weights, set the field to true.",
+                  printable(init)));
+}
+
+const Config& checked(const Config& config) {
+  refuse_other_types(config);
+  for (const auto& [field, reason] : kRefusedFields) {
+    if (!config.is_blank(field))
+      config.fail(field, fmt::format("is set, which {}. {}", reason, kMerge));
   }
+  refuse_changed_base(config);
+  for (const char* field : {"alora_invocation_tokens", "lora_bias"}) {
+    if (config.is_blank("use_dora") || config.is_blank(field)) continue;
+    config.fail(field, "is set beside use_dora, but PEFT makes no such adapter. Restore the file.");
+  }
+  return config;
+}
+
+template <class T>
+std::vector<T> list_of(const Config& config, std::string_view key) {
+  return config.find<std::vector<T>>(key).value_or(std::vector<T>());
 }
 
 }  // namespace
@@ -95,23 +136,81 @@ double PeftConfig::PerModule::of(const std::string& module) const {
 }
 
 PeftConfig::PeftConfig(const Config& config)
-    : rank_(config, "r", "rank_pattern"),
-      alpha_(config, "lora_alpha", "alpha_pattern"),
-      use_rslora_(config.get("use_rslora", false)) {
-  refuse_unsupported(config);
-  for (const std::string& key : config.keys()) {
-    if (config.is_blank(key) || std::ranges::count(kKnownFields, key) > 0) continue;
-    warnings_.push_back(fmt::format("{} is not a field that graft knows.", config.where(key)));
-  }
+    : fields_(checked(config)),
+      rank_(config, "r", "rank_pattern"),
+      alpha_(config, "lora_alpha", "alpha_pattern") {}
+
+std::string PeftConfig::text_of(std::string_view field) const {
+  return fields_.is_string(field) ? fields_.require<std::string>(field) : "";
 }
 
 int PeftConfig::rank_of(const std::string& module) const {
-  return static_cast<int>(std::clamp(rank_.of(module), 0.0, 1e9));
+  const double rank = rank_.of(module);
+  if (rank >= 1 && rank <= 1e6 && rank == std::floor(rank)) return static_cast<int>(rank);
+  fields_.fail(
+      rank == rank_.fallback ? "r" : "rank_pattern",
+      fmt::format("gives '{}' the rank {}, but a positive whole number is expected. Correct it.",
+                  printable(module), rank));
 }
 
 float PeftConfig::scale_of(const std::string& module) const {
-  const double rank = rank_.of(module);
-  return static_cast<float>(alpha_.of(module) / (use_rslora_ ? std::sqrt(rank) : rank));
+  const double rank = rank_of(module);
+  const double alpha = alpha_.of(module);
+  if (std::abs(alpha) > 1e30) fields_.fail("lora_alpha", "is too large for float32. Correct it.");
+  return static_cast<float>(alpha / (is_set("use_rslora") ? std::sqrt(rank) : rank));
+}
+
+bool PeftConfig::copies(std::string_view module) const {
+  const std::string path = fmt::format(".{}.", module);
+  return std::ranges::any_of(
+      list_of<std::string>(fields_, "modules_to_save"),
+      [&](const std::string& name) { return path.find("." + name + ".") != std::string::npos; });
+}
+
+std::optional<std::vector<int>> PeftConfig::trained_tokens(std::string_view module,
+                                                           bool is_embedding) const {
+  constexpr std::string_view kField = "trainable_token_indices";
+  if (fields_.is_blank(kField)) return std::nullopt;
+  if (!fields_.is_object(kField))
+    return is_embedding ? fields_.find<std::vector<int>>(kField) : std::nullopt;
+  const Config by_module = fields_.child(kField).value();
+  for (const std::string& name : by_module.keys()) {
+    if (module.ends_with(name)) return by_module.find<std::vector<int>>(name);
+  }
+  return std::nullopt;
+}
+
+int PeftConfig::num_blocks(std::string_view module, std::string_view list) const {
+  if (fields_.is_blank("use_bdlora")) return 1;
+  const Config bdlora = fields_.child("use_bdlora").value();
+  const auto occurs = [&](const std::string& part) {
+    return module.find(part) != std::string::npos;
+  };
+  if (std::ranges::none_of(list_of<std::string>(bdlora, list), occurs)) return 1;
+  const int count = bdlora.get("nblocks", 1);
+  if (count < 1) bdlora.fail("nblocks", "must be at least 1. Correct it.");
+  return count;
+}
+
+int PeftConfig::num_blocks_of_a(std::string_view module) const {
+  return num_blocks(module, "target_modules_bd_a");
+}
+
+int PeftConfig::num_blocks_of_b(std::string_view module) const {
+  return num_blocks(module, "target_modules_bd_b");
+}
+
+std::vector<int> PeftConfig::invocation_tokens() const {
+  return list_of<int>(fields_, "alora_invocation_tokens");
+}
+
+std::vector<std::string> PeftConfig::warnings() const {
+  std::vector<std::string> sentences;
+  for (const std::string& key : fields_.keys()) {
+    if (fields_.is_blank(key) || std::ranges::count(kKnownFields, key) > 0) continue;
+    sentences.push_back(fmt::format("{} is not a field that graft knows.", fields_.where(key)));
+  }
+  return sentences;
 }
 
 }  // namespace graft

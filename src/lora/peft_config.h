@@ -1,6 +1,8 @@
 #pragma once
 
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -10,16 +12,35 @@
 namespace graft {
 
 // What adapter_config.json means for inference. The tensors, not this, say which modules change.
+// A `module` is a module's path when the adapter was trained. Every failure is a CheckpointError.
 class PeftConfig {
  public:
-  // Throws CheckpointError for a field that cannot be honoured.
+  // Fails on a field that cannot be honoured.
   explicit PeftConfig(const Config& config);
 
-  // `module` is the module's path when the adapter was trained.
+  [[nodiscard]] const Config& fields() const { return fields_; }
+  [[nodiscard]] bool is_set(std::string_view flag) const {
+    return fields_.find<bool>(flag).value_or(false);
+  }
+  // Empty if the field is not a string.
+  [[nodiscard]] std::string text_of(std::string_view field) const;
+
   [[nodiscard]] int rank_of(const std::string& module) const;
   [[nodiscard]] float scale_of(const std::string& module) const;
 
-  [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
+  // Whether modules_to_save makes PEFT train a copy of the module, or of one that holds it.
+  [[nodiscard]] bool copies(std::string_view module) const;
+  // The tokens whose rows are trained in a module. A bare list is for the input embedding.
+  [[nodiscard]] std::optional<std::vector<int>> trained_tokens(std::string_view module,
+                                                               bool is_embedding) const;
+  // Into how many blocks BD-LoRA cuts a module's A or B; 1 if it does not.
+  [[nodiscard]] int num_blocks_of_a(std::string_view module) const;
+  [[nodiscard]] int num_blocks_of_b(std::string_view module) const;
+  // Empty unless this is an aLoRA.
+  [[nodiscard]] std::vector<int> invocation_tokens() const;
+
+  // A sentence for each field that is set and that graft does not know.
+  [[nodiscard]] std::vector<std::string> warnings() const;
 
  private:
   // A value for all modules, and exceptions of which the first that matches wins.
@@ -31,10 +52,11 @@ class PeftConfig {
     std::vector<std::pair<Pattern, double>> exceptions;
   };
 
+  [[nodiscard]] int num_blocks(std::string_view module, std::string_view list) const;
+
+  Config fields_;
   PerModule rank_;
   PerModule alpha_;
-  bool use_rslora_;
-  std::vector<std::string> warnings_;
 };
 
 }  // namespace graft

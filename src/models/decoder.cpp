@@ -2,6 +2,7 @@
 
 #include "layers/embedding.h"
 #include "layers/gated_mlp.h"
+#include "layers/head.h"
 #include "layers/rms_norm.h"
 
 namespace graft {
@@ -30,6 +31,10 @@ class DecoderLayer {
     }
     weights.table->ledger().skip((weights / "self_attn.rotary_emb.inv_freq").name,
                                  "RoPE's frequencies are computed from the config");
+    weights.table->add_fold(
+        {&input_layernorm_.module(), {&q_proj_.module(), &k_proj_.module(), &v_proj_.module()}});
+    weights.table->add_fold({&v_proj_.module(), {&o_proj_.module()}, head_dim_});
+    mlp_.declare_folds(*weights.table, post_attention_layernorm_.module());
   }
 
   // The part that mixes tokens. Returns what o_proj takes.
@@ -101,7 +106,7 @@ class Decoder final : public Model {
   Embedding embed_tokens_;
   std::vector<DecoderLayer> layers_;
   RmsNorm norm_;
-  Linear lm_head_;
+  Head lm_head_;
 };
 
 }  // namespace

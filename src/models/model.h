@@ -23,6 +23,7 @@ class Model {
 
   // Runs the step's tokens, and returns the final hidden state of its wanted rows.
   [[nodiscard]] virtual Tensor forward(const Step& step) const = 0;
+  // The rows' adapters must agree on the number of outputs: tokens, or a classifier's labels.
   [[nodiscard]] virtual Tensor logits(const Rows& rows, Tensor hidden) const = 0;
 };
 

@@ -26,7 +26,27 @@ ModuleSpec::Role role_of(const Module& module) {
   return module.kind == Module::Kind::kHead ? ModuleSpec::Role::kHead : ModuleSpec::Role::kLinear;
 }
 
+std::string fingerprint_of(const Ledger& ledger) {
+  constexpr std::size_t kSampleBytes = 4096;
+  Digest digest;
+  for (const StoredTensor* tensor : ledger.with_prefix("")) {
+    digest = digest.with_text(tensor->name)
+                 .with_value(tensor->dtype)
+                 .with_bytes(std::as_bytes(std::span(tensor->shape)))
+                 .with_bytes(tensor->bytes.first(std::min(kSampleBytes, tensor->bytes.size())));
+    tensor->release();
+  }
+  return fmt::format("{:016x}{:016x}", digest.high, digest.low);
+}
+
 }  // namespace
+
+std::string_view without_wrappers(std::string_view name) {
+  while (name.starts_with("model.") || name.starts_with("language_model.")) {
+    name.remove_prefix(name.find('.') + 1);
+  }
+  return name;
+}
 
 ModuleTable::ModuleTable(Ledger& ledger, const WeightReader& reader, const Backend& backend)
     : ledger_(ledger), reader_(reader), backend_(backend) {}
@@ -85,6 +105,7 @@ const Module& ModuleTable::add_embedding(const std::string& name, int num_tokens
 const Module& ModuleTable::add_head(const std::string& name, const Module& embedding,
                                     bool may_tie) {
   Module& module = add(name, Module::Kind::kHead, embedding.rows, embedding.cols);
+  module.is_tied_in_config = may_tie;
   skip_if_zero(name + ".bias");
   if (is_stored(name)) return module;
   if (!may_tie) {
@@ -103,6 +124,16 @@ ReadWeight ModuleTable::read(const Module& module) const {
   return reader_.read({source.name, role_of(source), source.rows, source.cols});
 }
 
+void ModuleTable::release(const Module& module) const {
+  const Module& source = module.tied_to != nullptr ? *module.tied_to : module;
+  for (const StoredTensor* tensor : ledger_.with_prefix(source.name + ".")) tensor->release();
+}
+
+std::vector<float> ModuleTable::read_vector(const Module& module, const char* parameter) const {
+  const StoredTensor* tensor = ledger_.find(fmt::format("{}.{}", module.name, parameter));
+  return tensor == nullptr ? std::vector<float>() : tensor->to_floats();
+}
+
 void ModuleTable::load_matrix(Module& module) const {
   ReadWeight stored = read(module);
   module.format = std::move(stored.format);
@@ -113,10 +144,11 @@ void ModuleTable::load_matrix(Module& module) const {
     module.weight =
         backend_.make_weight(stored.weight, is_head ? WeightUse::kHead : WeightUse::kLayer);
   }
-  for (const StoredTensor* tensor : ledger_.with_prefix(module.name + ".")) tensor->release();
+  release(module);
 }
 
 void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
+  fingerprint_ = fingerprint_of(ledger_);
   std::vector<Module*> matrices;
   for (Module& module : modules_) {
     if (module.kind != Module::Kind::kNorm) matrices.push_back(&module);

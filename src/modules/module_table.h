@@ -28,12 +28,30 @@ struct Module {
   int cols = 0;  // inputs, or the width of an embedding; 0 for a norm
   // For a head with no weight of its own, the embedding that it shares.
   const Module* tied_to = nullptr;
+  // For a head, whether the config ties it to the embedding, be it stored or not.
+  bool is_tied_in_config = false;
   std::string format;
 
   std::unique_ptr<Weight> weight;         // linear layers and heads
   std::unique_ptr<EmbeddingTable> table;  // embeddings
   std::unique_ptr<Vector> gain;           // norms
   std::unique_ptr<Vector> bias;           // null if there is none
+};
+
+// A place where a quantizer can rescale channels and leave the model's function as it was: it
+// divides the outputs of `source` by s, and multiplies the input columns of each target by s.
+struct Fold {
+  const Module* source = nullptr;
+  // The first must be the source of no fold, since s is fitted on its columns.
+  std::vector<const Module*> targets;
+  // Where the targets read each head of the source several times in a row, the size of a head.
+  int head_dim = 1;
+
+  // The output of the source that a target's column reads.
+  [[nodiscard]] int channel_of(int col) const {
+    const int repeats = targets.front()->cols / source->rows;
+    return col / head_dim / repeats * head_dim + col % head_dim;
+  }
 };
 
 // Every module of a model. Layers declare what they need, which fills the small parameters at once;
@@ -49,11 +67,13 @@ class ModuleTable {
   const Module& add_embedding(const std::string& name, int num_tokens, int width);
   // A stored head is always used. With none stored, `may_tie` shares the embedding.
   const Module& add_head(const std::string& name, const Module& embedding, bool may_tie);
+  void add_fold(Fold fold) { folds_.push_back(std::move(fold)); }
 
   // Throws OptionError as soon as the weights outgrow `budget_bytes`.
   void load_matrices(ThreadPool& pool, std::size_t budget_bytes);
 
   [[nodiscard]] const std::deque<Module>& all() const { return modules_; }
+  [[nodiscard]] const std::vector<Fold>& folds() const { return folds_; }
   [[nodiscard]] const Module* find(std::string_view name) const;
   [[nodiscard]] std::size_t size_bytes() const;
   // A sentence for each format in use.
@@ -61,6 +81,13 @@ class ModuleTable {
 
   // A matrix module's weight as the checkpoint defines it, read again.
   [[nodiscard]] ReadWeight read(const Module& module) const;
+  // Stops the module's tensors from counting as this process's memory, after a read().
+  void release(const Module& module) const;
+  // As read(), for a norm's "weight" or a module's "bias". Empty if the module has none.
+  [[nodiscard]] std::vector<float> read_vector(const Module& module, const char* parameter) const;
+
+  // Names the checkpoint in any process, from a sample of each tensor. Set by load_matrices().
+  [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
 
   // Differs from that of every other table.
   [[nodiscard]] const Digest& identity() const { return identity_; }
@@ -81,8 +108,14 @@ class ModuleTable {
   const Backend& backend_;
   std::deque<Module> modules_;
   std::map<std::string, const Module*, std::less<>> by_name_;
+  std::vector<Fold> folds_;
+  std::string fingerprint_;
   Digest identity_ = Digest::random();
 };
+
+// A module's name without the leading "model." and "language_model.", which depend on the class
+// that held the decoder.
+std::string_view without_wrappers(std::string_view name);
 
 // A place in the checkpoint's tree of names.
 struct WeightScope {

@@ -64,7 +64,10 @@ void bind_settings(nb::module_& module) {
       .def_ro("block_size", &EngineInfo::block_size)
       .def_ro("num_blocks", &EngineInfo::num_blocks)
       .def_ro("notes", &EngineInfo::notes)
-      .def_ro("warnings", &EngineInfo::warnings);
+      .def_ro("warnings", &EngineInfo::warnings)
+      .def_ro("may_be_rescaled", &EngineInfo::may_be_rescaled)
+      .def_ro("is_awq", &EngineInfo::is_awq)
+      .def_ro("fingerprint", &EngineInfo::fingerprint);
 
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("num_running", &EngineStats::num_running)
@@ -84,7 +87,29 @@ void bind_adapter(nb::module_& module) {
       .def_prop_ro("rank", from_info(&AdapterInfo::rank))
       .def_prop_ro("num_modules", from_info(&AdapterInfo::num_modules))
       .def_prop_ro("size_bytes", from_info(&AdapterInfo::size_bytes))
-      .def_prop_ro("warnings", from_info(&AdapterInfo::warnings));
+      .def_prop_ro("warnings", from_info(&AdapterInfo::warnings))
+      .def_prop_ro("digest", from_info(&AdapterInfo::digest))
+      .def_prop_ro("base_model_name", from_info(&AdapterInfo::base_model_name))
+      .def_prop_ro("vocab_size", from_info(&AdapterInfo::vocab_size))
+      .def_prop_ro("num_labels", from_info(&AdapterInfo::num_labels))
+      .def_prop_ro("is_moved", from_info(&AdapterInfo::is_moved))
+      .def_prop_ro("rebase_note", from_info(&AdapterInfo::rebase_note));
+}
+
+void bind_scales(nb::module_& module) {
+  nb::class_<OriginalPart>(module, "OriginalPart")
+      .def_ro("module", &OriginalPart::module)
+      .def_ro("num_rows", &OriginalPart::num_rows);
+
+  nb::enum_<ChannelScales::Verdict>(module, "ScalesVerdict")
+      .value("RESCALED", ChannelScales::Verdict::kRescaled)
+      .value("UNCHANGED", ChannelScales::Verdict::kUnchanged)
+      .value("OTHER_MODEL", ChannelScales::Verdict::kOtherModel);
+
+  nb::class_<ChannelScales>(module, "ChannelScales")
+      .def_ro("verdict", &ChannelScales::verdict)
+      .def_ro("summary", &ChannelScales::summary)
+      .def("save", &ChannelScales::save, "file"_a, ReleaseGil());
 }
 
 void bind_requests(nb::module_& module) {
@@ -113,6 +138,7 @@ void bind_requests(nb::module_& module) {
       .def_rw("prompt_token_ids", &Request::prompt_token_ids)
       .def_rw("sampling", &Request::sampling)
       .def_rw("cache_salt", &Request::cache_salt)
+      .def_rw("classify", &Request::classify)
       .def_prop_rw(
           "adapter",
           [](const Request& request) {
@@ -145,7 +171,8 @@ void bind_outputs(nb::module_& module) {
       .def_ro("prompt_logprobs", &Output::prompt_logprobs)
       .def_ro("num_cached_tokens", &Output::num_cached_tokens)
       .def_ro("finish_reason", &Output::finish_reason)
-      .def_ro("error", &Output::error);
+      .def_ro("error", &Output::error)
+      .def_ro("label_logits", &Output::label_logits);
 }
 
 std::vector<Output> poll(Engine& engine, double timeout_seconds) {
@@ -162,10 +189,21 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("output_fd", &Engine::output_fd)
       .def(
           "load_adapter",
-          [](const Engine& engine, const std::filesystem::path& folder) {
-            return AdapterHandle{engine.load_adapter(folder)};
+          [](const Engine& engine, const std::filesystem::path& folder,
+             const ChannelScales* scales) {
+            return AdapterHandle{engine.load_adapter(folder, scales)};
           },
-          "folder"_a, ReleaseGil())
+          "folder"_a, "scales"_a = nb::none(), ReleaseGil())
+      .def(
+          "write_moved_adapter",
+          [](const Engine& engine, const std::filesystem::path& folder, const ChannelScales& scales,
+             const std::filesystem::path& out, const std::string& base_model_name) {
+            return AdapterHandle{engine.write_moved_adapter(folder, scales, out, base_model_name)};
+          },
+          "folder"_a, "scales"_a, "out"_a, "base_model_name"_a, ReleaseGil())
+      .def("original_parts", &Engine::original_parts)
+      .def("fit_channel_scales", &Engine::fit_channel_scales, "original"_a, ReleaseGil())
+      .def("load_channel_scales", &Engine::load_channel_scales, "file"_a, ReleaseGil())
       .def("submit", &Engine::submit, "requests"_a)
       .def("abort", &Engine::abort, "request_id"_a)
       .def("poll", poll, "timeout_seconds"_a = 0.0)
@@ -185,6 +223,7 @@ NB_MODULE(_core, module) {
   graft::bind_errors(module);
   graft::bind_settings(module);
   graft::bind_adapter(module);
+  graft::bind_scales(module);
   graft::bind_requests(module);
   graft::bind_outputs(module);
   graft::bind_engine(module);

@@ -72,6 +72,19 @@ void HostBackend::gather_rows(Tensor x, std::span<const int> rows, Tensor out) {
   for_each_row(out, [&](int row) { std::copy_n(x.row(rows[row]), x.cols, out.row(row)); });
 }
 
+void HostBackend::scatter_columns(Tensor x, std::span<const int> cols, Tensor out) {
+  for_each_row(x, [&](int row) {
+    for (int i = 0; i < x.cols; ++i) out.row(row)[cols[i]] = x.row(row)[i];
+  });
+}
+
+void HostBackend::scale_columns(Tensor x, const Vector& factors) {
+  for_each_row(x, [&](int row) {
+    std::transform(x.row(row), x.row(row + 1), values_of(factors).begin(), x.row(row),
+                   std::multiplies<>());
+  });
+}
+
 void HostBackend::rope_angles(std::span<const int> positions, const Vector& frequencies,
                               float factor, Tensor out) {
   const auto values = values_of(frequencies);

@@ -22,6 +22,9 @@ class HostBackend : public Backend {
 
   void embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) final;
   void gather_rows(Tensor x, std::span<const int> rows, Tensor out) final;
+  void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) final;
+  void scale_columns(Tensor x, const Vector& factors) final;
+  std::vector<float> read(Tensor x) final { return {x.data, x.row(x.rows)}; }
   void rope_angles(std::span<const int> positions, const Vector& frequencies, float factor,
                    Tensor out) final;
   void rotate(Tensor x, int head_dim, Tensor angles) final;

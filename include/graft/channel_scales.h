@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace graft {
+
+// Part of the original model that Engine::fit_channel_scales reads.
+struct OriginalPart {
+  std::string module;  // such as "model.layers.0.mlp.down_proj"
+  int num_rows = 0;    // the leading rows of its weight; for a norm, all
+};
+
+// How a checkpoint's channels are scaled against those of the model that it was made from. AWQ and
+// SmoothQuant divide a module's outputs by s and multiply the next modules' input columns by it.
+struct ChannelScales {
+  enum class Verdict {
+    kRescaled,
+    kUnchanged,   // no fold stands out from the noise of quantization
+    kOtherModel,  // the weights are too different to compare
+  };
+
+  Verdict verdict = Verdict::kUnchanged;
+  std::string summary;     // a sentence for a log
+  std::string checkpoint;  // its EngineInfo::fingerprint
+  // s, by the name of the module whose outputs were divided. Empty unless kRescaled.
+  std::map<std::string, std::vector<float>> by_module;
+
+  // Replaces `file` in one step, for Engine::load_channel_scales. Throws AdapterError.
+  void save(const std::filesystem::path& file) const;
+};
+
+}  // namespace graft

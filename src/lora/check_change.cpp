@@ -1,0 +1,146 @@
+#include "lora/check_change.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "lora/matrices.h"
+
+namespace graft {
+namespace {
+
+constexpr std::int64_t kMaxTokens = 1 << 24;
+constexpr std::string_view kOtherModel = "Check that the adapter was trained on this model.";
+constexpr std::string_view kOtherRank =
+    "Check that the adapter was trained on this model, and that 'r' and 'rank_pattern' in its "
+    "config are right.";
+constexpr std::string_view kMismatch = "Check that the config belongs to these weights.";
+
+void check_weight(const ModuleChange& change) {
+  const Module& module = *change.module;
+  if (!change.weight) return;
+  const Shape& shape = change.weight->shape;
+  if (module.kind == Module::Kind::kNorm)
+    return change.weight->require_shape({module.rows}, kOtherModel);
+  const bool has_own_rows = module.kind != Module::Kind::kLinear && !shape.empty() &&
+                            shape[0] >= 1 && shape[0] <= kMaxTokens;
+  change.weight->require_shape({has_own_rows ? shape[0] : module.rows, module.cols}, kOtherModel);
+}
+
+void check_bias(ModuleChange& change, bool is_score) {
+  if (!change.bias) return;
+  change.bias->require_shape({change.rows()}, kOtherModel);
+  if (change.module->bias != nullptr || is_score) return;
+  // AutoGPTQ gave every layer a bias, whether the model has one or not.
+  if (std::ranges::any_of(change.bias->to_floats(), [](float value) { return value != 0; })) {
+    change.bias->fail(fmt::format("replaces a bias that the model does not have. {}", kOtherModel));
+  }
+  change.bias.reset();
+}
+
+void check_tokens(const ModuleChange& change, const PeftConfig& config) {
+  constexpr std::string_view kField = "trainable_token_indices";
+  if (!change.token_rows) {
+    if (change.token_ids.empty()) return;
+    config.fields().fail(
+        kField,
+        fmt::format("is set for '{}', but the file has no trainable_tokens_delta for it. {}",
+                    change.module->name, kMismatch));
+  }
+  if (change.token_ids.empty())
+    change.token_rows->fail(fmt::format("has no '{}' in the config. {}", kField, kMismatch));
+  if (change.lora_a)
+    change.token_rows->fail(
+        "is for a module that has LoRA too, which PEFT cannot combine. Train only one of them "
+        "there.");
+  change.token_rows->require_shape({std::ssize(change.token_ids), change.module->cols}, kMismatch);
+  for (const int id : change.token_ids) {
+    if (id >= 0 && id < change.rows()) continue;
+    config.fields().fail(kField, fmt::format("lists the token {}, but '{}' has {}. After resizing "
+                                             "a vocabulary, save the adapter with "
+                                             "save_embedding_layers=True.",
+                                             id, change.module->name, change.rows()));
+  }
+}
+
+// A tensor that a flag of the config adds to every module with LoRA.
+void check_extra(const ModuleChange& change, const ModuleChange::Slot& extra, int size,
+                 const PeftConfig& config, std::string_view flag) {
+  if (!extra) {
+    if (!change.lora_a || !config.is_set(flag)) return;
+    config.fields().fail(flag, fmt::format("is true, but the file lacks that tensor for '{}'. {}",
+                                           printable(change.path), kMismatch));
+  }
+  if (!config.is_set(flag) || !change.lora_a) {
+    extra->fail(
+        fmt::format("needs '{}' in the config, and LoRA in its module. {}", flag, kMismatch));
+  }
+  extra->require_shape({size}, kOtherModel);
+}
+
+// Checks that `tensor` is a matrix [rows, cols] or its diagonal blocks, and makes it the former.
+void check_factor(StoredTensor& tensor, int rows, int cols, int num_blocks) {
+  if (rows % num_blocks != 0 || cols % num_blocks != 0) {
+    tensor.fail(
+        fmt::format("cannot be cut into the {} blocks of 'use_bdlora'. {}", num_blocks, kMismatch));
+  }
+  tensor.require_shape({rows, cols / num_blocks}, kOtherRank);
+  if (num_blocks > 1) tensor = block_diagonal(tensor, num_blocks);
+}
+
+// QALoRA gives A the mean of each group of inputs, times the number of groups. PEFT does so only on
+// some bases, whatever the flag says, so the width of A decides.
+void expand_qalora(StoredTensor& a, int rank, int inputs, const PeftConfig& config) {
+  if (!config.is_set("use_qalora")) return;
+  const int group_size = config.fields().get("qalora_group_size", 16);
+  if (group_size < 1 || inputs % group_size != 0 || a.shape != Shape{rank, inputs / group_size})
+    return;
+  const int num_groups = inputs / group_size;
+  a = repeat_columns(a, group_size,
+                     static_cast<float>(num_groups) / static_cast<float>(group_size));
+}
+
+void check_lora(ModuleChange& change, const PeftConfig& config) {
+  if (!change.lora_a && !change.lora_b) return;
+  if (!change.lora_a || !change.lora_b) {
+    (change.lora_a ? change.lora_a : change.lora_b)
+        ->fail(fmt::format("is half of a LoRA, whose {} is missing. Save the adapter again.",
+                           change.lora_a ? "lora_B" : "lora_A"));
+  }
+  if (change.is_embedding() && !config.invocation_tokens().empty()) {
+    change.lora_a->fail(
+        "adapts the embedding in an aLoRA, which PEFT cannot switch on and off. Train it without "
+        "that module.");
+  }
+  const int rank = config.rank_of(change.path);
+  const int inputs = change.is_embedding() ? change.rows() : change.module->cols;
+  const int outputs = change.is_embedding() ? change.module->cols : change.rows();
+  expand_qalora(*change.lora_a, rank, inputs, config);
+  check_factor(*change.lora_a, rank, inputs, config.num_blocks_of_a(change.path));
+  check_factor(*change.lora_b, outputs, rank, config.num_blocks_of_b(change.path));
+  change.scale = config.scale_of(change.path);
+}
+
+}  // namespace
+
+void check_change(ModuleChange& change, const PeftConfig& config, bool is_classifier) {
+  for (const StoredTensor* tensor : change.tensors()) {
+    tensor->require_dtype({DType::kBF16, DType::kF16, DType::kF32});
+  }
+  const bool is_score = is_classifier && change.module->kind == Module::Kind::kHead;
+  if (is_score && !change.weight) {
+    change.tensors().front()->fail(
+        "is for a classification head whose weight was not saved. Train with task_type SEQ_CLS, "
+        "which saves it.");
+  }
+  check_weight(change);
+  check_bias(change, is_score);
+  check_lora(change, config);
+  check_extra(change, change.lora_bias, change.rows(), config, "lora_bias");
+  check_extra(change, change.magnitude, change.is_embedding() ? change.module->cols : change.rows(),
+              config, "use_dora");
+  check_tokens(change, config);
+}
+
+}  // namespace graft

@@ -1,0 +1,26 @@
+#include "lora/lora_adapter.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+namespace graft {
+
+LoraAdapter::LoraAdapter(const ModuleTable& model, std::vector<ModuleOverride> overrides,
+                         Digest digest, AdapterInfo info, Invocation invocation)
+    : model_identity_(model.identity()),
+      overrides_(std::move(overrides)),
+      replaces_matrices_(std::ranges::any_of(
+          overrides_, [](const ModuleOverride& change) { return change.weight != nullptr; })),
+      digest_(digest),
+      info_(std::move(info)),
+      invocation_(std::move(invocation)) {}
+
+int LoraAdapter::find_start(std::span<const TokenId> prompt) const {
+  if (invocation_.tokens.empty()) return 0;
+  const auto last = std::ranges::find_end(prompt, invocation_.tokens);
+  if (last.empty()) return std::numeric_limits<int>::max();
+  return static_cast<int>(last.begin() - prompt.begin());
+}
+
+}  // namespace graft

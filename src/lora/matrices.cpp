@@ -1,0 +1,84 @@
+#include "lora/matrices.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "base/arithmetic.h"
+
+namespace graft {
+namespace {
+
+StoredTensor owning(const StoredTensor& tensor, DType dtype, Shape shape,
+                    std::span<const std::byte> bytes) {
+  auto copy = FileBytes::adopt(tensor.file->name(), {bytes.begin(), bytes.end()});
+  return {tensor.name, dtype, std::move(shape), copy->bytes(), copy};
+}
+
+// A matrix of the given shape whose element at (row, col) is value(row, col).
+template <class Value>
+StoredTensor tabulate(const StoredTensor& tensor, std::int64_t rows, std::int64_t cols,
+                      const Value& value) {
+  std::vector<float> values(product(rows, cols));
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (std::int64_t col = 0; col < cols; ++col) values[row * cols + col] = value(row, col);
+  }
+  return with_values(tensor, {rows, cols}, values);
+}
+
+}  // namespace
+
+StoredTensor with_values(const StoredTensor& tensor, Shape shape, std::span<const float> values) {
+  return owning(tensor, DType::kF32, std::move(shape), std::as_bytes(values));
+}
+
+StoredTensor detached(const StoredTensor& tensor) {
+  if (tensor.bytes.size() == tensor.file->bytes().size()) return tensor;
+  return owning(tensor, tensor.dtype, tensor.shape, tensor.bytes);
+}
+
+StoredTensor transposed(const StoredTensor& tensor, float factor) {
+  const std::vector<float> values = tensor.to_floats();
+  const std::int64_t width = tensor.shape[1];
+  return tabulate(tensor, width, tensor.shape[0],
+                  [&](auto row, auto col) { return values[col * width + row] * factor; });
+}
+
+StoredTensor block_diagonal(const StoredTensor& tensor, int num_blocks) {
+  const std::vector<float> values = tensor.to_floats();
+  const std::int64_t height = tensor.shape[0] / num_blocks;
+  const std::int64_t width = tensor.shape[1];
+  return tabulate(tensor, tensor.shape[0], width * num_blocks, [&](auto row, auto col) {
+    return row / height == col / width ? values[row * width + col % width] : 0.0F;
+  });
+}
+
+StoredTensor repeat_columns(const StoredTensor& tensor, int times, float factor) {
+  const std::vector<float> values = tensor.to_floats();
+  const std::int64_t width = tensor.shape[1];
+  return tabulate(tensor, tensor.shape[0], width * times,
+                  [&](auto row, auto col) { return values[row * width + col / times] * factor; });
+}
+
+StoredTensor select_rows(const StoredTensor& tensor, std::span<const int> rows) {
+  const std::vector<float> values = tensor.to_floats();
+  const std::int64_t width = tensor.shape[1];
+  return tabulate(tensor, std::ssize(rows), width,
+                  [&](auto row, auto col) { return values[rows[row] * width + col]; });
+}
+
+StoredTensor rescaled(const StoredTensor& tensor, std::span<const float> row_divisors,
+                      std::span<const float> column_factors) {
+  std::vector<float> values = tensor.to_floats();
+  const std::size_t rows = tensor.shape[0];
+  const std::size_t cols = values.size() / rows;
+  for (std::size_t row = 0; row < rows; ++row) {
+    const std::span<float> line(&values[row * cols], cols);
+    std::ranges::transform(line, column_factors, line.begin(), std::multiplies<>());
+    if (row_divisors.empty()) continue;
+    for (float& value : line) value /= row_divisors[row];
+  }
+  return with_values(tensor, tensor.shape, values);
+}
+
+}  // namespace graft

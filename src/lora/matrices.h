@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "checkpoint/stored_tensor.h"
+
+// Rewrites of an adapter's tensors, at load. Each result is F32, and keeps the name and the file
+// name of `tensor` for errors. The tensors must be plain floats of the shapes that are implied.
+
+namespace graft {
+
+StoredTensor with_values(const StoredTensor& tensor, Shape shape, std::span<const float> values);
+
+// The same tensor in its own type, but no longer keeping the rest of its file in memory.
+StoredTensor detached(const StoredTensor& tensor);
+
+// factor * the transpose
+StoredTensor transposed(const StoredTensor& tensor, float factor = 1.0F);
+
+// Cuts the rows into equal parts, and lays those along the diagonal.
+StoredTensor block_diagonal(const StoredTensor& tensor, int num_blocks);
+
+// Repeats each value `times` along its row, multiplied by `factor`.
+StoredTensor repeat_columns(const StoredTensor& tensor, int times, float factor);
+
+StoredTensor select_rows(const StoredTensor& tensor, std::span<const int> rows);
+
+// Divides row n by row_divisors[n] and multiplies column k by column_factors[k]. An empty list
+// changes nothing. A vector counts as one column.
+StoredTensor rescaled(const StoredTensor& tensor, std::span<const float> row_divisors,
+                      std::span<const float> column_factors);
+
+}  // namespace graft
