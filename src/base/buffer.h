@@ -10,8 +10,8 @@ namespace graft {
 class Buffer {
  public:
   enum class Pages {
-    kSmall,  // for memory that fills gradually
-    kHuge,   // for memory that is written whole and then streamed
+    kSmall,  // touched 4 KiB at a time
+    kHuge,   // 2 MiB at a time, where the system allows: faster to fill and to stream
   };
 
   Buffer() = default;

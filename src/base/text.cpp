@@ -27,7 +27,13 @@ std::string format_bytes(std::size_t bytes) {
 std::string printable(std::string_view text) {
   constexpr std::size_t kMaxBytes = 200;
   const std::string quoted = fmt::format("{:?}", text.substr(0, kMaxBytes));
-  return quoted.substr(1, quoted.size() - 2) + (text.size() > kMaxBytes ? "..." : "");
+  std::string shown;
+  for (std::size_t i = 1; i + 1 < quoted.size(); ++i) {
+    const bool is_harmless_escape =
+        quoted[i] == '\\' && (quoted[i + 1] == '"' || quoted[i + 1] == '\\');
+    shown += quoted[is_harmless_escape ? ++i : i];
+  }
+  return text.size() > kMaxBytes ? shown + "..." : shown;
 }
 
 }  // namespace graft

@@ -14,7 +14,7 @@ namespace graft::cpu {
 inline constexpr int kPanelRows = 16;
 inline constexpr int kLineBytes = 64;
 // How far ahead of its reading a kernel prefetches.
-inline constexpr int kPrefetchBytes = 2048;
+inline constexpr int kPrefetchBytes = 1024;
 
 enum class Encoding : std::uint8_t {
   kF32,       // a line is [16 outputs]
@@ -43,11 +43,12 @@ struct PanelMatrix {
   std::size_t panel_bytes;
   std::size_t zeros_offset;  // 0 if every zero is `common_zero`
   std::size_t codes_offset;
-  int cols;        // with padding: whole lines, and whole blocks
+  int cols;        // with padding: whole lines, and if quantized a multiple of kMinBlockSize
   int group_size;  // a multiple of block_size
-  int block_size;  // 16, 32 or 64: the columns that share an activation scale
+  int block_size;  // the columns that share an activation scale: a power of two; the last may be
+                   // short
   ScaleType scale_type;
-  float scale_factor;  // multiplies every scale
+  float scale_factor;  // multiplies every scale, except FP8's
   float common_zero;
   float table[16];
   IntegerTable integer_table;
@@ -56,15 +57,22 @@ struct PanelMatrix {
 // One token's activations in int8, for 128 columns. A matrix of them is [slabs, tokens].
 inline constexpr int kSlabCols = 128;
 inline constexpr int kMinBlockSize = 16;
-inline constexpr int kMaxBlockSize = 64;
+inline constexpr int kMaxBlockSize = kSlabCols;
+inline constexpr int kRunCols = 64;
+inline constexpr int kMaxOutliers = 8;
 struct Int8Slab {
   struct Block {
     float scale;
     float negated_sum;  // of the codes
-    // Two 16-bit sums of the codes, times -8: of columns 0 and 1 modulo 4, and of 2 and 3.
+    // Two 16-bit sums of the codes, times -8: of columns 0 and 1 modulo 4, and of 2 and 3. They
+    // cover kRunCols at most; those of the rest of a longer block are in the next entry.
     std::uint32_t centering;
   };
   std::int8_t codes[kSlabCols];
+  // Values that would coarsen their block's scale have a code of 0, and are kept here instead.
+  std::int32_t num_outliers;
+  std::uint8_t outlier_cols[kMaxOutliers];
+  float outlier_values[kMaxOutliers];
   Block blocks[kSlabCols / kMinBlockSize];
 };
 
@@ -89,6 +97,9 @@ inline constexpr std::size_t kMatmulScratchBytes = std::size_t{64} << 10;
 enum class KvEncoding : std::uint8_t { kF16, kE4M3, kE5M2, kInt8 };
 inline constexpr int kKvBlockTokens = 16;
 inline constexpr int kSpanTokens = 128;
+// A cache is [bands, KV heads, blocks of the band]. A long prompt gets consecutive blocks, and each
+// head then reads long runs of memory.
+inline constexpr int kBandBlocks = 16;
 
 struct KvHeadLayout {
   KvEncoding encoding;
@@ -96,7 +107,8 @@ struct KvHeadLayout {
   int padded_dim;  // a multiple of 16
   std::size_t values_offset;
   std::size_t scales_offset;
-  std::size_t block_stride_bytes;
+  std::size_t size_bytes;
+  std::size_t band_bytes;
 };
 
 // The queries of one KV head, for tokens that all lie in one cache block.

@@ -99,7 +99,7 @@ std::unique_ptr<PackedWeight> pack_dense_as_bf16(const CanonicalWeight& weight,
 std::unique_ptr<PackedWeight> pack_dense_as_int8(const CanonicalWeight& weight,
                                                  const KernelTable& kernels) {
   const PanelMatrix layout{.encoding = Encoding::kInt8,
-                           .cols = round_up(weight.cols, kInt8GroupSize),
+                           .cols = round_up(weight.cols, kMinBlockSize),
                            .group_size = kInt8GroupSize,
                            .block_size = kInt8GroupSize,
                            .scale_type = ScaleType::kBf16,
@@ -107,16 +107,16 @@ std::unique_ptr<PackedWeight> pack_dense_as_int8(const CanonicalWeight& weight,
                            .common_zero = kInt8Zero};
   auto packed = std::make_unique<PackedWeight>(weight.rows, weight.cols, layout, 4, false);
   const std::size_t codes_offset = packed->matrix().codes_offset;
-  std::vector<float> values(layout.cols);
-  std::vector<std::uint8_t> codes(layout.cols);
-  std::vector<std::uint16_t> scales(layout.cols / kInt8GroupSize);
+  std::vector<std::uint16_t> scales(ceil_div(layout.cols, kInt8GroupSize));
+  std::vector<float> values(scales.size() * kInt8GroupSize);
+  std::vector<std::uint8_t> codes(values.size());
   for_each_row(weight, *packed, [&](std::byte* panel, int lane, const std::byte* row) {
     widen_row(weight, kernels, row, values.data());
     for (std::size_t group = 0; group < scales.size(); ++group) {
       scales[group] = round_group(&values[group * kInt8GroupSize], &codes[group * kInt8GroupSize]);
     }
     scatter<2>(scales.data(), std::span(scales).size_bytes(), panel, lane);
-    scatter<4>(codes.data(), codes.size(), panel + codes_offset, lane);
+    scatter<4>(codes.data(), layout.cols, panel + codes_offset, lane);
   });
   return packed;
 }

@@ -12,7 +12,7 @@ namespace {
 // The kernels need each group's columns side by side, in whole blocks.
 struct ColumnPlan {
   int group_size = 0;
-  int cols = 0;                     // before rounding up to a block
+  int cols = 0;                     // before padding
   std::vector<std::int32_t> order;  // as PackedWeight::column_order
   std::vector<int> source_groups;   // for each packed group
 };
@@ -171,7 +171,7 @@ std::unique_ptr<PackedWeight> pack(const CanonicalWeight& weight, const Codes& c
   const int max_block_size = layout.integer_table.is_narrow ? 32 : kMaxBlockSize;
   layout.group_size = plan.group_size;
   layout.block_size = std::gcd(plan.group_size, max_block_size);
-  layout.cols = round_up(plan.cols, layout.block_size);
+  layout.cols = round_up(plan.cols, kMinBlockSize);
   layout.scale_type = choose_scale_type(scales.values);
   const bool has_zeros = std::ranges::adjacent_find(zeros, std::not_equal_to<>()) != zeros.end();
   auto packed = std::make_unique<PackedWeight>(weight.rows, weight.cols, layout,

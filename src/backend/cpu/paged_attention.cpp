@@ -33,7 +33,8 @@ KvHeadLayout head_layout_of(const KvLayout& layout) {
   head.values_offset = round_up(head.head_dim * channel_bytes, kLineBytes);
   head.scales_offset = head.values_offset + head.padded_dim * channel_bytes;
   const std::size_t scale_bytes = is_f16 ? 0 : product(2, kBlockSize, sizeof(float));
-  head.block_stride_bytes = (head.scales_offset + scale_bytes) * layout.num_kv_heads;
+  head.size_bytes = head.scales_offset + scale_bytes;
+  head.band_bytes = product(head.size_bytes, kBandBlocks, layout.num_kv_heads);
   return head;
 }
 
@@ -42,14 +43,15 @@ KvHeadLayout head_layout_of(const KvLayout& layout) {
 PagedKvStore::PagedKvStore(KvLayout layout, int num_blocks)
     : layout_(std::move(layout)),
       head_layout_(head_layout_of(layout_)),
-      memory_(num_blocks * head_layout_.block_stride_bytes, Buffer::Pages::kSmall) {}
+      memory_(ceil_div(num_blocks, kBandBlocks) * head_layout_.band_bytes, Buffer::Pages::kHuge) {}
 
 std::size_t PagedKvStore::block_bytes(const KvLayout& layout) {
-  return head_layout_of(layout).block_stride_bytes;
+  return head_layout_of(layout).size_bytes * layout.num_kv_heads;
 }
 
-std::byte* PagedKvStore::head_in_first_block(int head) const {
-  return memory_.data() + head * (head_layout_.block_stride_bytes / layout_.num_kv_heads);
+std::byte* PagedKvStore::locate(BlockId block, int head) const {
+  return memory_.data() + block / kBandBlocks * head_layout_.band_bytes +
+         (head * kBandBlocks + block % kBandBlocks) * head_layout_.size_bytes;
 }
 
 std::vector<PagedKvStore::Run> PagedKvStore::split_into_runs(
@@ -70,8 +72,7 @@ std::vector<PagedKvStore::Run> PagedKvStore::split_into_runs(
 
 void PagedKvStore::write(const AttentionOp& op, const Run& run, int head) {
   const std::size_t dim = layout_.head_dim;
-  std::byte* block = head_in_first_block(head) + run.block_table[run.first_index / kBlockSize] *
-                                                     head_layout_.block_stride_bytes;
+  std::byte* block = locate(run.block_table[run.first_index / kBlockSize], head);
   for (int token = 0; token < run.num_tokens; ++token) {
     const int slot = run.first_index % kBlockSize + token;
     const std::span key(op.k.row(run.first_row + token) + head * dim, dim);
@@ -112,7 +113,7 @@ void PagedKvStore::attend(const AttentionOp& op, const KernelTable& kernels, Thr
     const int head = task / num_runs;
     const std::size_t column = product(head, group, layout_.head_dim);
     kernels.attend({.layout = &head_layout_,
-                    .cache = head_in_first_block(head),
+                    .cache = locate(0, head),
                     .block_table = run.block_table,
                     .q = op.q.row(run.first_row) + column,
                     .out = op.out.row(run.first_row) + column,

@@ -8,7 +8,7 @@
 
 namespace graft::cpu {
 
-// One layer's cache, [block, KV head, what KvHeadLayout describes], in F16 or an 8-bit type.
+// One layer's cache, as kernel_table.h lays it out, in F16 or an 8-bit type.
 class PagedKvStore final : public KvStore {
  public:
   PagedKvStore(KvLayout layout, int num_blocks);
@@ -29,7 +29,7 @@ class PagedKvStore final : public KvStore {
   };
 
   static std::vector<Run> split_into_runs(std::span<const SequenceSpan> sequences);
-  [[nodiscard]] std::byte* head_in_first_block(int head) const;
+  [[nodiscard]] std::byte* locate(BlockId block, int head) const;
   void write(const AttentionOp& op, const Run& run, int head);
 
   KvLayout layout_;

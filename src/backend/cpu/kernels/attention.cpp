@@ -27,6 +27,7 @@ struct Cache {
 struct Span {
   const KvHeadLayout* layout;
   const std::byte* blocks[kSpanTokens / kKvBlockTokens];
+  const std::byte* upcoming[kSpanTokens / kKvBlockTokens];  // the next span's, to prefetch
   int first_index;
   int begin;
   int end;
@@ -113,11 +114,12 @@ Merge weigh_row(const Span& span, int begin, int end, float* scores, float& maxi
     const I32 keys = lane_indexes() + key;
     return (keys >= begin) & (keys < end);
   };
+  const bool sees_all = begin <= first && end >= last;
   F32 best = splat(-kInfinity);
   for (int key = first; key < last; key += kLanes) {
     F32 score = load<F32>(scores + key);
     if constexpr (C::kHasScales) score *= span.scales(key, 0);
-    score = is_visible(key) ? score : splat(-kInfinity);
+    if (!sees_all) score = is_visible(key) ? score : splat(-kInfinity);
     store(scores + key, score);
     best = larger(best, score);
   }
@@ -157,7 +159,12 @@ template <class C, int kRows, int kPanels>
     }
     const int end = smaller(span.end, (key / kKvBlockTokens + 1) * kKvBlockTokens);
     std::ptrdiff_t offset = key % kKvBlockTokens * token_bytes;
+    const std::byte* upcoming = span.upcoming[key / kKvBlockTokens] + channel * C::kBytes;
     do {
+      GRAFT_UNROLL
+      for (int line = 0; line < kVectors * kLanes * C::kBytes; line += kLineBytes) {
+        prefetch(upcoming, offset + line);
+      }
       accumulate<C>(sums, weights[0] + key, kSpanTokens, values, offset);
       offset += token_bytes;
     } while (++key < end);
@@ -222,13 +229,18 @@ void attend_with(const AttentionTask& task) {
     running.sums[row] = 0.0F;
   }
 
+  const auto block_of = [&](int index) {
+    const std::size_t id = task.block_table[index / kKvBlockTokens];
+    return task.cache + id / kBandBlocks * layout.band_bytes + id % kBandBlocks * layout.size_bytes;
+  };
   const int begin = larger(0, task.first_index + 1 - task.window);
   const int end = task.first_index + task.num_tokens;
   for (int first = begin / kSpanTokens * kSpanTokens; first < end; first += kSpanTokens) {
-    Span span{&layout, {}, first, larger(0, begin - first), smaller(kSpanTokens, end - first)};
+    Span span{&layout, {}, {}, first, larger(0, begin - first), smaller(kSpanTokens, end - first)};
     for (int block = span.first_block(); block < span.end_block(); ++block) {
-      const std::size_t id = task.block_table[first / kKvBlockTokens + block];
-      span.blocks[block] = task.cache + id * layout.block_stride_bytes;
+      const int index = first + block * kKvBlockTokens;
+      span.blocks[block] = block_of(index);
+      span.upcoming[block] = block_of(smaller(index + kSpanTokens, end - 1));
     }
     for_each_token_tile<kMaxTileTokens>(
         rows, [&](auto count, int row) { attend_span<C, count.value>(task, span, running, row); });

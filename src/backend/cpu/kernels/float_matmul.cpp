@@ -18,7 +18,6 @@ struct Decoder {
   static constexpr int kMaxDirectTokens = 1 << 30;
   static constexpr bool kHasGroups = false;
 
-  GRAFT_INLINE void start_group(const PanelMatrix&, const std::byte*, int, int) {}
   GRAFT_INLINE static F32 accumulate(F32 x, F32 w, F32 sums) { return multiply_add(x, w, sums); }
 };
 
@@ -44,7 +43,7 @@ struct Bf16Decoder : Decoder<2> {
 #else
   GRAFT_INLINE static F32 operand(const std::byte* line, int lane, int i) {
     const U32 pairs = load<U32>(line + lane * 4);
-    return as<F32>(i == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+    return as<F32>(i == 0 ? pairs << 16 : high_halves(line + lane * 4));
   }
 #endif
 };
@@ -53,9 +52,8 @@ struct Fp8Decoder : Decoder<4> {
   static constexpr int kMaxDirectTokens = kMaxTileTokens;
   static constexpr bool kHasGroups = true;
 
-  GRAFT_INLINE void start_group(const PanelMatrix& weight, const std::byte* panel, int group,
-                                int vector) {
-    scale = load_scales(weight, panel, group, vector) * kE4M3Factor;
+  GRAFT_INLINE void start_group(const PanelMatrix& /*weight*/, F32 scales, F32 /*zeros*/) {
+    scale = scales * kE4M3Factor;
   }
   [[nodiscard]] GRAFT_INLINE F32 operand(const std::byte* line, int lane, int i) const {
     return load_scaled_e4m3(line + i * kPanelRows + lane) * scale;
@@ -68,10 +66,9 @@ struct IntegerDecoder : Decoder<32 / kBits> {
   static constexpr int kMaxDirectTokens = 1;
   static constexpr bool kHasGroups = true;
 
-  GRAFT_INLINE void start_group(const PanelMatrix& weight, const std::byte* panel, int group,
-                                int vector) {
-    scale = load_scales(weight, panel, group, vector);
-    zero = load_zeros(weight, panel, group, vector);
+  GRAFT_INLINE void start_group(const PanelMatrix& weight, F32 scales, F32 zeros) {
+    scale = scales * weight.scale_factor;
+    zero = zeros;
     table = weight.table;
   }
   [[nodiscard]] GRAFT_INLINE F32 operand(const std::byte* line, int lane, int i) const {
@@ -105,9 +102,12 @@ GRAFT_INLINE void for_each_line(const Slab& slab, const PanelGroup& panels, cons
   std::ptrdiff_t line = 0;
   int group = D::kHasGroups ? slab.begin / weight.group_size : 0;
   for (int col = slab.begin; col < slab.end; ++group) {
-    GRAFT_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      decoders[v].start_group(weight, panels.panel_of(v), group, v);
+    if constexpr (D::kHasGroups) {
+      prefetch_next_scales<kVectors / kPanelVectors>(weight, panels, group);
+      for_each_scale<kVectors>(weight, panels, group, [&](int v, F32 scales) GRAFT_LAMBDA {
+        decoders[v].start_group(weight, scales, load_zeros(weight, panels.panel_of(v), group, v));
+      });
+    }
     const int end = D::kHasGroups ? smaller(slab.end, (group + 1) * weight.group_size) : slab.end;
     do {
       work(decoders, offset, line++);
@@ -122,6 +122,16 @@ template <class D, int kTokens, int kPanels>
   constexpr int kVectors = kPanels * kPanelVectors;
   const PanelGroup panels = slab.panels.from(token, panel);
   const float* x = slab.x + token * slab.x_stride;
+  if constexpr (kTokens == kMaxTileTokens) {
+    // The next tile's rows of x are short runs far apart, which no hardware prefetcher follows.
+    constexpr int kShareBytes =
+        kFloatSlabCols / D::kLineCols * D::kLineOperands * 4 / kMaxTilePanels;
+    for (int t = kTokens; t < 2 * kTokens; ++t) {
+      for (int offset = 0; offset < kPanels * kShareBytes; offset += kLineBytes) {
+        prefetch(x, t * slab.x_stride * 4 + panel * kShareBytes + offset);
+      }
+    }
+  }
   F32 sums[kTokens][kVectors];
   GRAFT_UNROLL
   for (int t = 0; t < kTokens; ++t) {
@@ -164,7 +174,8 @@ void multiply_slab(const Slab& slab, int num_tokens) {
   constexpr int kMaxTokens =
       D::kMaxDirectTokens < kMaxTileTokens ? D::kMaxDirectTokens : kMaxTileTokens;
   for_each_token_tile<kMaxTokens>(num_tokens, [&](auto tokens, int first) {
-    constexpr int kTilePanels = panels_for(tokens.value, kPanels);
+    // A group's scales take as many registers as another token's sums.
+    constexpr int kTilePanels = panels_for(tokens.value + (D::kHasGroups ? 1 : 0), kPanels);
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
       multiply_tile<D, tokens.value, kTilePanels>(slab, first, panel);
     }
@@ -201,7 +212,7 @@ template <class D>
 void multiply(const MatmulTask& task) {
   // A single tile reads each line once, soon after it arrives. Several leave time to fetch a slab.
   const std::ptrdiff_t prefetch_bytes = task.num_tokens <= kMaxTileTokens
-                                            ? kPrefetchBytes / 2
+                                            ? kPrefetchBytes
                                             : kFloatSlabCols / D::kLineCols * kLineBytes;
   for_each_panel_group(task, [&](auto count, const PanelGroup& panels) {
     for (int col = 0; col < task.weight->cols; col += kFloatSlabCols) {

@@ -3,8 +3,8 @@
 #include "backend/cpu/kernel_table.h"
 #include "backend/cpu/kernels/tiles.h"
 
-// Ways to sum x * (code - kCenter) exactly over a block, four columns to a lane at a time.
-// NarrowDot takes 4-bit codes and narrow tables; WideDot takes any byte.
+// Ways to sum x * (code - kCenter) exactly over up to kMaxCols columns, four columns to a lane at a
+// time. NarrowDot takes 4-bit codes and narrow tables; WideDot takes any byte.
 
 namespace graft::cpu::GRAFT_ISA {
 
@@ -13,7 +13,8 @@ namespace graft::cpu::GRAFT_ISA {
 struct WideDot {
   using Sums = I32;
   using Codes = U8;
-  static constexpr float kCenter = 0;
+  static constexpr int kCenter = 0;
+  static constexpr int kMaxCols = kMaxBlockSize;
   static constexpr int kMaxTokens = kMaxTileTokens;
 
   GRAFT_INLINE static Sums start(const Int8Slab::Block& /*block*/) { return Sums{}; }
@@ -33,7 +34,8 @@ using NarrowDot = WideDot;
 struct NarrowDot {
   using Sums = U16;
   using Codes = U8;
-  static constexpr float kCenter = 8;
+  static constexpr int kCenter = 8;
+  static constexpr int kMaxCols = kRunCols;
   static constexpr int kMaxTokens = kMaxTileTokens;
 
   GRAFT_INLINE static Sums start(const Int8Slab::Block& block) {
@@ -51,16 +53,17 @@ struct WideDot {
     I8 centered;
     U8 magnitude;
   };
-  static constexpr float kCenter = 128;
+  static constexpr int kCenter = 128;
+  static constexpr int kMaxCols = kMaxBlockSize;
   static constexpr int kMaxTokens = kMaxTileTokens < 4 ? kMaxTileTokens : 4;
 
   GRAFT_INLINE static Sums start(const Int8Slab::Block& /*block*/) { return Sums{}; }
   GRAFT_INLINE static Codes prepare(U8 codes) {
     const I8 centered = as<I8>(codes ^ 0x80);
-    return {centered, as<U8>(apply_sign(centered, centered))};
+    return {centered, magnitudes(centered)};
   }
   GRAFT_INLINE static Sums add(Sums sums, const Codes& codes, I8 x) {
-    return sums + sum_neighbours(multiply_pairs(codes.magnitude, apply_sign(x, codes.centered)));
+    return add_signed_quads(sums, codes.magnitude, codes.centered, x);
   }
   GRAFT_INLINE static I32 finish(Sums sums) { return sums; }
 };

@@ -38,6 +38,12 @@ struct TableSource {
   U8 table{};
 };
 
+template <class Source>
+GRAFT_INLINE const std::byte* octet_of(const PanelGroup& codes, int vector, std::ptrdiff_t octet) {
+  return codes.panel_of(vector) + octet * Source::kOctetBytes +
+         vector % kPanelVectors * kVectorBytes;
+}
+
 // What turns one vector's integer sums for one block into floats.
 struct BlockScale {
   F32 scale;
@@ -50,31 +56,35 @@ struct Slab {
   PanelGroup codes;
   const BlockScale (*scales)[kSlabBlocks];
   const Int8Slab* x;
-  int num_blocks;
+  int cols;
   int block_size;
   PanelGroup upcoming;  // codes to prefetch meanwhile
 
   [[nodiscard]] GRAFT_INLINE Slab from(int token, int panel) const {
-    return {
-        codes.from(token, panel), scales + panel * kPanelVectors, x + token, num_blocks, block_size,
-        upcoming.from(0, panel)};
+    return {codes.from(token, panel), scales + panel * kPanelVectors, x + token, cols, block_size,
+            upcoming.from(0, panel)};
   }
 };
 
-template <class Dot, int kTokens, int kPanels, int kUpcomingOctetBytes, class Source>
-[[gnu::noinline]] void multiply_tile(const Source source, const Slab& whole, int token, int panel) {
-  constexpr int kVectors = kPanels * kPanelVectors;
-  const Slab slab = whole.from(token, panel);
-  const int octets_per_block = slab.block_size / kOctet;
-  for (int block = 0, octet = 0; block < slab.num_blocks; ++block) {
-    typename Dot::Sums sums[kTokens][kVectors];
+// A register tile of sums over one block.
+template <class Dot, int kTokens, int kPanels, int kUpcomingOctetBytes>
+struct Tile {
+  static constexpr int kVectors = kPanels * kPanelVectors;
+
+  template <class Work>
+  GRAFT_INLINE static void for_each(const Work& work) {
     GRAFT_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       GRAFT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[t][v] = Dot::start(slab.x[t].blocks[block]);
+      for (int v = 0; v < kVectors; ++v) work(t, v);
     }
+  }
 
-    const int end = octet + octets_per_block;
+  // Starts afresh, and sums over columns [begin, end).
+  template <class Source>
+  GRAFT_INLINE void sum(const Source& source, const Slab& slab, int block, int begin, int end) {
+    for_each([&](int t, int v) GRAFT_LAMBDA { sums[t][v] = Dot::start(slab.x[t].blocks[block]); });
+    std::ptrdiff_t octet = begin / kOctet;
     do {
       GRAFT_UNROLL
       for (int line = 0; line < kUpcomingOctetBytes; line += kLineBytes) {
@@ -83,35 +93,86 @@ template <class Dot, int kTokens, int kPanels, int kUpcomingOctetBytes, class So
           prefetch(slab.upcoming.panel_of(p * kPanelVectors), octet * kUpcomingOctetBytes + line);
         }
       }
+      // With few tokens, holding all of x takes fewer registers than holding all of the codes.
+      constexpr int kHeld = kTokens <= 2 ? 1 : kVectors;
       GRAFT_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        typename Dot::Codes codes[kVectors];
-        GRAFT_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const int offset = octet * Source::kOctetBytes + v % kPanelVectors * kVectorBytes;
-          codes[v] = Dot::prepare(source.quad(slab.codes.panel_of(v) + offset, half));
-        }
-        GRAFT_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const auto quad = load<std::uint32_t>(slab.x[t].codes + octet * kOctet + half * 4);
-          const I8 x = as<I8>(splat_word(quad));
-          GRAFT_UNROLL
-          for (int v = 0; v < kVectors; ++v) sums[t][v] = Dot::add(sums[t][v], codes[v], x);
-        }
+      for (int first = 0; first < kVectors; first += kHeld) {
+        add_quad<kHeld>(source, slab, first, octet, 0);
+        add_quad<kHeld>(source, slab, first, octet, 1);
       }
-    } while (++octet < end);
+    } while (++octet < end / kOctet);
+  }
 
+  template <int kHeld, class Source>
+  GRAFT_INLINE void add_quad(const Source& source, const Slab& slab, int first_vector,
+                             std::ptrdiff_t octet, int half) {
+    typename Dot::Codes codes[kHeld];
+    GRAFT_UNROLL
+    for (int v = 0; v < kHeld; ++v) {
+      codes[v] =
+          Dot::prepare(source.quad(octet_of<Source>(slab.codes, first_vector + v, octet), half));
+    }
     GRAFT_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      const F32 x_scale = splat(slab.x[t].blocks[block].scale);
-      const F32 negated_sum = splat(slab.x[t].blocks[block].negated_sum);
+      const I8 x =
+          as<I8>(splat_word(load<std::uint32_t>(slab.x[t].codes + octet * kOctet + half * 4)));
       GRAFT_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const BlockScale& w = slab.scales[v][block];
-        // Integers below 2^24 throughout, so this is exact.
-        const F32 exact = multiply_add(w.zero, negated_sum, to_float(Dot::finish(sums[t][v])));
+      for (int v = 0; v < kHeld; ++v) {
+        sums[t][first_vector + v] = Dot::add(sums[t][first_vector + v], codes[v], x);
+      }
+    }
+  }
+
+  // Adds the block to the float sums. earlier(t, v) is the part of it that was summed before.
+  template <class Earlier>
+  GRAFT_INLINE void flush(const Slab& slab, int block, const Earlier& earlier) const {
+    for_each([&](int t, int v) GRAFT_LAMBDA {
+      const Int8Slab::Block& x = slab.x[t].blocks[block];
+      const BlockScale& w = slab.scales[v][block];
+      // Integers below 2^24 throughout, so this is exact.
+      const F32 exact = multiply_add(w.zero, splat(x.negated_sum),
+                                     to_float(Dot::finish(sums[t][v]) + earlier(t, v)));
+      float* out = slab.codes.sums_of(t, v);
+      store(out, multiply_add(exact, w.scale * x.scale, load<F32>(out)));
+    });
+  }
+
+  typename Dot::Sums sums[kTokens][kVectors];
+};
+
+template <class Dot, int kTokens, int kPanels, int kUpcomingOctetBytes, class Source>
+[[gnu::noinline]] void multiply_tile(const Source source, const Slab& whole, int token, int panel) {
+  const Slab slab = whole.from(token, panel);
+  Tile<Dot, kTokens, kPanels, kUpcomingOctetBytes> tile;
+  if (Dot::kMaxCols < kMaxBlockSize && smaller(slab.block_size, slab.cols) > Dot::kMaxCols) {
+    I32 first_run[kTokens][tile.kVectors];
+    tile.sum(source, slab, 0, 0, kRunCols);
+    tile.for_each([&](int t, int v)
+                      GRAFT_LAMBDA { first_run[t][v] = Dot::finish(tile.sums[t][v]); });
+    tile.sum(source, slab, 1, kRunCols, slab.cols);
+    tile.flush(slab, 0, [&](int t, int v) GRAFT_LAMBDA { return first_run[t][v]; });
+    return;
+  }
+  for (int block = 0, col = 0; col < slab.cols; ++block, col += slab.block_size) {
+    tile.sum(source, slab, block, col, smaller(slab.cols, col + slab.block_size));
+    tile.flush(slab, block, [](int /*t*/, int /*v*/) GRAFT_LAMBDA { return I32{}; });
+  }
+}
+
+template <class Dot, int kPanels, class Source>
+void add_outliers(const Source source, const Slab slab, int num_tokens) {
+  const int block_shift = __builtin_ctz(slab.block_size);
+  for (int t = 0; t < num_tokens; ++t) {
+    for (int i = 0; i < slab.x[t].num_outliers; ++i) {
+      const int col = slab.x[t].outlier_cols[i];
+      const F32 value = splat(slab.x[t].outlier_values[i]);
+      GRAFT_UNROLL
+      for (int v = 0; v < kPanels * kPanelVectors; ++v) {
+        const U8 quad = source.quad(octet_of<Source>(slab.codes, v, col / kOctet), col / 4 % 2);
+        const I32 code = as<I32>((as<U32>(quad) >> (col % 4 * 8)) & 0xFF) - Dot::kCenter;
+        const BlockScale& w = slab.scales[v][col >> block_shift];
         float* out = slab.codes.sums_of(t, v);
-        store(out, multiply_add(exact, w.scale * x_scale, load<F32>(out)));
+        store(out, multiply_add((to_float(code) - w.zero) * w.scale, value, load<F32>(out)));
       }
     }
   }
@@ -119,28 +180,37 @@ template <class Dot, int kTokens, int kPanels, int kUpcomingOctetBytes, class So
 
 template <class Dot, int kMaxTokens, int kPanels, int kUpcomingOctetBytes, class Source>
 void multiply_slab(const Source& source, const Slab& slab, int num_tokens) {
-  constexpr int kTilePanels = panels_for(kMaxTileTokens, kPanels);
   for_each_token_tile<kMaxTokens>(num_tokens, [&](auto tokens, int first) {
+    // Few tokens are bound by memory, which is fastest when all the streams advance together.
+    constexpr int kTilePanels =
+        panels_for(tokens.value <= 2 ? tokens.value : kMaxTileTokens, kPanels);
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
       multiply_tile<Dot, tokens.value, kTilePanels, kUpcomingOctetBytes>(source, slab, first,
                                                                          panel);
     }
   });
+  add_outliers<Dot, kPanels>(source, slab, num_tokens);
 }
 
 template <int kPanels>
-void load_slab_scales(const PanelMatrix& weight, const PanelGroup& panels, int first_col,
-                      int num_blocks, float center, SlabScales& out) {
+void load_slab_scales(const PanelMatrix& __restrict weight, const PanelGroup panels, int first_col,
+                      int cols, float center, SlabScales& __restrict out) {
   const bool is_table = weight.encoding == Encoding::kCodebook;
-  const float step = is_table ? weight.integer_table.step : 1.0F;
+  const float factor = weight.scale_factor * (is_table ? weight.integer_table.step : 1.0F);
   const float shift = is_table ? weight.integer_table.zero - center : -center;
+  // A common zero stays in `out` from the first slab.
+  const bool loads_zeros = weight.zeros_offset != 0 || first_col == 0;
   int group = first_col / weight.group_size;
-  for (int block = 0; block < num_blocks; ++block) {
+  for (int block = 0; block * weight.block_size < cols; ++block) {
     if (first_col + block * weight.block_size == (group + 1) * weight.group_size) ++group;
+    prefetch_next_scales<kPanels>(weight, panels, group);
+    for_each_scale<kPanels * kPanelVectors>(
+        weight, panels, group,
+        [&](int v, F32 scale) GRAFT_LAMBDA { out[v][block].scale = scale * factor; });
+    if (!loads_zeros) continue;
     GRAFT_UNROLL
     for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-      out[v][block] = {load_scales(weight, panels.panel_of(v), group, v) * step,
-                       load_zeros(weight, panels.panel_of(v), group, v) + shift};
+      out[v][block].zero = load_zeros(weight, panels.panel_of(v), group, v) + shift;
     }
   }
 }
@@ -180,11 +250,13 @@ void multiply_panels(const Source& source, const MatmulTask& task, const PanelGr
   Slab slab{panels, scales, static_cast<const Int8Slab*>(task.x), 0, weight.block_size, panels};
   for (int col = 0; col < weight.cols; col += kSlabCols, slab.x += task.x_stride) {
     const int cols = smaller(kSlabCols, weight.cols - col);
-    slab.num_blocks = cols >> __builtin_ctz(weight.block_size);
+    slab.cols = cols;
     slab.codes = panels;
     slab.codes.data += weight.codes_offset + col / kOctet * kOctetBytes;
     slab.upcoming.data = slab.codes.data + kPrefetchBytes;
-    load_slab_scales<kPanels>(weight, panels, col, slab.num_blocks, Dot::kCenter, scales);
+    if (slab.upcoming.data >= panels.data + weight.panel_bytes)
+      slab.upcoming.data += weight.codes_offset;
+    load_slab_scales<kPanels>(weight, panels, col, cols, Dot::kCenter, scales);
     if (kIsUnpacked || task.num_tokens <= kDirectTokens) {
       multiply_slab<Dot, kDirectTokens, kPanels, kOctetBytes>(source, slab, task.num_tokens);
     } else {

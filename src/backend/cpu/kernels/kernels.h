@@ -11,8 +11,10 @@ namespace graft::cpu::GRAFT_ISA {
 // sums[t, n] += sum over blocks of (x_scale * w_scale) * sum over k of x_code * (w_code - zero).
 //
 // Takes:    kInt4, kInt8 and kCodebook weights; any number of tokens and panels.
-// Accuracy: the inner sum is an exact integer, so it may be tiled freely. Each block then adds one
-//           multiply-add, in order, so a token's result does not depend on the other tokens.
+// Accuracy: the inner sum is an exact integer, so it may be tiled freely. Each block, and after
+// each
+//           slab each of its outliers, then adds one multiply-add, in order, so a token's result
+//           does not depend on the other tokens.
 void int8_matmul(const MatmulTask& task);
 
 // sums[t, n] += sum over k of x[t, k] * W[n, k], with W decoded to float32.
@@ -28,8 +30,10 @@ void float_matmul(const MatmulTask& task);
 //           an exact zero, so the result does not depend on which queries share a task.
 void attend(const AttentionTask& task);
 
-// Rounds one token to int8, with a scale for each block. `count` is a multiple of block_size. A
-// block that holds a NaN or an infinity gets a NaN for its scale.
+// Rounds one token to int8, with a scale for each block. `count` is a multiple of kMinBlockSize.
+// Values above 8 times the token's mean magnitude stay in float32, up to kMaxOutliers in a slab:
+// trained models have a few, and rounding with them would cost several times the error. A block
+// that holds a NaN or an infinity gets a NaN for its scale.
 void round_to_int8(const float* x, int count, int block_size, Int8Slab* out,
                    std::ptrdiff_t slab_stride);
 

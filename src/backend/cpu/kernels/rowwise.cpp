@@ -4,6 +4,10 @@
 namespace graft::cpu::GRAFT_ISA {
 namespace {
 
+// Gaussian values never reach this: it is 6.4 standard deviations.
+constexpr float kOutlierFactor = 8.0F;
+constexpr float kNegligible = 1e-30F;
+
 // Up to kLanes consecutive values of a row.
 struct Piece {
   int offset;
@@ -28,40 +32,80 @@ GRAFT_INLINE void for_each_piece(int count, const Work& work) {
   if (offset < count) work(Piece{offset, count - offset});
 }
 
-Int8Slab::Block round_block(const float* x, int count, std::int8_t* codes) {
-  // As integers, the magnitudes of NaN and infinity are larger than any other.
-  I32 magnitudes{};
-  for (int i = 0; i < count; i += kLanes) {
-    magnitudes = larger(magnitudes, load<I32>(x + i) & 0x7FFFFFFF);
-  }
-  const auto largest = as<float>(fold<std::int32_t>(magnitudes, kLarger));
-  const bool is_finite = largest < kInfinity;
-  const bool is_usable = is_finite && largest > 1e-30F;
-  const float inverse = is_usable ? 127.0F / largest : 0.0F;
+// As integers, the magnitudes of NaN and infinity are larger than any other.
+float largest_magnitude(const float* x, int count) {
+  I32 largest{};
+  for (int i = 0; i < count; i += kLanes) largest = larger(largest, load<I32>(x + i) & 0x7FFFFFFF);
+  return as<float>(fold<std::int32_t>(largest, kLarger));
+}
 
-  U32 sums{};
-  for (int i = 0; i < count; i += kLanes) {
-    const F32 biased = load<F32>(x + i) * inverse + kRoundingBias;
-    const U32 rounded = as<U32>(biased) - as<std::uint32_t>(kRoundingBias);
-    store(codes + i, __builtin_convertvector(__builtin_convertvector(rounded, LaneU16), LaneU8));
-    sums += rounded;
+float mean_magnitude(const float* x, int count) {
+  F32 sums{};
+  for (int i = 0; i < count; i += kLanes) sums += as<F32>(load<I32>(x + i) & 0x7FFFFFFF);
+  return fold<float>(sums, kAdd) / static_cast<float>(count);
+}
+
+// Lists the values above `threshold`, which is doubled until they fit, and zeroes them in `x`.
+void set_outliers_aside(float* x, int count, float threshold, Int8Slab& slab) {
+  std::uint8_t cols[kSlabCols];
+  int found = 0;
+  do {
+    found = 0;
+    for (int col = 0; col < count; ++col) {
+      cols[found] = static_cast<std::uint8_t>(col);
+      found += static_cast<int>(__builtin_fabsf(x[col]) > threshold);
+    }
+    threshold *= 2;
+  } while (found > kMaxOutliers);
+  slab.num_outliers = found;
+  for (int i = 0; i < found; ++i) {
+    slab.outlier_cols[i] = cols[i];
+    slab.outlier_values[i] = x[cols[i]];
+    x[cols[i]] = 0.0F;
   }
-  const auto four = fold_to_four<std::uint32_t>(sums, kAdd);
-  const std::uint32_t low = four[0] + four[1];
-  const std::uint32_t high = four[2] + four[3];
-  return {is_finite ? largest / 127.0F : __builtin_nanf(""),
-          -static_cast<float>(static_cast<std::int32_t>(low + high)),
-          ((0U - 8 * low) & 0xFFFF) | ((0U - 8 * high) << 16)};
+}
+
+void round_block(const float* x, int count, std::int8_t* codes, Int8Slab::Block* block) {
+  const float largest = largest_magnitude(x, count);
+  const bool is_finite = largest < kInfinity;
+  const float inverse = is_finite && largest > kNegligible ? 127.0F / largest : 0.0F;
+  std::uint32_t total = 0;
+  for (int run = 0; run < count; run += kRunCols) {
+    U32 sums{};
+    for (int i = run; i < smaller(count, run + kRunCols); i += kLanes) {
+      const F32 biased = load<F32>(x + i) * inverse + kRoundingBias;
+      const U32 rounded = as<U32>(biased) - as<std::uint32_t>(kRoundingBias);
+      store(codes + i, __builtin_convertvector(__builtin_convertvector(rounded, LaneU16), LaneU8));
+      sums += rounded;
+    }
+    const auto four = fold_to_four<std::uint32_t>(sums, kAdd);
+    const std::uint32_t low = four[0] + four[1];
+    const std::uint32_t high = four[2] + four[3];
+    block[run / kRunCols].centering = ((0U - 8 * low) & 0xFFFF) | ((0U - 8 * high) << 16);
+    total += low + high;
+  }
+  block->scale = is_finite ? largest / 127.0F : __builtin_nanf("");
+  block->negated_sum = -static_cast<float>(static_cast<std::int32_t>(total));
 }
 
 }  // namespace
 
 void round_to_int8(const float* x, int count, int block_size, Int8Slab* out,
                    std::ptrdiff_t slab_stride) {
-  for (int slab = 0; slab < count; slab += kSlabCols, out += slab_stride) {
-    const int cols = smaller(kSlabCols, count - slab);
+  const float threshold = larger(kOutlierFactor * mean_magnitude(x, count), kNegligible);
+  for (int first = 0; first < count; first += kSlabCols, out += slab_stride) {
+    const int cols = smaller(kSlabCols, count - first);
+    const float* values = x + first;
+    float without_outliers[kSlabCols];
+    out->num_outliers = 0;
+    if (largest_magnitude(values, cols) > threshold) {
+      std::memcpy(without_outliers, values, cols * sizeof(float));
+      set_outliers_aside(without_outliers, cols, threshold, *out);
+      values = without_outliers;
+    }
     for (int col = 0, block = 0; col < cols; col += block_size, ++block) {
-      out->blocks[block] = round_block(x + slab + col, block_size, out->codes + col);
+      round_block(values + col, smaller(block_size, cols - col), out->codes + col,
+                  out->blocks + block);
     }
   }
 }

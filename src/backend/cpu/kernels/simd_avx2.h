@@ -28,6 +28,16 @@ GRAFT_INLINE LaneU16 load_i8_as_16(const void* source) {
 
 GRAFT_INLINE F32 from_f16(LaneU16 halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }
 
+// The mask stays in memory, since a full tile leaves no register for it.
+GRAFT_INLINE U32 high_halves(const void* source) {
+  static constexpr U32 kMask = U32{} + 0xFFFF0000;
+  U32 words;
+  asm("vmovdqu %1, %0\n\tvpand %2, %0, %0"
+      : "=&x"(words)
+      : "m"(*static_cast<const __m256i_u*>(source)), "m"(kMask));
+  return words;
+}
+
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
   return as<U8>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(indexes)));
 }
@@ -38,14 +48,19 @@ GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
   return _mm256_blendv_ps(low, high, as<F32>(indexes << 28));
 }
 
-GRAFT_INLINE I16 multiply_pairs(U8 a, I8 b) {
-  return as<I16>(_mm256_maddubs_epi16(as<__m256i>(a), as<__m256i>(b)));
-}
+// The two sums are assembly because GCC regroups their additions and runs out of registers.
 
 GRAFT_INLINE U16 add_pairs(U16 sums, U8 a, I8 b) {
-  // Left to itself, GCC regroups the additions and runs out of registers.
   U16 products;
   asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+  return sums;
+}
+
+GRAFT_INLINE I32 add_signed_quads(I32 sums, U8 magnitude, I8 sign, I8 b) {
+  I32 products;
+  asm("vpsignb %3, %4, %1\n\tvpmaddubsw %1, %2, %1\n\tvpmaddwd %5, %1, %1\n\tvpaddd %1, %0, %0"
+      : "+x"(sums), "=&x"(products)
+      : "x"(magnitude), "x"(sign), "x"(b), "xm"(I16{} + 1));
   return sums;
 }
 
@@ -53,8 +68,6 @@ GRAFT_INLINE I32 sum_neighbours(I16 a) {
   return as<I32>(_mm256_madd_epi16(as<__m256i>(a), _mm256_set1_epi16(1)));
 }
 
-GRAFT_INLINE I8 apply_sign(I8 a, I8 sign) {
-  return as<I8>(_mm256_sign_epi8(as<__m256i>(a), as<__m256i>(sign)));
-}
+GRAFT_INLINE U8 magnitudes(I8 a) { return as<U8>(_mm256_abs_epi8(as<__m256i>(a))); }
 
 }  // namespace graft::cpu::GRAFT_ISA

@@ -38,6 +38,8 @@ GRAFT_INLINE F32 from_f16(LaneU16 halves) {
   return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves));
 }
 
+GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
+
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
   return as<U8>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indexes)));
 }

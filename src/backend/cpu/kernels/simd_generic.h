@@ -29,6 +29,8 @@ GRAFT_INLINE F32 from_f16(LaneU16 halves) {
   return as<F32>(as<U32>(magnitude < 0x0400 ? subnormal : normal) | ((bits & 0x8000) << 16));
 }
 
+GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
+
 // table[index] for each byte, where every 16 bytes of `table` are the same.
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
   U8 result{};

@@ -23,7 +23,12 @@ GRAFT_INLINE I32 sum_neighbours(I16 a) {
   return (as<I32>(as<U32>(a) << 16) >> 16) + (as<I32>(a) >> 16);
 }
 
-// a, negated where `sign` is negative. The result where `sign` is zero does not matter.
-GRAFT_INLINE I8 apply_sign(I8 a, I8 sign) { return sign < 0 ? as<I8>(-as<U8>(a)) : a; }
+GRAFT_INLINE U8 magnitudes(I8 a) { return a < 0 ? -as<U8>(a) : as<U8>(a); }
+
+// Adds to each lane the products of its four bytes of `b`, none of them -128, and of a signed
+// value that comes as its magnitude and as itself.
+GRAFT_INLINE I32 add_signed_quads(I32 sums, U8 magnitude, I8 sign, I8 b) {
+  return sums + sum_neighbours(multiply_pairs(magnitude, sign < 0 ? as<I8>(-as<U8>(b)) : b));
+}
 
 }  // namespace graft::cpu::GRAFT_ISA

@@ -8,6 +8,7 @@
 // an instruction set; what has no operator is in simd_<set>.h.
 
 #define GRAFT_INLINE [[gnu::always_inline]] inline
+#define GRAFT_LAMBDA __attribute__((always_inline))
 #define GRAFT_UNROLL _Pragma("GCC unroll 16")
 
 namespace graft::cpu::GRAFT_ISA {

@@ -88,20 +88,43 @@ GRAFT_INLINE void for_each_panel_group(const MatmulTask& task, const Work& work)
 }
 
 // The address need not be valid.
-GRAFT_INLINE void prefetch(const std::byte* base, std::ptrdiff_t offset) {
+GRAFT_INLINE void prefetch(const void* base, std::ptrdiff_t offset) {
   __builtin_prefetch(
       reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset));
 }
 
-// The scales and zeros of one vector of a panel, for a group of columns.
-GRAFT_INLINE F32 load_scales(const PanelMatrix& weight, const std::byte* panel, int group,
-                             int vector) {
-  const int index = group * kPanelRows + vector % kPanelVectors * kLanes;
-  if (weight.scale_type == ScaleType::kF16)
-    return load_f16(panel + index * 2) * weight.scale_factor;
-  if (weight.scale_type == ScaleType::kBf16)
-    return load_bf16(panel + index * 2) * weight.scale_factor;
-  return load<F32>(panel + index * 4) * weight.scale_factor;
+// Prefetches a group's scales and zeros in the panels that follow these in their streams.
+template <int kPanels>
+GRAFT_INLINE void prefetch_next_scales(const PanelMatrix& weight, const PanelGroup& panels,
+                                       int group) {
+  const int scale_bytes = weight.scale_type == ScaleType::kF32 ? 4 : 2;
+  GRAFT_UNROLL
+  for (int panel = 0; panel < kPanels; ++panel) {
+    const std::byte* next = panels.from(0, panel).data + weight.panel_bytes;
+    prefetch(next, group * kPanelRows * scale_bytes);
+    prefetch(next + weight.zeros_offset, group * kPanelRows);
+  }
+}
+
+// Calls work(vector, its stored scales) for a group of columns.
+template <int kVectors, class Work>
+GRAFT_INLINE void for_each_scale(const PanelMatrix& weight, const PanelGroup& panels, int group,
+                                 const Work& work) {
+  const auto read_with = [&](int scale_bytes, auto read) GRAFT_LAMBDA {
+    GRAFT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const std::ptrdiff_t index = std::ptrdiff_t{group} * kPanelRows + v % kPanelVectors * kLanes;
+      work(v, read(panels.panel_of(v) + index * scale_bytes));
+    }
+  };
+  switch (weight.scale_type) {
+    case ScaleType::kF16:
+      return read_with(2, [](const void* scales) GRAFT_LAMBDA { return load_f16(scales); });
+    case ScaleType::kBf16:
+      return read_with(2, [](const void* scales) GRAFT_LAMBDA { return load_bf16(scales); });
+    default:
+      return read_with(4, [](const void* scales) GRAFT_LAMBDA { return load<F32>(scales); });
+  }
 }
 
 GRAFT_INLINE F32 load_zeros(const PanelMatrix& weight, const std::byte* panel, int group,
