@@ -1,6 +1,5 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
-include(GoogleTest)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(graft_tests ${test_sources})
@@ -8,6 +7,23 @@ target_include_directories(graft_tests PRIVATE .)
 target_compile_definitions(graft_tests PRIVATE GRAFT_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 # The time goes into the library; optimizing the tests themselves only slows the build.
 target_compile_options(graft_tests PRIVATE -O0)
-target_precompile_headers(graft_tests PRIVATE <gmock/gmock.h> <gtest/gtest.h> <fmt/format.h> <filesystem>)
+target_precompile_headers(graft_tests PRIVATE <gmock/gmock.h> <fmt/format.h> <filesystem> <random>)
 target_link_libraries(graft_tests PRIVATE graft graft_internal GTest::gmock_main rapidcheck)
-add_test(NAME graft_tests COMMAND graft_tests --gtest_brief=1)
+
+get_property(kernel_objects GLOBAL PROPERTY GRAFT_KERNEL_OBJECTS)
+graft_add_kernels(graft_tests wide support/simd_wide.h -Wno-psabi -O1 -fno-sanitize=all)
+target_include_directories(graft_kernels_wide PRIVATE .)
+
+# One process for each test would spend its time starting, so ctest runs a few shards.
+set(num_shards 4)
+foreach(shard RANGE 1 ${num_shards})
+  add_test(NAME unit_${shard} COMMAND graft_tests --gtest_brief=1)
+  math(EXPR index "${shard} - 1")
+  set_tests_properties(unit_${shard} PROPERTIES LABELS unit TIMEOUT 1200
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=${num_shards};GTEST_SHARD_INDEX=${index}")
+endforeach()
+
+add_test(NAME kernels_share_no_code COMMAND_EXPAND_LISTS
+  COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/check_kernel_symbols.sh ${kernel_objects})
+add_test(NAME installed_package_builds_the_example
+  COMMAND bash ${PROJECT_SOURCE_DIR}/tests/package/check_cmake.sh ${PROJECT_BINARY_DIR})

@@ -1,0 +1,280 @@
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "support/backends.h"
+
+namespace graft::test {
+namespace {
+
+struct Case {
+  int rows;
+  int cols;
+  Grouping grouping;
+};
+
+// Sizes on and off every tile, line, block and slab, with short and oddly sized groups.
+const std::vector<Case> kCases = {
+    {64, 128, {128, false, DType::kF16}},  {83, 328, {128, false, DType::kBF16}},
+    {17, 70, {32, false, DType::kF32}},    {1, 7, {16, false, DType::kF16}},
+    {70, 192, {64, true, DType::kF16}},    {33, 99, {24, false, DType::kF32}},
+    {20, 301, {301, false, DType::kBF16}}, {130, 144, {48, false, DType::kF16}},
+};
+
+Matrix multiply(Backend& backend, const Weight& weight, Tensor x) {
+  Matrix out(x.rows, weight.rows());
+  backend.linear(x, std::array{LinearOp{&weight, out.tensor(), {{0, x.rows}}}});
+  return out;
+}
+
+// How far each term of a sum may be off: `relative` to itself, by `x_step` times the weight, and by
+// `weight_step` times x and the row's largest weight.
+struct Slack {
+  double relative = 2e-6;
+  double x_step = 0;
+  double weight_step = 0;
+};
+
+// Compares with the product in double precision of the weight's definition.
+void expect_product(Matrix actual, const CanonicalWeight& weight, Matrix& x, const Slack& slack) {
+  std::vector<float> row(weight.cols);
+  for (int n = 0; n < weight.rows; ++n) {
+    dequantize_row(weight, n, row);
+    const double largest =
+        std::abs(*std::ranges::max_element(row, {}, [](float w) { return std::abs(w); }));
+    for (int t = 0; t < x.rows; ++t) {
+      double exact = 0;
+      double bound = 0;
+      for (int k = 0; k < weight.cols; ++k) {
+        const double term = double{row[k]} * x.at(t, k);
+        exact += term;
+        bound += std::abs(term) * slack.relative + std::abs(row[k]) * slack.x_step +
+                 std::abs(x.at(t, k)) * largest * slack.weight_step;
+      }
+      ASSERT_NEAR(actual.at(t, n), exact, bound) << "token " << t << ", output " << n;
+    }
+  }
+}
+
+// Values that neither int8 nor BF16 rounds, and that drive every integer sum to its extremes.
+Matrix signs(int rows, int cols, Random& random) {
+  Matrix x(rows, cols);
+  for (float& value : x.values) value = static_cast<float>(random() % 3) - 1.0F;
+  std::fill_n(x.values.begin(), cols, 1.0F);
+  return x;
+}
+
+using LinearTest = KernelTest;
+
+TEST_P(LinearTest, EveryFormGivesTheProductOfItsDefinition) {
+  for (const Form form : kAllForms) {
+    for (const Case& shape : kCases) {
+      SCOPED_TRACE(fmt::format("{} [{}, {}]", name_of(form), shape.rows, shape.cols));
+      const auto weight = random_weight(form, shape.rows, shape.cols, shape.grouping, random_);
+      Matrix x = signs(7, shape.cols, random_);
+      for (Backend* backend : {reference_.get(), unrounded_.get(), tuned_.get()}) {
+        if (backend == tuned_.get() && form == Form::kCodebook) continue;  // its table is rounded
+        const auto packed = backend->make_weight(weight, WeightUse::kLayer);
+        expect_product(multiply(*backend, *packed, x.tensor()), weight, x, {});
+      }
+    }
+  }
+}
+
+TEST_P(LinearTest, RoundingToInt8ErrsByAtMostHalfAStep) {
+  constexpr double kHalfStep = 0.5 / 127;
+  for (const Form form : {Form::kInt4, Form::kInt8, Form::kE2M1, Form::kCodebook, Form::kF16}) {
+    SCOPED_TRACE(name_of(form));
+    const auto weight = random_weight(form, 40, 200, {200}, random_);
+    Matrix x(3, weight.cols, random_);
+    const auto packed = tuned_->make_weight(weight, WeightUse::kHead);
+    const bool rounds_weights = form == Form::kCodebook || form == Form::kF16;
+    // A dense head's scale is rounded up to BF16, by less than 2^-7.
+    const double weight_step = rounds_weights ? kHalfStep * (1 + 0x1p-7) : 0;
+    expect_product(multiply(*tuned_, *packed, x.tensor()), weight, x,
+                   {2e-6, kHalfStep, weight_step});
+  }
+}
+
+TEST_P(LinearTest, OutliersCostTheRestOfTheirBlockNoPrecision) {
+  for (const Form form : {Form::kInt4, Form::kInt8, Form::kE2M1}) {
+    for (const int tokens : {1, 7}) {
+      const auto weight = random_weight(form, 70, 328, {tokens == 1 ? 32 : 128}, random_);
+      Matrix x = signs(tokens, weight.cols, random_);
+      for (int i = 0; i < 8 * tokens; ++i) x.at(i % tokens, random_() % x.cols) = 1234.5F;
+      const auto packed = tuned_->make_weight(weight, WeightUse::kLayer);
+      expect_product(multiply(*tuned_, *packed, x.tensor()), weight, x, {});
+    }
+  }
+}
+
+TEST_P(LinearTest, OfTooManyOutliersTheLargestAreSetAside) {
+  const auto weight = random_weight(Form::kInt4, 20, 1024, {}, random_);
+  Matrix x(1, weight.cols);
+  std::fill_n(x.values.begin(), 30, 500.0F);
+  x.at(0, 77) = -12345.0F;
+  const auto packed = tuned_->make_weight(weight, WeightUse::kLayer);
+  expect_product(multiply(*tuned_, *packed, x.tensor()), weight, x, {});
+}
+
+TEST_P(LinearTest, SumsOfTheLargestCodesDoNotOverflow) {
+  for (const int bits : {4, 8}) {
+    for (const std::uint8_t byte : {0x00, 0xFF}) {
+      const auto bytes = std::make_shared<std::vector<std::byte>>(256, std::byte{byte});
+      const auto zero = static_cast<std::uint8_t>(byte == 0 ? (1 << bits) - 1 : 0);
+      const CanonicalWeight weight{
+          1, 256, AffineIntForm{{bits, bytes->data(), 256, 4, bytes}, {256, {}, {1.0F}}, {zero}}};
+      Matrix x(5, 256);
+      std::ranges::fill(x.values, 1.0F);
+      std::fill_n(x.values.begin(), 256, -1.0F);
+      const auto packed = tuned_->make_weight(weight, WeightUse::kLayer);
+      expect_product(multiply(*tuned_, *packed, x.tensor()), weight, x, {});
+    }
+  }
+}
+
+TEST_P(LinearTest, WithoutInt8RoundingActivationsKeepTheirPrecision) {
+  const auto weight = random_weight(Form::kInt4, 40, 256, {}, random_);
+  Matrix x(9, weight.cols, random_);
+  const auto packed = unrounded_->make_weight(weight, WeightUse::kLayer);
+  expect_product(multiply(*unrounded_, *packed, x.tensor()), weight, x, {});
+}
+
+TEST_P(LinearTest, ARowHasTheSameBitsInEveryBatchAndOnAnyThreads) {
+  for (const Form form : kAllForms) {
+    const auto weight = random_weight(form, 83, 288, {form == Form::kInt4 ? 128 : 32}, random_);
+    Matrix x(140, weight.cols, random_);
+    for (std::size_t i = 0; i < x.values.size(); i += 101) x.values[i] *= 50;  // outliers
+    for (Backend* backend : {tuned_.get(), unrounded_.get()}) {
+      const auto packed = backend->make_weight(weight, WeightUse::kLayer);
+      Matrix whole = multiply(*backend, *packed, x.tensor());
+      for (int size = 1, begin = 0; size <= 8; begin += size++) {
+        Matrix part = multiply(*tuned_alone_, *packed, x.tensor().slice(begin, begin + size));
+        EXPECT_TRUE(same_bits(part.tensor(), whole.tensor().slice(begin, begin + size)))
+            << name_of(form) << " in a batch of " << size;
+      }
+    }
+  }
+}
+
+TEST_P(LinearTest, ANonFiniteInputSpoilsItsOwnRowAndNoOther) {
+  for (const Form form : kAllForms) {
+    const auto packed =
+        tuned_->make_weight(random_weight(form, 20, 96, {32}, random_), WeightUse::kLayer);
+    Matrix x(3, 96, random_);
+    x.at(0, 40) = NAN;
+    x.at(2, 5) = INFINITY;
+    Matrix out = multiply(*tuned_, *packed, x.tensor());
+    for (int n = 0; n < out.cols; ++n) {
+      EXPECT_FALSE(std::isfinite(out.at(0, n))) << name_of(form);
+      EXPECT_TRUE(std::isfinite(out.at(1, n))) << name_of(form);
+      EXPECT_FALSE(std::isfinite(out.at(2, n))) << name_of(form);
+    }
+  }
+}
+
+TEST_P(LinearTest, PackingKeepsAWeightAsSmallAsItWasStored) {
+  constexpr int kValues = 64 * 1024;
+  const auto bits_per_value = [&](Form form, int group_size) {
+    const auto weight = random_weight(form, 64, 1024, {group_size}, random_);
+    return static_cast<double>(tuned_->make_weight(weight, WeightUse::kLayer)->size_bytes()) * 8 /
+           kValues;
+  };
+  EXPECT_DOUBLE_EQ(bits_per_value(Form::kInt4, 128), 4 + 24.0 / 128);
+  EXPECT_DOUBLE_EQ(bits_per_value(Form::kInt4Symmetric, 32), 4 + 16.0 / 32);
+  EXPECT_DOUBLE_EQ(bits_per_value(Form::kFp8, 128), 8 + 16.0 / 128);
+  EXPECT_DOUBLE_EQ(bits_per_value(Form::kBf16, 0), 16);
+}
+
+// Two layers of different formats on one input. Rows 0 to 2 have no adapter; the others have one of
+// three, of different ranks and types, one with a gain and another with a bias.
+class AdaptedLayers {
+ public:
+  static constexpr int kTokens = 40;
+  static constexpr int kInputs = 160;
+
+  explicit AdaptedLayers(Backend& backend) : backend_(backend) {
+    add_layer(Form::kInt4, 70, {32, true});
+    add_layer(Form::kBf16, 21, {});
+  }
+
+  std::vector<Matrix> run(Tensor x, int first_row) {
+    std::vector<Matrix> outputs;
+    std::vector<LinearOp> ops = ops_;
+    outputs.reserve(ops.size());
+    for (LinearOp& op : ops) {
+      op.out = outputs.emplace_back(x.rows, op.weight->rows()).tensor();
+      for (LinearSegment& segment : op.segments) {
+        segment.begin = std::clamp(segment.begin - first_row, 0, x.rows);
+        segment.end = std::clamp(segment.end - first_row, 0, x.rows);
+      }
+      std::erase_if(op.segments, [](const LinearSegment& s) { return s.begin == s.end; });
+    }
+    backend_.linear(x, ops);
+    return outputs;
+  }
+
+ private:
+  const Weight* make(Form form, int rows, int cols, WeightUse use, const Grouping& grouping = {}) {
+    const auto weight = random_weight(form, rows, cols, grouping, random_);
+    return weights_.emplace_back(backend_.make_weight(weight, use)).get();
+  }
+
+  void add_layer(Form form, int outputs, const Grouping& grouping) {
+    const auto adapted = [&](int begin, int end, Form type, int rank) {
+      return LinearSegment{begin, end, make(type, rank, kInputs, WeightUse::kAdapter),
+                           make(type, outputs, rank, WeightUse::kAdapter), 0.5F};
+    };
+    LinearOp op{make(form, outputs, kInputs, WeightUse::kLayer, grouping)};
+    op.segments = {{0, 3},
+                   adapted(3, 4, Form::kF16, 1),
+                   adapted(4, 9, Form::kF32, 7),
+                   adapted(9, kTokens, Form::kBf16, 72)};
+    op.segments[2].gain =
+        vectors_.emplace_back(backend_.make_vector(random_floats(outputs, random_))).get();
+    op.segments[3].bias =
+        vectors_.emplace_back(backend_.make_vector(random_floats(outputs, random_))).get();
+    ops_.push_back(op);
+  }
+
+  Backend& backend_;
+  Random random_{11};
+  std::vector<std::unique_ptr<Weight>> weights_;
+  std::vector<std::unique_ptr<Vector>> vectors_;
+  std::vector<LinearOp> ops_;
+};
+
+TEST_P(LinearTest, AdaptersGainsAndBiasesMatchTheReference) {
+  Matrix x = signs(AdaptedLayers::kTokens, AdaptedLayers::kInputs, random_);
+  auto expected = AdaptedLayers(*reference_).run(x.tensor(), 0);
+  auto actual = AdaptedLayers(*tuned_).run(x.tensor(), 0);
+  for (std::size_t layer = 0; layer < expected.size(); ++layer) {
+    for (int t = 0; t < x.rows; ++t) {
+      double error = 0;
+      double size = 0;
+      for (int n = 0; n < expected[layer].cols; ++n) {
+        error = std::hypot(error, actual[layer].at(t, n) - expected[layer].at(t, n));
+        size = std::hypot(size, expected[layer].at(t, n));
+      }
+      // A, B and their intermediate may each be rounded to BF16, by 2^-9 at most.
+      EXPECT_LE(error, size * 3 * 0x1p-9) << "layer " << layer << ", token " << t;
+    }
+  }
+}
+
+TEST_P(LinearTest, AnAdaptedRowHasTheSameBitsAloneAndAmongOtherAdapters) {
+  Matrix x(AdaptedLayers::kTokens, AdaptedLayers::kInputs, random_);
+  auto together = AdaptedLayers(*tuned_).run(x.tensor(), 0);
+  AdaptedLayers layers(*tuned_alone_);
+  for (int t = 0; t < x.rows; ++t) {
+    auto alone = layers.run(x.tensor().slice(t, t + 1), t);
+    for (std::size_t layer = 0; layer < alone.size(); ++layer) {
+      EXPECT_TRUE(same_bits(alone[layer].tensor(), together[layer].tensor().slice(t, t + 1))) << t;
+    }
+  }
+}
+
+GRAFT_ON_EVERY_INSTRUCTION_SET(LinearTest);
+
+}  // namespace
+}  // namespace graft::test

@@ -1,0 +1,94 @@
+#include <cmath>
+
+#include "graft/errors.h"
+#include "support/backends.h"
+#include "support/files.h"
+
+namespace graft::test {
+namespace {
+
+constexpr std::array kWidths = {1, 15, 64, 301};
+
+void expect_close(const Matrix& actual, const Matrix& expected) {
+  for (std::size_t i = 0; i < expected.values.size(); ++i) {
+    ASSERT_NEAR(actual.values[i], expected.values[i], std::abs(expected.values[i]) * 1e-5 + 1e-20)
+        << i;
+  }
+}
+
+using RowwiseTest = KernelTest;
+
+TEST_P(RowwiseTest, RmsNormMatchesTheReference) {
+  for (const int width : kWidths) {
+    Matrix x(3, width, random_);
+    const auto weight = reference_->make_vector(random_floats(width, random_));
+    Matrix expected(3, width);
+    reference_->rms_norm(x.tensor(), *weight, 1e-2F, expected.tensor());
+    tuned_->rms_norm(x.tensor(), *weight, 1e-2F, x.tensor());
+    expect_close(x, expected);
+  }
+}
+
+TEST_P(RowwiseTest, SiluMatchesTheReferenceFarFromZeroToo) {
+  for (const int width : kWidths) {
+    Matrix gate(3, width, random_);
+    Matrix up(3, width, random_);
+    for (int i = 0; i < width; ++i) gate.at(1, i) *= 20;
+    for (int i = 0; i < width; ++i) gate.at(2, i) *= 1000;
+    Matrix expected = gate;
+    reference_->silu_multiply(expected.tensor(), up.tensor());
+    tuned_->silu_multiply(gate.tensor(), up.tensor());
+    expect_close(gate, expected);
+  }
+}
+
+TEST_P(RowwiseTest, ExponentialsAndTheirSumMatchTheReference) {
+  for (const int width : kWidths) {
+    Matrix x(1, width, random_);
+    if (width > 1) x.at(0, 1) = -INFINITY;
+    const float best = GetParam()->max(x.values.data(), width);
+    EXPECT_EQ(best, *std::ranges::max_element(x.values));
+    Matrix actual(1, width);
+    Matrix expected(1, width);
+    const double sum =
+        reference_logits_math().exp_sum(x.values.data(), width, best, 9, expected.values.data());
+    EXPECT_NEAR(GetParam()->exp_sum(x.values.data(), width, best, 9, actual.values.data()), sum,
+                sum * 1e-6);
+    expect_close(actual, expected);
+    x.at(0, width - 1) = NAN;
+    EXPECT_TRUE(std::isnan(GetParam()->max(x.values.data(), width)));
+  }
+}
+
+TEST_P(RowwiseTest, SixteenBitConversionsAgreeWithTheScalarOnes) {
+  std::vector<std::uint16_t> halves;
+  for (int bits = 0; bits <= 0xFFFF; ++bits) {
+    if ((bits & 0x7FFF) <= 0x7C00) halves.push_back(static_cast<std::uint16_t>(bits));
+  }
+  const auto count = static_cast<int>(halves.size());
+  std::vector<float> wide(count);
+  std::vector<std::uint16_t> rounded(count);
+  GetParam()->widen_f16(std::as_bytes(std::span(halves)).data(), count, wide.data());
+  GetParam()->round_to_bf16(wide.data(), count, rounded.data());
+  for (int i = 0; i < count; ++i) {
+    ASSERT_EQ(wide[i], f16_to_float(halves[i]));
+    ASSERT_EQ(rounded[i], float_to_bf16(wide[i]));
+  }
+}
+
+GRAFT_ON_EVERY_INSTRUCTION_SET(RowwiseTest);
+
+TEST(InstructionSets, TheEnvironmentForcesALowerSetUnlessOneIsNamed) {
+  const char* best = cpu::supported_kernels().front()->name;
+  setenv("GRAFT_ISA", "portable", 1);
+  EXPECT_STREQ(cpu::choose_kernels("").name, "portable");
+  EXPECT_STREQ(cpu::choose_kernels(best).name, best);
+  setenv("GRAFT_ISA", "mmx", 1);
+  EXPECT_THAT([] { cpu::choose_kernels(""); },
+              throws_with<OptionError>("GRAFT_ISA", "mmx", "portable"));
+  unsetenv("GRAFT_ISA");
+  EXPECT_STREQ(cpu::choose_kernels("").name, best);
+}
+
+}  // namespace
+}  // namespace graft::test

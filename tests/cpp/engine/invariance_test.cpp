@@ -1,0 +1,142 @@
+#include <map>
+
+#include "backend/cpu/instruction_sets.h"
+#include "support/engines.h"
+#include "support/properties.h"
+
+namespace graft::test {
+namespace {
+
+constexpr int kMaxLength = 160;  // more than one span of attention
+
+struct Scene {
+  const char* model;
+  const char* kv_cache_dtype;
+  std::vector<std::string> adapters;
+};
+
+const std::vector<Scene> kScenes = {
+    {"llama-awq", "auto", {"llama-r8", "llama-r64", "llama-qv", "llama-head"}},
+    {"llama-gptq", "fp8", {"llama-r8", "llama-qv"}},
+    {"llama-odd", "int8", {"llama-odd-r3"}},
+    {"mistral", "auto", {"mistral-r4"}},
+    {"qwen3", "fp8_e5m2", {"qwen3-r4"}},
+};
+
+// A request, and its adapter's folder or nothing.
+struct Job {
+  Request request;
+  std::filesystem::path adapter;
+};
+
+Job any_job(const Scene& scene) {
+  // With two kinds of prompt, many share a prefix.
+  const bool is_long = *between(0, 5) == 0;
+  Job job{make_request(is_long ? *between(110, 140) : *between(1, 36),
+                       is_long ? *between(1, 20) : *between(20, 60), *between(0, 1))};
+  SamplingParams& sampling = job.request.sampling;
+  if (*between(0, 3) == 0) sampling.prompt_logprobs = 2;
+  if (*between(0, 1) == 0) {
+    sampling.temperature = 0.9F;
+    sampling.top_p = 0.9F;
+    sampling.repetition_penalty = 1.2F;
+    sampling.seed = *between(0, 3);
+  }
+  const int adapter = *between(-1, static_cast<int>(scene.adapters.size()) - 1);
+  if (adapter >= 0) job.adapter = fixture("adapters") / scene.adapters[adapter];
+  return job;
+}
+
+std::size_t block_bytes(const EngineOptions& options) {
+  const Engine engine(options);
+  return engine.info().kv_cache_bytes / engine.info().num_blocks;
+}
+
+EngineOptions any_load_settings(EngineOptions options) {
+  options.kv_cache_memory_bytes = block_bytes(options) * (kMaxLength / 16 + *between(0, 2));
+  options.num_threads = *between(1, 4);
+  options.max_num_batched_tokens = *between(0, 1) == 0 ? *between(1, 12) : *between(13, 300);
+  options.max_num_seqs = *between(3, 8);
+  options.enable_prefix_caching = *between(0, 3) > 0;
+  if (*between(0, 4) == 0) options.max_loras = *between(1, 2);
+  return options;
+}
+
+std::vector<Output> run_together(Engine& engine, const std::vector<Job>& jobs) {
+  std::map<std::filesystem::path, std::shared_ptr<const Adapter>> adapters = {{"", nullptr}};
+  std::vector<Request> requests;
+  for (const Job& job : jobs) {
+    if (!adapters.contains(job.adapter)) adapters[job.adapter] = engine.load_adapter(job.adapter);
+    requests.emplace_back(job.request).adapter = adapters[job.adapter];
+  }
+  return engine.generate(requests);
+}
+
+std::vector<std::string> backend_names() {
+  std::vector<std::string> names = {"reference"};
+  for (const cpu::KernelTable* kernels : cpu::supported_kernels())
+    names.emplace_back(kernels->name);
+  return names;
+}
+
+class Invariance : public ::testing::TestWithParam<std::string> {
+ protected:
+  static EngineOptions options_of(const char* model) {
+    EngineOptions options = options_for(model);
+    options.max_model_len = kMaxLength;
+    (GetParam() == "reference" ? options.dtype : options.instruction_set) =
+        GetParam() == "reference" ? "float32" : GetParam();
+    return options;
+  }
+};
+
+TEST_P(Invariance, EveryRequestEqualsItselfAloneOnAFreshEngine) {
+  std::uint64_t num_preemptions = 0;
+  int num_cached_tokens = 0;
+  check_property(GetParam() == "reference" ? 4 : 12, [&] {
+    const Scene& scene = kScenes[*between(0, static_cast<int>(kScenes.size()) - 1)];
+    EngineOptions options = options_of(scene.model);
+    options.kv_cache_dtype = scene.kv_cache_dtype;
+    options.int8_rounding = *between(0, 4) > 0;
+    std::vector<Job> jobs(*between(4, 8));
+    for (Job& job : jobs) job = any_job(scene);
+
+    Engine engine(any_load_settings(options));
+    const std::vector<Output> first = run_together(engine, jobs);
+    const std::vector<Output> warm = run_together(engine, jobs);
+    for (std::size_t i = 0; i < jobs.size(); ++i) {
+      const Output cold = run_cold(options, jobs[i].request, jobs[i].adapter);
+      RC_ASSERT(same_answer(first[i], cold));
+      RC_ASSERT(same_answer(warm[i], cold));
+      num_cached_tokens += warm[i].num_cached_tokens;
+    }
+    RC_ASSERT(engine.stats().num_used_blocks == 0);
+    num_preemptions += engine.stats().num_preemptions;
+  });
+  EXPECT_GT(num_preemptions, 0) << "the cases no longer reach preemption";
+  EXPECT_GT(num_cached_tokens, 0) << "the cases no longer reach the prefix cache";
+}
+
+TEST_P(Invariance, ARequestRepeatsAloneAndAmongThirtyOneOthers) {
+  EngineOptions options = options_of("llama-awq");
+  options.num_threads = 2;
+  options.enable_prefix_caching = false;
+  Engine engine(options);
+  std::vector<Job> jobs;
+  for (int i = 0; i < 32; ++i) {
+    Job& job = jobs.emplace_back(Job{make_request(3 + i, 3, i)});
+    if (i % 2 == 1) job.adapter = fixture("adapters/llama-r8");
+    if (i % 4 >= 2) job.request.sampling = {.max_tokens = 3, .seed = 5, .logprobs = 3};
+  }
+  const std::vector<Output> among = run_together(engine, jobs);
+  for (int run = 0; run < 20; ++run) {
+    for (int i = 0; i < 4; ++i)
+      ASSERT_TRUE(same_answer(run_together(engine, {jobs[i]})[0], among[i]));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Invariance, ::testing::ValuesIn(backend_names()),
+                         [](const auto& backend) { return backend.param; });
+
+}  // namespace
+}  // namespace graft::test

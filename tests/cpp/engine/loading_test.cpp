@@ -1,0 +1,175 @@
+#include <algorithm>
+
+#include "engine/memory_plan.h"
+#include "support/engines.h"
+
+namespace graft::test {
+namespace {
+
+using ::testing::Contains;
+using ::testing::HasSubstr;
+
+class LoadingTest : public ::testing::Test {
+ protected:
+  [[nodiscard]] EngineOptions options() const { return options_for(model_.path()); }
+  [[nodiscard]] auto load() const {
+    return [this] { const Engine engine(options()); };
+  }
+
+  void add(const StoredTensor& tensor) const {
+    model_.edit_tensors("model.safetensors", [&](auto& tensors) { tensors.push_back(tensor); });
+  }
+  void remove(const std::string& name) const {
+    model_.edit_tensors("model.safetensors", [&](auto& tensors) {
+      ASSERT_EQ(std::erase_if(tensors, [&](const StoredTensor& t) { return t.name == name; }), 1);
+    });
+  }
+
+  TempFolder model_{"models/llama"};
+};
+
+TEST_F(LoadingTest, AMissingTensorIsNamed) {
+  for (const char* name : {"model.layers.1.mlp.up_proj.weight", "model.norm.weight"}) {
+    remove(name);
+    EXPECT_THAT(load(), throws_with<CheckpointError>(name, "missing"));
+  }
+}
+
+TEST_F(LoadingTest, ATensorThatNothingUsesIsNamed) {
+  model_.patch_json("config.json", R"({"num_hidden_layers": 1})");
+  EXPECT_THAT(load(), throws_with<CheckpointError>("model.safetensors", "model.layers.1."));
+}
+
+TEST_F(LoadingTest, AnUndeclaredBiasIsSkippedOnlyIfItIsZero) {
+  const std::string name = "model.layers.0.self_attn.o_proj.bias";
+  add(make_tensor(name, DType::kF32, {128}, std::vector<float>(128)));
+  add(make_tensor("model.layers.0.self_attn.rotary_emb.inv_freq", DType::kF32, {1},
+                  std::vector{1.0F}));
+  const auto notes = Engine(options()).info().notes;
+  EXPECT_THAT(notes, Contains(HasSubstr("Skipped '" + name)));
+  EXPECT_THAT(notes, Contains(HasSubstr("inv_freq")));
+  remove(name);
+  add(make_tensor(name, DType::kF32, {128}, std::vector<float>(128, 0.5F)));
+  EXPECT_THAT(load(), throws_with<CheckpointError>(name));
+}
+
+TEST_F(LoadingTest, ANonFiniteWeightIsNamed) {
+  const std::string name = "model.layers.0.self_attn.q_proj.weight";
+  std::vector<std::uint16_t> values(std::size_t{128} * 128);
+  values.back() = 0x7FC0;
+  remove(name);
+  add(make_tensor(name, DType::kBF16, {128, 128}, values));
+  EXPECT_THAT(load(), throws_with<CheckpointError>(name, "NaN"));
+}
+
+TEST_F(LoadingTest, WithNoStoredHeadTheConfigMustTieIt) {
+  remove("lm_head.weight");
+  EXPECT_THAT(load(), throws_with<CheckpointError>("lm_head.weight", "tie_word_embeddings"));
+  model_.patch_json("config.json", R"({"tie_word_embeddings": true})");
+  EXPECT_NO_THROW(load()());
+}
+
+TEST_F(LoadingTest, AConfigThatCannotBeHonouredNamesItsKeyOrTensor) {
+  const std::string sound = model_.read("config.json");
+  const std::vector<std::pair<const char*, const char*>> cases = {
+      {R"({"model_type": "falcon"})", "falcon"},
+      {R"({"hidden_act": "gelu"})", "hidden_act"},
+      {R"({"hidden_size": "128"})", "hidden_size"},
+      {R"({"num_attention_heads": 0})", "num_attention_heads"},
+      {R"({"num_key_value_heads": 3})", "num_key_value_heads"},
+      {R"({"intermediate_size": 512})", "mlp.gate_proj.weight"},
+      {R"({"attention_bias": true})", "q_proj.bias"},
+      {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+      {R"({"rope_scaling": {"rope_type": "longrope"}})", "longrope"},
+      {R"({"rope_scaling": {"rope_type": "linear", "factor": 0}})", "rope_scaling.factor"},
+      {R"({"model_type": "qwen2", "layer_types": ["full_attention"]})", "layer_types"},
+  };
+  for (const auto& [patch, word] : cases) {
+    model_.write("config.json", sound);
+    model_.patch_json("config.json", patch);
+    EXPECT_THAT(load(), throws_with<CheckpointError>(word)) << patch;
+  }
+}
+
+TEST_F(LoadingTest, AssumedValuesAreReported) {
+  model_.patch_json("config.json", R"({"rms_norm_eps": null})");
+  EXPECT_THAT(Engine(options()).info().notes, Contains(HasSubstr("rms_norm_eps = 1e-06")));
+}
+
+TEST_F(LoadingTest, GenerationStopsOnEveryIdThatGenerationConfigLists) {
+  model_.write("generation_config.json", "\xEF\xBB\xBF{\"eos_token_id\": [70, 71]}\r\n");
+  Engine engine(options());
+  for (const TokenId id : {70, 71}) {
+    const Request request{{5, 6}, {.temperature = 0, .logit_bias = {{id, 100.0F}}}};
+    const Output output = engine.generate({request}).front();
+    EXPECT_EQ(output.token_ids, std::vector{id});
+    EXPECT_EQ(output.finish_reason, FinishReason::kStop);
+  }
+}
+
+TEST_F(LoadingTest, AFolderThatIsNoModelSaysWhatItIs) {
+  EXPECT_THAT([] { Engine(options_for(fixture("adapters/llama-r8"))); },
+              throws_with<CheckpointError>("--lora-modules"));
+  std::filesystem::rename(model_.path() / "model.safetensors", model_.path() / "pytorch_model.bin");
+  EXPECT_THAT(load(), throws_with<CheckpointError>("pytorch_model.bin", "safetensors"));
+}
+
+TEST_F(LoadingTest, ABadOptionNamesItsFlag) {
+  const auto with = [&](auto member, auto value) {
+    return [=, this] {
+      EngineOptions changed = options();
+      changed.*member = value;
+      const Engine engine(changed);
+    };
+  };
+  EXPECT_THAT(with(&EngineOptions::dtype, "int3"), throws_with<OptionError>("--dtype", "int3"));
+  EXPECT_THAT(with(&EngineOptions::kv_cache_dtype, "nvfp4"),
+              throws_with<OptionError>("--kv-cache-dtype"));
+  EXPECT_THAT(with(&EngineOptions::max_num_seqs, 0), throws_with<OptionError>("--max-num-seqs"));
+  EXPECT_THAT(with(&EngineOptions::max_model_len, 5000), throws_with<OptionError>("5000", "1024"));
+}
+
+TEST(Int8Rounding, AppliesOnlyToQuantizedWeightsAndCanBeTurnedOff) {
+  const auto answers_differ = [](const char* model, const char* quantization) {
+    EngineOptions options = options_for(model);
+    options.quantization = quantization;
+    const Output rounded = run_cold(options, make_request(20, 2));
+    options.int8_rounding = false;
+    return !same_answer(rounded, run_cold(options, make_request(20, 2)));
+  };
+  EXPECT_FALSE(answers_differ("llama", ""));
+  EXPECT_TRUE(answers_differ("llama", "int8"));
+  EXPECT_TRUE(answers_differ("llama-awq", ""));
+}
+
+constexpr std::size_t kMiB = std::size_t{1} << 20;
+// A 4 GiB container, with 2 GiB left for a cache of 1 MiB blocks, and a model of 131072 positions.
+constexpr MemoryFacts kContainer{4096 * kMiB, 1800 * kMiB, 248 * kMiB, kMiB, 131072};
+
+TEST(MemoryPlan, TheCacheFitsTheLimitAndTheDefaultLengthFitsTheCache) {
+  const MemoryPlan plan = plan_memory({}, kContainer);
+  EXPECT_EQ(plan.num_blocks, 1024);
+  EXPECT_EQ(plan.max_model_len, 1024 * 16);
+  EXPECT_THAT(plan.warning.value_or(""), HasSubstr("131072"));
+}
+
+TEST(MemoryPlan, ALengthThatWasAskedForIsMetOrRefusedWithTheFigures) {
+  EXPECT_EQ(plan_memory({.max_model_len = 24000}, kContainer).num_blocks, 1500);
+  EXPECT_THAT([] { plan_memory({.max_model_len = 40000}, kContainer); },
+              throws_with<OptionError>("40000 tokens", "2.44 GiB", "4.00 GiB", "--max-model-len"));
+}
+
+TEST(MemoryPlan, NoMoreIsSetAsideThanAllSequencesCanUse) {
+  const MemoryPlan plan = plan_memory({.max_model_len = 160, .max_num_seqs = 4}, kContainer);
+  EXPECT_EQ(plan.num_blocks, 40);
+  EXPECT_FALSE(plan.warning);
+}
+
+TEST(MemoryPlan, ACacheLargerThanMemoryOrSmallerThanABlockIsRefused) {
+  EXPECT_THAT([] { plan_memory({.kv_cache_memory_bytes = 3000 * kMiB}, kContainer); },
+              throws_with<OptionError>("--kv-cache-memory-bytes", "2.00 GiB"));
+  EXPECT_THROW(plan_memory({.kv_cache_memory_bytes = 100}, kContainer), OptionError);
+}
+
+}  // namespace
+}  // namespace graft::test

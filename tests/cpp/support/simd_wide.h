@@ -1,0 +1,25 @@
+#pragma once
+
+// The AVX-512 vector layer's width, register count and dot products, in plain C++. Kernels built on
+// it take the paths that they take on AVX-512, on any CPU.
+#define GRAFT_LANES 16
+#define GRAFT_HAS_INT8_DOT
+#define GRAFT_HAS_BF16_DOT
+
+#include "backend/cpu/kernels/simd_generic.h"
+
+namespace graft::cpu::GRAFT_ISA {
+
+inline constexpr int kAccumulators = 24;
+
+[[gnu::noinline]] inline I32 add_int8_dot(I32 sums, U8 a, I8 b) {
+  for (int i = 0; i < kVectorBytes; ++i) sums[i / 4] += a[i] * b[i];
+  return sums;
+}
+
+[[gnu::noinline]] inline F32 add_bf16_dot(F32 a, F32 b, F32 sums) {
+  sums += as<F32>(as<U32>(a) & 0xFFFF0000) * as<F32>(as<U32>(b) & 0xFFFF0000);
+  return sums + as<F32>(as<U32>(a) << 16) * as<F32>(as<U32>(b) << 16);
+}
+
+}  // namespace graft::cpu::GRAFT_ISA
