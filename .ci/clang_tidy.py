@@ -1,0 +1,71 @@
+"""Runs clang-tidy over every C++ file in the repository, given a configured build folder.
+
+Nearly all of clang-tidy's time goes into the libraries' headers. A file that passed is therefore
+remembered, by the hash of its preprocessed text, and not checked again until that changes.
+"""
+
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CLANG_TIDY = "clang-tidy-14"
+PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "graft-clang-tidy"
+# Files that the build leaves out, such as the examples, are checked with the flags of this one.
+DEFAULT_SOURCE = ROOT / "src/engine/engine.cpp"
+
+
+def flags_of(command: str) -> list[str]:
+    """Keeps the arguments that decide what a file means, and drops those only GCC understands."""
+    words = shlex.split(command)
+    flags = []
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        if word == "-isystem":
+            flags += [word, following]
+        elif word.startswith(("-D", "-I", "-std=", "-m")) and word != "-DNDEBUG":
+            flags.append(word)
+    return flags
+
+
+def read_flags(build: Path) -> dict[Path, list[str]]:
+    """Returns each file's flags. A kernel is checked as it is built for the last instruction set."""
+    entries = json.loads((build / "compile_commands.json").read_text())
+    real = (entry for entry in entries if "-DGRAFT_ISA=wide" not in entry["command"])
+    return {Path(entry["file"]): flags_of(entry["command"]) for entry in real}
+
+
+def check(source: Path, flags: list[str]) -> bool:
+    text = subprocess.run(["c++", "-E", "-P", "-C", *flags, source], capture_output=True).stdout
+    key = (ROOT / ".clang-tidy").read_bytes() + text.replace(bytes(ROOT), b"")
+    stamp = PASSED / hashlib.sha256(key).hexdigest()
+    if text and stamp.exists():
+        return True
+    command = [CLANG_TIDY, "--quiet", source, "--", *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0:
+        print(f"{source}:\n{result.stdout}{result.stderr}", flush=True)
+        return False
+    stamp.touch()
+    return True
+
+
+def main() -> int:
+    flags = read_flags(Path(sys.argv[1]))
+    names = subprocess.check_output(["git", "ls-files", "*.cpp"], cwd=ROOT, text=True).splitlines()
+    sources = [ROOT / name for name in names]
+    PASSED.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(
+            pool.map(check, sources, (flags.get(s, flags[DEFAULT_SOURCE]) for s in sources))
+        )
+    print(f"clang-tidy: {sum(results)} of {len(sources)} files are clean")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
