@@ -8,10 +8,13 @@ namespace graft {
 namespace {
 
 constexpr int kRefits = 4;
+// A weight counts as unclipped within this share of its group's range. The margin is needed because
+// the range is itself a rounded weight.
+constexpr float kInside = 0.95F;
 // A fit needs this many unclipped weights in a channel to improve on the one before.
 constexpr int kMinUnclipped = 8;
 // The error that a quantizer's bias leaves in a scale, however many rows there are.
-constexpr double kBias = 0.005;
+constexpr double kBias = 0.01;
 // For scales of 1, the mean square of (s - 1) / error is about 1.
 constexpr double kMaxNoise = 4;
 
@@ -36,22 +39,27 @@ double rounding_variance(const CanonicalWeight& weight, int row, int col, double
   return share * share * value * value;
 }
 
-// The sums behind one channel's least squares.
+// The sums behind one channel's least squares for y = slope * x.
 struct Sums {
   double xx = 0;
   double xy = 0;
-  double yy = 0;
+  double xxxx = 0;
+  double xxxy = 0;
+  double xxyy = 0;
   int count = 0;
 
   void add(double x, double y) {
     xx += x * x;
     xy += x * y;
-    yy += y * y;
+    xxxx += x * x * x * x;
+    xxxy += x * x * x * y;
+    xxyy += x * x * y * y;
     ++count;
   }
   [[nodiscard]] double slope() const { return xy / xx; }
+  // The standard error that holds even if large weights are rounded more coarsely (White's).
   [[nodiscard]] double error() const {
-    return std::sqrt(std::max(0.0, yy - slope() * xy) / std::max(1, count - 1) / xx);
+    return std::sqrt(std::max(0.0, xxyy - 2 * slope() * xxxy + slope() * slope() * xxxx)) / xx;
   }
 };
 
@@ -93,11 +101,17 @@ FoldSample::Fit FoldSample::refit(std::span<const float> guess) const {
   std::vector<Sums> all(num_channels_);
   std::vector<Sums> unclipped(num_channels_);
   for (const Pair& pair : pairs_) {
-    all[pair.channel].add(pair.original, pair.served);
+    // In units of the group's range, so that a row of outliers counts no more than another.
+    const double range = double{pair.high} - pair.low;
+    if (range == 0) continue;
+    const double x = pair.original / range;
+    const double y = pair.served / range;
+    all[pair.channel].add(x, y);
     if (guess.empty()) continue;
     const float predicted = pair.original * guess[pair.channel];
-    if (predicted >= pair.low && predicted <= pair.high)
-      unclipped[pair.channel].add(pair.original, pair.served);
+    if (predicted >= kInside * pair.low && predicted <= kInside * pair.high) {
+      unclipped[pair.channel].add(x, y);
+    }
   }
   Fit fit{std::vector<float>(num_channels_, 1.0F)};
   double deviation = 0;
