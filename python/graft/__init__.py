@@ -14,13 +14,22 @@ from graft.errors import (
 from graft.inputs import TextPrompt, TokensPrompt
 from graft.llm import LLM
 from graft.lora import LoRARequest
-from graft.outputs import CompletionOutput, Logprob, RequestOutput
+from graft.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    CompletionOutput,
+    Logprob,
+    RequestOutput,
+)
+from graft.pooling_params import PoolingParams
 from graft.sampling_params import SamplingParams
 
 __all__ = [
     "LLM",
     "AdapterError",
     "CheckpointError",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EngineArgs",
     "EngineStoppedError",
@@ -30,6 +39,7 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "OptionError",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
     "TextPrompt",

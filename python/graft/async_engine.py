@@ -1,7 +1,7 @@
 """Drives the engine from an event loop, with no thread per request."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from graft import _core
 from graft.dispatcher import Dispatcher
@@ -13,9 +13,15 @@ class Job:
     """Generations that were submitted together. The owner must call abort() when it is done."""
 
     def __init__(
-        self, dispatcher: Dispatcher, generations: Sequence[Generation], *, streamed: bool
+        self,
+        dispatcher: Dispatcher,
+        generations: Sequence[Generation],
+        on_end: Callable[[], None],
+        *,
+        streamed: bool,
     ) -> None:
         self._dispatcher = dispatcher
+        self._on_end = on_end
         self._streamed = streamed
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._wake = asyncio.Event()
@@ -42,6 +48,8 @@ class Job:
     def _on_change(self, choice: Choice) -> None:
         if choice.finish_reason:
             self._num_open -= 1
+            if self._num_open == 0:
+                self._on_end()
         elif not self._streamed:
             return
         self._changed[choice] = None
@@ -56,13 +64,16 @@ class AsyncEngine:
         self._dispatcher = Dispatcher(engine)
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def submit(self, generations: Sequence[Generation], *, streamed: bool) -> Job:
+    def submit(
+        self, generations: Sequence[Generation], on_end: Callable[[], None], *, streamed: bool
+    ) -> Job:
+        """`on_end` is called when the engine is done with them, however slow their reader is."""
         if failure := self._engine.failure():
             raise EngineStoppedError(failure)
         if self._loop is None:
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._engine.output_fd, self._dispatcher.poll)
-        return Job(self._dispatcher, generations, streamed=streamed)
+        return Job(self._dispatcher, generations, on_end, streamed=streamed)
 
     def close(self) -> None:
         """Ends every open job as aborted, and stops the engine."""

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from graft import __version__
@@ -24,7 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
         _set_up_process()
-        serve(EngineArgs.from_cli_args(args), ServerArgs.from_cli_args(args))
+        if args.command == "rebase":
+            _rebase(args)
+        else:
+            serve(EngineArgs.from_cli_args(args), ServerArgs.from_cli_args(args))
     except GraftError as error:
         print(f"graft: error: {error}", file=sys.stderr)
         return 1
@@ -50,18 +54,44 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     command.add_argument("--model", help="The same, as a flag.")
     ServerArgs.add_cli_args(command)
     EngineArgs.add_cli_args(command)
+    summary = "Write an adapter, moved into a checkpoint's channel scales, as a PEFT folder."
+    _add_rebase_args(
+        commands.add_parser("rebase", help=summary, description=summary, allow_abbrev=False)
+    )
 
     args, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
+    command = commands.choices[args.command]
     if unknown:
         # Only flags are quoted: the value of one such as --api-key is a secret.
         flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
         command.error(f"not supported: {' '.join(flags or unknown)}")
+    if args.command == "rebase":
+        return args
     if args.model and args.model_tag and args.model != args.model_tag:
         command.error("the model is named twice, as MODEL and with --model")
     args.model = args.model or args.model_tag
     if not args.model:
         command.error("name a model, before any flag that takes a list")
     return args
+
+
+def _add_rebase_args(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="The checkpoint that will serve it.")
+    command.add_argument("adapter", metavar="ADAPTER", help="A PEFT folder or a hub id.")
+    command.add_argument("-o", "--output", metavar="DIR", required=True, help="A new folder.")
+    flags = ("lora_base_model", "revision", "download_dir", "hf_token", "num_threads")
+    EngineArgs.add_some_cli_args(command, flags)
+
+
+def _rebase(args: argparse.Namespace) -> None:
+    from graft.adapters.export import export_moved_adapter
+
+    # Unwinding removes a folder that is half written.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    output = Path(os.path.expanduser(args.output))
+    note = export_moved_adapter(EngineArgs.from_cli_args(args), args.adapter, output)
+    print(f"Wrote {output}. {note}")
 
 
 def _with_dashes(word: str) -> str:

@@ -19,7 +19,7 @@ class Dispatcher:
 
     def submit(self, generations: Sequence[Generation], listener: Listener) -> list[int]:
         """Queues all choices or none. `listener` hears of each choice whenever it has changed."""
-        requests = [request for generation in generations for request in generation.requests]
+        requests = [request for one in generations for request in one.take_requests()]
         choices = [choice for generation in generations for choice in generation.choices]
         try:
             request_ids = self._engine.submit(requests)

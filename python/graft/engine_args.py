@@ -8,7 +8,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -95,7 +95,12 @@ class EngineArgs:
 
     dtype: str | None = _arg(str, "auto, half, float16 or bfloat16; float32 for the reference.")
     quantization: str | None = _arg(
-        str, "int8 rounds plain weights at load. A checkpoint's own method is found.", short="-q"
+        str,
+        "int8, fp8 or bitsandbytes rounds plain weights at load. A checkpoint's own is found.",
+        short="-q",
+    )
+    load_format: str | None = _arg(
+        str, "auto or safetensors. bitsandbytes is the same as --quantization bitsandbytes."
     )
     kv_cache_dtype: str | None = _arg(str, "Type of cached keys and values.")
     int8_rounding: bool | None = _arg(
@@ -113,6 +118,18 @@ class EngineArgs:
     enable_lora: bool | None = _arg(bool, "Adapters are allowed unless this is turned off.")
     max_loras: int | None = _count("Most different adapters in one step. Default: no limit.")
     max_lora_rank: int | None = _count("Highest rank of an adapter. Default: no limit.")
+    max_cpu_loras: int | None = _count("Most adapters kept in memory. Default: no limit.")
+    lora_memory_bytes: int = _count(
+        "Memory for adapters. Default: 2G.", high=2**63 - 1, default=2 * 2**30
+    )
+    lora_base_model: str | os.PathLike[str] | None = _arg(
+        str, "Folder or hub id of the model that adapters were trained on. Default: as each says."
+    )
+    lora_rebase: str = _arg(
+        str,
+        "auto moves adapters into the checkpoint's channel scales; off does not.",
+        default="auto",
+    )
 
     enforce_eager: bool | None = _no_effect(bool)
     enable_chunked_prefill: bool | None = _no_effect(bool)
@@ -121,13 +138,21 @@ class EngineArgs:
     gpu_memory_utilization: float | None = _no_effect(float)
     swap_space: float | None = _no_effect(float)
     block_size: int | None = _no_effect(int)
-    max_cpu_loras: int | None = _no_effect(int)
     device: str | None = _no_effect(str)
 
     def __post_init__(self) -> None:
         for field in _optional_fields():
             value = getattr(self, field.name)
             setattr(self, field.name, field.default if value is None else _checked(field, value))
+        if self.lora_rebase not in ("auto", "off"):
+            raise OptionError(f"lora_rebase must be auto or off, not {brief(self.lora_rebase)}.")
+        if self.load_format == "bitsandbytes" and self.quantization in (None, "bitsandbytes"):
+            self.quantization = "bitsandbytes"
+        elif self.load_format not in (None, "auto", "safetensors"):
+            raise OptionError(
+                f"load_format must be auto, safetensors, or bitsandbytes with no other "
+                f"quantization, not {brief(self.load_format)}."
+            )
 
     def __repr__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if name != "hf_token"}
@@ -151,17 +176,25 @@ class EngineArgs:
         engine = parser.add_argument_group("engine")
         unused = parser.add_argument_group("accepted for vLLM's sake, with no effect")
         for field in _optional_fields():
-            parse, description = field.metadata["parse"], field.metadata["help"]
-            flags = filter(None, ["--" + field.name.replace("_", "-"), field.metadata["short"]])
-            how = {"action": argparse.BooleanOptionalAction} if parse is bool else {"type": parse}
-            if description == _NO_EFFECT:
-                unused.add_argument(*flags, **how)
-            else:
-                engine.add_argument(*flags, help=description, **how)
+            _add_flag(unused if field.metadata["help"] == _NO_EFFECT else engine, field)
+
+    @staticmethod
+    def add_some_cli_args(parser: argparse.ArgumentParser, names: Container[str]) -> None:
+        for field in _optional_fields():
+            if field.name in names:
+                _add_flag(parser, field)
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
-        return cls(**{field.name: getattr(args, field.name) for field in dataclasses.fields(cls)})
+        given = [field for field in dataclasses.fields(cls) if field.name in args]
+        return cls(**{field.name: getattr(args, field.name) for field in given})
+
+
+def _add_flag(parser: "argparse._ActionsContainer", field: "dataclasses.Field[Any]") -> None:
+    parse, description = field.metadata["parse"], field.metadata["help"]
+    flags = filter(None, ["--" + field.name.replace("_", "-"), field.metadata["short"]])
+    how = {"action": argparse.BooleanOptionalAction} if parse is bool else {"type": parse}
+    parser.add_argument(*flags, help=None if description == _NO_EFFECT else description, **how)
 
 
 def _optional_fields() -> list["dataclasses.Field[Any]"]:

@@ -1,4 +1,4 @@
-"""The engine's exceptions, and the two that only the Python side raises."""
+"""The engine's exceptions, and those that only the Python side raises."""
 
 import reprlib
 
@@ -18,6 +18,8 @@ __all__ = [
     "GraftError",
     "HubError",
     "InvalidRequestError",
+    "NoSuchPathError",
+    "OfflineError",
     "OptionError",
     "RequestError",
     "brief",
@@ -26,6 +28,14 @@ __all__ = [
 
 class HubError(GraftError):
     """A name is neither a folder nor a hub repository that can be fetched."""
+
+
+class NoSuchPathError(HubError):
+    """There is nothing of that name, here or on the hub."""
+
+
+class OfflineError(HubError):
+    """A file is not in the download cache, and the hub is switched off."""
 
 
 class InvalidRequestError(RequestError, ValueError):

@@ -24,9 +24,8 @@ _FIELDS_PASSED_ON = (
 class Generation:
     """A prompt and its `n` choices. Each choice is one request to the engine."""
 
-    def __init__(
-        self, model: Model, prompt: Prompt, params: SamplingParams, adapter: _core.Adapter | None
-    ) -> None:
+    def __init__(self, model: Model, prompt: Prompt, params: SamplingParams) -> None:
+        self._check_task(model)
         self.model = model
         self.prompt = prompt
         self.params = params
@@ -35,7 +34,7 @@ class Generation:
         # The first choice alone scores the prompt. None until its first output.
         self._prompt_scores: list[_core.TokenLogprobs] | None = None
         self.choices = [Choice(self, index) for index in range(params.n)]
-        self.requests = [self._engine_request(index, adapter) for index in range(params.n)]
+        self._requests = [self._engine_request(index) for index in range(params.n)]
 
     @property
     def finished(self) -> bool:
@@ -44,6 +43,14 @@ class Generation:
     @property
     def awaits_prompt_logprobs(self) -> bool:
         return self.params.prompt_logprobs is not None and self._prompt_scores is None
+
+    def take_requests(self) -> list[_core.Request]:
+        """Gives the engine's requests, once. They keep the adapter alive, so they are not kept."""
+        requests, self._requests = self._requests, []
+        if self.model.lease:
+            for request in requests:
+                request.adapter = self.model.lease.adapter().handle
+        return requests
 
     def prompt_logprobs(self) -> list[PositionLogprobs | None] | None:
         if self.params.prompt_logprobs is None or self._prompt_scores is None:
@@ -64,7 +71,13 @@ class Generation:
             for token_id, value, rank in zip(ids, values, ranks, strict=True)
         }
 
-    def _engine_request(self, index: int, adapter: _core.Adapter | None) -> _core.Request:
+    def _check_task(self, model: Model) -> None:
+        if model.labels:
+            raise InvalidRequestError(
+                "This adapter has a score head, so it cannot generate. Use classify.", "model"
+            )
+
+    def _engine_request(self, index: int) -> _core.Request:
         sampling = self._engine_sampling()
         sampling.choice_index = index
         if index == 0:
@@ -73,7 +86,6 @@ class Generation:
         request.prompt_token_ids = self.prompt.token_ids
         request.cache_salt = self.prompt.cache_salt
         request.sampling = sampling
-        request.adapter = adapter
         return request
 
     def _engine_sampling(self) -> _core.SamplingParams:

@@ -7,30 +7,81 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from graft.errors import HubError
-from graft.files import read_json
+from graft.adapters import layout
+from graft.errors import HubError, NoSuchPathError, OfflineError
+from graft.files import read_optional_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _INDEX = "model.safetensors.index.json"
-_MODEL_FILES = [
+_MODEL_CONFIGS = [
     "config.json",
     "generation_config.json",
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",
-    "model.safetensors",
     _INDEX,
 ]
-_TOKENIZER_FILES = [
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-]
+_MODEL_FILES = [*_MODEL_CONFIGS, "model.safetensors"]
+_TOKENIZER, *_OLDER_VOCABULARIES = layout.VOCABULARY
+_TOKENIZER_FILES = [layout.MODEL_CONFIG, _TOKENIZER, *layout.TOKEN_SETTINGS, *layout.TEMPLATES]
+_RANGE_TIMEOUT_SECONDS = 30
+_RANGE_RETRIES = 2
+
+
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a model on the hub, of which only the configs need to have been downloaded."""
+
+    name: str
+    folder: Path
+    token: str | None = field(repr=False)
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def weight_files(self) -> list[str]:
+        return _shards(self.folder) or ["model.safetensors"]
+
+    def read(self, file: str, offset_bytes: int, size_bytes: int) -> bytes:
+        """Part of a file: from the download cache if it is there, else by an HTTP range."""
+        if size_bytes == 0:
+            return b""
+        if (self.folder / file).is_file():
+            with (self.folder / file).open("rb") as cached:
+                data = os.pread(cached.fileno(), size_bytes, offset_bytes)
+        else:
+            data = self._fetch(file, f"bytes={offset_bytes}-{offset_bytes + size_bytes - 1}")
+        if len(data) != size_bytes:
+            raise HubError(f"{file} of {self.name!r} is cut short.")
+        return data
+
+    def _fetch(self, file: str, span: str) -> bytes:
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+            http_stream_backoff,
+        )
+
+        try:
+            with http_stream_backoff(
+                "GET",
+                hf_hub_url(self.name, file, revision=self.commit),
+                headers=build_hf_headers(token=self.token) | {"Range": span},
+                timeout=_RANGE_TIMEOUT_SECONDS,
+                max_retries=_RANGE_RETRIES,
+            ) as response:
+                hf_raise_for_status(response)
+                if response.status_code != 206:
+                    raise OSError("it does not answer range requests")
+                return response.read()
+        except Exception as error:
+            raise _failure(f"{file} of {self.name!r} is needed", error, self.commit) from error
 
 
 @dataclass(frozen=True)
@@ -44,15 +95,14 @@ class Hub:
         return self._resolve(name, revision, _MODEL_FILES, _other_weight_files)
 
     def tokenizer(self, name: str, revision: str | None = None) -> Path:
-        older_forms = ["vocab.json", "merges.txt", "tokenizer.model"]
-        return self._resolve(
-            name, revision, _TOKENIZER_FILES, _unless_present("tokenizer.json", older_forms)
-        )
+        return self._resolve(name, revision, _TOKENIZER_FILES, _other_vocabulary_files)
 
     def adapter(self, name: str) -> Path:
-        weights = "adapter_model.safetensors"
-        fallback = _unless_present(weights, ["adapter_model.bin"])
-        return self._resolve(name, None, ["adapter_config.json", weights], fallback)
+        files = [layout.CONFIG, layout.WEIGHTS[0], *_TOKENIZER_FILES]
+        return self._resolve(name, None, files, _other_adapter_files)
+
+    def snapshot(self, name: str, revision: str | None = None) -> Snapshot:
+        return Snapshot(name, self._download(name, revision, _MODEL_CONFIGS), self.token)
 
     def _resolve(
         self, name: str, revision: str | None, files: list[str], rest: Callable[[Path], list[str]]
@@ -63,8 +113,10 @@ class Hub:
             return Path(local)
         if os.path.exists(local):
             raise HubError(f"{name!r} is a file. Name the folder that holds it.")
-        if not _HUB_ID.fullmatch(name):
-            raise HubError(f"{name!r}: no such folder, and not a hub id (OWNER/NAME). Check it.")
+        if not is_hub_id(name):
+            raise NoSuchPathError(
+                f"{name!r}: no such folder, and not a hub id (OWNER/NAME). Check it."
+            )
         folder = self._download(name, revision, files)
         if patterns := rest(folder):
             self._download(name, folder.name, patterns)  # a snapshot is named after its commit
@@ -85,22 +137,39 @@ class Hub:
                 ignore_patterns=["*/*"] if at_top_only else None,
             )
         except Exception as error:  # its HTTP library, and so its errors, vary with the version
-            raise HubError(f"{name!r} is not a folder, and {_explain(error, revision)}") from error
+            raise _failure(f"{name!r} is not a folder", error, revision) from error
         return Path(folder)
 
 
-def _unless_present(preferred: str, others: list[str]) -> Callable[[Path], list[str]]:
-    return lambda folder: [] if (folder / preferred).exists() else others
+def _other_vocabulary_files(folder: Path) -> list[str]:
+    return [] if (folder / _TOKENIZER).exists() else _OLDER_VOCABULARIES
+
+
+def _other_adapter_files(folder: Path) -> list[str]:
+    weights = [] if (folder / layout.WEIGHTS[0]).exists() else layout.WEIGHTS[1:]
+    has_tokenizer = layout.files_in(folder, layout.TOKEN_SETTINGS)
+    return [*weights, *(_other_vocabulary_files(folder) if has_tokenizer else [])]
 
 
 def _other_weight_files(folder: Path) -> list[str]:
     if (folder / "model.safetensors").exists():
         return []
-    if (folder / _INDEX).exists():
-        weight_map = read_json(folder / _INDEX).get("weight_map")
-        if isinstance(weight_map, dict):
-            return sorted({glob.escape(str(shard)) for shard in weight_map.values()})
-    return ["*.safetensors"]
+    return list(map(glob.escape, _shards(folder))) or ["*.safetensors"]
+
+
+def _shards(folder: Path) -> list[str]:
+    weight_map = read_optional_json(folder / _INDEX).get("weight_map")
+    return sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+
+
+def _failure(start: str, error: Exception, revision: str | None) -> HubError:
+    from huggingface_hub import constants, errors
+
+    message = f"{start}, and {_explain(error, revision)}"
+    if constants.HF_HUB_OFFLINE:
+        return OfflineError(message)
+    is_absent = type(error) in (errors.RepositoryNotFoundError, errors.HFValidationError)
+    return NoSuchPathError(message) if is_absent else HubError(message)
 
 
 def _explain(error: Exception, revision: str | None) -> str:

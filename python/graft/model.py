@@ -1,6 +1,8 @@
 """An engine together with everything that turns text into its requests."""
 
+import dataclasses
 import logging
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +10,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from graft import _core
+from graft.adapters.labels import Labels
+from graft.adapters.loader import Loader
+from graft.adapters.rebasing import Rebaser
+from graft.adapters.residency import Budget, Lease
+from graft.adapters.store import AdapterStore
 from graft.engine_args import EngineArgs
 from graft.generation_config import SamplingDefaults, load_sampling_defaults
 from graft.hub import Hub
-from graft.lora import AdapterRegistry
 
 if TYPE_CHECKING:
+    from graft.adapters.text import TextSides
     from graft.text.chat_template import ChatTemplate
     from graft.text.tokenizer import Tokenizer
 
@@ -25,11 +32,27 @@ class Model:
     engine: _core.Engine
     tokenizer: "Tokenizer"
     chat_template: "ChatTemplate"
-    adapters: AdapterRegistry
+    adapters: AdapterStore
     defaults: SamplingDefaults
     vocab_size: int
     max_model_len: int
     max_logprobs: int
+    # Set in the model as one adapter's requests see it. They get the weights from the lease when
+    # they are submitted, so nothing that outlives them keeps the adapter in memory.
+    lease: Lease | None = None
+    labels: Labels | None = None
+
+    def with_adapter(self, lease: Lease) -> "Model":
+        """Waits until the adapter has been read."""
+        adapter = lease.adapter()
+        return dataclasses.replace(
+            self,
+            tokenizer=adapter.text.tokenizer,
+            chat_template=adapter.text.chat_template,
+            vocab_size=adapter.handle.vocab_size,
+            lease=lease,
+            labels=adapter.labels,
+        )
 
 
 def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None) -> Model:
@@ -41,7 +64,7 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     with ThreadPoolExecutor(1, "graft-load") as pool:
         loading = pool.submit(_core.Engine, args.engine_options(folder))
         try:
-            tokenizer, chat_template = _load_text_side(args, hub)
+            text_sides = _load_text_side(args, hub)
             defaults = load_sampling_defaults(
                 folder, args.generation_config, args.override_generation_config
             )
@@ -58,11 +81,13 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         logger.warning("%s", warning)
     if defaults.values:
         logger.info("Sampling defaults from the generation config: %s", defaults.values)
+    loader = Loader(engine, hub, Rebaser(engine, hub, args, folder), text_sides)
+    budget = Budget(args.lora_memory_bytes, args.max_cpu_loras or math.inf)
     return Model(
         engine=engine,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        adapters=AdapterRegistry(engine, hub, enabled=args.enable_lora is not False),
+        tokenizer=text_sides.base.tokenizer,
+        chat_template=text_sides.base.chat_template,
+        adapters=AdapterStore(loader, budget, enabled=args.enable_lora is not False),
         defaults=defaults,
         vocab_size=info.vocab_size,
         max_model_len=info.max_model_len,
@@ -70,7 +95,8 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     )
 
 
-def _load_text_side(args: EngineArgs, hub: Hub) -> tuple["Tokenizer", "ChatTemplate"]:
+def _load_text_side(args: EngineArgs, hub: Hub) -> "TextSides":
+    from graft.adapters.text import TextSide, TextSides
     from graft.text.chat_template import load_chat_template
     from graft.text.tokenizer import Tokenizer
 
@@ -78,4 +104,5 @@ def _load_text_side(args: EngineArgs, hub: Hub) -> tuple["Tokenizer", "ChatTempl
     folder = hub.tokenizer(os.fspath(args.tokenizer or args.model), revision)
     tokenizer = Tokenizer(folder)
     override = None if args.chat_template is None else os.fspath(args.chat_template)
-    return tokenizer, load_chat_template(folder, tokenizer.special_tokens_map, override)
+    template = load_chat_template(folder, tokenizer.special_tokens_map, override)
+    return TextSides(TextSide(folder.absolute(), tokenizer, template), override)

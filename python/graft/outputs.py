@@ -44,3 +44,22 @@ class RequestOutput:
     finished: bool
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+    label: str | None  # of the highest score, if the adapter's folder names its labels
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class ClassificationRequestOutput:
+    request_id: str
+    outputs: ClassificationOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool

@@ -18,6 +18,10 @@ def _digest(data):
     return hashlib.sha1(data).hexdigest()
 
 
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".md"}
+
+
 class StubHub(http.server.ThreadingHTTPServer):
     """`repos` maps an id to its branches, and those to their files. "gated/..." needs TOKEN."""
 
@@ -27,7 +31,24 @@ class StubHub(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.paths = []
         self.downloads = []
+        self.ranges = []  # the file and the size of each part that was read
+        self.answers_ranges = True
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def environment(self, home):
+        """For a process that is to use this hub, with its cache in `home`."""
+        return {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(home / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": "",
+            "NO_PROXY": "127.0.0.1",
+        }
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -58,7 +79,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             and self.headers["Authorization"] != f"Bearer {TOKEN}"
         ):
             return self._refuse(401, "GatedRepo")
-        data = files[route["file"]]
+        data = files.get(route["file"])
+        if data is None:
+            return self._refuse(404, "EntryNotFound")
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if span and self.server.answers_ranges:
+            part = data[int(span[1]) : int(span[2]) + 1]
+            self.server.ranges.append((route["file"], len(part)))
+            return self._reply(206, part, {})
         if self.command == "GET":
             self.server.downloads.append(route["file"])
         return self._reply(200, data, {"X-Repo-Commit": commit, "ETag": f'"{_digest(data)}"'})

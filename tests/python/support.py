@@ -20,6 +20,7 @@ from graft.engine_args import EngineArgs
 from graft.model import load_model
 from graft.server.args import ServerArgs
 from graft.server.http import HttpServer
+from graft.server.run import add_adapters
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
@@ -88,8 +89,7 @@ class Server:
         self.model = load_model(EngineArgs.from_cli_args(args))
         self.engine = self.model.engine
         server_args = ServerArgs.from_cli_args(args)
-        for module in server_args.lora_modules:
-            self.model.adapters.load(module.name, module.path, module.base_model_name)
+        add_adapters(self.model, server_args)
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.address = listener.getsockname()
         url = f"http://127.0.0.1:{self.address[1]}"

@@ -67,3 +67,14 @@ def test_python_takes_what_the_flags_take():
 def test_a_bad_value_is_named(fields):
     with pytest.raises(OptionError, match=next(iter(fields))):
         EngineArgs("m", **fields)
+
+
+def test_load_format_may_ask_for_bitsandbytes():
+    assert EngineArgs("m", load_format="bitsandbytes").quantization == "bitsandbytes"
+    assert EngineArgs("m", load_format="safetensors").quantization is None
+    for arguments in (
+        {"load_format": "pt"},
+        {"load_format": "bitsandbytes", "quantization": "fp8"},
+    ):
+        with pytest.raises(OptionError, match="load_format"):
+            EngineArgs("m", **arguments)

@@ -4,16 +4,12 @@ import socket
 
 import httpx
 import pytest
-from stub_hub import TOKEN, StubHub
+from stub_hub import TOKEN, StubHub, files_of
 from support import ADAPTERS, LLAMA, LOOPBACK, MODELS, reference_cases, run_graft, serve_process
 
 UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/model.onnx", "original/model.safetensors"]
 DUPLICATES = ["consolidated.safetensors", "vocab.json", "merges.txt", "adapter_model.bin"]
 CLUTTER = dict.fromkeys(UNNEEDED + DUPLICATES, b"never read")
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".md"}
 
 
 @pytest.fixture
@@ -25,19 +21,11 @@ def hub():
     }
     with StubHub(repos) as stub:
         yield stub
-        stub.shutdown()
 
 
 @pytest.fixture
 def environment(hub, tmp_path):
-    return {
-        "HF_ENDPOINT": hub.url,
-        "HF_HOME": str(tmp_path),
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_HUB_OFFLINE": "0",
-        "HF_TOKEN": "",
-        "NO_PROXY": "127.0.0.1",
-    }
+    return hub.environment(tmp_path)
 
 
 def test_downloads_what_is_needed_with_a_token_then_works_offline(hub, environment):

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 
+from graft.adapters.folder import AdapterFolder
 from graft.engine_args import parse_json_object
 from graft.errors import OptionError, brief
 
@@ -23,6 +24,8 @@ class ServerArgs:
     port: int
     served_model_names: list[str]
     lora_modules: list[LoRAModule]
+    lora_folder: AdapterFolder | None
+    allow_runtime_lora_updating: bool
     return_tokens_as_token_ids: bool
     enable_prompt_tokens_details: bool
     enable_force_include_usage: bool
@@ -62,6 +65,11 @@ class ServerArgs:
             metavar="NAME=PATH",
             help="Adapters to serve: NAME=PATH, or JSON with name, path and base_model_name.",
         )
+        group.add_argument(
+            "--lora-dir",
+            metavar="FOLDER",
+            help="A folder of adapters. Each is loaded on first use, under its folder's name.",
+        )
         for flag, description in {
             "--return-tokens-as-token-ids": "Write tokens in logprobs as token_id:N.",
             "--enable-prompt-tokens-details": "Report cached prompt tokens in usage.",
@@ -72,17 +80,30 @@ class ServerArgs:
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> "ServerArgs":
+        switch = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
+        allows_updates = switch.strip().lower() in ("1", "true")
+        folder = args.lora_dir or _resolver_folder(allows_updates)
         return cls(
             model=args.model,
             host=args.host,
             port=args.port,
             served_model_names=args.served_model_name or [args.model],
             lora_modules=args.lora_modules or [],
+            lora_folder=AdapterFolder(folder) if folder else None,
+            allow_runtime_lora_updating=allows_updates,
             return_tokens_as_token_ids=bool(args.return_tokens_as_token_ids),
             enable_prompt_tokens_details=bool(args.enable_prompt_tokens_details),
             enable_force_include_usage=bool(args.enable_force_include_usage),
             access_log=not args.disable_uvicorn_access_log,
         )
+
+
+def _resolver_folder(allows_updates: bool) -> str | None:
+    """The folder of vLLM's resolver. Without a list of plug-ins, vLLM loads them all."""
+    plugins = os.environ.get("VLLM_PLUGINS")
+    names = [name.strip() for name in (plugins or "").split(",")]
+    is_on = allows_updates if plugins is None else "lora_filesystem_resolver" in names
+    return os.environ.get("VLLM_LORA_RESOLVER_CACHE_DIR") if is_on else None
 
 
 def _parse_lora_module(text: str) -> LoRAModule:

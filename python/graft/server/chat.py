@@ -3,8 +3,7 @@
 from graft.files import Json
 from graft.generation import Choice
 from graft.outputs import CompletionOutput
-from graft.server.body import parse_body
-from graft.server.context import Context
+from graft.server.context import Target
 from graft.server.exchange import Exchange
 from graft.server.protocol import ChatRequest
 from graft.text.messages import content_text, normalize_message
@@ -17,10 +16,10 @@ class ChatExchange(Exchange):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, context: Context, body: bytes, header_id: str | None) -> None:
-        request = self._request = parse_body(body, ChatRequest)
-        super().__init__(context, request, header_id)
-        text = context.model.chat_template.render(
+    def __init__(self, target: Target, request: ChatRequest, header_id: str | None) -> None:
+        self._request = request
+        super().__init__(target, request, header_id)
+        text = target.model.chat_template.render(
             request.messages,
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,

@@ -1,24 +1,20 @@
 """POST /v1/completions."""
 
-from typing import cast
-
-from graft.errors import InvalidRequestError
 from graft.files import Json
 from graft.generation import Choice
 from graft.outputs import CompletionOutput, PositionLogprobs
-from graft.server.body import parse_body
-from graft.server.context import Context
+from graft.server.context import Target
 from graft.server.exchange import Exchange
-from graft.server.protocol import CompletionRequest
+from graft.server.protocol import CompletionRequest, each_prompt
 
 
 class CompletionExchange(Exchange):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, context: Context, body: bytes, header_id: str | None) -> None:
-        request = self._request = parse_body(body, CompletionRequest)
-        super().__init__(context, request, header_id)
+    def __init__(self, target: Target, request: CompletionRequest, header_id: str | None) -> None:
+        self._request = request
+        super().__init__(target, request, header_id)
         # The engine always generates. For a request that only scores, one token is made and hidden.
         self._prompt_only = request.echo and request.max_tokens == 0
         self._text_offsets: dict[Choice, int] = {}
@@ -26,7 +22,7 @@ class CompletionExchange(Exchange):
         if request.echo and prompt_logprobs is None:
             prompt_logprobs = request.logprobs
         self._prepare(
-            _prompts(request),
+            each_prompt("prompt", request.prompt),
             add_special_tokens=request.add_special_tokens,
             max_tokens=1 if self._prompt_only else request.max_tokens,
             logprobs=request.logprobs,
@@ -57,11 +53,3 @@ class CompletionExchange(Exchange):
             self._text_offsets[choice] = offset + sum(map(len, logprobs["tokens"]))
         piece = self._choice_fields(choice, output) | {"text": text, "logprobs": logprobs}
         return piece | self._prompt_fields(generation) if is_first else piece
-
-
-def _prompts(request: CompletionRequest) -> list[str | list[int]]:
-    given = request.prompt
-    if not isinstance(given, str) and not given:
-        raise InvalidRequestError("prompt is an empty list. Send at least one prompt.", "prompt")
-    is_single = isinstance(given, str) or isinstance(given[0], int)
-    return cast("list[str | list[int]]", [given] if is_single else given)

@@ -1,13 +1,23 @@
 """What every route needs."""
 
+import asyncio
 from dataclasses import dataclass
 
-from graft import _core
+from graft.adapters.residency import Lease
 from graft.async_engine import AsyncEngine
-from graft.errors import brief
+from graft.errors import AdapterError, HubError, brief
 from graft.model import Model
 from graft.server.args import ServerArgs
 from graft.server.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a request's `model` stands for."""
+
+    name: str  # for the reply
+    model: Model
+    args: ServerArgs
 
 
 @dataclass(frozen=True)
@@ -16,11 +26,24 @@ class Context:
     engine: AsyncEngine
     args: ServerArgs
 
-    def select(self, name: str | None) -> tuple[str, _core.Adapter | None]:
-        """The name for the reply, and the adapter, that a request's `model` stands for."""
+    def base(self) -> Target:
+        return Target(self.args.served_model_names[0], self.model, self.args)
+
+    async def lease(self, name: str | None) -> Lease | None:
+        """None for the base model."""
         if not name or name in self.args.served_model_names:
-            return self.args.served_model_names[0], None
-        if adapter := self.model.adapters.get(name):
-            return name, adapter.handle
+            return None
+        adapters = self.model.adapters
+        if lease := adapters.lease(name) or await asyncio.to_thread(adapters.discover, name):
+            return lease
         message = f"The model {brief(name)} does not exist. GET /v1/models lists those that do."
         raise ApiError(404, "NotFoundError", message, "model")
+
+    def target(self, name: str, lease: Lease) -> Target:
+        """For a lease that is ready."""
+        try:
+            return Target(name, self.model.with_adapter(lease), self.args)
+        except AdapterError as error:
+            raise ApiError(400, "BadRequestError", str(error), "model") from None
+        except HubError as error:
+            raise ApiError(500, "InternalServerError", str(error), "model") from None

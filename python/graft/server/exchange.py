@@ -10,9 +10,9 @@ from graft.errors import InvalidRequestError
 from graft.files import Json
 from graft.generation import Choice, Generation
 from graft.outputs import CompletionOutput
-from graft.prompts import Truncation, make_prompt
-from graft.sampling_params import INT32_MAX, SamplingParams, checked_integer
-from graft.server.context import Context
+from graft.prompts import make_prompt
+from graft.sampling_params import SamplingParams
+from graft.server.context import Target
 from graft.server.logprobs import LogprobWriter
 from graft.server.protocol import GenerationRequest, SamplingFields, StreamOptions
 
@@ -26,19 +26,18 @@ class Exchange(abc.ABC):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, context: Context, request: GenerationRequest, header_id: str | None) -> None:
-        self._context = context
+    def __init__(self, target: Target, request: GenerationRequest, header_id: str | None) -> None:
+        self._target = target
         self._common = request
-        self._model_name, self._adapter = context.select(request.model)
         request.check_supported()
         self._id = f"{self.id_prefix}-{header_id or request.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
         as_ids = request.return_tokens_as_token_ids
         if as_ids is None:
-            as_ids = context.args.return_tokens_as_token_ids
-        self._logprobs = LogprobWriter(context.model.tokenizer, as_ids)
+            as_ids = target.args.return_tokens_as_token_ids
+        self._logprobs = LogprobWriter(target.model.tokenizer, as_ids)
         options = request.stream_options or StreamOptions()
-        forced = context.args.enable_force_include_usage
+        forced = target.args.enable_force_include_usage
         self._closing_usage = forced or options.include_usage
         self._running_usage = forced or (options.include_usage and options.continuous_usage_stats)
         self.streamed = request.stream
@@ -59,7 +58,9 @@ class Exchange(abc.ABC):
         chunks = self._chunks(choice, choice.take(), is_first)
         if self._running_usage:
             for chunk in chunks:
-                chunk["usage"] = _usage(len(choice.generation.prompt.token_ids), choice.num_tokens)
+                chunk["usage"] = usage_of(
+                    len(choice.generation.prompt.token_ids), choice.num_tokens
+                )
         return chunks
 
     def closing_chunks(self) -> list[Json]:
@@ -82,7 +83,7 @@ class Exchange(abc.ABC):
         **fields: int | None,
     ) -> None:
         """Makes a generation of each prompt. `fields` are the route's own SamplingParams."""
-        model, request = self._context.model, self._common
+        model, request = self._target.model, self._common
         given = {name: getattr(request, name) for name in SamplingFields.model_fields}
         given |= {"max_tokens": max_tokens, **fields}
         given = {name: value for name, value in given.items() if value is not None}
@@ -96,7 +97,7 @@ class Exchange(abc.ABC):
                 f"{len(sources) * params.n}. Split the request.",
                 "n",
             )
-        truncation = self._truncation(max_tokens or 1)
+        truncation = request.truncation(model.max_model_len - (max_tokens or 1))
         for source in sources:
             prompt = make_prompt(
                 model,
@@ -106,25 +107,16 @@ class Exchange(abc.ABC):
                 truncation=truncation,
                 num_output_tokens=max_tokens or 1,
             )
-            self.generations.append(Generation(model, prompt, params, self._adapter))
+            self.generations.append(Generation(model, prompt, params))
         choices = (choice for generation in self.generations for choice in generation.choices)
         self._indices = {choice: index for index, choice in enumerate(choices)}
-
-    def _truncation(self, num_output_tokens: int) -> Truncation | None:
-        size = self._common.truncate_prompt_tokens
-        if size is None:
-            return None
-        if size == -1:
-            size = max(1, self._context.model.max_model_len - num_output_tokens)
-        size = checked_integer("truncate_prompt_tokens", size, 1, INT32_MAX)
-        return Truncation(size, self._common.truncation_side)
 
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         return {
             "id": self._id,
             "object": kind,
             "created": self._created,
-            "model": self._model_name,
+            "model": self._target.name,
             "choices": choices,
         }
 
@@ -144,16 +136,16 @@ class Exchange(abc.ABC):
         }
 
     def _total_usage(self) -> Json:
-        usage = _usage(
+        usage = usage_of(
             sum(len(generation.prompt.token_ids) for generation in self.generations),
             sum(choice.num_tokens for choice in self._indices),
         )
         details = {"cached_tokens": sum(g.num_cached_tokens for g in self.generations)}
-        wanted = self._context.args.enable_prompt_tokens_details
+        wanted = self._target.args.enable_prompt_tokens_details
         return usage | {"prompt_tokens_details": details if wanted else None}
 
 
-def _usage(prompt_tokens: int, completion_tokens: int) -> Json:
+def usage_of(prompt_tokens: int, completion_tokens: int) -> Json:
     return {
         "prompt_tokens": prompt_tokens,
         "total_tokens": prompt_tokens + completion_tokens,

@@ -21,6 +21,7 @@ _SHUTDOWN_GRACE_SECONDS = 2
 
 class HttpServer(uvicorn.Server):
     def __init__(self, model: Model, args: ServerArgs) -> None:
+        self._adapters = model.adapters
         self._engine = AsyncEngine(model.engine)
         config = uvicorn.Config(
             create_app(Context(model, self._engine, args)),
@@ -33,6 +34,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._adapters.close()
         self._engine.close()  # otherwise uvicorn would wait for every generation to end
         await super().shutdown(sockets)
 

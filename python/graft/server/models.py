@@ -1,5 +1,6 @@
 """GET /v1/models."""
 
+from graft.adapters.store import Listing
 from graft.files import Json
 from graft.server.context import Context
 
@@ -23,9 +24,21 @@ def list_models(context: Context, created: int) -> Json:
     cards = [_card(name, root, None, context.model.max_model_len, created) for name in names]
     cards += [
         _card(adapter.name, adapter.path, adapter.base_model_name or names[0], None, created)
-        for adapter in context.model.adapters
+        | _state(adapter)
+        for adapter in context.model.adapters.listings()
+        if adapter.name not in names
     ]
     return {"object": "list", "data": cards}
+
+
+def _state(adapter: Listing) -> Json:
+    """Whether an adapter is moved is not known until it has been read once."""
+    first = adapter.first_read
+    return {
+        "in_memory": adapter.is_in_memory,
+        "rebased": first and first.is_moved,
+        "rebase_note": first and first.rebase_note,
+    }
 
 
 def _card(name: str, root: str, parent: str | None, max_len: int | None, created: int) -> Json:

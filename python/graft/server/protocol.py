@@ -1,11 +1,13 @@
 """The types of request fields. Their ranges are checked by SamplingParams."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, StrictInt
 
 from graft.errors import InvalidRequestError
 from graft.files import Json
+from graft.prompts import Truncation
+from graft.sampling_params import INT32_MAX, checked_integer
 
 # Fields that would change the answer and that graft lacks, with the values that ask for nothing.
 # Any other unknown field is ignored, as in vLLM.
@@ -50,6 +52,17 @@ _FAIL_FAST = Field(fail_fast=True)
 Strings = Annotated[list[str], _FAIL_FAST]
 TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
 Objects = Annotated[list[Json], _FAIL_FAST]
+Prompts = Annotated[
+    str | TokenIds | Strings | Annotated[list[TokenIds], _FAIL_FAST],
+    _one_of("a string, a list of token ids, or a list of either"),
+]
+
+
+def each_prompt(name: str, given: Prompts) -> list[str | list[int]]:
+    if not isinstance(given, str) and not given:
+        raise InvalidRequestError(f"{name} is an empty list. Send at least one prompt.", name)
+    is_single = isinstance(given, str) or isinstance(given[0], int)
+    return cast("list[str | list[int]]", [given] if is_single else given)
 
 
 class StreamOptions(BaseModel):
@@ -81,19 +94,33 @@ class SamplingFields(BaseModel):
     prompt_logprobs: int | None = None
 
 
-class GenerationRequest(SamplingFields):
-    model_config = ConfigDict(extra="allow")
+class ModelRequest(BaseModel):
+    """The fields of every route that runs the model."""
 
     model: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: str | None = None
+    request_id: str | None = None
+
+    def truncation(self, room: int) -> Truncation | None:
+        size = self.truncate_prompt_tokens
+        if size is None:
+            return None
+        if size == -1:
+            size = max(1, room)
+        size = checked_integer("truncate_prompt_tokens", size, 1, INT32_MAX)
+        return Truncation(size, self.truncation_side)
+
+
+class GenerationRequest(ModelRequest, SamplingFields):
+    model_config = ConfigDict(extra="allow")
+
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] = "left"
     return_tokens_as_token_ids: bool | None = None
     return_token_ids: bool = False
-    cache_salt: str | None = None
-    request_id: str | None = None
 
     def check_supported(self) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -108,10 +135,7 @@ class GenerationRequest(SamplingFields):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: Annotated[
-        str | TokenIds | Strings | Annotated[list[TokenIds], _FAIL_FAST],
-        _one_of("a string, a list of token ids, or a list of either"),
-    ]
+    prompt: Prompts
     max_tokens: int = 16
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -142,3 +166,24 @@ class ChatRequest(GenerationRequest):
             )
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+
+
+class ClassifyRequest(ModelRequest):
+    input: Prompts | None = None
+    messages: Objects | None = None
+    use_activation: bool = True
+    add_special_tokens: bool | None = None  # true for `input`, false for `messages`
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+    # A classifier is trained on the start of a text that is too long.
+    truncation_side: Literal["left", "right"] = "right"
+
+
+class UnloadRequest(BaseModel):
+    lora_name: str = ""
+
+
+class LoadRequest(UnloadRequest):
+    lora_path: str = ""
+    load_inplace: bool = False

@@ -3,19 +3,24 @@
 import asyncio
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from graft.async_engine import AsyncEngine, Job
+from graft.adapters.residency import Lease
+from graft.async_engine import Job
 from graft.errors import EngineStoppedError
 from graft.files import Json
 from graft.generation import Choice
+from graft.server.classify import ClassifyExchange
+from graft.server.context import Context, Target
 from graft.server.errors import ApiError, as_api_error
 from graft.server.exchange import Exchange
 
 logger = logging.getLogger(__name__)
+
+AnyExchange = Exchange | ClassifyExchange
 
 # ASCII only: some clients split a stream at U+2028 and the other Unicode line breaks.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -32,65 +37,86 @@ class JsonResponse(Response):
         return _encode(content).encode()
 
 
-class GenerationResponse(Response):
-    """Submits only when it is being sent, so no path leaves a request running unwatched."""
+class ModelResponse(Response):
+    """Leases and submits only while it is being sent, so no path leaves either behind."""
 
-    def __init__(self, engine: AsyncEngine, exchange: Exchange) -> None:
+    def __init__(
+        self,
+        context: Context,
+        name: str | None,
+        prepare: Callable[[Target], Awaitable[AnyExchange]],
+    ) -> None:
         super().__init__()
-        self._engine = engine
-        self._exchange = exchange
+        self._context = context
+        self._name = name
+        self._prepare = prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._engine.submit(self._exchange.generations, streamed=self._exchange.streamed)
-        watcher = asyncio.create_task(_abort_on_disconnect(receive, job))
+        lease = await self._context.lease(self._name)
+        release = lease.release if lease else lambda: None
+        departure = asyncio.create_task(_client_has_left(receive))
         try:
-            if self._exchange.streamed:
-                await self._stream(job, send)
+            target = self._context.base()
+            if lease and self._name:
+                if not await _is_ready_first(lease, departure):
+                    return
+                target = self._context.target(self._name, lease)
+            exchange = await self._prepare(target)
+            streamed = exchange if isinstance(exchange, Exchange) and exchange.streamed else None
+            job = self._context.engine.submit(
+                exchange.generations, release, streamed=bool(streamed)
+            )
+            departure.add_done_callback(lambda _: job.abort())  # so also when it is cancelled
+            if streamed:
+                await _stream(streamed, job, send)
             else:
-                reply = await self._whole_reply(job)
+                reply = await _whole_reply(exchange, job)
                 await reply(scope, receive, send)
         except EngineStoppedError:
-            if not watcher.done():  # otherwise the client has left, and nobody is there to tell
+            if not departure.done():  # otherwise nobody is there to tell
                 raise
         finally:
-            watcher.cancel()
-            job.abort()
+            departure.cancel()
+            release()
 
-    async def _whole_reply(self, job: Job) -> Response:
-        while not job.exhausted:
-            _raise_if_failed(await job.changes())
 
-        def build() -> Response:
-            return JsonResponse(self._exchange.reply())
+async def _whole_reply(exchange: AnyExchange, job: Job) -> Response:
+    while not job.exhausted:
+        _raise_if_failed(await job.changes())
 
-        # Logprobs can run to megabytes, and other requests must not wait while they are written.
-        params = self._exchange.generations[0].params
-        is_small = params.logprobs is None and params.prompt_logprobs is None
-        return build() if is_small else await asyncio.to_thread(build)
+    def build() -> Response:
+        return JsonResponse(exchange.reply())
 
-    async def _stream(self, job: Job, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            await self._send_chunks(job, send)
-            closing = self._exchange.closing_chunks()
-        except (ApiError, EngineStoppedError) as error:
-            closing = [as_api_error(error).body()]
-        await send({"type": "http.response.body", "body": _events(closing) + b"data: [DONE]\n\n"})
+    # Logprobs can run to megabytes, and other requests must not wait while they are written.
+    params = exchange.generations[0].params
+    is_small = params.logprobs is None and params.prompt_logprobs is None
+    return build() if is_small else await asyncio.to_thread(build)
 
-    async def _send_chunks(self, job: Job, send: Send) -> None:
-        # A choice's first chunk may carry the prompt's logprobs, which come with another choice.
-        held: list[Choice] = []
-        while not job.exhausted:
-            changed = await job.changes()
-            _raise_if_failed(changed)
-            chunks = []
-            pending, held = dict.fromkeys(held + changed), []
-            for choice in pending:
-                if choice.generation.awaits_prompt_logprobs:
-                    held.append(choice)
-                else:
-                    chunks += self._exchange.chunks(choice)
-            await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+
+async def _stream(exchange: Exchange, job: Job, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    try:
+        await _send_chunks(exchange, job, send)
+        closing = exchange.closing_chunks()
+    except (ApiError, EngineStoppedError) as error:
+        closing = [as_api_error(error).body()]
+    await send({"type": "http.response.body", "body": _events(closing) + b"data: [DONE]\n\n"})
+
+
+async def _send_chunks(exchange: Exchange, job: Job, send: Send) -> None:
+    # A choice's first chunk may carry the prompt's logprobs, which come with another choice.
+    held: list[Choice] = []
+    while not job.exhausted:
+        changed = await job.changes()
+        _raise_if_failed(changed)
+        chunks = []
+        pending, held = dict.fromkeys(held + changed), []
+        for choice in pending:
+            if choice.generation.awaits_prompt_logprobs:
+                held.append(choice)
+            else:
+                chunks += exchange.chunks(choice)
+        await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
 
 
 def _events(chunks: Iterable[Json]) -> bytes:
@@ -106,7 +132,15 @@ def _raise_if_failed(choices: Iterable[Choice]) -> None:
             raise EngineStoppedError("The server is shutting down. Send the request again later.")
 
 
-async def _abort_on_disconnect(receive: Receive, job: Job) -> None:
+async def _is_ready_first(lease: Lease, departure: "asyncio.Task[None]") -> bool:
+    if not lease.ready.done():
+        ready = asyncio.wrap_future(lease.ready)
+        await asyncio.wait([ready, departure], return_when=asyncio.FIRST_COMPLETED)
+        if not ready.cancel():
+            ready.exception()  # the lease raises it; this tells asyncio that it was seen
+    return lease.ready.done()
+
+
+async def _client_has_left(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    job.abort()

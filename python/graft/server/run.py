@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from graft.engine_args import EngineArgs
 from graft.errors import OptionError
-from graft.model import load_model
+from graft.model import Model, load_model
 from graft.server.args import ServerArgs
 
 _BACKLOG = 2048
@@ -20,8 +20,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     # until there is an answer for them.
     with _bind(args) as listener:
         model = load_model(engine_args, lambda: importlib.import_module("graft.server.http"))
-        for module in args.lora_modules:
-            model.adapters.load(module.name, module.path, module.base_model_name)
+        add_adapters(model, args)
         with _explained(args):
             listener.listen(_BACKLOG)
         host, port = listener.getsockname()[:2]
@@ -30,6 +29,13 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
         from graft.server.http import run_http_server
 
         run_http_server(model, args, listener, address)
+
+
+def add_adapters(model: Model, args: ServerArgs) -> None:
+    for module in args.lora_modules:
+        model.adapters.load(module.name, module.path, module.base_model_name)
+    if args.lora_folder:
+        model.adapters.use_folder(args.lora_folder)
 
 
 def _bind(args: ServerArgs) -> socket.socket:

@@ -186,6 +186,10 @@ def load_chat_template(
     return ChatTemplate({"default": source}, special_tokens)
 
 
+def has_chat_template(folder: Path) -> bool:
+    return bool(_stored_templates(folder))
+
+
 def _syntax_problem(source: str) -> str | None:
     try:
         compile_template(source)

@@ -1,0 +1,1 @@
+"""Adapters by name: finding, loading, rebasing and evicting them."""

@@ -1,0 +1,100 @@
+"""Copies the parts of a hub model that a fit reads, by HTTP range where they are not cached."""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from graft import _core
+from graft.errors import CheckpointError
+from graft.files import Json
+from graft.hub import Snapshot
+
+_NUM_CONNECTIONS = 8
+_MAX_HEADER_BYTES = 100_000_000  # as in safetensors
+_PLAIN_TYPES = ("F16", "BF16", "F32")
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    dtype: str
+    shape: list[int]
+    file: str
+    offset_bytes: int
+    size_bytes: int
+
+    def leading_rows(self, num_rows: int) -> "_Tensor":
+        if len(self.shape) < 2 or num_rows >= self.shape[0]:
+            return self
+        shape, size = [num_rows, *self.shape[1:]], self.size_bytes // self.shape[0] * num_rows
+        return _Tensor(self.name, self.dtype, shape, self.file, self.offset_bytes, size)
+
+
+def write_excerpt(snapshot: Snapshot, parts: Sequence[_core.OriginalPart], folder: Path) -> None:
+    """Fills `folder` with the configs and one model.safetensors."""
+    for config in snapshot.folder.glob("*config.json"):
+        shutil.copyfile(config, folder / config.name)
+    pool = ThreadPoolExecutor(_NUM_CONNECTIONS, "graft-fetch")
+    with (folder / "model.safetensors").open("wb", buffering=0) as file:
+        try:
+            listings = pool.map(lambda name: _list_tensors(snapshot, name), snapshot.weight_files())
+            tensors = _select([tensor for listing in listings for tensor in listing], parts)
+            header, offsets = _lay_out(tensors)
+            file.write(header)
+
+            def copy(tensor: _Tensor, offset: int) -> None:
+                data = snapshot.read(tensor.file, tensor.offset_bytes, tensor.size_bytes)
+                os.pwrite(file.fileno(), data, len(header) + offset)
+
+            list(pool.map(copy, tensors, offsets))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _list_tensors(snapshot: Snapshot, file: str) -> list[_Tensor]:
+    size = int.from_bytes(snapshot.read(file, 0, 8), "little")
+    try:
+        if size > _MAX_HEADER_BYTES:
+            raise ValueError(f"it claims {size} bytes")
+        entries = json.loads(snapshot.read(file, 8, size))
+        entries.pop("__metadata__", None)
+        return [_tensor(name, entry, file, 8 + size) for name, entry in entries.items()]
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"{file}: has no valid safetensors header ({error}).") from error
+
+
+def _tensor(name: str, entry: Json, file: str, data_offset: int) -> _Tensor:
+    begin, end = map(int, entry["data_offsets"])
+    if not 0 <= begin <= end:
+        raise ValueError(f"{name} lies from {begin} to {end}")
+    shape = list(map(int, entry["shape"]))
+    return _Tensor(name, str(entry["dtype"]), shape, file, data_offset + begin, end - begin)
+
+
+def _select(tensors: list[_Tensor], parts: Sequence[_core.OriginalPart]) -> list[_Tensor]:
+    """Leading rows of a plain weight. A quantized one cannot be cut, so all of its module."""
+    selected: dict[str, _Tensor] = {}
+    for part in parts:
+        prefix = f"{part.module.removeprefix('model.')}."
+        spellings = (prefix, f"model.{prefix}", f"model.model.{prefix}")
+        own = [t for t in tensors if t.name.startswith(spellings) and not t.name.endswith(".bias")]
+        if len(own) == 1 and own[0].dtype in _PLAIN_TYPES:
+            own = [own[0].leading_rows(part.num_rows)]
+        selected |= {tensor.name: tensor for tensor in own}
+    return list(selected.values())
+
+
+def _lay_out(tensors: list[_Tensor]) -> tuple[bytes, list[int]]:
+    """A safetensors header, and where each tensor's bytes go after it."""
+    entries, offsets, end = {}, [], 0
+    for tensor in tensors:
+        offsets.append(end)
+        span = [end, end := end + tensor.size_bytes]
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, offsets

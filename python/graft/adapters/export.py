@@ -1,0 +1,77 @@
+"""`graft rebase`: writes an adapter, moved into a checkpoint's scales, as a PEFT folder."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from graft import _core
+from graft.adapters.layout import COMPANIONS, CONFIG, WEIGHTS, files_in
+from graft.adapters.loader import rebase_note
+from graft.adapters.rebasing import Rebaser
+from graft.engine_args import EngineArgs
+from graft.errors import AdapterError, OptionError
+from graft.hub import Hub
+
+
+def export_moved_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
+    """Returns what was done. An adapter that needs no moving is copied as it is."""
+    _check_free(output)
+    hub, name = Hub(args.download_dir, args.hf_token), os.fspath(args.model)
+    source, model = hub.adapter(adapter), hub.model(name, args.revision)
+    # The reference backend repacks no weights, and nothing is generated.
+    idle = dataclasses.replace(args, dtype="float32", max_model_len=16, max_num_seqs=1)
+    engine = _core.Engine(idle.engine_options(model))
+    rebasing = Rebaser(engine, hub, args, model).decide(source)
+    handle = engine.load_adapter(source, rebasing.scales)
+    if rebasing.is_doubtful:
+        raise AdapterError(f"{adapter!r} cannot be moved: {rebasing.reason}.")
+    with _staged(output) as folder:
+        copied = files_in(source, COMPANIONS)
+        if rebasing.scales and handle.is_moved:
+            served = os.path.abspath(model) if os.path.isdir(os.path.expanduser(name)) else name
+            engine.write_moved_adapter(source, rebasing.scales, folder, served)
+        else:
+            copied += [source / CONFIG, files_in(source, WEIGHTS)[0]]
+        for file in copied:
+            target = folder / file.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)
+    return rebase_note(handle, rebasing)
+
+
+def _check_free(output: Path) -> None:
+    with _explained(output):
+        if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+            raise OptionError(
+                f"--output: {output} exists, and graft overwrites nothing. Name a new or empty "
+                "folder."
+            )
+
+
+@contextlib.contextmanager
+def _staged(output: Path) -> Iterator[Path]:
+    """A hidden folder that becomes `output` in one step, or vanishes."""
+    target = Path(os.path.realpath(output))
+    staging = target.with_name(f".graft-{uuid.uuid4().hex}")
+    try:
+        with _explained(output):
+            staging.mkdir(parents=True)
+            yield staging
+            staging.rename(target)  # fails if anything has been put there meanwhile
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _explained(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OptionError(
+            f"--output: {output} cannot be written: {error.strerror}. Check the path, its "
+            "permissions and the free space."
+        ) from error

@@ -1,0 +1,47 @@
+"""What the outputs of an adapter's score head mean."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graft.adapters.layout import CONFIG, MODEL_CONFIG
+from graft.errors import AdapterError, CheckpointError, brief
+from graft.files import read_optional_json
+
+
+@dataclass(frozen=True)
+class Labels:
+    names: tuple[str | None, ...]
+    problem_type: str | None = None  # as in transformers' configs
+
+    def activate(self, logits: Sequence[float]) -> list[float]:
+        if self.problem_type == "regression":
+            return list(logits)
+        if self.problem_type == "multi_label_classification" or len(logits) == 1:
+            return [_softmax([logit, 0.0])[0] for logit in logits]
+        return _softmax(logits)
+
+
+def _softmax(logits: Sequence[float]) -> list[float]:
+    largest = max(logits)
+    weights = [math.exp(logit - largest) for logit in logits]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
+
+
+def read_labels(folder: Path, num_labels: int) -> Labels:
+    """PEFT saves no labels, so they are there only if the model's config was saved as well."""
+    try:
+        config = read_optional_json(folder / CONFIG) | read_optional_json(folder / MODEL_CONFIG)
+    except CheckpointError as error:
+        raise AdapterError(str(error)) from error
+    ids = [str(index) for index in range(num_labels)]
+    names = config.get("id2label") or dict.fromkeys(ids)
+    if not isinstance(names, dict) or names.keys() != set(ids):
+        raise AdapterError(
+            f"{folder}: id2label is {brief(names)}, but the score head needs an object with the "
+            f"keys 0 to {num_labels - 1}. Correct it or remove it."
+        )
+    texts = tuple(None if names[index] is None else str(names[index]) for index in ids)
+    return Labels(texts, config.get("problem_type"))

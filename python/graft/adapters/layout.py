@@ -1,0 +1,38 @@
+"""The files of an adapter's folder."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+VOCABULARY = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model")
+TOKEN_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+MODEL_CONFIG = "config.json"  # where a classifier's labels are
+COMPANIONS = (*VOCABULARY, *TOKEN_SETTINGS, *TEMPLATES, MODEL_CONFIG)
+
+Stamp = tuple[tuple[str, int, int, int], ...]
+
+
+def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """Those that exist, in the order of the patterns."""
+    found: list[Path] = []
+    for pattern in patterns:
+        matches = sorted(folder.glob(pattern)) if "*" in pattern else [folder / pattern]
+        found += filter(os.path.isfile, matches)
+    return found
+
+
+def stamp(folder: Path, patterns: Iterable[str] = (CONFIG, *WEIGHTS, *COMPANIONS)) -> Stamp:
+    """Changes whenever one of the files is written or replaced. Empty if they are gone."""
+    try:
+        stats = {file.name: file.stat() for file in files_in(folder, patterns)}
+    except (OSError, ValueError):
+        return ()
+    return tuple((name, s.st_size, s.st_ino, s.st_ctime_ns) for name, s in stats.items())
+
+
+def weight_bytes(folder: Path) -> int:
+    """The size of the weights on disk, or 0 if they are not there."""
+    return next((size for _, size, _, _ in stamp(folder, WEIGHTS)), 0)

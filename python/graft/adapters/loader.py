@@ -1,0 +1,104 @@
+"""Reads one adapter: its weights, moved if need be, its tokenizer and its labels."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graft import _core
+from graft.adapters.labels import Labels, read_labels
+from graft.adapters.rebasing import Rebaser, Rebasing
+from graft.errors import AdapterError, HubError, brief
+from graft.hub import Hub
+
+if TYPE_CHECKING:
+    from graft.adapters.text import TextSide, TextSides
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedAdapter:
+    handle: _core.Adapter
+    text: "TextSide"
+    labels: Labels | None  # None unless it has a score head
+
+    @property
+    def size_bytes(self) -> int:
+        return self.handle.size_bytes
+
+
+@dataclass(frozen=True)
+class Loader:
+    engine: _core.Engine
+    hub: Hub
+    rebaser: Rebaser
+    text_sides: "TextSides"
+
+
+@dataclass(frozen=True)
+class FirstRead:
+    """What every later read must repeat."""
+
+    folder: Path
+    rebasing: Rebasing
+    identity: tuple[object, ...]
+    is_moved: bool
+    rebase_note: str
+
+
+class Source:
+    """Where an adapter comes from. Every read gives the adapter that the first one gave."""
+
+    def __init__(self, loader: Loader, name: str, path: str) -> None:
+        self._loader = loader
+        self._name = name
+        self.path = path  # as the user wrote it
+        self.first_read: FirstRead | None = None
+
+    def read(self) -> LoadedAdapter:
+        try:
+            return self._read_again(self.first_read) if self.first_read else self._read_first()
+        except (AdapterError, HubError) as error:
+            raise type(error)(f"Adapter {brief(self._name)}: {error}") from None
+
+    def _read_first(self) -> LoadedAdapter:
+        folder = self._loader.hub.adapter(self.path).absolute()
+        rebasing = self._loader.rebaser.decide(folder)
+        adapter, identity = self._read(folder, rebasing)
+        handle, name = adapter.handle, brief(self._name)
+        note = rebase_note(handle, rebasing)
+        for warning in [*handle.warnings, *([note] if rebasing.is_doubtful else [])]:
+            logger.warning("Adapter %s: %s", name, warning)
+        ending = "" if rebasing.is_doubtful else f" {note}"
+        logger.info(
+            "Adapter %s: rank %d on %d modules.%s", name, handle.rank, handle.num_modules, ending
+        )
+        self.first_read = FirstRead(folder, rebasing, identity, handle.is_moved, note)
+        return adapter
+
+    def _read_again(self, first: FirstRead) -> LoadedAdapter:
+        try:
+            adapter, identity = self._read(first.folder, first.rebasing)
+        except AdapterError as error:
+            cause = f"can no longer be read ({str(error).rstrip('.')})"
+        else:
+            if identity == first.identity:
+                return adapter
+            del adapter
+            cause = "have changed since it was loaded"
+        raise AdapterError(
+            f"it was evicted from memory, and its files in {first.folder} {cause}. Restore them, "
+            "or load the name anew with load_inplace."
+        )
+
+    def _read(self, folder: Path, rebasing: Rebasing) -> tuple[LoadedAdapter, tuple[object, ...]]:
+        handle = self._loader.engine.load_adapter(folder, rebasing.scales)
+        text, text_digest = self._loader.text_sides.load(folder)
+        labels = read_labels(folder, handle.num_labels) if handle.num_labels else None
+        return LoadedAdapter(handle, text, labels), (handle.digest, text_digest, labels)
+
+
+def rebase_note(handle: _core.Adapter, rebasing: Rebasing) -> str:
+    """A sentence that says whether the adapter was moved, and why."""
+    return handle.rebase_note if rebasing.scales else f"Not moved: {rebasing.reason}."

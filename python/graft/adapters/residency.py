@@ -1,0 +1,188 @@
+"""Decides which adapters are in memory, and whose turn it is when not all of them fit.
+
+A slot is busy while a lease holds it or it is being read, and idle while it is only cached. Busy
+slots are admitted in order of arrival, as far as the budget goes. Idle ones fill the rest of it.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from graft.adapters.loader import LoadedAdapter
+from graft.errors import EngineStoppedError
+
+# Several, so that a download does not hold up the adapters on disk.
+_NUM_READERS = 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_bytes: int
+    max_adapters: float = math.inf
+
+    def holds(self, slots: list["Slot"]) -> bool:
+        """One adapter always fits, however large it is."""
+        size = sum(slot.size_bytes for slot in slots)
+        return len(slots) <= 1 or (len(slots) <= self.max_adapters and size <= self.max_bytes)
+
+
+@dataclass(eq=False)
+class Slot:
+    """One adapter's weights, whether or not they are in memory."""
+
+    read: Callable[[], LoadedAdapter]
+    size_bytes: int  # an estimate until it has been read
+    adapter: LoadedAdapter | None = None
+    is_reading: bool = False
+    is_retired: bool = False  # nothing leads to it any more, so it is not worth caching
+    holders: set["Lease"] = field(default_factory=set)
+
+
+class Lease:
+    """Keeps an adapter in memory from when `ready` is done until release()."""
+
+    def __init__(self, residency: "Residency", slot: Slot) -> None:
+        self._residency = residency
+        self.slot = slot
+        self.ready: Future[None] = Future()
+        self.ready.set_running_or_notify_cancel()  # only release() withdraws a lease
+
+    @property
+    def is_admitted(self) -> bool:
+        """False while it waits for others to be released."""
+        return self in self.slot.holders or self.ready.done()
+
+    def adapter(self) -> LoadedAdapter:
+        """Waits for the adapter, or raises why it could not be read."""
+        self.ready.result()
+        assert self.slot.adapter is not None, "the lease was released"
+        return self.slot.adapter
+
+    def release(self) -> None:
+        """May be called at any stage, and more than once."""
+        self._residency.release(self)
+
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+class Residency:
+    """May be used from any thread. No method waits for a file."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.lock = threading.RLock()
+        self._budget = budget
+        self._readers = ThreadPoolExecutor(_NUM_READERS, "graft-adapters")
+        # Both are ordered sets, with the least recently used first.
+        self._busy: dict[Slot, None] = {}
+        self._idle: dict[Slot, None] = {}
+        self._queue: dict[Slot, list[Lease]] = {}
+
+    def lease(self, slot: Slot) -> Lease:
+        lease = Lease(self, slot)
+        with self.lock:
+            # While others wait, the stalest busy slot takes no new leases. So it drains, and
+            # endless traffic for the adapters in memory cannot keep another one out.
+            is_draining = bool(self._queue) and slot is next(iter(self._busy), None)
+            if slot in self._busy and not is_draining:
+                self._admit(slot, [lease])
+            else:
+                self._queue.setdefault(slot, []).append(lease)
+                self._advance()
+        return lease
+
+    def release(self, lease: Lease) -> None:
+        slot = lease.slot
+        with self.lock:
+            slot.holders.discard(lease)
+            if lease in self._queue.get(slot, ()):
+                self._queue[slot].remove(lease)
+                if not self._queue[slot]:
+                    del self._queue[slot]
+            self._settle(slot)
+
+    def retire(self, slot: Slot) -> None:
+        """Frees a slot as soon as its leases have ended."""
+        with self.lock:
+            slot.is_retired = True
+            self._settle(slot)
+
+    def close(self) -> None:
+        """Fails every lease that is still waiting."""
+        with self.lock:
+            waiting = [lease for leases in self._queue.values() for lease in leases]
+            self._queue.clear()
+            for slot in self._busy:
+                if slot.is_reading:
+                    waiting += slot.holders
+                    slot.holders.clear()
+            for lease in waiting:
+                lease.ready.set_exception(EngineStoppedError("The server is shutting down."))
+
+    def _advance(self) -> None:
+        while self._queue:
+            slot = next(iter(self._queue))
+            if slot not in self._busy and not self._budget.holds([*self._busy, slot]):
+                return
+            self._admit(slot, self._queue.pop(slot))
+
+    def _admit(self, slot: Slot, leases: list[Lease]) -> None:
+        self._idle.pop(slot, None)
+        self._busy.pop(slot, None)
+        self._busy[slot] = None
+        slot.holders.update(leases)
+        if slot.adapter is not None:
+            for lease in leases:
+                lease.ready.set_result(None)
+        elif not slot.is_reading:
+            slot.is_reading = True
+            self._readers.submit(self._read, slot)
+
+    def _read(self, slot: Slot) -> None:
+        with self.lock:
+            if not slot.holders:  # they all left while it waited for a reader
+                slot.is_reading = False
+                self._settle(slot)
+                return
+        adapter, failure = None, None
+        try:
+            adapter = slot.read()
+        except Exception as error:  # it belongs to the leases, whatever it is
+            failure = error
+        with self.lock:
+            slot.is_reading = False
+            leases = list(slot.holders)
+            if adapter is None:
+                slot.holders.clear()
+            else:
+                slot.adapter, slot.size_bytes = adapter, adapter.size_bytes
+            del adapter  # a holder may release it, and expect it freed, before this returns
+            self._settle(slot)
+            for lease in leases:
+                if failure is None:
+                    lease.ready.set_result(None)
+                else:
+                    lease.ready.set_exception(failure)
+
+    def _settle(self, slot: Slot) -> None:
+        """Files a slot that may have lost its last holder, and hands on the room."""
+        if not slot.holders and not slot.is_reading:
+            self._busy.pop(slot, None)
+            if slot.is_retired and slot not in self._queue:
+                self._drop(slot)
+            elif slot.adapter is not None:
+                self._idle.setdefault(slot)
+        self._advance()
+        # Nothing is evicted for an adapter until it has been read, so a failed read costs nothing.
+        in_use = [busy for busy in self._busy if not busy.is_reading]
+        while self._idle and not self._budget.holds([*in_use, *self._idle]):
+            self._drop(next(iter(self._idle)))
+
+    def _drop(self, slot: Slot) -> None:
+        self._idle.pop(slot, None)
+        slot.adapter = None

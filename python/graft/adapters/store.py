@@ -1,0 +1,163 @@
+"""Adapters by name. A request keeps the adapter it leased, whatever becomes of the name."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from graft.adapters.folder import AdapterFolder
+from graft.adapters.layout import Stamp, stamp, weight_bytes
+from graft.adapters.loader import FirstRead, LoadedAdapter, Loader, Source
+from graft.adapters.residency import Budget, Lease, Residency, Slot
+from graft.errors import InvalidRequestError, OptionError, brief
+from graft.lora import LoRARequest
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    path: str
+    base_model_name: str | None = None
+    first_read: FirstRead | None = None
+    is_in_memory: bool = False
+
+
+class _Entry:
+    """One meaning of a name."""
+
+    def __init__(self, loader: Loader, name: str, path: str, base_model_name: str | None) -> None:
+        folder = Path(os.path.expanduser(path))
+        self.name = name
+        self.base_model_name = base_model_name
+        self.source = Source(loader, name, path)
+        self.stamp: Stamp = stamp(folder)
+        self.slot = Slot(self.source.read, weight_bytes(folder))
+
+    def listing(self) -> Listing:
+        source, is_in_memory = self.source, self.slot.adapter is not None
+        return Listing(
+            self.name, source.path, self.base_model_name, source.first_read, is_in_memory
+        )
+
+
+class AdapterStore:
+    """May be used from any thread. lease() and remove() never touch the disk."""
+
+    def __init__(self, loader: Loader, budget: Budget, *, enabled: bool) -> None:
+        self._loader = loader
+        self._residency = Residency(budget)
+        self._lock = self._residency.lock
+        self._folder: AdapterFolder | None = None
+        self._enabled = enabled
+        self._entries: dict[str, _Entry] = {}
+
+    def use_folder(self, folder: AdapterFolder) -> None:
+        self._check_enabled()
+        self._folder = folder
+
+    def lease(self, name: str) -> Lease | None:
+        """The adapter that the name already stands for."""
+        with self._lock:
+            entry = self._entries.get(name)
+            return self._residency.lease(entry.slot) if entry else None
+
+    def discover(self, name: str) -> Lease | None:
+        """As lease(), but an unknown name is looked for in the folder of adapters."""
+        path = self._folder and self._folder.find(name)
+        if not path:
+            return self.lease(name)
+        entry = self._new_entry(name, path, None)
+        with self._lock:
+            # The name is taken before the read, so that first uses share it.
+            entry = self._entries.setdefault(name, entry)
+            lease = self._residency.lease(entry.slot)
+            lease.ready.add_done_callback(lambda _: self._forget_if_unread(entry))
+        return lease
+
+    def add(
+        self, name: str, path: str, base_model_name: str | None = None, *, replace: bool = True
+    ) -> Lease:
+        """Reads an adapter, and only then gives it `name`. So a failure changes nothing."""
+        entry = self._new_entry(name, path, base_model_name)
+
+        def read() -> LoadedAdapter:
+            entry.slot.read = entry.source.read
+            adapter = entry.source.read()
+            self._publish(entry, replace)
+            return adapter
+
+        entry.slot.read = read
+        with self._lock:
+            self._check_free(name, replace)
+            return self._residency.lease(entry.slot)
+
+    def load(self, name: str, path: str, base_model_name: str | None = None) -> None:
+        with self.add(name, path, base_model_name) as lease:
+            lease.adapter()
+
+    def lease_requested(self, request: LoRARequest) -> Lease:
+        """Loads on first use, and again if the name now comes with other or rewritten files."""
+        name, path = request.lora_name, os.fspath(request.lora_path)
+        now = stamp(Path(os.path.expanduser(path)))
+        with self._lock:
+            known = self._entries.get(name)
+            if known and known.source.path == path and not request.load_inplace:
+                if now in (known.stamp, ()):
+                    return self._residency.lease(known.slot)
+                logger.warning(
+                    "Adapter %s: its files have changed, and are read again", brief(name)
+                )
+        return self.add(name, path, request.base_model_name)
+
+    def remove(self, name: str) -> bool:
+        """The memory is freed once the requests that hold the adapter have ended."""
+        with self._lock:
+            entry = self._entries.pop(name, None)
+            if entry:
+                self._residency.retire(entry.slot)
+        return entry is not None
+
+    def is_in_folder(self, name: str) -> bool:
+        return bool(self._folder and self._folder.find(name))
+
+    def listings(self) -> list[Listing]:
+        """The names that have been used, and then the rest of the folder."""
+        with self._lock:
+            known = {name: entry.listing() for name, entry in self._entries.items()}
+        rest = [Listing(name, path) for name, path in self._folder or () if name not in known]
+        return [*known.values(), *rest]
+
+    def close(self) -> None:
+        self._residency.close()
+
+    def _new_entry(self, name: str, path: str, base_model_name: str | None) -> _Entry:
+        self._check_enabled()
+        return _Entry(self._loader, name, path, base_model_name)
+
+    def _check_enabled(self) -> None:
+        if not self._enabled:
+            raise OptionError("No adapter can be loaded while enable_lora is off.")
+
+    def _check_free(self, name: str, replace: bool) -> None:
+        if name in self._entries and not replace:
+            raise InvalidRequestError(
+                f"The adapter {brief(name)} has already been loaded. Set load_inplace to replace "
+                "it, or choose another lora_name.",
+                "lora_name",
+            )
+
+    def _publish(self, entry: _Entry, replace: bool) -> None:
+        with self._lock:
+            self._check_free(entry.name, replace)
+            earlier = self._entries.get(entry.name)
+            self._entries[entry.name] = entry
+            if earlier:
+                self._residency.retire(earlier.slot)
+
+    def _forget_if_unread(self, entry: _Entry) -> None:
+        """An adapter that failed on first use may be mended, and is then looked for again."""
+        with self._lock:
+            if entry.source.first_read is None and self._entries.get(entry.name) is entry:
+                self.remove(entry.name)
