@@ -18,6 +18,8 @@ CLANG_TIDY = "clang-tidy-14"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "graft-clang-tidy"
 # Files that the build leaves out, such as the examples, are checked with the flags of this one.
 DEFAULT_SOURCE = ROOT / "src/engine/engine.cpp"
+# Assertions are checked too, and how fmt is linked does not matter.
+DROPPED = ("-DNDEBUG", "-DFMT_")
 
 
 def flags_of(command: str) -> list[str]:
@@ -27,13 +29,13 @@ def flags_of(command: str) -> list[str]:
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if word == "-isystem":
             flags += [word, following]
-        elif word.startswith(("-D", "-I", "-std=", "-m")) and word != "-DNDEBUG":
+        elif word.startswith(("-D", "-I", "-std=", "-m")) and not word.startswith(DROPPED):
             flags.append(word)
     return flags
 
 
 def read_flags(build: Path) -> dict[Path, list[str]]:
-    """Returns each file's flags. A kernel is checked as it is built for the last instruction set."""
+    """Returns each file's flags. A kernel gets those of the last instruction set."""
     entries = json.loads((build / "compile_commands.json").read_text())
     real = (entry for entry in entries if "-DGRAFT_ISA=wide" not in entry["command"])
     return {Path(entry["file"]): flags_of(entry["command"]) for entry in real}

@@ -2,6 +2,10 @@ find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
+if(GRAFT_SANITIZE STREQUAL "thread")
+  # The other tests start no threads that these do not, and compiling them is most of the job.
+  list(FILTER test_sources INCLUDE REGEX "/tests/cpp/(base|engine|support)/")
+endif()
 add_executable(graft_tests ${test_sources})
 target_include_directories(graft_tests PRIVATE .)
 target_compile_definitions(graft_tests PRIVATE GRAFT_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
@@ -11,8 +15,10 @@ target_precompile_headers(graft_tests PRIVATE <gmock/gmock.h> <fmt/format.h> <fi
 target_link_libraries(graft_tests PRIVATE graft graft_internal GTest::gmock_main rapidcheck)
 
 get_property(kernel_objects GLOBAL PROPERTY GRAFT_KERNEL_OBJECTS)
-graft_add_kernels(graft_tests wide support/simd_wide.h -Wno-psabi -O1 -fno-sanitize=all)
-target_include_directories(graft_kernels_wide PRIVATE .)
+if(NOT GRAFT_SANITIZE STREQUAL "thread")
+  graft_add_kernels(graft_tests wide support/simd_wide.h -Wno-psabi -O1 -fno-sanitize=all)
+  target_include_directories(graft_kernels_wide PRIVATE .)
+endif()
 
 # One process for each test would spend its time starting, so ctest runs a few shards.
 set(num_shards 4)

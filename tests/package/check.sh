@@ -6,7 +6,7 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-# Both builds then give the compiler the same relative paths, so ccache does the work once.
+# The compiler then sees the relative paths that it sees in ./run setup, and ccache can answer.
 export TMPDIR=$scratch CCACHE_BASEDIR=$scratch SKBUILD_BUILD_DIR=build/wheel
 
 use() {
