@@ -46,6 +46,7 @@ int main(int argc, char** argv) {
   times.reserve(kNumPasses + 1);
   std::barrier between_passes(num_threads, [&]() noexcept { times.push_back(Clock::now()); });
   std::vector<std::thread> threads;
+  threads.reserve(num_threads);
   for (int index = 0; index < num_threads; ++index) {
     threads.emplace_back([&, index] {
       between_passes.arrive_and_wait();
