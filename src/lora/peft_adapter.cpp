@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "checkpoint/safetensors.h"
@@ -41,10 +42,36 @@ void share_tokens(const ModuleChange& embedding, ModuleChange& head) {
   if (head.token_ids.empty()) head.token_ids = embedding.token_ids;
 }
 
-void tie_head(PeftAdapter& adapter) {
+// A config can tie a head that is stored too. Like transformers, believe it only if the two are one
+// matrix, though here perhaps quantized.
+bool is_tied(const Module& head, const Module& embedding, const ModuleTable& model) {
+  if (head.tied_to != nullptr || !head.is_tied_in_config) return head.tied_to != nullptr;
+  constexpr int kSampleRows = 64;
+  const CanonicalWeight outputs = model.read(head).weight;
+  const CanonicalWeight inputs = model.read(embedding).weight;
+  std::vector<float> a(head.cols);
+  std::vector<float> b(head.cols);
+  double difference = 0;
+  double size = 0;
+  for (int row = 0; row < head.rows; row += ceil_div(head.rows, kSampleRows)) {
+    dequantize_row(outputs, row, a);
+    dequantize_row(inputs, row, b);
+    for (int col = 0; col < head.cols; ++col) {
+      difference += std::pow(a[col] - b[col], 2);
+      size += std::pow(b[col], 2);
+    }
+  }
+  model.release(head);
+  model.release(embedding);
+  const double rounding = outputs.is_dense() && inputs.is_dense() ? 0.01 : 0.25;
+  return difference <= rounding * rounding * size;
+}
+
+void tie_head(PeftAdapter& adapter, const ModuleTable& model) {
   ModuleChange& embedding = adapter.change_of(Module::Kind::kEmbedding);
   ModuleChange& head = adapter.change_of(Module::Kind::kHead);
-  if (adapter.is_classifier || !head.module->is_tied_in_config) return;
+  if (adapter.is_classifier || !(embedding.weight || head.weight || embedding.token_rows)) return;
+  if (!is_tied(*head.module, *embedding.module, model)) return;
   share_weight(embedding, head, adapter.config);
   share_weight(head, embedding, adapter.config);
   share_tokens(embedding, head);
@@ -121,7 +148,7 @@ PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model) 
     change.token_ids = adapter.config.trained_tokens(change.path, change.is_embedding())
                            .value_or(std::vector<int>());
   }
-  tie_head(adapter);
+  tie_head(adapter, model);
   for (ModuleChange& change : adapter.changes)
     check_change(change, adapter.config, adapter.is_classifier);
   check_vocabulary(adapter);
