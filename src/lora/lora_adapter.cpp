@@ -18,9 +18,10 @@ LoraAdapter::LoraAdapter(const ModuleTable& model, std::vector<ModuleOverride> o
 
 int LoraAdapter::find_start(std::span<const TokenId> prompt) const {
   if (invocation_.tokens.empty()) return 0;
-  const auto last = std::ranges::find_end(prompt, invocation_.tokens);
-  if (last.empty()) return std::numeric_limits<int>::max();
-  return static_cast<int>(last.begin() - prompt.begin());
+  const auto last = std::find_end(prompt.begin(), prompt.end(), invocation_.tokens.begin(),
+                                  invocation_.tokens.end());
+  if (last == prompt.end()) return std::numeric_limits<int>::max();
+  return static_cast<int>(last - prompt.begin());
 }
 
 }  // namespace graft

@@ -69,16 +69,24 @@ StoredTensor select_rows(const StoredTensor& tensor, std::span<const int> rows) 
 
 StoredTensor rescaled(const StoredTensor& tensor, std::span<const float> row_divisors,
                       std::span<const float> column_factors) {
-  std::vector<float> values = tensor.to_floats();
+  // Every tensor of a moved adapter passes here, so each value is written once, while in cache.
   const std::size_t rows = tensor.shape[0];
-  const std::size_t cols = values.size() / rows;
+  const std::size_t cols = tensor.num_elements() / rows;
+  std::vector<float> line(cols);
+  const auto line_bytes = std::as_bytes(std::span(line));
+  std::vector<std::byte> bytes;
+  bytes.reserve(rows * line_bytes.size());
   for (std::size_t row = 0; row < rows; ++row) {
-    const std::span<float> line(&values[row * cols], cols);
+    widen(tensor.dtype, &tensor.bytes[row * cols * size_of(tensor.dtype)], line);
     std::ranges::transform(line, column_factors, line.begin(), std::multiplies<>());
-    if (row_divisors.empty()) continue;
-    for (float& value : line) value /= row_divisors[row];
+    if (!row_divisors.empty()) {
+      const float divisor = row_divisors[row];
+      for (float& value : line) value /= divisor;
+    }
+    bytes.insert(bytes.end(), line_bytes.begin(), line_bytes.end());
   }
-  return with_values(tensor, tensor.shape, values);
+  auto file = FileBytes::adopt(tensor.file->name(), std::move(bytes));
+  return {tensor.name, DType::kF32, tensor.shape, file->bytes(), file};
 }
 
 }  // namespace graft
