@@ -32,6 +32,8 @@ GRAFT = [sys.executable, "-m", "graft"]
 LOOPBACK = ["--host", "127.0.0.1", "--port", "0"]
 # Only a bound on how long a broken build takes to fail.
 PATIENCE_SECONDS = 60
+# Half a million tokens, one sequence at a time: far more than any test waits for.
+ENDLESS = {"prompt": "a", "n": 500, "max_tokens": 1000, "ignore_eos": True}
 
 
 def read_json(path):

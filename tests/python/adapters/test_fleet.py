@@ -23,6 +23,7 @@ from made_adapters import (
 )
 from support import (
     ADAPTERS,
+    ENDLESS,
     LLAMA,
     PATIENCE_SECONDS,
     Server,
@@ -35,8 +36,6 @@ from support import (
 
 from graft import LLM, AdapterError, LoRARequest, OptionError, SamplingParams
 from graft.adapters.loader import Source
-
-ENDLESS = {"prompt": "a", "n": 500, "max_tokens": 1000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import (
     ADAPTERS,
+    ENDLESS,
     LLAMA,
     Server,
     open_request,
@@ -14,9 +15,6 @@ from support import (
 )
 
 from graft import __version__
-
-# Half a million tokens, one sequence at a time: far more than any test waits for.
-ENDLESS = {"prompt": "a", "n": 500, "max_tokens": 1000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
