@@ -4,7 +4,7 @@ file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(graft VERSION ${version} LANGUAGES CXX)
 
-option(GRAFT_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+option(GRAFT_BUILD_PYTHON "Build the Python module" OFF)
 option(GRAFT_BUILD_TESTS "Build the C++ tests" OFF)
 option(GRAFT_BUILD_BENCHMARKS "Build the kernel benchmarks" OFF)
 option(GRAFT_BUILD_FUZZERS "Build the libFuzzer targets (needs Clang)" OFF)

@@ -57,17 +57,17 @@ ScaleType choose_scale_type(const std::vector<float>& scales) {
   return ScaleType::kF32;
 }
 
-// The coarsest grid of at most 127 steps on each side that comes closest to the table.
+// The coarsest grid of at most 127 steps on each side with the least squared error.
 IntegerTable round_table(const std::array<float, 16>& table) {
   float largest = 1e-30F;
   for (const float value : table) largest = std::max(largest, std::abs(value));
   int best_steps = 0;
-  float best_error = 1.0F;
+  float best_error = 16.0F;
   for (int steps = 1; steps <= 127; ++steps) {
     float error = 0.0F;
     for (const float value : table) {
       const float exact = value / largest * static_cast<float>(steps);
-      error = std::max(error, std::abs(exact - std::round(exact)) / static_cast<float>(steps));
+      error = std::hypot(error, (exact - std::round(exact)) / static_cast<float>(steps));
     }
     if (error < best_error - 1e-6F) std::tie(best_steps, best_error) = std::pair(steps, error);
   }
