@@ -8,14 +8,14 @@ option(GRAFT_BUILD_PYTHON "Build the Python module" OFF)
 option(GRAFT_BUILD_TESTS "Build the C++ tests" OFF)
 option(GRAFT_BUILD_BENCHMARKS "Build the kernel benchmarks" OFF)
 option(GRAFT_BUILD_FUZZERS "Build the libFuzzer targets (needs Clang)" OFF)
-option(GRAFT_LINK_FMT "Link the system's fmt, which compiles faster than its headers alone" OFF)
+option(GRAFT_LINK_FMT "Link fmt; its headers alone need no library, but compile far slower" ON)
 set(GRAFT_SANITIZE "" CACHE STRING "The value of -fsanitize, such as address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 # A build type that keeps assertions, for the sanitizers.
-set(CMAKE_CXX_FLAGS_SANITIZE "-O1 -g1 -D_GLIBCXX_ASSERTIONS")
+set(CMAKE_CXX_FLAGS_SANITIZE "-g1 -D_GLIBCXX_ASSERTIONS")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -49,6 +49,12 @@ target_include_directories(graft PUBLIC
 target_link_libraries(graft PRIVATE $<BUILD_INTERFACE:graft_internal> Threads::Threads)
 if(GRAFT_LINK_FMT)
   target_link_libraries(graft PRIVATE fmt::fmt)
+endif()
+
+if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+  # Optimizing pays for its time only where the tests spend theirs.
+  file(GLOB_RECURSE hot_sources src/backend/*.cpp src/base/dtype.cpp src/quant/canonical.cpp)
+  set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 
 include(cmake/kernels.cmake)

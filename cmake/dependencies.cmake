@@ -9,6 +9,7 @@ FetchContent_Declare(fmt
 FetchContent_Declare(nlohmann_json
   GIT_REPOSITORY https://github.com/nlohmann/json.git GIT_TAG v3.12.0 GIT_SHALLOW ON
   FIND_PACKAGE_ARGS 3.10)
+set(FMT_INSTALL ON)  # a fetched fmt is installed with the library that links it
 FetchContent_MakeAvailable(fmt nlohmann_json)
 if(GRAFT_LINK_FMT)
   set(GRAFT_FMT fmt::fmt)

@@ -10,7 +10,7 @@ function(graft_add_kernels owner isa simd_header)
   target_compile_options(${target} PRIVATE ${ARGN})
   # Kernels are single-threaded and wholly unrolled: only the check of addresses is worth its time.
   if(GRAFT_SANITIZE)
-    target_compile_options(${target} PRIVATE -fno-sanitize=undefined,thread)
+    target_compile_options(${target} PRIVATE -O1 -fno-sanitize=undefined,thread)
   endif()
   target_sources(${owner} PRIVATE $<TARGET_OBJECTS:${target}>)
   set_property(GLOBAL APPEND PROPERTY GRAFT_KERNEL_OBJECTS $<TARGET_OBJECTS:${target}>)
