@@ -154,8 +154,8 @@ void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
     if (module.kind != Module::Kind::kNorm) matrices.push_back(&module);
   }
   // The head takes far the longest, so it starts first.
-  std::ranges::stable_partition(matrices,
-                                [](const Module* m) { return m->kind == Module::Kind::kHead; });
+  std::stable_partition(matrices.begin(), matrices.end(),
+                        [](const Module* m) { return m->kind == Module::Kind::kHead; });
   std::atomic<std::size_t> total_bytes = 0;
   pool.run(static_cast<int>(matrices.size()), [&](int index, int /*thread*/) {
     load_matrix(*matrices[index]);

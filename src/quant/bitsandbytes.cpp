@@ -54,7 +54,7 @@ int require_block_size(const Config& state, std::string_view key) {
 // The JSON object that the library stores as a tensor of bytes.
 Config take_state(ModuleTensors& module, std::string_view name) {
   const StoredTensor& tensor = module.take(name, {DType::kU8});
-  const Config state =
+  Config state =
       Config::parse({reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()},
                     fmt::format("{}: '{}'", tensor.file->name(), tensor.name));
   const auto shape = state.require<std::vector<int>>("shape");

@@ -23,13 +23,13 @@ struct Tensor {
   std::string suffix;
   DType dtype;
   Shape shape;
-  std::string text = "";  // the contents, if they are not random
+  std::string text;  // the contents, if they are not random
 };
 
 struct Module {
   std::string config;
   std::vector<Tensor> tensors;
-  std::string flag = "";
+  std::string flag;
 };
 
 std::string packed_ints(const Sizes& s, std::string_view method, std::string_view layout) {

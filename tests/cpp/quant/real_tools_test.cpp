@@ -98,7 +98,8 @@ bool is_optional(const std::string& recipe, const std::string& name) {
          (name.ends_with("g_idx") && !recipe.ends_with("act-order"));
 }
 
-StoredTensor with_bytes(const StoredTensor& tensor, Shape shape, std::vector<std::byte> bytes) {
+StoredTensor with_bytes(const StoredTensor& tensor, Shape shape,
+                        const std::vector<std::byte>& bytes) {
   return make_tensor(tensor.name, tensor.dtype, std::move(shape), bytes);
 }
 

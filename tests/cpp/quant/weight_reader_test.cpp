@@ -65,7 +65,8 @@ TEST(WeightReader, RefusesWhatItCannotReadByName) {
       {with_weights(R"("strategy": "block", "block_structure": "128x")"), "block_structure"},
   };
   for (const auto& [config, cause] : cases) {
-    EXPECT_THAT([&] { Checkpoint(config, {}); }, throws_with<CheckpointError>("config.json", cause))
+    EXPECT_THAT([text = config] { Checkpoint(text, {}); },
+                throws_with<CheckpointError>("config.json", cause))
         << config;
   }
 }
@@ -129,8 +130,10 @@ TEST(QuantizationFlag, MayNotContradictTheCheckpoint) {
       {"plain", "awq", "declares no quantization"},
       {"plain", "gguf", "not a method"}};
   for (const auto& [recipe, flag, cause] : cases) {
-    EXPECT_THAT([&] { Checkpoint(fixture("quantized") / recipe, flag); },
-                throws_with<OptionError>(flag, cause));
+    const auto load = [name = recipe, value = flag] {
+      Checkpoint(fixture("quantized") / name, value);
+    };
+    EXPECT_THAT(load, throws_with<OptionError>(flag, cause));
   }
 }
 
