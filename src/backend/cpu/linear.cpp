@@ -186,7 +186,12 @@ class LinearRun {
     task.weight = &packed(weight).matrix();
     task.x = x.token(first_token);
     task.x_stride = x.stride;
-    (x.type == InputType::kInt8 ? kernels_.int8_matmul : kernels_.float_matmul)(task);
+    if (x.type != InputType::kInt8) return kernels_.float_matmul(task);
+    kernels_.int8_matmul(task);
+    if (const auto& second_pass = packed(weight).second_pass) {
+      task.weight = &*second_pass;
+      kernels_.int8_matmul(task);
+    }
   }
 
   void shrink(const LoraTask& task, const Scratch& scratch) const {

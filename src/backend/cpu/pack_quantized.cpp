@@ -57,13 +57,18 @@ ScaleType choose_scale_type(const std::vector<float>& scales) {
   return ScaleType::kF32;
 }
 
-// The coarsest grid of at most 127 steps on each side with the least squared error.
-IntegerTable round_table(const std::array<float, 16>& table) {
+using Table = std::array<float, 16>;
+
+constexpr int kMaxNarrowSteps = 12;
+constexpr int kMaxWideSteps = 127;
+
+// The coarsest grid of at most `max_steps` on each side with the least squared error.
+IntegerTable round_table(const Table& table, int max_steps) {
   float largest = 1e-30F;
   for (const float value : table) largest = std::max(largest, std::abs(value));
   int best_steps = 0;
   float best_error = 16.0F;
-  for (int steps = 1; steps <= 127; ++steps) {
+  for (int steps = 1; steps <= max_steps; ++steps) {
     float error = 0.0F;
     for (const float value : table) {
       const float exact = value / largest * static_cast<float>(steps);
@@ -71,7 +76,7 @@ IntegerTable round_table(const std::array<float, 16>& table) {
     }
     if (error < best_error - 1e-6F) std::tie(best_steps, best_error) = std::pair(steps, error);
   }
-  const bool is_narrow = best_steps <= 12;
+  const bool is_narrow = best_steps <= kMaxNarrowSteps;
   IntegerTable integers{.zero = is_narrow ? static_cast<float>(best_steps) : 128.0F,
                         .step = largest / static_cast<float>(best_steps),
                         .is_narrow = is_narrow};
@@ -80,6 +85,26 @@ IntegerTable round_table(const std::array<float, 16>& table) {
         static_cast<std::uint8_t>(std::round(table[i] / integers.step) + integers.zero);
   }
   return integers;
+}
+
+// What `integers` leaves of a table, where that is more than float32's own rounding.
+Table remainder_of(Table table, const IntegerTable& integers) {
+  for (std::size_t i = 0; i < table.size(); ++i) {
+    table[i] -= (static_cast<float>(integers.codes[i]) - integers.zero) * integers.step;
+    if (std::abs(table[i]) < integers.step * 1e-5F) table[i] = 0.0F;
+  }
+  return table;
+}
+
+// One narrow table is exact for E2M1, and the sum of two for bitsandbytes' FP4, whose smallest
+// value holds too many weights to be rounded. Any other table is rounded to one wide one.
+std::vector<IntegerTable> split_table(const Table& table) {
+  std::vector<IntegerTable> parts;
+  for (Table rest = table; parts.size() < 2;) {
+    rest = remainder_of(rest, parts.emplace_back(round_table(rest, kMaxNarrowSteps)));
+    if (rest == Table{}) return parts;
+  }
+  return {round_table(table, kMaxWideSteps)};
 }
 
 using Line = std::array<std::uint32_t, kPanelRows>;
@@ -202,11 +227,15 @@ std::unique_ptr<PackedWeight> pack_quantized(const CanonicalWeight& weight) {
                  .common_zero = static_cast<float>(form->zeros.front())});
   }
   if (const auto* form = std::get_if<CodebookForm>(&weight.form)) {
+    const std::vector<IntegerTable> parts = split_table(form->table);
     PanelMatrix layout{.encoding = Encoding::kCodebook,
                        .scale_factor = form->tensor_scale,
-                       .integer_table = round_table(form->table)};
+                       .integer_table = parts.front()};
     std::ranges::copy(form->table, layout.table);
-    return pack(weight, form->codes, form->scales, {}, layout);
+    auto packed = pack(weight, form->codes, form->scales, {}, layout);
+    if (parts.size() > 1)
+      packed->second_pass.emplace(packed->matrix()).integer_table = parts.back();
+    return packed;
   }
   const auto& form = std::get<Fp8Form>(weight.form);
   return pack(weight, form.codes, form.scales, {},

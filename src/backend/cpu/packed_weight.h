@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "backend/cpu/kernel_table.h"
@@ -27,6 +28,8 @@ class PackedWeight final : public Weight {
   // The input column that each packed column multiplies, or -1 for padding. Empty if they agree.
   std::vector<std::int32_t> column_order;
   bool takes_int8 = false;
+  // For a codebook that is the sum of two integer tables: the same codes with the second.
+  std::optional<PanelMatrix> second_pass;
 
  private:
   PanelMatrix matrix_;

@@ -96,6 +96,18 @@ TEST_P(LinearTest, RoundingToInt8ErrsByAtMostHalfAStep) {
   }
 }
 
+TEST_P(LinearTest, TheTableOfBitsandbytesFp4IsNotRounded) {
+  auto weight = random_weight(Form::kCodebook, 70, 192, {64}, random_);
+  const std::array<float, 8> magnitudes = {0, 1, 128, 192, 64, 96, 32, 48};
+  for (std::size_t code = 0; code < 16; ++code) {
+    std::get<CodebookForm>(weight.form).table.at(code) =
+        magnitudes.at(code % 8) / (code < 8 ? 192.0F : -192.0F);
+  }
+  Matrix x = signs(7, weight.cols, random_);
+  const auto packed = tuned_->make_weight(weight, WeightUse::kLayer);
+  expect_product(multiply(*tuned_, *packed, x.tensor()), weight, x, {});
+}
+
 TEST_P(LinearTest, OutliersCostTheRestOfTheirBlockNoPrecision) {
   for (const Form form : {Form::kInt4, Form::kInt8, Form::kE2M1}) {
     for (const int tokens : {1, 7}) {
