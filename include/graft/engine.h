@@ -33,7 +33,8 @@ struct EngineOptions {
   // Prompt plus output, in tokens. Unset: the model's limit, or as much of it as the cache holds.
   std::optional<int> max_model_len;
   int max_num_seqs = 128;
-  int max_num_batched_tokens = 512;
+  // Larger steps gain nothing on a CPU, and their activations leave its caches.
+  int max_num_batched_tokens = 256;
   // Different adapters in one step, and the rank of an adapter. Unset: no limit.
   std::optional<int> max_loras;
   std::optional<int> max_lora_rank;

@@ -51,9 +51,12 @@ void set_outliers_aside(float* x, int count, float threshold, Int8Slab& slab) {
   int found = 0;
   do {
     found = 0;
-    for (int col = 0; col < count; ++col) {
-      cols[found] = static_cast<std::uint8_t>(col);
-      found += static_cast<int>(__builtin_fabsf(x[col]) > threshold);
+    for (int first = 0; first < count; first += kMinBlockSize) {
+      if (largest_magnitude(x + first, kMinBlockSize) <= threshold) continue;
+      for (int col = first; col < first + kMinBlockSize; ++col) {
+        cols[found] = static_cast<std::uint8_t>(col);
+        found += static_cast<int>(__builtin_fabsf(x[col]) > threshold);
+      }
     }
     threshold *= 2;
   } while (found > kMaxOutliers);
