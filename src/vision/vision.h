@@ -1,0 +1,127 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/digest.h"
+#include "checkpoint/config.h"
+#include "graft/image.h"
+#include "lora/lora_adapter.h"
+#include "modules/module_table.h"
+#include "vision/bitmap.h"
+
+namespace graft {
+
+// What a family's processor makes of an image.
+struct Tiling {
+  // The tower sees each alone. Their features, in order, are the image's.
+  std::vector<Bitmap> tiles;
+  ImageInfo info;
+  // The columns and rows of the feature tokens, in families whose positions follow them.
+  Size grid;
+};
+
+// The Image that the engine sees.
+class TiledImage final : public Image {
+ public:
+  // `origin` is random, and names the Vision that made the image.
+  TiledImage(Tiling tiling, const Digest& origin);
+
+  [[nodiscard]] const ImageInfo& info() const override { return tiling_.info; }
+  [[nodiscard]] const std::vector<Bitmap>& tiles() const { return tiling_.tiles; }
+  [[nodiscard]] Size grid() const { return tiling_.grid; }
+  [[nodiscard]] const Digest& origin() const { return origin_; }
+  // Equal for images that have the same tiles. Features also depend on the adapter.
+  [[nodiscard]] const Digest& digest() const { return digest_; }
+
+ private:
+  Tiling tiling_;
+  Digest origin_;
+  Digest digest_;
+};
+
+// One tile on its way through a tower, under one adapter or none.
+struct TilePass {
+  Backend* backend = nullptr;
+  const LoraAdapter* adapter = nullptr;
+  const Bitmap* tile = nullptr;
+};
+
+// A family's processor, tower and projector. It holds no state.
+class Vision {
+ public:
+  explicit Vision(ImageTokens tokens) : tokens_(std::move(tokens)) {}
+  Vision(const Vision&) = delete;
+  Vision& operator=(const Vision&) = delete;
+  virtual ~Vision() = default;
+
+  [[nodiscard]] const ImageTokens& tokens() const { return tokens_; }
+
+  // May be called from any thread at any time. Throws RequestError.
+  [[nodiscard]] std::shared_ptr<const TiledImage> prepare(const Pixels& pixels) const;
+  // Throws RequestError if the image is null or another Vision prepared it.
+  [[nodiscard]] std::shared_ptr<const TiledImage> own(
+      const std::shared_ptr<const Image>& image) const;
+
+  // A tile is embedded, passes each layer in place, and is projected to the decoder's width.
+  [[nodiscard]] virtual Tensor embed(const TilePass& pass) const = 0;
+  [[nodiscard]] virtual int num_layers() const = 0;
+  virtual void run_layer(int index, const TilePass& pass, Tensor hidden) const = 0;
+  [[nodiscard]] virtual Tensor project(const TilePass& pass, Tensor hidden) const = 0;
+
+ private:
+  [[nodiscard]] virtual Tiling tile(const Pixels& pixels) const = 0;
+
+  ImageTokens tokens_;
+  Digest identity_ = Digest::random();
+};
+
+// Computes an image's features in stages of at most one layer of one tile, since a tower takes
+// seconds to minutes on a CPU. It keeps nothing in the backend's arena, so that other work may run
+// between two stages. The vision and the adapter, which may be null, must outlive it.
+class ImageEncoder {
+ public:
+  ImageEncoder(const Vision& vision, std::shared_ptr<const TiledImage> image,
+               const LoraAdapter* adapter)
+      : vision_(&vision), image_(std::move(image)), adapter_(adapter) {}
+
+  [[nodiscard]] bool is_done() const { return tile_ == image_->tiles().size(); }
+  // Runs ops, so only on the thread that runs steps.
+  void run_stage(Backend& backend);
+
+  // Once done: [info().num_tokens, the decoder's hidden size], for Backend::write.
+  [[nodiscard]] std::span<const float> features() const { return features_; }
+
+ private:
+  const Vision* vision_;
+  std::shared_ptr<const TiledImage> image_;
+  const LoraAdapter* adapter_;
+  std::size_t tile_ = 0;
+  int layer_ = 0;
+  int num_rows_ = 0;  // of hidden_
+  std::vector<float> hidden_;
+  std::vector<float> features_;
+};
+
+// What a family builds its Vision from, and declares its modules to.
+struct VisionParts {
+  const Config& config;  // the whole of config.json
+  ModuleTable& modules;
+  std::filesystem::path folder;
+  std::string mm_processor_kwargs;  // JSON text, or empty
+  int hidden_size = 0;              // the decoder's
+};
+
+// Each finds its tensors under any prefix that transformers loads. They throw CheckpointError, or
+// OptionError for mm_processor_kwargs.
+std::unique_ptr<Vision> make_qwen3_5_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_llama4_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_internvl_chat_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_internvl_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_gemma3_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_gemma4_vision(const VisionParts& parts);
+
+}  // namespace graft
