@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graft import _core
@@ -37,6 +38,8 @@ class Model:
     vocab_size: int
     max_model_len: int
     max_logprobs: int
+    args: EngineArgs
+    folder: Path  # of the checkpoint
     # Set in the model as one adapter's requests see it. They get the weights from the lease when
     # they are submitted, so nothing that outlives them keeps the adapter in memory.
     lease: Lease | None = None
@@ -92,6 +95,8 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         vocab_size=info.vocab_size,
         max_model_len=info.max_model_len,
         max_logprobs=info.vocab_size if args.max_logprobs == -1 else args.max_logprobs,
+        args=args,
+        folder=folder,
     )
 
 

@@ -31,7 +31,7 @@ def test_version():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--enable-auto-tool-choice"], ["--enable-auto-tool-choice"]),
+        (["--enable-auto-tool-choice"], ["--tool-call-parser"]),
         (["--max-model-len", "lots"], ["--max-model-len", "'lots'"]),
         (["--max-model-len", "1M"], ["1024"]),
         (["--dtype", "int3"], ["dtype", "int3"]),

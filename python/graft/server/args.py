@@ -1,13 +1,29 @@
 """The flags of `graft serve` that are the server's own. Imports none of the web stack."""
 
+# The helpers that make fields return dataclasses.field().
+# ruff: noqa: RUF009
+
 import argparse
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from graft.adapters.folder import AdapterFolder
-from graft.engine_args import parse_json_object
 from graft.errors import OptionError, brief
+from graft.options import (
+    Options,
+    choice,
+    is_switched_on,
+    no_effect,
+    option,
+    parse_json_object,
+    refused,
+    switch,
+)
+
+_NO_PLUG_INS = "graft loads no Python plug-ins. Leave it out."
 
 
 @dataclass(frozen=True)
@@ -15,95 +31,6 @@ class LoRAModule:
     name: str
     path: str
     base_model_name: str | None = None
-
-
-@dataclass(frozen=True)
-class ServerArgs:
-    model: str  # as the user wrote it
-    host: str | None
-    port: int
-    served_model_names: list[str]
-    lora_modules: list[LoRAModule]
-    lora_folder: AdapterFolder | None
-    allow_runtime_lora_updating: bool
-    return_tokens_as_token_ids: bool
-    enable_prompt_tokens_details: bool
-    enable_force_include_usage: bool
-    access_log: bool
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.port <= 65535:
-            raise OptionError(f"--port must be from 0 to 65535, not {brief(self.port)}.")
-        names = [*set(self.served_model_names), *(module.name for module in self.lora_modules)]
-        name, count = Counter(names).most_common(1)[0]
-        if count > 1:
-            raise OptionError(
-                f"--lora-modules: {name!r} names two models. Give each adapter its own name."
-            )
-        if os.environ.get("VLLM_API_KEY"):
-            raise OptionError(
-                "VLLM_API_KEY is set, but graft cannot check API keys, so the server would be open "
-                "to all. Check keys in a proxy, and unset the variable."
-            )
-
-    @staticmethod
-    def add_cli_args(parser: argparse.ArgumentParser) -> None:
-        group = parser.add_argument_group("server")
-        group.add_argument("--host", help="Address to listen on. Default: every interface.")
-        group.add_argument("--port", type=int, default=8000, help="Default: 8000; 0 picks one.")
-        group.add_argument(
-            "--served-model-name",
-            nargs="+",
-            metavar="NAME",
-            help="Names of the base model; replies carry the first. Default: MODEL.",
-        )
-        group.add_argument(
-            "--lora-modules",
-            nargs="+",
-            action="extend",
-            type=_parse_lora_module,
-            metavar="NAME=PATH",
-            help="Adapters to serve: NAME=PATH, or JSON with name, path and base_model_name.",
-        )
-        group.add_argument(
-            "--lora-dir",
-            metavar="FOLDER",
-            help="A folder of adapters. Each is loaded on first use, under its folder's name.",
-        )
-        for flag, description in {
-            "--return-tokens-as-token-ids": "Write tokens in logprobs as token_id:N.",
-            "--enable-prompt-tokens-details": "Report cached prompt tokens in usage.",
-            "--enable-force-include-usage": "Put usage in every stream.",
-            "--disable-uvicorn-access-log": "Do not log each request.",
-        }.items():
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
-
-    @classmethod
-    def from_cli_args(cls, args: argparse.Namespace) -> "ServerArgs":
-        switch = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
-        allows_updates = switch.strip().lower() in ("1", "true")
-        folder = args.lora_dir or _resolver_folder(allows_updates)
-        return cls(
-            model=args.model,
-            host=args.host,
-            port=args.port,
-            served_model_names=args.served_model_name or [args.model],
-            lora_modules=args.lora_modules or [],
-            lora_folder=AdapterFolder(folder) if folder else None,
-            allow_runtime_lora_updating=allows_updates,
-            return_tokens_as_token_ids=bool(args.return_tokens_as_token_ids),
-            enable_prompt_tokens_details=bool(args.enable_prompt_tokens_details),
-            enable_force_include_usage=bool(args.enable_force_include_usage),
-            access_log=not args.disable_uvicorn_access_log,
-        )
-
-
-def _resolver_folder(allows_updates: bool) -> str | None:
-    """The folder of vLLM's resolver. Without a list of plug-ins, vLLM loads them all."""
-    plugins = os.environ.get("VLLM_PLUGINS")
-    names = [name.strip() for name in (plugins or "").split(",")]
-    is_on = allows_updates if plugins is None else "lora_filesystem_resolver" in names
-    return os.environ.get("VLLM_LORA_RESOLVER_CACHE_DIR") if is_on else None
 
 
 def _parse_lora_module(text: str) -> LoRAModule:
@@ -117,3 +44,98 @@ def _parse_lora_module(text: str) -> LoRAModule:
             f"{brief(text)} is neither NAME=PATH nor JSON with name, path and base_model_name"
         )
     return LoRAModule(**fields)
+
+
+@dataclass(repr=False)
+class ServerArgs(Options):
+    help_title = "server"
+
+    model: str  # as the user wrote it
+    # EngineArgs has the flags of these two, as in vLLM.
+    served_model_name: list[str] | None = None
+    enable_log_requests: bool | None = None
+
+    host: str | None = option(str, "Address to listen on. Default: every interface.")
+    port: int = option(
+        int, "Default: 8000; 0 picks one.", default=8000, limits=(0, 65535), metavar="N"
+    )
+
+    lora_modules: Sequence[LoRAModule] = option(
+        _parse_lora_module,
+        "Adapters to serve: NAME=PATH, or JSON with name, path and base_model_name.",
+        default=(),
+        is_list=True,
+        accumulates=True,
+        metavar="NAME=PATH",
+    )
+    lora_dir: str | None = option(
+        str,
+        "A folder of adapters. Each is loaded on first use, under its folder's name.",
+        metavar="FOLDER",
+    )
+
+    chat_template_content_format: str = choice(
+        "Whether the template gets a message's content as a string or as parts.",
+        "auto",
+        "string",
+        "openai",
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        parse_json_object, "Variables for the template, where a request sets none."
+    )
+    trust_request_chat_template: bool = switch("Let requests bring their own template.")
+    response_role: str = option(str, "Role of replies. Default: assistant.", default="assistant")
+    enable_auto_tool_choice: bool = switch("Let the model choose whether to call a tool.")
+    tool_call_parser: str | None = option(str, "How the model writes tool calls.", metavar="NAME")
+    exclude_tools_when_tool_choice_none: bool = switch(
+        "Keep tools out of the prompt when tool_choice is none."
+    )
+    return_tokens_as_token_ids: bool = switch("Write tokens in logprobs as token_id:N.")
+    enable_prompt_tokens_details: bool = switch("Report cached prompt tokens in usage.")
+    enable_force_include_usage: bool = switch("Put usage in every stream.")
+    enable_tokenizer_info_endpoint: bool = switch("Serve GET /tokenizer_info.")
+    disable_uvicorn_access_log: bool = switch("Do not log each HTTP request.")
+
+    api_server_count: int | None = no_effect(int, short="-asc")
+    disable_frontend_multiprocessing: bool | None = no_effect(bool)
+    enable_server_load_tracking: bool | None = no_effect(bool)
+    max_log_len: int | None = no_effect(int)
+
+    middleware: str | None = refused(_NO_PLUG_INS)
+    tool_parser_plugin: str | None = refused(_NO_PLUG_INS)
+    reasoning_parser_plugin: str | None = refused(_NO_PLUG_INS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = [*set(self.served_model_names), *(module.name for module in self.lora_modules)]
+        name, uses = Counter(names).most_common(1)[0]
+        if uses > 1:
+            raise OptionError(
+                f"--lora-modules: {name!r} names two models. Give each adapter its own name."
+            )
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise OptionError("--enable-auto-tool-choice needs --tool-call-parser. Add it.")
+        if os.environ.get("VLLM_API_KEY"):
+            raise OptionError(
+                "VLLM_API_KEY is set, but graft cannot check API keys, so the server would be open "
+                "to all. Check keys in a proxy, and unset the variable."
+            )
+        self.allow_runtime_lora_updating = is_switched_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+        folder = self.lora_dir or _resolver_folder(self.allow_runtime_lora_updating)
+        self.lora_folder = AdapterFolder(folder) if folder else None
+
+    @property
+    def served_model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+    @property
+    def access_log(self) -> bool:
+        return not self.disable_uvicorn_access_log
+
+
+def _resolver_folder(allows_updates: bool) -> str | None:
+    """The folder of vLLM's resolver. Without a list of plug-ins, vLLM loads them all."""
+    plugins = os.environ.get("VLLM_PLUGINS")
+    names = [name.strip() for name in (plugins or "").split(",")]
+    is_on = allows_updates if plugins is None else "lora_filesystem_resolver" in names
+    return os.environ.get("VLLM_LORA_RESOLVER_CACHE_DIR") if is_on else None

@@ -1,0 +1,149 @@
+"""Reads a command line as vLLM does: both spellings, dotted JSON keys and --config."""
+
+import argparse
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from graft.errors import OptionError, brief
+from graft.options import parse_json_object
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """MODEL or --model, either of which ends up in `args.model`, and --config."""
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="A folder or a hub id.")
+    parser.add_argument("--model", help="The same, as a flag.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="A YAML file of flags. The command line outranks it."
+    )
+
+
+class CommandParser(argparse.ArgumentParser):
+    """Rewrites only flags that it has, so a script's arguments pass through as they are."""
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_command(self, argv: Sequence[str]) -> argparse.Namespace:
+        words = self._respelt(argv)
+        stored = self._config_words(words)
+        args, unknown = self.parse_known_args(words + stored)
+        if unknown:
+            # Only flags are quoted: a value may be a secret.
+            flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+            self.error(f"not supported: {' '.join(flags) or 'a value that follows no flag'}")
+        if "model_tag" in args:
+            is_stored = any(self._dest(word) == "model" for word in stored)
+            if args.model_tag and args.model not in (None, args.model_tag) and not is_stored:
+                self.error("the model is named twice, as MODEL and with --model")
+            args.model = args.model_tag or args.model
+            if not args.model:
+                self.error("name a model, before any flag that takes a list")
+        return args
+
+    def _action(self, flag: str) -> argparse.Action | None:
+        return self._option_string_actions.get(flag.replace("_", "-"))
+
+    def _dest(self, word: str) -> str | None:
+        action = self._action(word.partition("=")[0])
+        return action.dest if action else None
+
+    def _respelt(self, argv: Sequence[str]) -> list[str]:
+        """--max_loras is --max-loras, and `--flag.a.b 1` is `--flag '{"a": {"b": 1}}'`."""
+        words, rest = [], iter(argv)
+        dotted: dict[str, dict[str, Any]] = {}
+        for word in rest:
+            name, equals, value = word.partition("=")
+            flag, dot, keys = name.partition(".")
+            action = self._action(flag)
+            if action is None:
+                words.append(word)
+            elif not dot:
+                words.append(flag.replace("_", "-") + equals + value)
+            elif equals or (value := next(rest, "")):
+                _assign(dotted.setdefault(action.option_strings[0], {}), keys.split("."), value)
+            else:
+                self.error(f"{name} needs a value")
+        for flag, fields in dotted.items():
+            with contextlib.suppress(argparse.ArgumentTypeError):  # which parsing then reports
+                fields = parse_json_object(self._value(words, flag) or "{}") | fields
+            words.append(f"{flag}={json.dumps(fields)}")
+        return words
+
+    def _value(self, words: list[str], flag: str) -> str | None:
+        dest = self._dest(flag)
+        for word, following in reversed(list(zip(words, [*words[1:], None], strict=False))):
+            if dest and self._dest(word) == dest:
+                return word.partition("=")[2] or following
+        return None
+
+    def _config_words(self, words: list[str]) -> list[str]:
+        """The flags in the file of --config that `words` lacks."""
+        path = self._value(words, "--config")
+        if path is None:
+            return []
+        return self._respelt(list(self._flags_of_file(path, set(map(self._dest, words)))))
+
+    def _flags_of_file(self, path: str, given: set[str | None]) -> Iterator[str]:
+        for key, value in _read_config(path).items():
+            flag = f"--{key}"
+            action = self._action(flag.partition(".")[0])
+            if action is None or action.dest in ("config", "help"):
+                self.error(f"{path}: not supported: {brief(key)}")
+            if value in (None, []) or action.dest in given:
+                continue
+            if action.nargs == 0:
+                if not isinstance(value, bool):
+                    self.error(f"{path}: {key} must be true or false, not {brief(value)}")
+                opposites = [s for s in action.option_strings if s != flag.replace("_", "-")]
+                yield from [flag] if value else opposites[:1]
+            elif action.nargs == "+" and isinstance(value, list):
+                yield from [flag, *map(_as_word, value)]
+            else:
+                yield f"{flag}={_as_word(value)}"
+
+
+def _assign(fields: dict[str, Any], keys: list[str], text: str) -> None:
+    """A last key that ends in + takes a list with commas, and adds to it."""
+    *parents, last = keys
+    for key in parents:
+        if not isinstance(fields.get(key), dict):
+            fields[key] = {}
+        fields = fields[key]
+    if last.endswith("+"):
+        earlier = fields.get(last[:-1])
+        items = map(_json_or_text, text.split(","))
+        fields[last[:-1]] = [*(earlier if isinstance(earlier, list) else []), *items]
+    else:
+        fields[last] = _json_or_text(text)
+
+
+def _json_or_text(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _as_word(value: object) -> str:
+    is_json = isinstance(value, dict | list | bool)
+    return json.dumps(value, default=str) if is_json else str(value)
+
+
+def _read_config(path: str) -> dict[object, object]:
+    import yaml
+
+    try:
+        with Path(os.path.expanduser(path)).open("rb") as file:
+            config = yaml.safe_load(file)
+    except OSError as error:
+        raise OptionError(f"--config: cannot read {path}: {error.strerror}.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise OptionError(f"--config: {path} is not valid YAML: {cause}.") from error
+    if not isinstance(config, dict | None):
+        raise OptionError(f"--config: {path} must hold lines of the form `flag: value`.")
+    return config or {}

@@ -1,0 +1,1 @@
+"""Modules that scripts written for vLLM run with `python -m`."""
