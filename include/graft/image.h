@@ -21,6 +21,8 @@ struct ImageTokens {
   // The token whose embeddings an image's features replace, and its id if config.json gives it.
   std::string feature_token;
   std::optional<std::int32_t> feature_token_id;
+  // The marker with what the chat template puts around it, for templates that take only strings.
+  std::string placeholder;
 };
 
 struct ImageInfo {

@@ -60,8 +60,10 @@ class Vision {
 
   [[nodiscard]] const ImageTokens& tokens() const { return tokens_; }
 
-  // May be called from any thread at any time. Throws RequestError.
-  [[nodiscard]] std::shared_ptr<const TiledImage> prepare(const Pixels& pixels) const;
+  // May be called from any thread at any time. The JSON text, if any, overrides the processor's
+  // settings for this image. Throws RequestError.
+  [[nodiscard]] std::shared_ptr<const TiledImage> prepare(
+      const Pixels& pixels, const std::string& mm_processor_kwargs = {}) const;
   // Throws RequestError if the image is null or another Vision prepared it.
   [[nodiscard]] std::shared_ptr<const TiledImage> own(
       const std::shared_ptr<const Image>& image) const;
