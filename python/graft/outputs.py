@@ -25,12 +25,25 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[PositionLogprobs] | None
-    finish_reason: str | None = None  # stop, length, abort or error
+    finish_reason: str | None = None  # stop, length, repetition, abort or error
     # The stop string or token id that matched; None for the tokenizer's own end of sequence.
     stop_reason: int | str | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestStateStats:
+    """A request's times in seconds. Each `_ts` is from time.monotonic(), and 0 until it happens."""
+
+    num_generation_tokens: int = 0
+    arrival_time: float = 0.0  # from time.time()
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0  # since its arrival
 
 
 @dataclass(slots=True)
@@ -44,6 +57,7 @@ class RequestOutput:
     finished: bool
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
+    metrics: RequestStateStats | None = None
 
 
 @dataclass(slots=True)
