@@ -1,0 +1,78 @@
+"""Follows one reply through its reasoning, content and calls."""
+
+from collections.abc import Sequence
+
+from graft.files import Json
+from graft.parsers.events import Event
+from graft.parsers.reasoning_formats import ReasoningFormat
+from graft.parsers.scanner import MalformedError, Reading, Scanner, Sink
+from graft.parsers.tool_formats import ToolFormat
+from graft.parsers.writer import Writer
+
+
+class ReplyParser:
+    """Takes a reply in pieces of any size. `prompt` and `tools` are those of its request."""
+
+    def __init__(
+        self,
+        reasoning: ReasoningFormat | None,
+        tool_format: ToolFormat | None,
+        prompt: str = "",
+        tools: Sequence[Json] = (),
+    ) -> None:
+        self._reasoning = reasoning
+        self._tool_format = tool_format
+        self._openers = tool_format.openers if tool_format else ()
+        self._scanner = Scanner()
+        self._writer = Writer(self._scanner, tools)
+        self._reading = self._read(bool(reasoning and reasoning.phase_after(prompt) == "open"))
+
+    @property
+    def num_calls(self) -> int:
+        """How many calls have been read to their end."""
+        return self._writer.num_calls
+
+    def push(self, text: str) -> list[Event]:
+        self._scanner.feed(text)
+        next(self._reading, None)
+        return self._writer.take_events()
+
+    def finish(self) -> list[Event]:
+        self._scanner.is_complete = True
+        return self.push("")
+
+    def _read(self, starts_in_reasoning: bool) -> Reading[None]:
+        scanner, reasoning, content = self._scanner, self._reasoning, self._writer.content
+        if reasoning and ((yield from scanner.accept(reasoning.start)) or starts_in_reasoning):
+            yield from self._read_reasoning(reasoning)
+        leading = self._tool_format.leading_openers if self._tool_format else ()
+        while (yield from scanner.peek(*leading)) and (yield from self._read_calls(content)):
+            pass
+        markers = reasoning.markers if reasoning and reasoning.may_follow_content else ()
+        while marker := (yield from scanner.until((*markers, *self._openers), content)):
+            if marker not in markers:
+                yield from self._read_calls(content)
+            elif reasoning and (yield from scanner.expect(marker)) == reasoning.start:
+                yield from self._read_reasoning(reasoning)
+        self._writer.finish()
+
+    def _read_reasoning(self, reasoning: ReasoningFormat) -> Reading[None]:
+        scanner, sink = self._scanner, self._writer.reasoning
+        yield from scanner.accept(reasoning.label, skip_space=False)
+        openers = [opener for opener in self._openers if opener == reasoning.call_opener]
+        while (yield from scanner.until((reasoning.end, *openers), sink)) in openers:
+            if (yield from self._read_calls(sink)):
+                break
+        yield from scanner.accept(reasoning.end)
+
+    def _read_calls(self, otherwise: Sink) -> Reading[bool]:
+        """Reads from an opener on. What proves to be no call goes to `otherwise` as it stands."""
+        assert self._tool_format
+        self._scanner.take_consumed()
+        try:
+            yield from self._tool_format.read(self._scanner, self._writer)
+        except MalformedError:
+            self._writer.abandon_call()
+            otherwise(self._scanner.take_consumed())
+            return False
+        return True

@@ -1,0 +1,95 @@
+"""The calls of Qwen3-Coder and Qwen3.5, whose values are plain text between tags."""
+
+from typing import Any
+
+from graft.parsers.json_calls import NAME_CHARACTERS
+from graft.parsers.scanner import MalformedError, Reading, Scanner
+from graft.parsers.values import JSON, PYTHON, as_json, escaped
+from graft.parsers.writer import Writer
+
+# The line breaks around a value belong to the tags. Models sometimes leave out the closing one.
+_VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
+_TYPE_BY_INITIAL = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
+_ANY_TYPE = frozenset({"string", "number", *_TYPE_BY_INITIAL.values()})
+
+
+def read_qwen_xml(scanner: Scanner, writer: Writer) -> Reading[None]:
+    """<tool_call><function=f><parameter=a>1</parameter></function></tool_call>"""
+    yield from scanner.accept("<tool_call>")
+    yield from scanner.expect("<function=")
+    name = yield from scanner.word(NAME_CHARACTERS)
+    yield from scanner.expect(">")
+    root = writer.schemas.get(name)
+    writer.start_call(name)
+    writer.arguments("{")
+    separator = ""
+    while (yield from scanner.expect("<parameter=", "</function>")) == "<parameter=":
+        key = (yield from scanner.word("[^<>\n]")).rstrip()
+        yield from scanner.expect(">")
+        writer.arguments(f'{separator}"{escaped(key)}": ')
+        separator = ", "
+        types = _types(_member(_member(root, "properties"), key), root)
+        yield from _read_parameter(scanner, writer, types)
+    writer.arguments("}")
+    writer.end_call()
+    yield from scanner.accept("</tool_call>")
+
+
+def _read_parameter(scanner: Scanner, writer: Writer, types: set[str]) -> Reading[None]:
+    yield from scanner.accept("\n", skip_space=False)
+    if types <= {"string"}:
+        writer.arguments('"')
+        end = yield from scanner.until(_VALUE_ENDS, lambda text: writer.arguments(escaped(text)))
+        writer.arguments('"')
+    else:
+        pieces: list[str] = []
+        end = yield from scanner.until(_VALUE_ENDS, pieces.append)
+        writer.arguments(_typed("".join(pieces), types))
+    if end is None:
+        raise MalformedError
+    yield from scanner.accept("</parameter>")
+
+
+def _typed(text: str, types: set[str]) -> str:
+    """The text as a value of one of the types if it reads as one, and otherwise as a string."""
+    value = as_json(text, JSON) or as_json(text, PYTHON)
+    if value and value[0] != '"' and _TYPE_BY_INITIAL.get(value[0], "number") in types:
+        return value
+    return f'"{escaped(text)}"'
+
+
+def _types(schema: Any, root: Any) -> set[str]:  # noqa: ANN401
+    """The JSON types that a schema allows. Integers count as numbers."""
+    types: set[str] = set()
+    pending, seen = [schema], set()
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(key))]
+        if "$ref" in schema:
+            parts.append(_referenced(root, str(schema["$ref"])))
+        if "type" in schema:
+            types |= {"number" if one == "integer" else str(one) for one in _listed(schema["type"])}
+        elif parts:
+            pending += parts
+        else:
+            choices = _listed(schema.get("enum", schema.get("const")))
+            is_text = choices and all(isinstance(choice, str) for choice in choices)
+            types |= {"string"} if is_text else _ANY_TYPE
+    return types
+
+
+def _referenced(root: object, reference: str) -> object:
+    for key in reference.split("/")[1:]:
+        root = _member(root, key)
+    return root
+
+
+def _member(value: object, key: str) -> object:
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [] if value is None else [value]
