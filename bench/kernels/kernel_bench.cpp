@@ -79,7 +79,7 @@ void attention(benchmark::State& state, KvType type) {
   const Tensor out = bench.backend->allocate(tokens, q.cols);
   const auto attend = [&](KvStore& store, int first_index, std::optional<int> window) {
     const std::array sequences = {SequenceSpan{0, tokens, first_index, table}};
-    bench.backend->attention({q, kv, kv, out, sequences, 0.125F, window}, store);
+    bench.backend->attention({q, kv, kv, out, sequences, 0.125F, {window}}, store);
   };
 
   std::vector<std::unique_ptr<KvStore>> layers;

@@ -36,6 +36,9 @@ class Backend {
   [[nodiscard]] virtual std::unique_ptr<KvStore> make_kv_store(const KvLayout& layout,
                                                                int num_blocks) const = 0;
   [[nodiscard]] virtual std::size_t kv_block_bytes(const KvLayout& layout) const = 0;
+  // Likewise for a slot, which takes `num_floats` times 4 bytes.
+  [[nodiscard]] virtual std::unique_ptr<StateStore> make_state_store(int num_floats,
+                                                                     int num_slots) const = 0;
 
   // Where tensors come from. A Scope on it frees them.
   virtual Arena& arena() = 0;
@@ -48,37 +51,71 @@ class Backend {
   // out[i] = x[rows[i]]
   virtual void gather_rows(Tensor x, std::span<const int> rows, Tensor out) = 0;
 
+  // out[rows[i]] = x[i]. The other rows of `out` stay as they are.
+  virtual void scatter_rows(Tensor x, std::span<const int> rows, Tensor out) = 0;
+
+  // out[i] = sum over j, in order, of weights[i, j] * x[rows[i, j]]. Both lists are [out.rows, n].
+  virtual void mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights,
+                        Tensor out) = 0;
+
+  // out[t, i] = x[t, first + i]
+  virtual void copy_columns(Tensor x, int first, Tensor out) = 0;
+
   // out[t, cols[i]] = x[t, i]. The other columns of `out` stay as they are.
   virtual void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) = 0;
 
-  // x[t, i] *= factors[i]
+  // x *= factor
+  virtual void scale(Tensor x, float factor) = 0;
+
+  // x[t, i] *= factors[t, 0]
+  virtual void scale_rows(Tensor x, Tensor factors) = 0;
+
+  // x[t, i] *= factors[i]. A vector of one value applies to every column.
   virtual void scale_columns(Tensor x, const Vector& factors) = 0;
 
-  // A copy of the values that anyone may read.
-  virtual std::vector<float> read(Tensor x) = 0;
+  // x[t, i] += addends[i]
+  virtual void shift_columns(Tensor x, const Vector& addends) = 0;
 
-  // Applies several linear layers to the same input.
+  // x += addend
+  virtual void add_to(Tensor x, Tensor addend) = 0;
+
+  // A NaN stays a NaN.
+  virtual void clamp(Tensor x, float low, float high) = 0;
+
+  // x = activation(x), and then times `multiplier` unless that has no rows.
+  virtual void activate(Tensor x, Activation activation, Tensor multiplier) = 0;
+
+  // A copy of the values that anyone may read, and the way back.
+  virtual std::vector<float> read(Tensor x) = 0;
+  virtual void write(std::span<const float> values, Tensor out) = 0;
+
+  // Applies several linear layers, each to all of x or to some of its rows.
   virtual void linear(Tensor x, std::span<const LinearOp> ops) = 0;
 
   // out = weight * x / sqrt(mean(x^2) + eps), for each row. `out` may be `x`.
   virtual void rms_norm(Tensor x, const Vector& weight, float eps, Tensor out) = 0;
 
-  // Row i of `out` gets factor * cos(positions[i] * f) for each frequency f, then the sines.
-  virtual void rope_angles(std::span<const int> positions, const Vector& frequencies, float factor,
-                           Tensor out) = 0;
+  // out = x - mean(x), for each row. `out` may be `x`.
+  virtual void center(Tensor x, Tensor out) = 0;
 
-  // In each head of x, turns channels i and i + angles.cols / 2 by angle i.
-  virtual void rotate(Tensor x, int head_dim, Tensor angles) = 0;
+  // Row t of `out` gets factor * cos(positions[t][axes[i]] * frequencies[i]) for each i, then the
+  // sines. With no axes, all are 0.
+  virtual void rope_angles(std::span<const Position> positions, const Vector& frequencies,
+                           std::span<const int> axes, float factor, Tensor out) = 0;
 
-  // gate = silu(gate) * up
-  virtual void silu_multiply(Tensor gate, Tensor up) = 0;
+  // Turns pairs of channels in each head of x by what rope_angles gave.
+  virtual void rotate(Tensor x, const Rotation& rotation, Tensor angles) = 0;
 
-  // x += addend
-  virtual void add_to(Tensor x, Tensor addend) = 0;
+  // Picks the `num_picks` largest logits of each row. A row with a NaN gets NaN weights.
+  virtual Routing route(Tensor logits, int num_picks, RouterScore score) = 0;
 
   // Stores the keys and values of all of the step's sequences, and only then attends, so that one
   // sequence may read blocks that another fills in the same step.
   virtual void attention(const AttentionOp& op, KvStore& store) = 0;
+
+  // Both run token by token, so that no cut of a sequence changes a bit.
+  virtual void convolve(const ConvOp& op, StateStore& store) = 0;
+  virtual void delta_rule(const DeltaOp& op, StateStore& store) = 0;
 
   // One result for each row of logits.
   virtual std::vector<Sampled> sample(Tensor logits, std::span<const SampleOp> ops) = 0;

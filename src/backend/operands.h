@@ -1,11 +1,14 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "backend/activation.h"
 #include "base/tensor.h"
 #include "graft/request.h"
 
@@ -46,8 +49,35 @@ class Vector : public Resource {};
 // The paged keys and values of one attention layer.
 class KvStore : public Resource {};
 
+// Numbered slots, each of which holds one sequence's state in one recurrent layer.
+class StateStore : public Resource {};
+
 // What a weight is for, which decides how a backend may round it.
 enum class WeightUse : std::uint8_t { kLayer, kHead, kAdapter };
+
+// Time, row and column. For text all three are equal.
+using Position = std::array<int, 3>;
+
+// Which channels of each head a tensor of n angles turns.
+struct Rotation {
+  int head_dim = 0;
+  // Angle i turns channels 2i and 2i + 1, instead of i and i + n.
+  bool pairs_neighbours = false;
+  int first_channel = 0;
+};
+
+// How a router's logits become the weights of the experts that it picks.
+enum class RouterScore : std::uint8_t {
+  kSoftmax,          // over all experts
+  kSoftmaxOfPicked,  // so that they sum to 1
+  kSigmoid,
+};
+
+// Both are [rows, picks], best first. Of two equal logits, the lower expert comes first.
+struct Routing {
+  std::vector<int> experts;
+  std::vector<float> weights;
+};
 
 // Rows [begin, end) of a linear layer compute gain * (W x + scale * B (A x)) + bias. A null
 // pointer leaves its term out.
@@ -61,10 +91,12 @@ struct LinearSegment {
   const Vector* bias = nullptr;
 };
 
+// `out` has at least one row, unless x has none.
 struct LinearOp {
   const Weight* weight = nullptr;
   Tensor out;
-  std::vector<LinearSegment> segments;  // in order, covering every row once
+  std::vector<LinearSegment> segments;  // in order, covering every row of `out` once
+  int first_row = 0;                    // the row of x that gives the first row of `out`
 };
 
 using BlockId = std::int32_t;
@@ -88,24 +120,112 @@ struct KvLayout {
   std::vector<float> value_scales;
 };
 
+// How far back a layer's tokens see. At most one member is set.
+struct Reach {
+  std::optional<int> window;  // that many tokens, itself included
+  std::optional<int> chunk;   // back to the last multiple of this
+
+  // It never decreases as `index` grows.
+  [[nodiscard]] int first_visible(int index) const {
+    if (chunk) return index / *chunk * *chunk;
+    return window ? std::max(0, index + 1 - *window) : 0;
+  }
+
+  bool operator==(const Reach&) const = default;
+};
+
+// Tokens [begin, end) of a sequence.
+struct TokenRange {
+  int begin = 0;
+  int end = 0;
+};
+
 // Consecutive tokens of one sequence, as consecutive rows of a step.
 struct SequenceSpan {
   int first_row = 0;
   int num_tokens = 0;
   int first_index = 0;  // of the first token, within its sequence
-  // Token i lives in block_table[i / kBlockSize].
+  // Token i lives in block_table[i / kBlockSize]. Entries out of the tokens' reach are not read.
   std::span<const BlockId> block_table;
+  // The sequence's images. Under AttentionOp::sees_whole_images, none may cross the span's end.
+  std::span<const TokenRange> images;
 };
 
 struct AttentionOp {
   Tensor q;  // [tokens, heads * head_dim]
-  Tensor k;  // [tokens, kv_heads * head_dim], as is v
+  Tensor k;  // [tokens, kv_heads * head_dim], as is v; with no rows if the store has them already
   Tensor v;
   Tensor out;  // as q
   std::span<const SequenceSpan> sequences;
   float scale = 1.0F;
-  // Token i sees tokens i - window + 1 to i. Unset, it sees all up to i.
-  std::optional<int> window;
+  Reach reach;
+  // Whether a token of an image also sees the later tokens of that image.
+  bool sees_whole_images = false;
+
+  [[nodiscard]] TokenRange visible_keys(const SequenceSpan& sequence, int index) const {
+    TokenRange keys{reach.first_visible(index), index + 1};
+    if (!sees_whole_images) return keys;
+    for (const TokenRange& image : sequence.images) {
+      if (image.begin <= index && index < image.end) keys.end = image.end;
+    }
+    return keys;
+  }
+};
+
+// Consecutive tokens of one sequence, as a recurrent layer sees them. No slot that one span of a
+// step writes may be read or written by another.
+struct StateSpan {
+  struct Snapshot {
+    int num_tokens = 0;  // of the span, at least 1
+    BlockId slot = 0;
+  };
+
+  int first_row = 0;
+  int num_tokens = 0;
+  std::optional<BlockId> from;      // the state before the first token; unset is zeros
+  BlockId to = 0;                   // gets the state after the last; it may be `from`
+  std::vector<Snapshot> snapshots;  // more slots to fill on the way, in order
+};
+
+// out[t, c] = sum over j of taps[c, j] * x[t - width + 1 + j, c]. A state is the last width - 1
+// rows of x.
+struct ConvOp {
+  Tensor x;
+  const Vector* taps = nullptr;
+  Tensor out;  // as x, and apart from it
+  std::span<const StateSpan> sequences;
+};
+
+struct DeltaShape {
+  int num_key_heads = 0;
+  int num_value_heads = 0;  // a multiple of the above
+  int key_dim = 0;
+  int value_dim = 0;
+
+  [[nodiscard]] int key_size() const { return num_key_heads * key_dim; }
+  [[nodiscard]] int value_size() const { return num_value_heads * value_dim; }
+  [[nodiscard]] int qkv_size() const { return 2 * key_size() + value_size(); }
+  // The floats of a state: [value heads, key_dim, value_dim], in an order of the backend's own.
+  [[nodiscard]] int state_size() const { return value_size() * key_dim; }
+};
+
+// The gated delta rule. For each token and value head, with q and k of unit length:
+//   S *= exp(-exp(a_log) * softplus(a + dt_bias));  S += k (sigmoid(b) * (v - S'k))';
+//   out = S'q / sqrt(key_dim).
+struct DeltaOp {
+  DeltaShape shape;
+  Tensor qkv;  // [tokens, qkv_size]; the op may overwrite it
+  Tensor a;    // [tokens, value heads], as is b
+  Tensor b;
+  const Vector* a_log = nullptr;
+  const Vector* dt_bias = nullptr;
+  Tensor out;  // [tokens, value_size]
+  std::span<const StateSpan> sequences;
+};
+
+struct LogprobsMode {
+  bool is_processed = false;  // taken after every step of sampling, not before
+  bool gives_logits = false;  // with no softmax
 };
 
 // What to do with one row of logits.
@@ -118,6 +238,8 @@ struct SampleOp {
   std::span<const TokenId> output;
   std::span<const TokenId> banned;
   std::uint64_t seed = 0;
+  LogprobsMode logprobs_mode;
+  std::span<const std::uint32_t> mask;  // as Engine::allow_tokens takes it; empty allows all
 };
 
 struct Sampled {

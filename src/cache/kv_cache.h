@@ -7,16 +7,21 @@
 
 namespace graft {
 
+struct CacheSlot {
+  int store = 0;
+  int group = 0;
+};
+
 // What a model's layers need to remember for each token.
 class CachePlan {
  public:
   explicit CachePlan(KvType type) : type_(type) {}
 
   // Returns the slot under which the layer will find its store.
-  int add(KvLayout layout) {
+  CacheSlot add(KvLayout layout, Reach /*reach*/) {
     layout.type = type_;
     layouts_.push_back(std::move(layout));
-    return static_cast<int>(layouts_.size()) - 1;
+    return {static_cast<int>(layouts_.size()) - 1, 0};
   }
 
   [[nodiscard]] const std::vector<KvLayout>& layouts() const { return layouts_; }

@@ -20,11 +20,11 @@ const LoraAdapter* adapter_at(const Sequence& sequence, int index) {
 void append(const Chunk& chunk, Step& step, std::vector<Wanted>& wanted) {
   Sequence& sequence = *chunk.sequence;
   const int first_row = step.rows.count();
-  step.sequences.push_back({first_row, chunk.end - chunk.begin, chunk.begin, sequence.blocks});
+  step.sequences[0].push_back({first_row, chunk.end - chunk.begin, chunk.begin, sequence.blocks});
   for (int index = chunk.begin; index < chunk.end; ++index) {
     step.rows.append(1, adapter_at(sequence, index));
     step.tokens.push_back(sequence.tokens[index]);
-    step.positions.push_back(index);
+    step.positions.push_back({index, index, index});
     if (index < sequence.first_wanted_index()) continue;
     step.wanted_indexes.push_back(first_row + index - chunk.begin);
     step.wanted.append(1, adapter_at(sequence, index));
@@ -86,6 +86,7 @@ std::vector<Prediction> run_step(std::vector<Chunk> chunks, const Model& model, 
     return std::pair(adapter != nullptr && adapter->replaces_matrices(), adapter);
   });
   Step step{.rows = {&backend}, .cache = &cache, .wanted = {&backend}};
+  step.sequences.resize(1);
   std::vector<Wanted> wanted;
   for (const Chunk& chunk : chunks) append(chunk, step, wanted);
 

@@ -20,7 +20,7 @@ class GatedMlp {
 
   Tensor operator()(const Rows& rows, Tensor x) const {
     const auto [gate, up] = apply_together(rows, x, gate_proj_, up_proj_);
-    rows.backend->silu_multiply(gate, up);
+    rows.backend->activate(gate, Activation::kSilu, up);
     return down_proj_(rows, gate);
   }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <span>
+#include <vector>
 
 #include "layers/step.h"
 #include "modules/module_table.h"
@@ -26,6 +27,10 @@ class Linear {
 
 // x times a bare weight, as a new tensor.
 Tensor multiply(Backend& backend, Tensor x, const Weight& weight);
+
+// Appends the ops that compute `module` into `out`, for `rows`, which start at `first_row` of x.
+void plan_linear(const Module& module, const Rows& rows, int first_row, Tensor out,
+                 std::vector<LinearOp>& ops);
 
 // Computes each module into a new tensor of `outs`.
 void apply_linears(const Rows& rows, Tensor x, std::span<const Module* const> modules,

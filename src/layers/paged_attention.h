@@ -26,7 +26,7 @@ class PagedAttention {
   Tensor operator()(const Step& step, Tensor q, Tensor k, Tensor v) const;
 
  private:
-  int cache_slot_;
+  CacheSlot cache_slot_;
   float scale_;
   std::optional<int> window_;
 };

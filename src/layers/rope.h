@@ -29,7 +29,7 @@ class Rope {
   // What Backend::rotate takes.
   [[nodiscard]] Tensor angles(const Step& step) const {
     const Tensor out = step.rows.allocate(width_);
-    step.rows.backend->rope_angles(step.positions, *frequencies_, attention_factor_, out);
+    step.rows.backend->rope_angles(step.positions, *frequencies_, {}, attention_factor_, out);
     return out;
   }
 

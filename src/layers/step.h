@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -38,6 +39,13 @@ struct Rows {
     segments.back().end += num_rows;
   }
 
+  // A new tensor with x[t, first + i] for i < count.
+  [[nodiscard]] Tensor columns(Tensor x, int first, int count) const {
+    const Tensor out = backend->allocate(x.rows, count);
+    backend->copy_columns(x, first, out);
+    return out;
+  }
+
   // Calls work(segments) for each longest run of segments that are_alike(one, the next).
   template <class AreAlike, class Work>
   void for_each_run(const AreAlike& are_alike, const Work& work) const {
@@ -52,13 +60,24 @@ struct Rows {
 struct Step {
   Rows rows;
   std::vector<TokenId> tokens;
-  std::vector<int> positions;
-  std::vector<SequenceSpan> sequences;
+  std::vector<Position> positions;
+  // For each group of the cache plan, the same spans with that group's block tables.
+  std::vector<std::vector<SequenceSpan>> sequences;
+  // The same spans again, in the order of their rows, if the plan has recurrent layers.
+  std::vector<StateSpan> states;
   KvCache* cache = nullptr;
 
-  // The rows whose final state somebody reads, in order, and their own adapters.
+  // The rows that hold tokens of images, and what takes the place of their embeddings.
+  std::vector<int> image_rows;
+  Tensor image_features;
+
+  // The rows whose final state somebody reads, in order, and their own adapters. Those of one span
+  // are its last.
   std::vector<int> wanted_indexes;
   Rows wanted;
+
+  // If set, gets each layer's output, and may change it. The embedding is layer -1.
+  std::function<void(int layer, Tensor hidden)> after_layer;
 
   // Copies the wanted rows of `x`.
   [[nodiscard]] Tensor keep_wanted(Tensor x) const {

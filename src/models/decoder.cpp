@@ -44,8 +44,8 @@ class DecoderLayer {
         apply_together(rows, input_layernorm_(rows, hidden), q_proj_, k_proj_, v_proj_);
     if (q_norm_) q = (*q_norm_)(rows, q);
     if (k_norm_) k = (*k_norm_)(rows, k);
-    rows.backend->rotate(q, head_dim_, angles);
-    rows.backend->rotate(k, head_dim_, angles);
+    rows.backend->rotate(q, {head_dim_}, angles);
+    rows.backend->rotate(k, {head_dim_}, angles);
     return attention_(step, q, k, v);
   }
 

@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP module.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP ${binding_sources})
 target_link_libraries(_core PRIVATE graft)
 target_compile_definitions(_core PRIVATE GRAFT_VERSION="${PROJECT_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION graft COMPONENT python)

@@ -11,7 +11,7 @@ namespace {
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(ThreadPool& threads, const cpu::KernelTable& kernels, bool int8_rounding)
-      : HostBackend(threads, {kernels.max, kernels.exp_sum}),
+      : HostBackend(threads, {kernels.max, kernels.exp_sum}, kernels.delta_rule),
         kernels_(kernels),
         int8_rounding_(int8_rounding) {}
 
@@ -46,9 +46,10 @@ class CpuBackend final : public HostBackend {
                  [&](int row) { kernels_.rms_norm(x.row(row), gains, eps, x.cols, out.row(row)); });
   }
 
-  void silu_multiply(Tensor gate, Tensor up) override {
-    for_each_row(gate,
-                 [&](int row) { kernels_.silu_multiply(gate.row(row), up.row(row), gate.cols); });
+  void activate(Tensor x, Activation activation, Tensor multiplier) override {
+    for_each_row(x, [&](int row) {
+      kernels_.activate(activation, x.row(row), multiplier.rows > 0 ? multiplier.row(row) : nullptr, x.cols);
+    });
   }
 
   void attention(const AttentionOp& op, KvStore& store) override {

@@ -3,6 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/activation.h"
+#include "backend/host/delta_task.h"
+
 // The boundary between portable code and the kernels, which are compiled once for each instruction
 // set. Only plain data crosses it: a function that both sides instantiated could be taken from a
 // set that the CPU lacks.
@@ -121,8 +124,9 @@ struct AttentionTask {
   std::ptrdiff_t token_stride;
   int num_tokens;
   int num_heads;
-  int first_index;
-  int window;
+  // The keys [begin, end) that each token sees. Neither bound decreases from a token to the next.
+  const std::int32_t* begins;
+  const std::int32_t* ends;
   float scale;
   float* scratch;  // 2 * (padded_dim + 1) floats for each token and head
 };
@@ -136,13 +140,14 @@ struct KernelTable {
   void (*int8_matmul)(const MatmulTask& task);
   void (*float_matmul)(const MatmulTask& task);
   void (*attend)(const AttentionTask& task);
+  DeltaKernel delta_rule;
 
   void (*round_to_int8)(const float* x, int count, int block_size, Int8Slab* out,
                         std::ptrdiff_t slab_stride);
   void (*round_to_bf16)(const float* x, int count, std::uint16_t* out);
   void (*widen_f16)(const std::byte* halves, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
-  void (*silu_multiply)(float* gate, const float* up, int count);
+  void (*activate)(Activation activation, float* x, const float* multiplier, int count);
   float (*max)(const float* x, int count);
   double (*exp_sum)(const float* x, int count, float shift, float factor, float* out);
 };

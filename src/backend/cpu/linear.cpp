@@ -18,6 +18,7 @@ constexpr int kTilesPerThread = 4;
 // Keeps the rows of a tile's sums out of each other's cache sets.
 constexpr int kSumsPadding = 16;
 constexpr int kTokensPerLoraTask = 24;
+constexpr int kValuesPerPrepareTask = 16384;
 
 const PackedWeight& packed(const Weight* weight) {
   return *static_cast<const PackedWeight*>(weight);
@@ -25,9 +26,10 @@ const PackedWeight& packed(const Weight* weight) {
 
 enum class InputType { kFloat, kBf16, kInt8 };
 
-// x in the form that one or more weights take.
+// Some rows of x, in the form that one or more weights take.
 struct Input {
   InputType type;
+  Tensor source;
   const PackedWeight* like;
   void* data;
   std::ptrdiff_t stride;  // as MatmulTask::x_stride
@@ -36,6 +38,13 @@ struct Input {
     if (type == InputType::kInt8) return static_cast<Int8Slab*>(data) + index;
     return static_cast<float*>(data) + index * stride;
   }
+};
+
+// Some tokens of an input that has to be prepared.
+struct PrepareTask {
+  Input input;
+  int begin;
+  int end;
 };
 
 // Some tokens of one segment, and where their A product goes.
@@ -61,7 +70,7 @@ class LinearRun {
             Arena& arena)
       : x_(x), ops_(ops), kernels_(kernels), pool_(pool), arena_(arena) {
     for (const LinearOp& op : ops) {
-      base_inputs_.push_back(input_for(packed(op.weight)));
+      base_inputs_.push_back(input_for(op, packed(op.weight)));
       plan_lora(op);
     }
     plan_tiles();
@@ -75,11 +84,10 @@ class LinearRun {
   }
 
   void run() {
-    const int tokens_per_task = std::max(1, 16384 / x_.cols);
-    pool_.run(inputs_.empty() ? 0 : ceil_div(x_.rows, tokens_per_task), [&](int task, int thread) {
-      const int end = std::min(x_.rows, (task + 1) * tokens_per_task);
-      for (int token = task * tokens_per_task; token < end; ++token) {
-        for (const Input& input : inputs_) prepare(input, token, scratch_[thread].row);
+    pool_.run(static_cast<int>(prepare_tasks_.size()), [&](int index, int thread) {
+      const PrepareTask& task = prepare_tasks_[index];
+      for (int token = task.begin; token < task.end; ++token) {
+        prepare(task.input, token, scratch_[thread].row);
       }
     });
     pool_.run(static_cast<int>(lora_tasks_.size()),
@@ -101,26 +109,35 @@ class LinearRun {
     return is_bf16 ? InputType::kBf16 : InputType::kFloat;
   }
 
-  Input input_for(const PackedWeight& weight) {
+  Input input_for(const LinearOp& op, const PackedWeight& weight) {
+    const Tensor x = x_.slice(op.first_row, op.first_row + op.out.rows);
     const InputType type = input_type(weight);
     const int cols = weight.matrix().cols;
-    if (type == InputType::kFloat && weight.column_order.empty() && cols == x_.cols) {
-      return {type, &weight, x_.data, cols};
+    if (type == InputType::kFloat && weight.column_order.empty() && cols == x.cols) {
+      return {type, x, &weight, x.data, cols};
     }
-    for (const Input& input : inputs_) {
-      if (input.type == type && input.like->matrix().cols == cols &&
-          input.like->matrix().block_size == weight.matrix().block_size &&
-          input.like->column_order == weight.column_order) {
-        return input;
+    // Ops that read the same rows stand together.
+    for (auto input = inputs_.rbegin(); input != inputs_.rend(); ++input) {
+      if (input->source.data != x.data || input->source.rows != x.rows) break;
+      if (input->type == type && input->like->matrix().cols == cols &&
+          input->like->matrix().block_size == weight.matrix().block_size &&
+          input->like->column_order == weight.column_order) {
+        return *input;
       }
     }
+    Input& input = inputs_.emplace_back(Input{type, x, &weight});
     if (type == InputType::kInt8) {
-      auto* slabs = arena_.allocate<Int8Slab>(product(ceil_div(cols, kSlabCols), x_.rows));
-      return inputs_.emplace_back(Input{type, &weight, slabs, x_.rows});
+      input.stride = x.rows;
+      input.data = arena_.allocate<Int8Slab>(product(ceil_div(cols, kSlabCols), x.rows));
+    } else {
+      input.stride = type == InputType::kBf16 ? cols / 2 : cols;
+      input.data = arena_.allocate<float>(product(x.rows, input.stride));
     }
-    const int words = type == InputType::kBf16 ? cols / 2 : cols;
-    auto* rows = arena_.allocate<float>(product(x_.rows, words));
-    return inputs_.emplace_back(Input{type, &weight, rows, words});
+    const int tokens_per_task = std::max(1, kValuesPerPrepareTask / x.cols);
+    for (int begin = 0; begin < x.rows; begin += tokens_per_task) {
+      prepare_tasks_.push_back({input, begin, std::min(x.rows, begin + tokens_per_task)});
+    }
+    return input;
   }
 
   void plan_lora(const LinearOp& op) {
@@ -130,9 +147,9 @@ class LinearRun {
       if (segment.lora_a == nullptr) continue;
       const PackedWeight& b = packed(segment.lora_b);
       const int width = round_up(b.cols(), kPanelRows);
-      low_ranks[i] = {input_type(b), &b,
+      low_ranks[i] = {input_type(b), {}, &b,
                       arena_.allocate<float>(product(segment.end - segment.begin, width)), width};
-      const Input x = input_for(packed(segment.lora_a));
+      const Input x = input_for(op, packed(segment.lora_a));
       for (int begin = segment.begin; begin < segment.end; begin += kTokensPerLoraTask) {
         lora_tasks_.push_back(
             {&segment, x, low_ranks[i], begin, std::min(segment.end, begin + kTokensPerLoraTask)});
@@ -141,18 +158,19 @@ class LinearRun {
   }
 
   void plan_tiles() {
-    const int num_chunks = ceil_div(x_.rows, kMaxTileTokens);
-    const int chunk_tokens = num_chunks == 1 ? x_.rows : round_up(ceil_div(x_.rows, num_chunks), 6);
     int all_panels = 0;
     for (const LinearOp& op : ops_) all_panels += packed(op.weight).num_panels();
-    const int most = std::min({kMaxTilePanels, kMaxTileSums / (chunk_tokens * kPanelRows),
-                               all_panels / (pool_.num_threads() * kTilesPerThread)});
-    const int tile_panels = std::max(1, most / kPanelsPerStep) * kPanelsPerStep;
-    for (int begin = 0; begin < x_.rows; begin += chunk_tokens) {
-      for (int op = 0; op < static_cast<int>(ops_.size()); ++op) {
-        const int num_panels = packed(ops_[op].weight).num_panels();
+    for (int op = 0; op < static_cast<int>(ops_.size()); ++op) {
+      const int rows = ops_[op].out.rows;
+      const int num_panels = packed(ops_[op].weight).num_panels();
+      const int num_chunks = ceil_div(rows, kMaxTileTokens);
+      const int chunk_tokens = num_chunks == 1 ? rows : round_up(ceil_div(rows, num_chunks), 6);
+      const int most = std::min({kMaxTilePanels, kMaxTileSums / (chunk_tokens * kPanelRows),
+                                 all_panels / (pool_.num_threads() * kTilesPerThread)});
+      const int tile_panels = std::max(1, most / kPanelsPerStep) * kPanelsPerStep;
+      for (int begin = 0; begin < rows; begin += chunk_tokens) {
         for (int panel = 0; panel < num_panels; panel += tile_panels) {
-          tiles_.push_back({op, begin, std::min(x_.rows, begin + chunk_tokens), panel,
+          tiles_.push_back({op, begin, std::min(rows, begin + chunk_tokens), panel,
                             std::min(tile_panels, num_panels - panel)});
         }
       }
@@ -162,7 +180,7 @@ class LinearRun {
   void prepare(const Input& input, int token, float* buffer) const {
     const PanelMatrix& matrix = input.like->matrix();
     const std::vector<std::int32_t>& order = input.like->column_order;
-    const float* row = x_.row(token);
+    const float* row = input.source.row(token);
     if (!order.empty()) {
       std::ranges::transform(order, buffer, [&](int col) { return col < 0 ? 0.0F : row[col]; });
       row = buffer;
@@ -253,6 +271,7 @@ class LinearRun {
   std::vector<Input> inputs_;                  // those that have to be prepared
   std::vector<Input> base_inputs_;             // for each op
   std::vector<std::vector<Input>> low_ranks_;  // for each op and segment
+  std::vector<PrepareTask> prepare_tasks_;
   std::vector<LoraTask> lora_tasks_;
   std::vector<Tile> tiles_;
   std::vector<Scratch> scratch_;  // for each thread

@@ -1,7 +1,7 @@
 #include "backend/cpu/paged_attention.h"
 
 #include <algorithm>
-#include <limits>
+#include <array>
 #include <utility>
 
 #include "backend/host/kv_rounding.h"
@@ -60,7 +60,7 @@ std::vector<PagedKvStore::Run> PagedKvStore::split_into_runs(
   for (const SequenceSpan& sequence : sequences) {
     for (int done = 0; done < sequence.num_tokens; done += runs.back().num_tokens) {
       const int index = sequence.first_index + done;
-      runs.push_back({sequence.block_table.data(), sequence.first_row + done, index,
+      runs.push_back({&sequence, sequence.first_row + done, index,
                       std::min(sequence.num_tokens - done, kBlockSize - index % kBlockSize)});
     }
   }
@@ -72,7 +72,7 @@ std::vector<PagedKvStore::Run> PagedKvStore::split_into_runs(
 
 void PagedKvStore::write(const AttentionOp& op, const Run& run, int head) {
   const std::size_t dim = layout_.head_dim;
-  std::byte* block = locate(run.block_table[run.first_index / kBlockSize], head);
+  std::byte* block = locate(run.sequence->block_table[run.first_index / kBlockSize], head);
   for (int token = 0; token < run.num_tokens; ++token) {
     const int slot = run.first_index % kBlockSize + token;
     const std::span key(op.k.row(run.first_row + token) + head * dim, dim);
@@ -99,12 +99,12 @@ void PagedKvStore::attend(const AttentionOp& op, const KernelTable& kernels, Thr
                           Arena& arena) {
   const std::vector<Run> runs = split_into_runs(op.sequences);
   const int num_runs = static_cast<int>(runs.size());
-  pool.run(num_runs, [&](int run, int /*thread*/) {
+  pool.run(op.k.rows > 0 ? num_runs : 0, [&](int run, int /*thread*/) {
     for (int head = 0; head < layout_.num_kv_heads; ++head) write(op, runs[run], head);
   });
 
   const Arena::Scope scope(arena);
-  const int group = op.q.cols / op.k.cols;
+  const int group = op.q.cols / (layout_.num_kv_heads * layout_.head_dim);
   const std::size_t scratch_floats = product(kBlockSize, group, 2, head_layout_.padded_dim + 1);
   auto* scratch = arena.allocate<float>(scratch_floats * pool.num_threads());
   // Head by head, so that a long sequence's keys stay in the cache from one run to the next.
@@ -112,17 +112,24 @@ void PagedKvStore::attend(const AttentionOp& op, const KernelTable& kernels, Thr
     const Run& run = runs[task % num_runs];
     const int head = task / num_runs;
     const std::size_t column = product(head, group, layout_.head_dim);
+    std::array<std::int32_t, kBlockSize> begins{};
+    std::array<std::int32_t, kBlockSize> ends{};
+    for (int token = 0; token < run.num_tokens; ++token) {
+      const TokenRange keys = op.visible_keys(*run.sequence, run.first_index + token);
+      begins[token] = keys.begin;
+      ends[token] = keys.end;
+    }
     kernels.attend({.layout = &head_layout_,
                     .cache = locate(0, head),
-                    .block_table = run.block_table,
+                    .block_table = run.sequence->block_table.data(),
                     .q = op.q.row(run.first_row) + column,
                     .out = op.out.row(run.first_row) + column,
                     .token_stride = op.q.cols,
                     .num_tokens = run.num_tokens,
                     .num_heads = group,
-                    .first_index = run.first_index,
-                    .window = op.window.value_or(std::numeric_limits<int>::max()),
-                    .scale = op.scale,
+                    .begins = begins.data(),
+.ends = ends.data(),
+.scale = op.scale,
                     .scratch = scratch + thread * scratch_floats});
   });
 }

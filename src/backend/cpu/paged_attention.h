@@ -22,7 +22,7 @@ class PagedKvStore final : public KvStore {
  private:
   // The tokens of a sequence that lie in one block.
   struct Run {
-    const BlockId* block_table;
+    const SequenceSpan* sequence;
     int first_row;
     int first_index;
     int num_tokens;

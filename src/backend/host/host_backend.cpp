@@ -1,7 +1,12 @@
 #include "backend/host/host_backend.h"
 
+#include <array>
 #include <cmath>
+#include <numeric>
 #include <utility>
+
+#include "backend/host/recurrent.h"
+#include "backend/host/routing.h"
 
 namespace graft {
 namespace {
@@ -35,6 +40,17 @@ class HostEmbeddingTable final : public EmbeddingTable {
 
 }  // namespace
 
+float dot(const float* a, const float* b, int count) {
+  constexpr int kSums = 16;
+  std::array<float, kSums> sums{};
+  int i = 0;
+  for (; i + kSums <= count; i += kSums) {
+    for (int j = 0; j < kSums; ++j) sums[j] += a[i + j] * b[i + j];
+  }
+  return std::inner_product(a + i, a + count, b + i,
+                            std::accumulate(sums.begin(), sums.end(), 0.0F));
+}
+
 std::span<const float> values_of(const Vector& vector) {
   return static_cast<const HostVector&>(vector).values;
 }
@@ -52,8 +68,8 @@ void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<cons
   }
 }
 
-HostBackend::HostBackend(ThreadPool& pool, LogitsMath math)
-    : pool_(pool), samplers_(pool.num_threads(), Sampler(math)) {}
+HostBackend::HostBackend(ThreadPool& pool, LogitsMath math, DeltaKernel delta_kernel)
+    : pool_(pool), samplers_(pool.num_threads(), Sampler(math)), delta_kernel_(delta_kernel) {}
 
 std::unique_ptr<EmbeddingTable> HostBackend::make_embedding_table(
     const CanonicalWeight& weight) const {
@@ -64,6 +80,10 @@ std::unique_ptr<Vector> HostBackend::make_vector(std::vector<float> values) cons
   return std::make_unique<HostVector>(std::move(values));
 }
 
+std::unique_ptr<StateStore> HostBackend::make_state_store(int num_floats, int num_slots) const {
+  return std::make_unique<HostStateStore>(num_floats, num_slots);
+}
+
 void HostBackend::embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) {
   static_cast<const HostEmbeddingTable&>(table).look_up(tokens, out);
 }
@@ -72,52 +92,141 @@ void HostBackend::gather_rows(Tensor x, std::span<const int> rows, Tensor out) {
   for_each_row(out, [&](int row) { std::copy_n(x.row(rows[row]), x.cols, out.row(row)); });
 }
 
+void HostBackend::scatter_rows(Tensor x, std::span<const int> rows, Tensor out) {
+  for_each_row(x, [&](int row) { std::copy_n(x.row(row), x.cols, out.row(rows[row])); });
+}
+
+void HostBackend::mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights,
+                           Tensor out) {
+  for_each_row(out, [&](int row) {
+    const std::size_t count = rows.size() / out.rows;
+    float* sums = out.row(row);
+    std::fill_n(sums, out.cols, 0.0F);
+    for (std::size_t j = row * count; j < (row + 1) * count; ++j) {
+      const float* values = x.row(rows[j]);
+      const float weight = weights[j];
+      for (int i = 0; i < out.cols; ++i) sums[i] += weight * values[i];
+    }
+  });
+}
+
+void HostBackend::copy_columns(Tensor x, int first, Tensor out) {
+  for_each_row(out, [&](int row) { std::copy_n(x.row(row) + first, out.cols, out.row(row)); });
+}
+
 void HostBackend::scatter_columns(Tensor x, std::span<const int> cols, Tensor out) {
   for_each_row(x, [&](int row) {
     for (int i = 0; i < x.cols; ++i) out.row(row)[cols[i]] = x.row(row)[i];
   });
 }
 
+void HostBackend::scale(Tensor x, float factor) {
+  update(x, [=](float value, int /*row*/, int /*col*/) { return value * factor; });
+}
+
+void HostBackend::scale_rows(Tensor x, Tensor factors) {
+  update(x, [&](float value, int row, int /*col*/) { return value * factors.data[row]; });
+}
+
 void HostBackend::scale_columns(Tensor x, const Vector& factors) {
+  const auto values = values_of(factors);
+  if (values.size() == 1) return scale(x, values.front());
+  update(x, [&](float value, int /*row*/, int col) { return value * values[col]; });
+}
+
+void HostBackend::shift_columns(Tensor x, const Vector& addends) {
+  const auto values = values_of(addends);
+  update(x, [&](float value, int /*row*/, int col) { return value + values[col]; });
+}
+
+void HostBackend::add_to(Tensor x, Tensor addend) {
+  update(x, [&](float value, int row, int col) { return value + addend.row(row)[col]; });
+}
+
+void HostBackend::clamp(Tensor x, float low, float high) {
+  update(x, [=](float value, int /*row*/, int /*col*/) { return std::min(std::max(value, low), high); });
+}
+
+void HostBackend::center(Tensor x, Tensor out) {
   for_each_row(x, [&](int row) {
-    std::transform(x.row(row), x.row(row + 1), values_of(factors).begin(), x.row(row),
-                   std::multiplies<>());
+    const auto mean = static_cast<float>(std::reduce(x.row(row), x.row(row + 1), 0.0) / x.cols);
+    std::transform(x.row(row), x.row(row + 1), out.row(row), [=](float v) { return v - mean; });
   });
 }
 
-void HostBackend::rope_angles(std::span<const int> positions, const Vector& frequencies,
-                              float factor, Tensor out) {
+void HostBackend::rope_angles(std::span<const Position> positions, const Vector& frequencies,
+                              std::span<const int> axes, float factor, Tensor out) {
   const auto values = values_of(frequencies);
   for_each_row(out, [&](int row) {
     for (std::size_t i = 0; i < values.size(); ++i) {
       // In float32, as transformers has it: a model has learnt this rounding.
-      const float angle = static_cast<float>(positions[row]) * values[i];
+      const float angle = static_cast<float>(positions[row][axes.empty() ? 0 : axes[i]]) * values[i];
       out.row(row)[i] = std::cos(angle) * factor;
       out.row(row)[values.size() + i] = std::sin(angle) * factor;
     }
   });
 }
 
-void HostBackend::rotate(Tensor x, int head_dim, Tensor angles) {
-  const int half = angles.cols / 2;
+void HostBackend::rotate(Tensor x, const Rotation& rotation, Tensor angles) {
+  const int count = angles.cols / 2;
   for_each_row(x, [&](int row) {
     const float* cos = angles.row(row);
-    const float* sin = cos + half;
-    for (float* head = x.row(row); head != x.row(row + 1); head += head_dim) {
-      for (int i = 0; i < half; ++i) {
-        const float first = head[i];
-        const float second = head[half + i];
-        head[i] = first * cos[i] - second * sin[i];
-        head[half + i] = second * cos[i] + first * sin[i];
+    const float* sin = cos + count;
+    const auto turn = [&](int i, float& first, float& second) {
+      const float old_first = first;
+      first = old_first * cos[i] - second * sin[i];
+      second = second * cos[i] + old_first * sin[i];
+    };
+    for (int col = rotation.first_channel; col < x.cols; col += rotation.head_dim) {
+      float* head = x.row(row) + col;
+      if (rotation.pairs_neighbours) {
+        for (int i = 0; i < count; ++i, head += 2) turn(i, head[0], head[1]);
+      } else {
+        for (int i = 0; i < count; ++i) turn(i, head[i], head[count + i]);
       }
     }
   });
 }
 
-void HostBackend::add_to(Tensor x, Tensor addend) {
-  for_each_row(x, [&](int row) {
-    std::transform(x.row(row), x.row(row + 1), addend.row(row), x.row(row), std::plus<>());
+Routing HostBackend::route(Tensor logits, int num_picks, RouterScore score) {
+  const std::size_t picks = num_picks;
+  Routing routing{std::vector<int>(logits.rows * picks), std::vector<float>(logits.rows * picks)};
+  for_each_row(logits, [&](int row) {
+    pick_experts({logits.row(row), product(logits.cols)}, score,
+                 std::span(routing.experts).subspan(row * picks, picks),
+                 std::span(routing.weights).subspan(row * picks, picks));
   });
+  return routing;
+}
+
+void HostBackend::convolve(const ConvOp& op, StateStore& store) {
+  static_cast<HostStateStore&>(store).convolve(op, values_of(*op.taps), pool_, arena_);
+}
+
+void HostBackend::delta_rule(const DeltaOp& op, StateStore& store) {
+  const Arena::Scope scope(arena_);
+  const DeltaShape& shape = op.shape;
+  const Tensor decays = allocate(op.a.rows, op.a.cols);
+  const Tensor strengths = allocate(op.b.rows, op.b.cols);
+  const auto a_log = values_of(*op.a_log);
+  const auto dt_bias = values_of(*op.dt_bias);
+  for_each_row(op.qkv, [&](int row) {
+    for (int head = 0; head < 2 * shape.num_key_heads; ++head) {
+      float* x = op.qkv.row(row) + product(head, shape.key_dim);
+      float factor = 1 / std::sqrt(dot(x, x, shape.key_dim) + 1e-6F);
+      if (head < shape.num_key_heads) factor /= std::sqrt(static_cast<float>(shape.key_dim));
+      for (int i = 0; i < shape.key_dim; ++i) x[i] *= factor;
+    }
+    for (int head = 0; head < shape.num_value_heads; ++head) {
+      const float a = op.a.row(row)[head] + dt_bias[head];
+      const float softplus = a > 20 ? a : std::log1p(std::exp(a));
+      const float exponent = -std::exp(a_log[head]) * softplus;
+      // A smaller factor leaves nothing of the state either, and would make subnormal products.
+      decays.row(row)[head] = exponent < -40 ? 0 : std::exp(exponent);
+      strengths.row(row)[head] = 1 / (1 + std::exp(-op.b.row(row)[head]));
+    }
+  });
+  static_cast<HostStateStore&>(store).delta_rule(op, decays, strengths, delta_kernel_, pool_);
 }
 
 std::vector<Sampled> HostBackend::sample(Tensor logits, std::span<const SampleOp> ops) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/host/delta_task.h"
 #include "backend/host/sampler.h"
 #include "base/thread_pool.h"
 
@@ -17,22 +18,35 @@ class HostBackend : public Backend {
   [[nodiscard]] std::unique_ptr<EmbeddingTable> make_embedding_table(
       const CanonicalWeight& weight) const final;
   [[nodiscard]] std::unique_ptr<Vector> make_vector(std::vector<float> values) const final;
+  [[nodiscard]] std::unique_ptr<StateStore> make_state_store(int num_floats, int num_slots) const final;
 
   Arena& arena() final { return arena_; }
 
   void embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) final;
   void gather_rows(Tensor x, std::span<const int> rows, Tensor out) final;
+  void scatter_rows(Tensor x, std::span<const int> rows, Tensor out) final;
+  void mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights, Tensor out) final;
+  void copy_columns(Tensor x, int first, Tensor out) final;
   void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) final;
+  void scale(Tensor x, float factor) final;
+  void scale_rows(Tensor x, Tensor factors) final;
   void scale_columns(Tensor x, const Vector& factors) final;
-  std::vector<float> read(Tensor x) final { return {x.data, x.row(x.rows)}; }
-  void rope_angles(std::span<const int> positions, const Vector& frequencies, float factor,
-                   Tensor out) final;
-  void rotate(Tensor x, int head_dim, Tensor angles) final;
+  void shift_columns(Tensor x, const Vector& addends) final;
   void add_to(Tensor x, Tensor addend) final;
+  void clamp(Tensor x, float low, float high) final;
+  std::vector<float> read(Tensor x) final { return {x.data, x.row(x.rows)}; }
+  void write(std::span<const float> values, Tensor out) final { std::ranges::copy(values, out.data); }
+  void center(Tensor x, Tensor out) final;
+  void rope_angles(std::span<const Position> positions, const Vector& frequencies,
+                   std::span<const int> axes, float factor, Tensor out) final;
+  void rotate(Tensor x, const Rotation& rotation, Tensor angles) final;
+  Routing route(Tensor logits, int num_picks, RouterScore score) final;
+  void convolve(const ConvOp& op, StateStore& store) final;
+  void delta_rule(const DeltaOp& op, StateStore& store) final;
   std::vector<Sampled> sample(Tensor logits, std::span<const SampleOp> ops) final;
 
  protected:
-  HostBackend(ThreadPool& pool, LogitsMath math);
+  HostBackend(ThreadPool& pool, LogitsMath math, DeltaKernel delta_kernel);
 
   ThreadPool& pool() { return pool_; }
 
@@ -48,10 +62,23 @@ class HostBackend : public Backend {
   }
 
  private:
+  // x[t, i] = change(x[t, i], t, i)
+  template <class Change>
+  void update(Tensor x, const Change& change) {
+    for_each_row(x, [&](int row) {
+      float* values = x.row(row);
+      for (int i = 0; i < x.cols; ++i) values[i] = change(values[i], row, i);
+    });
+  }
+
   ThreadPool& pool_;
   Arena arena_;
   std::vector<Sampler> samplers_;  // one for each thread
+  DeltaKernel delta_kernel_;
 };
+
+// Keeps several partial sums, which is more accurate than one, and lets compilers vectorize.
+float dot(const float* a, const float* b, int count);
 
 // The values of a vector that a HostBackend made.
 std::span<const float> values_of(const Vector& vector);

@@ -1,7 +1,7 @@
 #include "backend/reference/reference_backend.h"
 
-#include <array>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <utility>
 
@@ -10,18 +10,6 @@
 
 namespace graft {
 namespace {
-
-// Keeps several partial sums, which is more accurate than one, and lets compilers vectorize.
-float dot(const float* a, const float* b, int count) {
-  constexpr int kSums = 16;
-  std::array<float, kSums> sums{};
-  int i = 0;
-  for (; i + kSums <= count; i += kSums) {
-    for (int j = 0; j < kSums; ++j) sums[j] += a[i + j] * b[i + j];
-  }
-  return std::inner_product(a + i, a + count, b + i,
-                            std::accumulate(sums.begin(), sums.end(), 0.0F));
-}
 
 float max_or_nan(const float* x, int count) {
   const float* nan = std::find_if(x, x + count, [](float value) { return std::isnan(value); });
@@ -32,6 +20,38 @@ double exp_sum(const float* x, int count, float shift, float factor, float* out)
   std::transform(x, x + count, out,
                  [=](float value) { return std::exp((value - shift) * factor); });
   return std::accumulate(out, out + count, 0.0);
+}
+
+float apply(Activation activation, float x) {
+  switch (activation) {
+    case Activation::kSilu:
+      return x / (1 + std::exp(-x));
+    case Activation::kGelu:
+      return x / 2 * std::erfc(-x / std::numbers::sqrt2_v<float>);
+    case Activation::kGeluTanh:
+      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x)));
+    case Activation::kSigmoid:
+      return 1 / (1 + std::exp(-x));
+    default:
+      return std::tanh(x);
+  }
+}
+
+// The state is [value_dim, key_dim].
+void run_delta_rule(const DeltaTask& task) {
+  if (task.from != task.to) std::copy_n(task.from, product(task.key_dim, task.value_dim), task.to);
+  const Tensor state{task.to, task.value_dim, task.key_dim};
+  for (int token = 0; token < task.num_tokens; ++token) {
+    const std::ptrdiff_t qkv = token * task.qkv_stride;
+    const std::ptrdiff_t gate = token * task.gate_stride;
+    for (int channel = 0; channel < task.value_dim; ++channel) {
+      float* row = state.row(channel);
+      for (int i = 0; i < state.cols; ++i) row[i] *= task.decays[gate];
+      const float error = task.v[qkv + channel] - dot(row, task.k + qkv, state.cols);
+      for (int i = 0; i < state.cols; ++i) row[i] += task.k[qkv + i] * (error * task.strengths[gate]);
+      task.out[token * task.out_stride + channel] = dot(row, task.q + qkv, state.cols);
+    }
+  }
 }
 
 struct ReferenceWeight final : Weight {
@@ -96,9 +116,8 @@ class ReferenceKvStore final : public KvStore {
 void attend(const AttentionOp& op, const ReferenceKvStore& store, const SequenceSpan& sequence,
             int token, int head) {
   const int head_dim = store.layout().head_dim;
-  const int kv_head = head / (op.q.cols / op.k.cols);
-  const int end = sequence.first_index + token + 1;
-  const int begin = std::max(0, end - op.window.value_or(end));
+  const int kv_head = head / (op.q.cols / head_dim / store.layout().num_kv_heads);
+  const auto [begin, end] = op.visible_keys(sequence, sequence.first_index + token);
   const float* query = op.q.row(sequence.first_row + token) + product(head, head_dim);
   float* out = op.out.row(sequence.first_row + token) + product(head, head_dim);
 
@@ -119,7 +138,7 @@ void attend(const AttentionOp& op, const ReferenceKvStore& store, const Sequence
 
 class ReferenceBackend final : public HostBackend {
  public:
-  explicit ReferenceBackend(ThreadPool& threads) : HostBackend(threads, reference_logits_math()) {}
+  explicit ReferenceBackend(ThreadPool& threads) : HostBackend(threads, reference_logits_math(), run_delta_rule) {}
 
   [[nodiscard]] std::string_view name() const override { return "reference"; }
 
@@ -137,8 +156,9 @@ class ReferenceBackend final : public HostBackend {
     return block_bytes(layout);
   }
 
-  void linear(Tensor x, std::span<const LinearOp> ops) override {
+  void linear(Tensor all, std::span<const LinearOp> ops) override {
     for (const LinearOp& op : ops) {
+      const Tensor x = all.slice(op.first_row, op.first_row + op.out.rows);
       multiply(x, *op.weight, op.out);
       for (const LinearSegment& segment : op.segments) {
         const Tensor out = op.out.slice(segment.begin, segment.end);
@@ -159,16 +179,18 @@ class ReferenceBackend final : public HostBackend {
     });
   }
 
-  void silu_multiply(Tensor gate, Tensor up) override {
-    for_each_row(gate, [&](int row) {
-      std::transform(gate.row(row), gate.row(row + 1), up.row(row), gate.row(row),
-                     [](float g, float u) { return g / (1.0F + std::exp(-g)) * u; });
+  void activate(Tensor x, Activation activation, Tensor multiplier) override {
+    for_each_row(x, [&](int row) {
+      for (int i = 0; i < x.cols; ++i) {
+        x.row(row)[i] = apply(activation, x.row(row)[i]) * (multiplier.rows > 0 ? multiplier.row(row)[i] : 1);
+      }
     });
   }
 
   void attention(const AttentionOp& op, KvStore& kv_store) override {
     const auto& store = static_cast<ReferenceKvStore&>(kv_store);
     for (const SequenceSpan& sequence : op.sequences) {
+      if (op.k.rows == 0) break;
       for (int token = 0; token < sequence.num_tokens; ++token) store.write(op, sequence, token);
     }
     for (const SequenceSpan& sequence : op.sequences) {

@@ -49,7 +49,7 @@ struct Problem {
       const std::array sequences = {SequenceSpan{0, end - begin, begin, blocks}};
       backend.attention(
           {q.tensor().slice(begin, end), k.tensor().slice(begin, end), v.tensor().slice(begin, end),
-           out.tensor().slice(begin, end), sequences, 0.9F, heads.window},
+           out.tensor().slice(begin, end), sequences, 0.9F, {heads.window}},
           store);
     }
     return out;

@@ -36,8 +36,8 @@ TEST_P(RowwiseTest, SiluMatchesTheReferenceFarFromZeroToo) {
     for (int i = 0; i < width; ++i) gate.at(1, i) *= 20;
     for (int i = 0; i < width; ++i) gate.at(2, i) *= 1000;
     Matrix expected = gate;
-    reference_->silu_multiply(expected.tensor(), up.tensor());
-    tuned_->silu_multiply(gate.tensor(), up.tensor());
+    reference_->activate(expected.tensor(), Activation::kSilu, up.tensor());
+    tuned_->activate(gate.tensor(), Activation::kSilu, up.tensor());
     expect_close(gate, expected);
   }
 }

@@ -195,10 +195,10 @@ void attend_span(const AttentionTask& task, const Span& span, const Running& run
 
   Merge merges[kRows];
   for (int r = 0; r < kRows; ++r) {
-    const int end = task.first_index + (row + r) / task.num_heads + 1;
-    merges[r] =
-        weigh_row<C>(span, larger(0, end - task.window) - span.first_index, end - span.first_index,
-                     scores[r], running.maxima[row + r], running.sums[row + r]);
+    const int token = (row + r) / task.num_heads;
+    merges[r] = weigh_row<C>(span, task.begins[token] - span.first_index,
+                             task.ends[token] - span.first_index, scores[r],
+                             running.maxima[row + r], running.sums[row + r]);
   }
 
   int channel = 0;
@@ -233,8 +233,8 @@ void attend_with(const AttentionTask& task) {
     const std::size_t id = task.block_table[index / kKvBlockTokens];
     return task.cache + id / kBandBlocks * layout.band_bytes + id % kBandBlocks * layout.size_bytes;
   };
-  const int begin = larger(0, task.first_index + 1 - task.window);
-  const int end = task.first_index + task.num_tokens;
+  const int begin = task.begins[0];
+  const int end = task.ends[task.num_tokens - 1];
   for (int first = begin / kSpanTokens * kSpanTokens; first < end; first += kSpanTokens) {
     Span span{&layout, {}, {}, first, larger(0, begin - first), smaller(kSpanTokens, end - first)};
     for (int block = span.first_block(); block < span.end_block(); ++block) {

@@ -12,9 +12,8 @@ namespace graft::cpu::GRAFT_ISA {
 //
 // Takes:    kInt4, kInt8 and kCodebook weights; any number of tokens and panels.
 // Accuracy: the inner sum is an exact integer, so it may be tiled freely. Each block, and after
-// each
-//           slab each of its outliers, then adds one multiply-add, in order, so a token's result
-//           does not depend on the other tokens.
+//           each slab each of its outliers, then adds one multiply-add, in order, so a token's
+//           result does not depend on the other tokens.
 void int8_matmul(const MatmulTask& task);
 
 // sums[t, n] += sum over k of x[t, k] * W[n, k], with W decoded to float32.
@@ -23,12 +22,18 @@ void int8_matmul(const MatmulTask& task);
 // Accuracy: one multiply-add for each column (or each pair of BF16 columns), in order.
 void float_matmul(const MatmulTask& task);
 
-// Causal softmax attention over a paged cache that already holds the queries' own tokens.
+// Softmax attention over a paged cache that already holds every key that the queries see.
 //
 // Accuracy: each span of kSpanTokens keys, fixed by absolute position, gives a maximum, a sum and
 //           a weighted value, and the spans are merged in order. A key that a query cannot see adds
 //           an exact zero, so the result does not depend on which queries share a task.
 void attend(const AttentionTask& task);
+
+// The gated delta rule for one head.
+//
+// Accuracy: each sum is one chain of multiply-adds along the key's channels, and the state is all
+//           that passes from one token to the next, so a sequence may be cut anywhere.
+void delta_rule(const DeltaTask& task);
 
 // Rounds one token to int8, with a scale for each block. `count` is a multiple of kMinBlockSize.
 // Values above 8 times the token's mean magnitude stay in float32, up to kMaxOutliers in a slab:
@@ -41,7 +46,8 @@ void round_to_int8(const float* x, int count, int block_size, Int8Slab* out,
 void round_to_bf16(const float* x, int count, std::uint16_t* out);
 void widen_f16(const std::byte* halves, int count, float* out);
 void rms_norm(const float* x, const float* weight, float eps, int count, float* out);
-void silu_multiply(float* gate, const float* up, int count);
+// `multiplier` may be null.
+void activate(Activation activation, float* x, const float* multiplier, int count);
 
 // As LogitsMath has them.
 float max_or_nan(const float* x, int count);

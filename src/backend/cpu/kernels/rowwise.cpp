@@ -1,5 +1,5 @@
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/kernels/simd.h"
+#include "backend/cpu/kernels/pieces.h"
 
 namespace graft::cpu::GRAFT_ISA {
 namespace {
@@ -7,30 +7,6 @@ namespace {
 // Gaussian values never reach this: it is 6.4 standard deviations.
 constexpr float kOutlierFactor = 8.0F;
 constexpr float kNegligible = 1e-30F;
-
-// Up to kLanes consecutive values of a row.
-struct Piece {
-  int offset;
-  int count;
-
-  [[nodiscard]] GRAFT_INLINE F32 read(const float* row, float padding = 0.0F) const {
-    F32 values = splat(padding);
-    std::memcpy(&values, row + offset, count * sizeof(float));
-    return values;
-  }
-
-  template <class T, class V>
-  GRAFT_INLINE void write(T* row, V values) const {
-    std::memcpy(row + offset, &values, count * sizeof(T));
-  }
-};
-
-template <class Work>
-GRAFT_INLINE void for_each_piece(int count, const Work& work) {
-  int offset = 0;
-  for (; offset + kLanes <= count; offset += kLanes) work(Piece{offset, kLanes});
-  if (offset < count) work(Piece{offset, count - offset});
-}
 
 // As integers, the magnitudes of NaN and infinity are larger than any other.
 float largest_magnitude(const float* x, int count) {
@@ -140,15 +116,6 @@ void rms_norm(const float* x, const float* weight, float eps, int count, float* 
   const float factor = 1.0F / __builtin_sqrtf(mean_square + eps);
   for_each_piece(
       count, [&](Piece piece) { piece.write(out, piece.read(weight) * (piece.read(x) * factor)); });
-}
-
-void silu_multiply(float* gate, const float* up, int count) {
-  for_each_piece(count, [&](Piece piece) {
-    const F32 values = piece.read(gate);
-    // Beyond this the result is as good as zero, and the quotient would be subnormal.
-    const F32 exponent = smaller(values * -kLog2E, splat(80.0F));
-    piece.write(gate, values / (1.0F + exp2(exponent)) * piece.read(up));
-  });
 }
 
 float max_or_nan(const float* x, int count) {

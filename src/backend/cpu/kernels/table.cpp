@@ -12,11 +12,12 @@ extern const KernelTable kKernels = {
     .int8_matmul = int8_matmul,
     .float_matmul = float_matmul,
     .attend = attend,
+    .delta_rule = delta_rule,
     .round_to_int8 = round_to_int8,
     .round_to_bf16 = round_to_bf16,
     .widen_f16 = widen_f16,
     .rms_norm = rms_norm,
-    .silu_multiply = silu_multiply,
+    .activate = activate,
     .max = max_or_nan,
     .exp_sum = exp_sum,
 };

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "backend/host/delta_task.h"
+#include "backend/operands.h"
+#include "base/arena.h"
+#include "base/buffer.h"
+#include "base/thread_pool.h"
+
+namespace graft {
+
+class HostStateStore final : public StateStore {
+ public:
+  HostStateStore(int num_floats, int num_slots);
+
+  [[nodiscard]] std::size_t size_bytes() const override { return memory_.size(); }
+
+  // Backend::convolve and Backend::delta_rule.
+  void convolve(const ConvOp& op, std::span<const float> taps, ThreadPool& pool, Arena& arena);
+  void delta_rule(const DeltaOp& op, Tensor decays, Tensor strengths, DeltaKernel kernel,
+                  ThreadPool& pool);
+
+ private:
+  // The slot after the last is never written, and stands for no state.
+  [[nodiscard]] float* state(std::optional<BlockId> slot) const {
+    return memory_.as<float>() + product(slot.value_or(num_slots_), num_floats_);
+  }
+
+  int num_floats_;
+  int num_slots_;
+  Buffer memory_;
+};
+
+}  // namespace graft
