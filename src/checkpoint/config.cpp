@@ -57,6 +57,19 @@ const char* convert(const Json& value, std::vector<T>& out) {
 
 std::string show(const Json& value) { return printable(value.dump()); }
 
+// As in vLLM, to which a nested config is an object but quantization_config a plain value.
+void apply_patch(const Json& patch, Json& config) {
+  for (const auto& item : patch.items()) {
+    Json& value = config[item.key()];
+    const bool is_nested = item.key().ends_with("_config") && item.key() != "quantization_config";
+    if (is_nested && value.is_object() && item.value().is_object()) {
+      apply_patch(item.value(), value);
+    } else {
+      value = item.value();
+    }
+  }
+}
+
 }  // namespace
 
 struct Config::File {
@@ -88,6 +101,23 @@ Config Config::parse(std::string_view text, std::string file_name) {
   file->name = std::move(file_name);
   const Json* root = &file->root;
   return {std::move(file), root, ""};
+}
+
+Config Config::patched(std::string_view changes, std::string_view option) const {
+  if (changes.empty()) return *this;
+  const Json patch = Json::parse(changes, nullptr, false);
+  if (!patch.is_object()) {
+    throw OptionError(
+        fmt::format(R"({} is '{}', where a JSON object such as {{"key": 1}} is expected.)", option,
+                    printable(changes)));
+  }
+  if (patch.empty()) return *this;
+  auto file = std::make_shared<File>();
+  file->name = fmt::format("{} with {}", file_->name, option);
+  file->root = *object_;
+  apply_patch(patch, file->root);
+  const Json* root = &file->root;
+  return {std::move(file), root, prefix_};
 }
 
 const Json* Config::value_of(std::string_view key) const {
@@ -131,13 +161,25 @@ std::optional<T> Config::find(std::string_view key) const {
   return result;
 }
 
+Config Config::as_child(std::string_view key, const Json& value) const {
+  if (!value.is_object()) {
+    fail(key, fmt::format("is {}, where an object is expected. Correct it.", show(value)));
+  }
+  return {file_, &value, fmt::format("{}{}.", prefix_, key)};
+}
+
 std::optional<Config> Config::child(std::string_view key) const {
   const Json* value = value_of(key);
   if (value == nullptr) return std::nullopt;
-  if (!value->is_object()) {
-    fail(key, fmt::format("is {}, where an object is expected. Correct it.", show(*value)));
+  return as_child(key, *value);
+}
+
+std::vector<std::pair<std::string, Config>> Config::children() const {
+  std::vector<std::pair<std::string, Config>> all;
+  for (const auto& item : object_->items()) {
+    if (!item.value().is_null()) all.emplace_back(item.key(), as_child(item.key(), item.value()));
   }
-  return Config(file_, value, fmt::format("{}{}.", prefix_, key));
+  return all;
 }
 
 template <class T>

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/json.h"
@@ -22,6 +23,11 @@ class Config {
   static std::optional<Config> read_if_present(const std::filesystem::path& file);
   static Config parse(std::string_view text, std::string file_name);
 
+  // A copy with the keys of the JSON object `changes`, which the user gave as `option`. A nested
+  // model's config ("text_config") is changed key by key; any other value is replaced whole. Empty
+  // text changes nothing. Throws OptionError if the text is not a JSON object.
+  [[nodiscard]] Config patched(std::string_view changes, std::string_view option) const;
+
   // Whether the key is there at all, and whether it is there with a value other than null.
   [[nodiscard]] bool contains(std::string_view key) const;
   [[nodiscard]] bool has(std::string_view key) const;
@@ -36,6 +42,8 @@ class Config {
   template <class T>
   [[nodiscard]] std::optional<T> find(std::string_view key) const;
   [[nodiscard]] std::optional<Config> child(std::string_view key) const;
+  // Every value that is not null as a child, with its key, in file order and in linear time.
+  [[nodiscard]] std::vector<std::pair<std::string, Config>> children() const;
 
   template <class T>
   [[nodiscard]] T require(std::string_view key) const;
@@ -60,6 +68,7 @@ class Config {
   Config(std::shared_ptr<File> file, const Json* object, std::string prefix);
 
   [[nodiscard]] const Json* value_of(std::string_view key) const;
+  [[nodiscard]] Config as_child(std::string_view key, const Json& value) const;
 
   std::shared_ptr<File> file_;
   const Json* object_;

@@ -55,7 +55,6 @@ class Assigner {
   Assigner(const ModuleTable& model, PeftAdapter& adapter) : model_(model), adapter_(adapter) {
     for (const Module& module : model.all()) {
       adapter.changes.push_back({&module, module.name});
-      by_name_[without_wrappers(module.name)] = &module;
     }
   }
 
@@ -88,9 +87,9 @@ class Assigner {
 
   [[nodiscard]] const Module& module_of(const StoredTensor& tensor, const AdapterKey& key) const {
     if (is_score(key)) return *adapter_.change_of(Module::Kind::kHead).module;
-    const auto found = by_name_.find(without_wrappers(key.module));
-    if (found == by_name_.end()) refuse_unknown(tensor);
-    return *found->second;
+    const Module* module = model_.find(key.module);
+    if (module == nullptr) refuse_unknown(tensor);
+    return *module;
   }
 
   void require_models_own(const StoredTensor& tensor, const AdapterKey& key) const {
@@ -140,7 +139,6 @@ class Assigner {
 
   const ModuleTable& model_;
   PeftAdapter& adapter_;
-  std::map<std::string_view, const Module*> by_name_;
   std::string adapter_name_;
 };
 

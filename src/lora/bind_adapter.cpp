@@ -38,7 +38,6 @@ class Binder {
       : adapter_(adapter),
         model_(model),
         backend_(model.backend()),
-        overrides_(model.all().size()),
         digest_(model.identity()),
         info_(std::move(info)) {
     info_.warnings.insert(info_.warnings.end(), adapter.warnings.begin(), adapter.warnings.end());
@@ -175,7 +174,7 @@ class Binder {
   const PeftAdapter& adapter_;
   const ModuleTable& model_;
   const Backend& backend_;
-  std::vector<ModuleOverride> overrides_;
+  ModuleOverrides overrides_;
   std::set<int> changed_;  // module ids
   Digest digest_;
   AdapterInfo info_;

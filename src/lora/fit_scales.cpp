@@ -6,6 +6,7 @@
 #include <cmath>
 #include <optional>
 
+#include "checkpoint/module_names.h"
 #include "checkpoint/safetensors.h"
 #include "lora/fit_fold.h"
 
@@ -33,7 +34,7 @@ class Original {
         reader_(folder, config_, "", ledger_) {
     for (const StoredTensor* tensor : ledger_.with_prefix("")) {
       const std::string module = tensor->name.substr(0, tensor->name.rfind('.'));
-      names_[std::string(without_wrappers(module))] = module;
+      names_[common_name(module)] = module;
     }
   }
 
@@ -66,7 +67,7 @@ class Original {
 
  private:
   [[nodiscard]] std::string name_of(const Module& module) const {
-    const auto found = names_.find(without_wrappers(module.name));
+    const auto found = names_.find(common_name(module.name));
     return found == names_.end() ? "" : found->second;
   }
 

@@ -26,10 +26,18 @@ std::shared_ptr<const LoraAdapter> move_and_bind(PeftAdapter& adapter, const Mod
 
 }  // namespace
 
+void check_expert_layout(std::string_view expert_layout) {
+  if (expert_layout.empty() || expert_layout == "rank_major" ||
+      expert_layout == "grouped_by_expert")
+    return;
+  throw OptionError("--expert-lora-layout must be rank_major or grouped_by_expert.");
+}
+
 std::shared_ptr<const LoraAdapter> load_adapter(const std::filesystem::path& folder,
                                                 const ModuleTable& model,
                                                 std::optional<int> max_rank,
-                                                const ChannelScales* scales) {
+                                                const ChannelScales* scales,
+                                                std::string_view /*expert_layout*/) {
   try {
     PeftAdapter adapter = read_peft_adapter(folder, model);
     if (max_rank) check_rank(adapter, *max_rank);
@@ -43,7 +51,8 @@ std::shared_ptr<const LoraAdapter> write_moved_adapter(const std::filesystem::pa
                                                        const ModuleTable& model,
                                                        const ChannelScales& scales,
                                                        const std::filesystem::path& out,
-                                                       const std::string& base_model_name) {
+                                                       const std::string& base_model_name,
+                                                       std::string_view /*expert_layout*/) {
   if (std::error_code error; std::filesystem::equivalent(folder, out, error)) {
     throw AdapterError(fmt::format(
         "{}: writing here would overwrite the adapter. Give another folder.", out.string()));

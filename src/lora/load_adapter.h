@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "graft/channel_scales.h"
 #include "lora/lora_adapter.h"
@@ -11,17 +12,22 @@
 namespace graft {
 
 // Reads a PEFT folder, moves it by `scales` if there are any, and binds each of its tensors to a
-// module of `model`. Throws AdapterError.
+// module of `model`. `expert_layout` is EngineOptions::expert_lora_layout. Throws AdapterError.
 std::shared_ptr<const LoraAdapter> load_adapter(const std::filesystem::path& folder,
                                                 const ModuleTable& model,
                                                 std::optional<int> max_rank,
-                                                const ChannelScales* scales = nullptr);
+                                                const ChannelScales* scales = nullptr,
+                                                std::string_view expert_layout = {});
 
 // As Engine's method of this name.
 std::shared_ptr<const LoraAdapter> write_moved_adapter(const std::filesystem::path& folder,
                                                        const ModuleTable& model,
                                                        const ChannelScales& scales,
                                                        const std::filesystem::path& out,
-                                                       const std::string& base_model_name);
+                                                       const std::string& base_model_name,
+                                                       std::string_view expert_layout = {});
+
+// Throws OptionError unless `expert_layout` is empty or names a layout.
+void check_expert_layout(std::string_view expert_layout);
 
 }  // namespace graft

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "base/digest.h"
@@ -17,7 +18,7 @@ struct ModuleOverride {
   std::shared_ptr<const Weight> lora_b;  // [outputs, rank]
   float scale = 0.0F;
   std::shared_ptr<const EmbeddingTable> lora_table;  // [tokens, rank], with the scale in it
-  // DoRA's factor for each output, or the weight that replaces a norm's.
+  // DoRA's factor for each output, or what replaces the gain of a norm or a parameter.
   std::shared_ptr<const Vector> gain;
 
   // These replace the module's own.
@@ -31,6 +32,9 @@ struct ModuleOverride {
   std::shared_ptr<const EmbeddingTable> token_table;
 };
 
+// By module id, for only the modules that change.
+using ModuleOverrides = std::unordered_map<int, ModuleOverride>;
+
 class LoraAdapter;
 
 // What makes an adapter an aLoRA.
@@ -43,14 +47,11 @@ struct Invocation {
 // An adapter as it is served: bound to one model's modules and laid out by its backend.
 class LoraAdapter final : public Adapter {
  public:
-  // `overrides` has an entry for each of the model's modules.
-  LoraAdapter(const ModuleTable& model, std::vector<ModuleOverride> overrides, Digest digest,
-              AdapterInfo info, Invocation invocation = {});
+  LoraAdapter(const ModuleTable& model, ModuleOverrides overrides, Digest digest, AdapterInfo info,
+              Invocation invocation = {});
 
   [[nodiscard]] const AdapterInfo& info() const override { return info_; }
-  [[nodiscard]] const ModuleOverride& override_of(const Module& module) const {
-    return overrides_[module.id];
-  }
+  [[nodiscard]] const ModuleOverride& override_of(const Module& module) const;
   [[nodiscard]] bool replaces_matrices() const { return replaces_matrices_; }
   // Covers all that shapes the adapter's effect once it is on, and neither its name nor its path.
   [[nodiscard]] const Digest& digest() const { return digest_; }
@@ -65,7 +66,7 @@ class LoraAdapter final : public Adapter {
 
  private:
   Digest model_identity_;
-  std::vector<ModuleOverride> overrides_;
+  ModuleOverrides overrides_;
   bool replaces_matrices_;
   Digest digest_;
   AdapterInfo info_;

@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
+#include <numeric>
 #include <stdexcept>
 
 #include "base/text.h"
+#include "checkpoint/module_names.h"
 #include "graft/errors.h"
 
 namespace graft {
@@ -39,27 +42,48 @@ std::string fingerprint_of(const Ledger& ledger) {
   return fmt::format("{:016x}{:016x}", digest.high, digest.low);
 }
 
-}  // namespace
-
-std::string_view without_wrappers(std::string_view name) {
-  while (name.starts_with("model.") || name.starts_with("language_model.")) {
-    name.remove_prefix(name.find('.') + 1);
-  }
-  return name;
+int num_elements(const Shape& shape) {
+  return static_cast<int>(
+      std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>()));
 }
+
+std::vector<float> floats_of(const StoredTensor& tensor, bool adds_one) {
+  std::vector<float> values = tensor.to_floats();
+  if (adds_one) std::ranges::for_each(values, [](float& value) { value += 1; });
+  return values;
+}
+
+// The entry for `name`, or else for the nearest module that holds it.
+template <class Trees>
+auto find_enclosing(const Trees& trees, std::string_view name) {
+  while (!name.empty() && !trees.contains(name)) name = parent_of(name);
+  return trees.find(name);
+}
+
+}  // namespace
 
 ModuleTable::ModuleTable(Ledger& ledger, const WeightReader& reader, const Backend& backend)
     : ledger_(ledger), reader_(reader), backend_(backend) {}
 
 Module& ModuleTable::add(const std::string& name, Module::Kind kind, int rows, int cols) {
-  if (by_name_.contains(name)) throw std::logic_error("a model declares " + name + " twice");
   Module& module = modules_.emplace_back();
+  if (!by_name_.emplace(common_name(name), &module).second) {
+    throw std::logic_error("a model declares " + name + " twice");
+  }
   module.id = static_cast<int>(modules_.size()) - 1;
   module.name = name;
   module.kind = kind;
   module.rows = rows;
   module.cols = cols;
-  by_name_[name] = &module;
+  return module;
+}
+
+Module& ModuleTable::add_bare(const std::string& name, Module::Kind kind, int rows, int cols,
+                              const Shape& shape) {
+  ledger_.take(name).require_shape(shape);
+  Module& module = add(name, kind, rows, cols);
+  module.is_bare = true;
+  module.shape = shape;
   return module;
 }
 
@@ -67,11 +91,12 @@ bool ModuleTable::is_stored(const std::string& name) const {
   return !ledger_.with_prefix(name + ".").empty();
 }
 
-std::unique_ptr<Vector> ModuleTable::take_vector(const std::string& name, int size) {
+std::unique_ptr<Vector> ModuleTable::take_vector(const std::string& name, const Shape& shape,
+                                                 bool adds_one) {
   const StoredTensor& tensor = ledger_.take(name);
-  tensor.require_shape({size});
+  tensor.require_shape(shape);
   tensor.require_dtype({DType::kBF16, DType::kF16, DType::kF32});
-  return backend_.make_vector(tensor.to_floats());
+  return backend_.make_vector(floats_of(tensor, adds_one));
 }
 
 // AutoGPTQ wrote a bias for every layer, whether the model has one or not.
@@ -84,17 +109,21 @@ void ModuleTable::skip_if_zero(const std::string& bias_name) {
 
 const Module& ModuleTable::add_linear(const std::string& name, int rows, int cols, bool has_bias) {
   Module& module = add(name, Module::Kind::kLinear, rows, cols);
+  const StoredTensor* weight = ledger_.find(name + ".weight");
+  if (weight != nullptr && weight->shape.size() > 2) module.shape = weight->shape;
   if (has_bias) {
-    module.bias = take_vector(name + ".bias", rows);
+    module.bias = take_vector(name + ".bias", {rows});
   } else {
     skip_if_zero(name + ".bias");
   }
   return module;
 }
 
-const Module& ModuleTable::add_norm(const std::string& name, int size) {
+const Module& ModuleTable::add_norm(const std::string& name, int size, NormForm form) {
   Module& module = add(name, Module::Kind::kNorm, size, 0);
-  module.gain = take_vector(name + ".weight", size);
+  module.adds_one = form.adds_one;
+  module.gain = take_vector(name + ".weight", {size}, form.adds_one);
+  if (form.has_bias) module.bias = take_vector(name + ".bias", {size});
   return module;
 }
 
@@ -105,6 +134,8 @@ const Module& ModuleTable::add_embedding(const std::string& name, int num_tokens
 const Module& ModuleTable::add_head(const std::string& name, const Module& embedding,
                                     bool may_tie) {
   Module& module = add(name, Module::Kind::kHead, embedding.rows, embedding.cols);
+  head_ = &module;
+  token_embedding_ = &embedding;
   module.is_tied_in_config = may_tie;
   skip_if_zero(name + ".bias");
   if (is_stored(name)) return module;
@@ -119,31 +150,94 @@ const Module& ModuleTable::add_head(const std::string& name, const Module& embed
   return module;
 }
 
-ReadWeight ModuleTable::read(const Module& module) const {
-  const Module& source = module.tied_to != nullptr ? *module.tied_to : module;
-  return reader_.read({source.name, role_of(source), source.rows, source.cols});
+const Module& ModuleTable::add_parameter(const std::string& name, const Shape& shape) {
+  Module& module = add_bare(name, Module::Kind::kParameter, num_elements(shape), 0, shape);
+  module.gain = take_vector(name, shape);
+  return module;
 }
 
-void ModuleTable::release(const Module& module) const {
-  const Module& source = module.tied_to != nullptr ? *module.tied_to : module;
-  for (const StoredTensor* tensor : ledger_.with_prefix(source.name + ".")) tensor->release();
+const Module& ModuleTable::add_table(const std::string& name, const Shape& shape) {
+  const int rows = num_elements({shape.begin(), shape.end() - 1});
+  return add_bare(name, Module::Kind::kEmbedding, rows, static_cast<int>(shape.back()), shape);
 }
+
+const Module& ModuleTable::add_transposed(const std::string& name, int rows, int cols) {
+  Module& module = add_bare(name, Module::Kind::kLinear, rows, cols, {cols, rows});
+  module.is_transposed = true;
+  return module;
+}
+
+std::vector<ExpertModules> ModuleTable::add_experts(const std::string& name, int num_experts,
+                                                    int hidden_size, int intermediate_size,
+                                                    bool fused_is_transposed) {
+  std::vector<ExpertModules>& experts = experts_[common_name(name)];
+  for (int index = 0; index < num_experts; ++index) {
+    const auto add_projection = [&](std::string_view projection, int rows, int cols) {
+      Module& module =
+          add(fmt::format("{}.{}.{}", name, index, projection), Module::Kind::kLinear, rows, cols);
+      module.num_experts = num_experts;
+      module.is_transposed = fused_is_transposed;
+      skip_if_zero(module.name + ".bias");
+      return &module;
+    };
+    experts.push_back({add_projection("gate_proj", intermediate_size, hidden_size),
+                       add_projection("up_proj", intermediate_size, hidden_size),
+                       add_projection("down_proj", hidden_size, intermediate_size)});
+    add_fold({experts.back().up, {experts.back().down}});
+  }
+  return experts;
+}
+
+void ModuleTable::skip_tree(const std::string& prefix, const std::string& reason) {
+  skipped_trees_[common_name(prefix)] = reason;
+  for (const std::string& name : spellings_of(prefix)) {
+    ledger_.skip(name, reason);
+    for (const StoredTensor* tensor : ledger_.with_prefix(name + ".")) {
+      ledger_.skip(tensor->name, reason);
+    }
+  }
+}
+
+ModuleSpec ModuleTable::spec_of(const Module& module) const {
+  if (module.tied_to != nullptr) return spec_of(*module.tied_to);
+  return {.name = module.name,
+          .role = role_of(module),
+          .rows = module.rows,
+          .cols = module.cols,
+          .is_bare = module.is_bare,
+          .num_experts = module.num_experts,
+          .is_transposed = module.is_transposed,
+          // No tool quantizes a convolution or a bare matrix.
+          .stays_dense = !module.shape.empty() ||
+                         find_enclosing(dense_trees_, module.name) != dense_trees_.end()};
+}
+
+ReadWeight ModuleTable::read(const Module& module) const { return reader_.read(spec_of(module)); }
+
+void ModuleTable::release(const Module& module) const { reader_.release(spec_of(module)); }
 
 std::vector<float> ModuleTable::read_vector(const Module& module, const char* parameter) const {
-  const StoredTensor* tensor = ledger_.find(fmt::format("{}.{}", module.name, parameter));
-  return tensor == nullptr ? std::vector<float>() : tensor->to_floats();
+  const bool is_weight = std::string_view(parameter) == "weight";
+  const StoredTensor* tensor = ledger_.find(
+      module.is_bare && is_weight ? module.name : fmt::format("{}.{}", module.name, parameter));
+  return tensor == nullptr ? std::vector<float>()
+                           : floats_of(*tensor, is_weight && module.adds_one);
 }
 
-void ModuleTable::load_matrix(Module& module) const {
-  ReadWeight stored = read(module);
-  module.format = std::move(stored.format);
-  if (module.kind == Module::Kind::kEmbedding) {
-    module.table = backend_.make_embedding_table(stored.weight);
-  } else {
-    const bool is_head = module.kind == Module::Kind::kHead;
-    module.weight =
-        backend_.make_weight(stored.weight, is_head ? WeightUse::kHead : WeightUse::kLayer);
-  }
+void ModuleTable::load_matrix(Module& module) {
+  const ReadWeight stored = read(module);
+  const auto fill = [&](Module& each) {
+    each.format = stored.format;
+    if (each.kind == Module::Kind::kEmbedding) {
+      each.table = backend_.make_embedding_table(stored.weight);
+    } else {
+      const bool is_head = each.kind == Module::Kind::kHead;
+      each.weight =
+          backend_.make_weight(stored.weight, is_head ? WeightUse::kHead : WeightUse::kLayer);
+    }
+  };
+  fill(module);
+  if (module.tied_to != nullptr) fill(modules_[module.tied_to->id]);
   release(module);
 }
 
@@ -151,7 +245,8 @@ void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
   fingerprint_ = fingerprint_of(ledger_);
   std::vector<Module*> matrices;
   for (Module& module : modules_) {
-    if (module.kind != Module::Kind::kNorm) matrices.push_back(&module);
+    const bool comes_with_head = head_ != nullptr && head_->tied_to == &module;
+    if (module.is_matrix() && !comes_with_head) matrices.push_back(&module);
   }
   // The head takes far the longest, so it starts first.
   std::stable_partition(matrices.begin(), matrices.end(),
@@ -170,8 +265,18 @@ void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
 }
 
 const Module* ModuleTable::find(std::string_view name) const {
-  const auto found = by_name_.find(name);
+  const auto found = by_name_.find(common_name(name));
   return found == by_name_.end() ? nullptr : found->second;
+}
+
+const std::vector<ExpertModules>* ModuleTable::find_experts(std::string_view name) const {
+  const auto found = experts_.find(common_name(name));
+  return found == experts_.end() ? nullptr : &found->second;
+}
+
+const std::string* ModuleTable::reason_to_skip(std::string_view name) const {
+  const auto found = find_enclosing(skipped_trees_, common_name(name));
+  return found == skipped_trees_.end() ? nullptr : &found->second;
 }
 
 std::size_t ModuleTable::size_bytes() const {

@@ -6,7 +6,10 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "backend/backend.h"
@@ -17,32 +20,53 @@
 
 namespace graft {
 
+// How a norm's parameters are stored.
+struct NormForm {
+  bool adds_one = false;  // it multiplies by 1 + weight
+  bool has_bias = false;
+};
+
 // The parameters of one checkpoint module, in its logical shape.
 struct Module {
-  enum class Kind : std::uint8_t { kLinear, kEmbedding, kHead, kNorm };
+  enum class Kind : std::uint8_t { kLinear, kEmbedding, kHead, kNorm, kParameter };
 
   int id = 0;        // counts up from 0
   std::string name;  // as in the checkpoint
   Kind kind = Kind::kLinear;
-  int rows = 0;  // outputs, or tokens
-  int cols = 0;  // inputs, or the width of an embedding; 0 for a norm
+  int rows = 0;  // outputs, tokens, or the size of a norm or parameter
+  int cols = 0;  // inputs, or the width of an embedding; 0 for a norm or parameter
   // For a head with no weight of its own, the embedding that it shares.
   const Module* tied_to = nullptr;
   // For a head, whether the config ties it to the embedding, be it stored or not.
   bool is_tied_in_config = false;
+  bool adds_one = false;  // as in NormForm
+  // These three are as in ModuleSpec.
+  bool is_bare = false;
+  bool is_transposed = false;
+  int num_experts = 0;
+  Shape shape;  // of a bare tensor or a convolution's weight, as stored; otherwise empty
   std::string format;
+
+  [[nodiscard]] bool is_matrix() const { return cols > 0; }
 
   std::unique_ptr<Weight> weight;         // linear layers and heads
   std::unique_ptr<EmbeddingTable> table;  // embeddings
-  std::unique_ptr<Vector> gain;           // norms
+  std::unique_ptr<Vector> gain;           // norms (with the 1 added) and parameters
   std::unique_ptr<Vector> bias;           // null if there is none
+};
+
+struct ExpertModules {
+  const Module* gate = nullptr;
+  const Module* up = nullptr;
+  const Module* down = nullptr;
 };
 
 // A place where a quantizer can rescale channels and leave the model's function as it was: it
 // divides the outputs of `source` by s, and multiplies the input columns of each target by s.
 struct Fold {
   const Module* source = nullptr;
-  // The first must be the source of no fold, since s is fitted on its columns.
+  // s is fitted on the columns of the first, so that must be the source of no fold, nor a router,
+  // which some quantizers forget.
   std::vector<const Module*> targets;
   // Where the targets read each head of the source several times in a row, the size of a head.
   int head_dim = 1;
@@ -62,11 +86,30 @@ class ModuleTable {
   // All three must outlive the table.
   ModuleTable(Ledger& ledger, const WeightReader& reader, const Backend& backend);
 
+  // The weight may be a convolution's, [rows, ...], whose other axes multiply to `cols`.
   const Module& add_linear(const std::string& name, int rows, int cols, bool has_bias);
-  const Module& add_norm(const std::string& name, int size);
+  const Module& add_norm(const std::string& name, int size, NormForm form = {});
   const Module& add_embedding(const std::string& name, int num_tokens, int width);
   // A stored head is always used. With none stored, `may_tie` shares the embedding.
   const Module& add_head(const std::string& name, const Module& embedding, bool may_tie);
+
+  // These three take a bare tensor by its whole name. A parameter is small, finite, and flat in
+  // Module::gain. A table's rows are its last axis. A transposed matrix is stored [cols, rows].
+  const Module& add_parameter(const std::string& name, const Shape& shape);
+  const Module& add_table(const std::string& name, const Shape& shape);
+  const Module& add_transposed(const std::string& name, int rows, int cols);
+
+  // Linear modules "<name>.<index>.{gate,up,down}_proj", however they are stored, and the fold from
+  // each up to its down.
+  std::vector<ExpertModules> add_experts(const std::string& name, int num_experts, int hidden_size,
+                                         int intermediate_size, bool fused_is_transposed);
+
+  // The tensors at and under `prefix`, in any class's spelling, have no effect: neither the
+  // checkpoint's nor an adapter's. `reason` follows "because".
+  void skip_tree(const std::string& prefix, const std::string& reason);
+  // Quantizing at load leaves the modules at and under `prefix` as they are.
+  void keep_dense(const std::string& prefix) { dense_trees_.insert(prefix); }
+
   void add_fold(Fold fold) { folds_.push_back(std::move(fold)); }
 
   // Throws OptionError as soon as the weights outgrow `budget_bytes`.
@@ -74,16 +117,24 @@ class ModuleTable {
 
   [[nodiscard]] const std::deque<Module>& all() const { return modules_; }
   [[nodiscard]] const std::vector<Fold>& folds() const { return folds_; }
+  // These three take a name in any class's spelling, and give null if there is no such thing.
   [[nodiscard]] const Module* find(std::string_view name) const;
+  [[nodiscard]] const std::vector<ExpertModules>* find_experts(std::string_view name) const;
+  [[nodiscard]] const std::string* reason_to_skip(std::string_view name) const;
+  // Once add_head() has been called: the head, and the embedding that it was given.
+  [[nodiscard]] const Module& head() const { return *head_; }
+  [[nodiscard]] const Module& token_embedding() const { return *token_embedding_; }
   [[nodiscard]] std::size_t size_bytes() const;
   // A sentence for each format in use.
   [[nodiscard]] std::vector<std::string> describe_formats() const;
 
+  [[nodiscard]] ModuleSpec spec_of(const Module& module) const;
   // A matrix module's weight as the checkpoint defines it, read again.
   [[nodiscard]] ReadWeight read(const Module& module) const;
   // Stops the module's tensors from counting as this process's memory, after a read().
   void release(const Module& module) const;
-  // As read(), for a norm's "weight" or a module's "bias". Empty if the module has none.
+  // As read(), for a "bias" or for the "weight" of a norm or parameter, which is its gain. Empty if
+  // the module has none.
   [[nodiscard]] std::vector<float> read_vector(const Module& module, const char* parameter) const;
 
   // Names the checkpoint in any process, from a sample of each tensor. Set by load_matrices().
@@ -99,23 +150,28 @@ class ModuleTable {
  private:
   Module& add(const std::string& name, Module::Kind kind, int rows, int cols);
   [[nodiscard]] bool is_stored(const std::string& name) const;
-  std::unique_ptr<Vector> take_vector(const std::string& name, int size);
+  Module& add_bare(const std::string& name, Module::Kind kind, int rows, int cols,
+                   const Shape& shape);
+  std::unique_ptr<Vector> take_vector(const std::string& name, const Shape& shape,
+                                      bool adds_one = false);
   void skip_if_zero(const std::string& bias_name);
-  void load_matrix(Module& module) const;
+  void load_matrix(Module& module);
 
   Ledger& ledger_;
   const WeightReader& reader_;
   const Backend& backend_;
   std::deque<Module> modules_;
-  std::map<std::string, const Module*, std::less<>> by_name_;
+  // The keys of these three are common names.
+  std::unordered_map<std::string, const Module*> by_name_;
+  std::unordered_map<std::string, std::vector<ExpertModules>> experts_;
+  std::map<std::string, std::string, std::less<>> skipped_trees_;
+  std::set<std::string, std::less<>> dense_trees_;
+  const Module* head_ = nullptr;
+  const Module* token_embedding_ = nullptr;
   std::vector<Fold> folds_;
   std::string fingerprint_;
   Digest identity_ = Digest::random();
 };
-
-// A module's name without the leading "model." and "language_model.", which depend on the class
-// that held the decoder.
-std::string_view without_wrappers(std::string_view name);
 
 // A place in the checkpoint's tree of names.
 struct WeightScope {

@@ -145,7 +145,10 @@ Format awq_format(const FormatConfig& config) {
     module.expect_format(scheme.describe(is_gemm ? "AWQ" : "AWQ gemv"));
     return is_gemm ? read_awq_gemm(module, scheme) : read_gemv(module, scheme);
   };
-  return {{"awq"}, {"qweight", "qzeros", "scales"}, read};
+  return {.names = {"awq"},
+          .companions = {"qweight", "qzeros", "scales"},
+          .read = read,
+          .rescaling = Format::Rescaling::kAwq};
 }
 
 }  // namespace graft

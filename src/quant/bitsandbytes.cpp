@@ -143,8 +143,10 @@ Format bitsandbytes_format(const FormatConfig& config) {
   const auto read = [=](ModuleTensors& module) {
     return is_8_bit ? Form(read_8_bit(module)) : Form(read_4_bit(module, is_fp4));
   };
-  return {
-      {"bitsandbytes"}, {"weight.absmax", "weight.quant_map", kNf4State, kFp4State, "SCB"}, read};
+  return {.names = {"bitsandbytes"},
+          .companions = {"weight.absmax", "weight.quant_map", kNf4State, kFp4State, "SCB"},
+          .read = read,
+          .rescaling = Format::Rescaling::kNever};
 }
 
 }  // namespace graft

@@ -37,8 +37,10 @@ std::optional<Config> find_inline(const Config& config) {
   for (const std::string_view key : {"quantization_config", "compression_config"}) {
     if (!config.is_blank(key)) return config.child(key);
   }
-  const auto text_config = config.child("text_config");
-  return text_config ? find_inline(*text_config) : std::nullopt;
+  for (const std::string_view key : {"text_config", "llm_config"}) {
+    if (const auto decoder = config.child(key)) return find_inline(*decoder);
+  }
+  return std::nullopt;
 }
 
 std::optional<Config> find_side_file(const std::filesystem::path& folder) {

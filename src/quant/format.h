@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <optional>
@@ -17,6 +18,10 @@ using Form = decltype(CanonicalWeight::form);
 // How one checkpoint's quantized modules are read. The config says how to decode a module, and its
 // tensors say whether it is quantized at all: every tool has its own rule for skip lists.
 struct Format {
+  // Whether the producer moves scales between channels. Many can run AWQ or SmoothQuant first, and
+  // leave no record of it.
+  enum class Rescaling : std::uint8_t { kNever, kPossible, kAwq };
+
   // The values of --quantization that describe the checkpoint. The first is its own name.
   std::vector<std::string_view> names;
   // A module that has any of these tensors is quantized.
@@ -25,6 +30,7 @@ struct Format {
   std::function<Form(ModuleTensors&)> read;
   // False if the checkpoint's KV scales were calibrated for something other than FP8.
   bool has_fp8_kv_scales = true;
+  Rescaling rescaling = Rescaling::kPossible;
 };
 
 // A quantization config, and the producer's own file beside it if there are both.

@@ -73,9 +73,10 @@ Format fp8_format(const FormatConfig& config) {
                       lower_case_value(main, "expert_dtype") == "fp4" ||
                           lower_case_value(main, "store_dtype") == "mxfp4",
                       scales_divide(main)};
-  return {{is_fbgemm ? "fbgemm_fp8" : "fp8"},
-          {"weight_scale", "weight_scale_inv", "scale"},
-          [fp8](ModuleTensors& module) { return read_module(module, fp8); }};
+  return {.names = {is_fbgemm ? "fbgemm_fp8" : "fp8"},
+          .companions = {"weight_scale", "weight_scale_inv", "scale"},
+          .read = [fp8](ModuleTensors& module) { return read_module(module, fp8); },
+          .rescaling = Format::Rescaling::kNever};
 }
 
 }  // namespace graft

@@ -119,7 +119,10 @@ Format gptq_format(const FormatConfig& config) {
     module.expect_format(scheme.describe("GPTQ"));
     return read_gptq(module, scheme, version);
   };
-  return {{"gptq"}, {"qweight", "qzeros", "scales", "g_idx"}, read};
+  return {.names = {"gptq"},
+          .companions = {"qweight", "qzeros", "scales", "g_idx"},
+          .read = read,
+          .rescaling = Format::Rescaling::kNever};
 }
 
 }  // namespace graft

@@ -9,6 +9,7 @@
 #include "quant/format.h"
 #include "quant/kv_scales.h"
 #include "quant/quantization_flag.h"
+#include "quant/restate.h"
 
 namespace graft {
 namespace {
@@ -19,6 +20,8 @@ constexpr std::array<std::string_view, 6> kReadElsewhere = {"bias",    "q_scale"
 constexpr std::array<std::string_view, 7> kActivationTensors = {
     "input_scale",      "input_zero_point", "input_global_scale", "input_scale_ub",
     "activation_scale", "output_scale",     "output_zero_point"};
+constexpr std::string_view kActivationsAreExact =
+    "activations are not quantized with stored scales";
 
 bool has_plain_weight(const ModuleTensors& module) {
   const StoredTensor* weight = module.find("weight");
@@ -75,22 +78,27 @@ class WeightReader::Impl {
            (format_ && std::ranges::any_of(ledger_.with_prefix(""), is_packed));
   }
 
+  [[nodiscard]] Format::Rescaling rescaling() const {
+    return format_ ? format_->rescaling : Format::Rescaling::kNever;
+  }
+
   [[nodiscard]] ReadWeight read(const ModuleSpec& spec) const {
-    ModuleTensors module(spec, ledger_);
-    for (const std::string_view name : kReadElsewhere) module.pass_over(name);
-    CanonicalWeight weight = format_ ? read_declared(module) : read_undeclared(module);
-    if (const StoredTensor* extra = module.first_unused()) {
-      extra->fail(fmt::format(
-          "is no part of a module that is {}, and ignoring it could change the answers. Check that "
-          "the config belongs to these weights.",
-          module.format()));
+    const std::optional<Restatement> restated = restate(spec, ledger_);
+    ReadWeight stored = restated ? read_restated(*restated, spec.rows) : read_from(ledger_, spec);
+    if (rounding_ == nullptr || spec.role != ModuleSpec::Role::kLinear || spec.stays_dense) {
+      return stored;
     }
-    if (rounding_ == nullptr || spec.role != ModuleSpec::Role::kLinear) {
-      return {std::move(weight), module.format()};
-    }
-    Form rounded = rounding_->round(weight);
-    std::get<DenseForm>(weight.form).tensor.release();
+    Form rounded = rounding_->round(stored.weight);
+    std::get<DenseForm>(stored.weight.form).tensor.release();
     return {{spec.rows, spec.cols, std::move(rounded)}, std::string(rounding_->format)};
+  }
+
+  void release(const ModuleSpec& spec) const {
+    if (const std::optional<Restatement> restated = restate(spec, ledger_)) {
+      for (const Restatement::Piece& piece : restated->pieces) piece.view.release();
+    } else {
+      for (const StoredTensor* tensor : ledger_.with_prefix(spec.name + ".")) tensor->release();
+    }
   }
 
   [[nodiscard]] std::optional<KvScales> read_kv_scales(const std::string& attention,
@@ -99,10 +107,34 @@ class WeightReader::Impl {
   }
 
  private:
-  CanonicalWeight read_declared(ModuleTensors& module) const {
-    for (const std::string_view name : kActivationTensors) {
-      module.skip(name, "activations are not quantized with stored scales");
+  ReadWeight read_from(Ledger& ledger, const ModuleSpec& spec) const {
+    ModuleTensors module(spec, ledger);
+    for (const std::string_view name : kReadElsewhere) module.pass_over(name);
+    CanonicalWeight weight = format_ ? read_declared(module) : read_undeclared(module);
+    if (const StoredTensor* extra = module.first_unused()) {
+      extra->fail(fmt::format(
+          "is no part of a module that is {}, and ignoring it could change the answers. Check that "
+          "the config belongs to these weights.",
+          module.format()));
     }
+    return {std::move(weight), module.format()};
+  }
+
+  [[nodiscard]] ReadWeight read_restated(const Restatement& restated, int rows) const {
+    Ledger pieces(ledger_.source(), restated.tensors());
+    ReadWeight whole = read_from(pieces, restated.spec);
+    for (const Restatement::Piece& piece : restated.pieces) {
+      if (std::ranges::count(kActivationTensors, piece.suffix) > 0) {
+        ledger_.skip(piece.whole->name, kActivationsAreExact);
+      } else if (std::ranges::count(kReadElsewhere, piece.suffix) == 0) {
+        ledger_.take(piece.whole->name);
+      }
+    }
+    return {rows_of(std::move(whole.weight), restated.first_row, rows), std::move(whole.format)};
+  }
+
+  CanonicalWeight read_declared(ModuleTensors& module) const {
+    for (const std::string_view name : kActivationTensors) module.skip(name, kActivationsAreExact);
     if (!is_quantized_by(*format_, module)) return read_dense(module);
     Form form = format_->read(module);
     require_finite_products(module, form);
@@ -133,7 +165,15 @@ WeightReader::~WeightReader() = default;
 
 bool WeightReader::is_quantized() const { return impl_->is_quantized(); }
 
+bool WeightReader::may_be_rescaled() const {
+  return impl_->rescaling() != Format::Rescaling::kNever;
+}
+
+bool WeightReader::is_awq() const { return impl_->rescaling() == Format::Rescaling::kAwq; }
+
 ReadWeight WeightReader::read(const ModuleSpec& module) const { return impl_->read(module); }
+
+void WeightReader::release(const ModuleSpec& module) const { impl_->release(module); }
 
 std::optional<KvScales> WeightReader::read_kv_scales(const std::string& attention,
                                                      int num_kv_heads) const {

@@ -20,6 +20,14 @@ struct ModuleSpec {
   Role role = Role::kLinear;
   int rows = 0;
   int cols = 0;
+  // Whether `name` is that of the tensor itself, with no ".weight".
+  bool is_bare = false;
+  // If positive, `name` is "<experts>.<index>.{gate,up,down}_proj", however the experts are stored.
+  int num_experts = 0;
+  // Whether the bare tensor, or the experts if they are fused, are stored [inputs, outputs].
+  bool is_transposed = false;
+  // Whether quantizing at load leaves it as it is.
+  bool stays_dense = false;
 };
 
 struct ReadWeight {
@@ -45,11 +53,17 @@ class WeightReader {
 
   // Whether linear layers are quantized, in the files or at load.
   [[nodiscard]] bool is_quantized() const;
+  // Whether the tool that wrote the checkpoint can rescale channels, and whether it is AWQ, which
+  // always does.
+  [[nodiscard]] bool may_be_rescaled() const;
+  [[nodiscard]] bool is_awq() const;
 
   // Takes or skips every tensor of the module except its bias, and checks them against the shape.
   // Only Role::kLinear is quantized at load. May be called from several threads, and again for the
   // same module, with the same result.
   [[nodiscard]] ReadWeight read(const ModuleSpec& module) const;
+  // Stops the module's tensors from counting as this process's memory, after a read().
+  void release(const ModuleSpec& module) const;
 
   // The checkpoint's scales for an attention block such as "model.layers.0.self_attn", if it has
   // any. Takes or skips every tensor that holds such a scale, for queries too. Call it before

@@ -1,0 +1,241 @@
+#include "quant/restate.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "checkpoint/module_names.h"
+
+namespace graft {
+namespace {
+
+using Piece = Restatement::Piece;
+
+// tensor[index], or with a `count` tensor[index : index + count].
+StoredTensor slice(const StoredTensor& tensor, int index, std::optional<int> count = {}) {
+  StoredTensor part = tensor;
+  const std::size_t stride = tensor.bytes.size() / tensor.shape[0];
+  part.bytes = tensor.bytes.subspan(product(index, stride), product(count.value_or(1), stride));
+  if (count) {
+    part.shape[0] = *count;
+  } else {
+    part.shape.erase(part.shape.begin());
+  }
+  return part;
+}
+
+template <std::size_t kBytes>
+void transpose(const std::byte* from, std::size_t height, std::size_t stride, std::size_t width,
+               std::byte* to) {
+  constexpr std::size_t kTile = 32;  // keeps both sides in cache
+  for (std::size_t top = 0; top < height; top += kTile) {
+    for (std::size_t col = 0; col < width; ++col) {
+      for (std::size_t row = top; row < std::min(top + kTile, height); ++row) {
+        std::memcpy(to + (col * height + row) * kBytes, from + (row * stride + col) * kBytes,
+                    kBytes);
+      }
+    }
+  }
+}
+
+// Columns [first, first + count) of a matrix, as the rows of a copy.
+StoredTensor transposed(const StoredTensor& matrix, std::int64_t first, std::int64_t count) {
+  const std::size_t size = size_of(matrix.dtype);
+  std::vector<std::byte> bytes(product(matrix.shape[0], count, size));
+  const auto copy = size == 1   ? transpose<1>
+                    : size == 2 ? transpose<2>
+                    : size == 4 ? transpose<4>
+                                : transpose<8>;
+  copy(matrix.bytes.data() + product(first, size), matrix.shape[0], matrix.shape[1], count,
+       bytes.data());
+  auto file = FileBytes::adopt(matrix.file->name(), std::move(bytes));
+  return {matrix.name, matrix.dtype, {count, matrix.shape[0]}, file->bytes(), file};
+}
+
+std::vector<Piece> pieces_under(const Ledger& ledger, const std::string& module) {
+  std::vector<Piece> pieces;
+  for (const StoredTensor* tensor : ledger.with_prefix(module + ".")) {
+    pieces.push_back({tensor, tensor->name.substr(module.size() + 1), *tensor});
+  }
+  return pieces;
+}
+
+// A fused tensor is a bare parameter, so each tool has its own way to name its companions: `rest`
+// is "_scale_inv", "_weight_scale", "_packed", ".absmax" or ".qweight".
+std::string suffix_of_fused(std::string_view rest) {
+  constexpr std::array<std::string_view, 8> kWhole = {"weight",  "input_", "activation_", "output_",
+                                                      "qweight", "qzeros", "scales",      "g_idx"};
+  const std::string_view word = rest.substr(rest.empty() ? 0 : 1);
+  const bool is_whole =
+      std::ranges::any_of(kWhole, [&](std::string_view start) { return word.starts_with(start); });
+  return is_whole ? std::string(word) : fmt::format("weight{}", rest);
+}
+
+// An expert's projection, by the parts of its name.
+struct Expert {
+  explicit Expert(const ModuleSpec& spec)
+      : module(spec),
+        group(parent_of(parent_of(spec.name))),
+        index(std::stoi(std::string(leaf_of(parent_of(spec.name))))),
+        projection(leaf_of(spec.name)),
+        num_parts(projection == "down_proj" ? 1 : 2),
+        part(projection == "up_proj" ? 1 : 0) {}
+
+  [[nodiscard]] std::string_view fused_name() const {
+    return num_parts == 1 ? "down_proj" : "gate_up_proj";
+  }
+  // For a stored module that holds the gate and then up, or holds down.
+  [[nodiscard]] Restatement within(std::string name, std::vector<Piece> pieces) const {
+    return {{std::move(name), module.role, num_parts * module.rows, module.cols},
+            part * module.rows,
+            std::move(pieces)};
+  }
+
+  const ModuleSpec& module;
+  std::string group;
+  int index;
+  std::string_view projection;
+  int num_parts;
+  int part;
+};
+
+// What has no axis for the experts serves them all.
+StoredTensor share_of(const Expert& expert, const StoredTensor& tensor, std::string_view suffix) {
+  const int num_experts = expert.module.num_experts;
+  if (suffix == "weight_shape" && tensor.shape.size() == 1) {
+    return tensor.shape[0] == 3 ? slice(tensor, 1, 2) : tensor;
+  }
+  if (tensor.shape.empty() || tensor.shape[0] != num_experts) return tensor;
+  const bool has_one_for_each_part =
+      suffix != "weight_shape" && tensor.shape == Shape{num_experts, expert.num_parts};
+  const StoredTensor share = slice(tensor, expert.index);
+  return has_one_for_each_part ? slice(share, expert.part) : share;
+}
+
+std::optional<Restatement> restate_stacked(const Expert& expert, const std::string& group,
+                                           const Ledger& ledger) {
+  const std::string name = fmt::format("{}.{}", group, expert.fused_name());
+  std::vector<Piece> pieces;
+  for (const StoredTensor* tensor : ledger.with_prefix(name)) {
+    const std::string suffix = suffix_of_fused(std::string_view(tensor->name).substr(name.size()));
+    pieces.push_back({tensor, suffix, share_of(expert, *tensor, suffix)});
+  }
+  if (pieces.empty()) return std::nullopt;
+  Restatement found = expert.within(name, std::move(pieces));
+  found.is_transposed = expert.module.is_transposed;
+  if (found.pieces.size() == 1 && is_plain_float(found.pieces.front().view.dtype)) {
+    Shape shape = {expert.module.num_experts, found.spec.rows, found.spec.cols};
+    if (found.is_transposed) std::swap(shape[1], shape[2]);
+    found.pieces.front().whole->require_shape(shape);
+    // Plain values need not be read along with the other half.
+    const int first = std::exchange(found.first_row, 0);
+    found.spec.rows = expert.module.rows;
+    StoredTensor& view = found.pieces.front().view;
+    if (found.is_transposed) {
+      found.first_column = first;
+    } else {
+      view = slice(view, first, found.spec.rows);
+    }
+  }
+  return found;
+}
+
+std::optional<Restatement> restate_expert(const Expert& expert, const Ledger& ledger) {
+  const ModuleSpec& module = expert.module;
+  if (!ledger.with_prefix(module.name + ".").empty()) return std::nullopt;
+  // Tools that unfuse Gemma 4's experts add a level.
+  for (const std::string& group :
+       {expert.group, fmt::format("{}.moe.experts", parent_of(expert.group))}) {
+    for (const std::string& name :
+         {fmt::format("{}.{}.{}", group, expert.index, expert.projection),
+          fmt::format("{}.{}.{}", group, expert.projection, expert.index)}) {
+      if (auto pieces = pieces_under(ledger, name); !pieces.empty()) {
+        return Restatement{{name, module.role, module.rows, module.cols}, 0, std::move(pieces)};
+      }
+    }
+    const std::string pair = fmt::format("{}.{}.{}", group, expert.index, expert.fused_name());
+    if (auto pieces = pieces_under(ledger, pair); !pieces.empty()) {
+      return expert.within(pair, std::move(pieces));
+    }
+    if (auto stacked = restate_stacked(expert, group, ledger)) return stacked;
+  }
+  return std::nullopt;
+}
+
+std::optional<Restatement> restate_bare(const ModuleSpec& module, const Ledger& ledger) {
+  const StoredTensor* tensor = ledger.find(module.name);
+  if (tensor == nullptr) return std::nullopt;
+  StoredTensor matrix = *tensor;
+  if (tensor->num_elements() == product(module.rows, module.cols) && !module.is_transposed) {
+    matrix.shape = {module.rows, module.cols};
+  }
+  return Restatement{{module.name, module.role, module.rows, module.cols},
+                     0,
+                     {{tensor, "weight", matrix}},
+                     module.is_transposed};
+}
+
+std::optional<Restatement> restate_convolution(const ModuleSpec& module, const Ledger& ledger) {
+  const StoredTensor* weight = ledger.find(module.name + ".weight");
+  if (weight == nullptr || weight->shape.size() <= 2 || weight->shape[0] != module.rows ||
+      weight->num_elements() != product(module.rows, module.cols)) {
+    return std::nullopt;
+  }
+  Restatement found{module, 0, pieces_under(ledger, module.name)};
+  std::ranges::find(found.pieces, weight, &Piece::whole)->view.shape = {module.rows, module.cols};
+  return found;
+}
+
+// From [groups, rows] to [groups, count].
+template <class T>
+void keep_rows(std::vector<T>& values, int rows, int first, int count) {
+  std::vector<T> kept;
+  kept.reserve(values.size() / rows * count);
+  for (std::size_t start = first; start < values.size(); start += rows) {
+    kept.insert(kept.end(), values.data() + start, values.data() + start + count);
+  }
+  values = std::move(kept);
+}
+
+}  // namespace
+
+std::vector<StoredTensor> Restatement::tensors() const {
+  std::vector<StoredTensor> all;
+  for (const Piece& piece : pieces) {
+    const StoredTensor& view = piece.view;
+    all.push_back(!is_transposed || view.shape.size() != 2 ? view
+                  : first_column ? transposed(view, *first_column, spec.rows)
+                                 : transposed(view, 0, view.shape[1]));
+    all.back().name = fmt::format("{}.{}", spec.name, piece.suffix);
+  }
+  return all;
+}
+
+std::optional<Restatement> restate(const ModuleSpec& module, const Ledger& ledger) {
+  if (module.num_experts > 0) return restate_expert(Expert(module), ledger);
+  return module.is_bare ? restate_bare(module, ledger) : restate_convolution(module, ledger);
+}
+
+CanonicalWeight rows_of(CanonicalWeight weight, int first, int count) {
+  if (count == weight.rows) return weight;
+  std::visit(
+      [&]<class Form>(Form& form) {
+        if constexpr (std::is_same_v<Form, DenseForm>) {
+          form.tensor = slice(form.tensor, first, count);
+        } else {
+          form.codes.data += product(first, form.codes.row_stride_bytes);
+          keep_rows(form.scales.values, weight.rows, first, count);
+        }
+        if constexpr (std::is_same_v<Form, AffineIntForm>) {
+          keep_rows(form.zeros, weight.rows, first, count);
+        }
+      },
+      weight.form);
+  weight.rows = count;
+  return weight;
+}
+
+}  // namespace graft

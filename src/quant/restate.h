@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/ledger.h"
+#include "quant/weight_reader.h"
+
+// Formats read a module from "<name>.weight" and its companions, [outputs, inputs]. This restates
+// in those terms whatever is stored otherwise: fused experts, bare tensors and convolutions.
+
+namespace graft {
+
+struct Restatement {
+  // One of the checkpoint's tensors, or an expert's share of it.
+  struct Piece {
+    const StoredTensor* whole = nullptr;
+    std::string suffix;  // as a format knows it, such as "weight_scale"
+    StoredTensor view;
+  };
+
+  // What to read. The module is its rows from `first_row` on.
+  ModuleSpec spec;
+  int first_row = 0;
+  std::vector<Piece> pieces;
+  bool is_transposed = false;  // of the pieces
+  // With is_transposed, the column of the one plain piece that gives the first row of `spec`.
+  std::optional<int> first_column;
+
+  // The pieces as the tensors of `spec`. Only transposed ones are copied.
+  [[nodiscard]] std::vector<StoredTensor> tensors() const;
+};
+
+// Nothing if the module is stored in the usual way, or not at all. Reads no values. Throws
+// CheckpointError.
+std::optional<Restatement> restate(const ModuleSpec& module, const Ledger& ledger);
+
+// Rows [first, first + count) of a weight, sharing its codes.
+CanonicalWeight rows_of(CanonicalWeight weight, int first, int count);
+
+}  // namespace graft
