@@ -1,19 +1,25 @@
 """The forms that a prompt may take."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
+
+from graft import _core
 
 
-class _Salted(TypedDict, total=False):
+class _Extras(TypedDict, total=False):
     cache_salt: str
+    multi_modal_data: Mapping[str, Any]
+    mm_processor_kwargs: Mapping[str, Any]
 
 
-class TextPrompt(_Salted):
+class TextPrompt(_Extras):
     prompt: str
 
 
-class TokensPrompt(_Salted):
+class TokensPrompt(_Extras):
     prompt_token_ids: Sequence[int]
 
 
@@ -22,8 +28,13 @@ PromptType = str | TextPrompt | TokensPrompt
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt as the engine will see it. `text` is None if it was given as token ids."""
+    """A prompt as the engine will see it.
+
+    `text` is None if it was given as token ids. It holds the markers of images, not their tokens.
+    """
 
     token_ids: list[int]
     text: str | None = None
     cache_salt: str = ""
+    images: Sequence[_core.Image] = ()
+    image_token_id: int | None = None  # the token that their features replace

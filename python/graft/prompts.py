@@ -1,10 +1,14 @@
 """The one path from text or ids to a prompt that fits the model."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from graft import _core
 from graft.errors import InvalidRequestError, brief
+from graft.images.markers import Markers
 from graft.inputs import Prompt
 from graft.model import Model
 from graft.sampling_params import checked_token_ids
@@ -29,22 +33,31 @@ def make_prompt(
     cache_salt: str | None = None,
     truncation: Truncation | None = None,
     num_output_tokens: int = 1,
+    images: Sequence[_core.Image] = (),
 ) -> Prompt:
     """Tokenizes `source` if it is text, and checks that `num_output_tokens` can follow it."""
     text = None
+    tokens = model.images.tokens if images else None
+    markers = Markers(tokens, model.tokenizer, images) if tokens else None
     if isinstance(source, str):
         text = _checked_text("prompt", source)
         if truncation is None and model.tokenizer.surely_exceeds(text, model.max_model_len):
             raise _too_long(model, f"{len(text)} characters", num_output_tokens)
-        source = model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        expanded = markers.expand_text(text) if markers else text
+        source = model.tokenizer.encode(expanded, add_special_tokens=add_special_tokens)
+    elif markers:
+        source = markers.expand_ids(checked_token_ids("prompt", source, model.vocab_size))
     token_ids = checked_token_ids("prompt", source, model.vocab_size)
     if truncation and len(token_ids) > truncation.max_tokens:
         token_ids, text = truncation.apply(token_ids), None
+    if markers:
+        markers.check(token_ids)
     if not token_ids:
         raise InvalidRequestError("prompt is empty: it must hold at least one token.", "prompt")
     if len(token_ids) + num_output_tokens > model.max_model_len:
         raise _too_long(model, f"{len(token_ids)} input tokens", num_output_tokens)
-    return Prompt(token_ids, text, _checked_text("cache_salt", cache_salt or ""))
+    salt = _checked_text("cache_salt", cache_salt or "")
+    return Prompt(token_ids, text, salt, images, markers.feature_token_id if markers else None)
 
 
 def _checked_text(name: str, text: object) -> str:

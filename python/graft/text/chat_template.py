@@ -1,5 +1,7 @@
 """Renders a conversation into the prompt that transformers' apply_chat_template gives."""
 
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -8,10 +10,11 @@ from typing import Any
 
 import jinja2
 
+from graft import _core
 from graft.errors import CheckpointError, InvalidRequestError, OptionError, brief
 from graft.files import Json, read_optional_json, read_text
 from graft.text.jinja import compile_template
-from graft.text.messages import content_text, normalize_message
+from graft.text.messages import content_text, count_images, normalize_message
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +29,11 @@ _OWN_ARGUMENTS = (
 # Marks where the final message ends. The space shows whether the template trims content.
 _END_MARK = "GRAFT_END_OF_FINAL_MESSAGE "
 _PROBE_TEXTS = ("graft-probe-one", "graft-probe-two")
+_PROBE_CONTENTS = {
+    "string": "\n".join(_PROBE_TEXTS),
+    "parts": [{"type": "text", "text": text} for text in _PROBE_TEXTS],
+    "image": [{"type": "image"}, {"type": "text", "text": "text"}],
+}
 # The roles that must surround a message of each role for templates to accept it.
 _PROBE_ROLES = {
     "system": ("system", "user"),
@@ -41,7 +49,11 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
-        self._probes: dict[tuple[str, str, bool], bool] = {}
+        self._probes: dict[tuple[str, str, str], str] = {}
+
+    @property
+    def default_source(self) -> str | None:
+        return self._sources.get("default")
 
     def overridden(self, name_or_source: str) -> "ChatTemplate":
         source = self._sources.get(name_or_source, name_or_source)
@@ -56,11 +68,15 @@ class ChatTemplate:
         tools: Sequence[Any] | None = None,
         documents: Sequence[Any] | None = None,
         variables: Mapping[str, Any] | None = None,
+        image_tokens: _core.ImageTokens | None = None,
     ) -> str:
+        """Each image part leaves one marker in the text."""
         _check_arguments(messages, add_generation_prompt and continue_final_message, variables)
         source = self._source(has_tools=tools is not None)
         conversation = [normalize_message(m, f"messages[{i}]") for i, m in enumerate(messages)]
         for message in conversation:
+            if count_images(message["content"]):
+                message["content"] = self._with_images(source, message["content"], image_tokens)
             message["content"] = self._readable_content(source, message)
         if continue_final_message:
             _mark_end(conversation[-1])
@@ -92,38 +108,51 @@ class ChatTemplate:
         own = {"messages": messages, "add_generation_prompt": generation_prompt}
         return compile_template(source).render({**self._special_tokens, **rest, **own})
 
+    def _with_images(
+        self, source: str, parts: list[Json], tokens: _core.ImageTokens | None
+    ) -> str | list[Json]:
+        """The parts, if the template marks images. Otherwise text that marks them, as in vLLM."""
+        if tokens is None:
+            raise InvalidRequestError("This model takes no images. Send only text.", "messages")
+        if tokens.marker in self._probe(source, "user", "image") and self._reads(
+            source, "user", "parts"
+        ):
+            return parts
+        text = content_text(parts)
+        missing = [tokens.placeholder] * (count_images(parts) - text.count(tokens.marker))
+        return "\n".join([*missing, text] if text else missing)
+
     def _readable_content(self, source: str, message: Json) -> str | list[Json]:
         """The content as it was sent, unless the template reads only the other form."""
         content: str | list[Json] = message["content"]
         role = message["role"] if message["role"] in _PROBE_ROLES else "user"
         if not isinstance(content, str):
-            return content if self._reads(source, role, as_parts=True) else content_text(content)
-        if self._reads(source, role, as_parts=False) or not self._reads(
-            source, role, as_parts=True
-        ):
+            is_kept = count_images(content) or self._reads(source, role, "parts")
+            return content if is_kept else content_text(content)
+        if self._reads(source, role, "string") or not self._reads(source, role, "parts"):
             return content
         return [{"type": "text", "text": content}]
 
-    def _reads(self, source: str, role: str, *, as_parts: bool) -> bool:
-        key = (source, role, as_parts)
-        if key not in self._probes:
-            self._probes[key] = self._probe(source, role, as_parts)
-        return self._probes[key]
-
-    def _probe(self, source: str, role: str, as_parts: bool) -> bool:
-        """Tries the template: it must print the texts, and not Python's notation for the list."""
-        parts = [{"type": "text", "text": text} for text in _PROBE_TEXTS]
-        content = parts if as_parts else content_text(parts)
-        messages = [
-            {"role": other, "content": content if other == role else "text"}
-            for other in _PROBE_ROLES[role]
-        ]
-        try:
-            text = self._run(source, messages, False, {"tools": None, "documents": None})
-        except Exception:
-            return False
+    def _reads(self, source: str, role: str, form: str) -> bool:
+        """The template must print the texts, and not Python's notation for the list."""
+        text = self._probe(source, role, form)
         quoted = [f"{quote}{_PROBE_TEXTS[0]}{quote}" for quote in "'\""]
         return all(probe in text for probe in _PROBE_TEXTS) and not any(q in text for q in quoted)
+
+    def _probe(self, source: str, role: str, form: str) -> str:
+        """What the template makes of a message with content in that form. Empty if it fails."""
+        key = (source, role, form)
+        if key not in self._probes:
+            messages = [
+                {"role": other, "content": _PROBE_CONTENTS[form] if other == role else "text"}
+                for other in _PROBE_ROLES[role]
+            ]
+            try:
+                text = self._run(source, messages, False, {"tools": None, "documents": None})
+            except Exception:
+                text = ""
+            self._probes[key] = text
+        return self._probes[key]
 
 
 def _check_arguments(
@@ -149,8 +178,8 @@ def _check_arguments(
 def _mark_end(message: Json) -> None:
     if isinstance(message["content"], str):
         message["content"] += _END_MARK
-    elif message["content"]:
-        message["content"][-1]["text"] += _END_MARK
+    elif texts := [part for part in message["content"] if "text" in part]:
+        texts[-1]["text"] += _END_MARK
 
 
 def _cut_at_end_mark(text: str) -> str:

@@ -2,16 +2,24 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from graft.errors import InvalidRequestError, brief
 from graft.files import Json
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# Where each type of part keeps its image. "image" is transformers' spelling, the rest are vLLM's.
+_IMAGE_KEYS = {
+    "image_url": ("image_url",),
+    "input_image": ("image_url",),
+    "image_pil": ("image_pil",),
+    "image": ("image", "url"),
+}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def normalize_message(given: object, where: str) -> Json:
-    """A copy whose content is a string or a list of text parts. `where` names it in errors."""
+    """A copy whose content is a string or a list of parts. `where` names it in errors."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise _invalid(f"{where} must be an object with a role, not {brief(given)}.")
     message = {key: value for key, value in given.items() if value is not None}
@@ -19,7 +27,7 @@ def normalize_message(given: object, where: str) -> Json:
     content = message.setdefault("content", None if message["role"] == "user" else "")
     if isinstance(content, list | tuple):
         message["content"] = [
-            _text_part(part, f"{where}.content[{i}]") for i, part in enumerate(content)
+            _part(part, f"{where}.content[{i}]") for i, part in enumerate(content)
         ]
     elif not isinstance(content, str):
         raise _invalid(
@@ -40,18 +48,60 @@ def normalize_message(given: object, where: str) -> Json:
 
 
 def content_text(content: str | list[Json]) -> str:
-    """Normalized content as one string. Parts are joined by line breaks, as in vLLM."""
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    """The text of normalized content. Parts are joined by line breaks, as in vLLM."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if "text" in part)
 
 
-def _text_part(part: object, where: str) -> Json:
+def count_images(content: str | list[Json]) -> int:
+    return 0 if isinstance(content, str) else sum(part["type"] == "image" for part in content)
+
+
+def image_sources(messages: object) -> dict[str, object]:
+    """The URL or object of each image part, in order, by the part's name.
+
+    Whatever else is wrong with the messages is left for normalize_message to report.
+    """
+    sources = {}
+    for i, message in enumerate(messages if isinstance(messages, list | tuple) else ()):
+        content = message.get("content") if isinstance(message, Mapping) else None
+        for j, part in enumerate(content if isinstance(content, list | tuple) else ()):
+            where = f"messages[{i}].content[{j}]"
+            if isinstance(part, Mapping) and (kind := _kind(part, where)) in _IMAGE_KEYS:
+                sources[where] = _image_source(part, kind, where)
+    return sources
+
+
+def _image_source(part: Mapping[str, Any], kind: str, where: str) -> object:
+    keys = _IMAGE_KEYS[kind]
+    source = next((part[key] for key in keys if part.get(key) is not None), None)
+    if isinstance(source, Mapping):
+        source = source.get("url")
+    if source is None or (keys == ("image_url",) and not isinstance(source, str)):
+        raise _invalid(f"{where}.{keys[0]} must hold an image's URL, not {brief(source)}.")
+    return source.strip() if isinstance(source, str) else source
+
+
+def _kind(part: Mapping[str, Any], where: str) -> str:
+    """A part without a type is known by its key."""
+    known = _TEXT_KEYS.keys() | _IMAGE_KEYS.keys()
+    kind = part.get("type") or next((key for key in part if key in known), next(iter(part), None))
+    if not isinstance(kind, str) or kind not in known:
+        raise _invalid(
+            f"{where} has type {brief(kind)}, which is not supported. Send only text and images."
+        )
+    return kind
+
+
+def _part(part: object, where: str) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, Mapping):
         raise _invalid(f"{where} must be an object, not {brief(part)}.")
-    kind = part.get("type", "text" if "text" in part else next(iter(part), None))
-    if not isinstance(kind, str) or kind not in _TEXT_KEYS:
-        raise _invalid(f"{where} has type {brief(kind)}, which is not supported. Send only text.")
+    kind = _kind(part, where)
+    if kind in _IMAGE_KEYS:
+        return {"type": "image"}
     text = part.get(_TEXT_KEYS[kind])
     if not isinstance(text, str):
         raise _invalid(f"{where}.{_TEXT_KEYS[kind]} must be a string, not {brief(text)}.")

@@ -1,0 +1,1 @@
+"""Images, from a URL or an object to what the engine takes."""
