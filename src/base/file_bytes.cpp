@@ -39,9 +39,10 @@ class OpenFile {
 
  private:
   [[noreturn]] void fail(std::string_view cause) const {
-    throw CheckpointError(fmt::format(
-        "{}: cannot read the file: {}. Check the path and its permissions, or download it again.",
-        path_.string(), cause));
+    throw CheckpointError(Fault::kMissingFile, path_.string(),
+                          fmt::format("{}: cannot read the file: {}. Check the path and its "
+                                      "permissions, or download it again.",
+                                      path_.string(), cause));
   }
 
   std::filesystem::path path_;
@@ -53,6 +54,7 @@ void refuse_lfs_pointer(const FileBytes& file) {
                               file.bytes().size());
   if (text.starts_with("version https://git-lfs")) {
     throw CheckpointError(
+        Fault::kMissingFile, file.name(),
         fmt::format("{}: this is a Git LFS pointer, not the file itself. Run 'git lfs pull' in "
                     "that folder, or download it with 'hf download'.",
                     file.name()));

@@ -205,8 +205,9 @@ std::string Config::where(std::string_view key) const {
   return fmt::format("{}: '{}{}'", file_->name, printable(prefix_), printable(key));
 }
 
-void Config::fail(std::string_view key, std::string_view problem) const {
-  throw CheckpointError(fmt::format("{} {}", where(key), problem));
+void Config::fail(std::string_view key, std::string_view problem, Fault fault) const {
+  throw CheckpointError(fault, prefix_ + std::string(key),
+                        fmt::format("{} {}", where(key), problem));
 }
 
 const std::string& Config::file_name() const { return file_->name; }

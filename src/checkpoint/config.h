@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/json.h"
+#include "graft/errors.h"
 
 namespace graft {
 
@@ -58,7 +59,8 @@ class Config {
   // Such as "model/config.json: 'quantization_config.bits'".
   [[nodiscard]] std::string where(std::string_view key) const;
   // Throws "<where> <problem>". `problem` goes on with the sentence and ends with the remedy.
-  [[noreturn]] void fail(std::string_view key, std::string_view problem) const;
+  [[noreturn]] void fail(std::string_view key, std::string_view problem,
+                         Fault fault = Fault::kInvalidConfig) const;
 
   [[nodiscard]] const std::string& file_name() const;
   [[nodiscard]] const Json& json() const { return *object_; }

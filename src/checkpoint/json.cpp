@@ -38,9 +38,11 @@ std::string make_standard(std::string_view text, std::string_view file_name) {
     }
     if (text[i] == ']' || text[i] == '}') --depth;
     if ((text[i] == '[' || text[i] == '{') && ++depth > kMaxDepth) {
-      throw CheckpointError(fmt::format(
-          "{}: the JSON is nested more than {} deep. The file is corrupt; download it again.",
-          file_name, kMaxDepth));
+      throw CheckpointError(
+          Fault::kInvalidConfig, std::string(file_name),
+          fmt::format(
+              "{}: the JSON is nested more than {} deep. The file is corrupt; download it again.",
+              file_name, kMaxDepth));
     }
     const std::size_t end = text[i] == '"' ? end_of_string(text, i) : i + 1;
     standard += text.substr(i, end - i);
@@ -53,18 +55,21 @@ std::string make_standard(std::string_view text, std::string_view file_name) {
 
 Json parse_json_object(std::string_view text, std::string_view file_name) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw CheckpointError(fmt::format("{}: the file is in UTF-16. Save it as UTF-8.", file_name));
+    throw CheckpointError(Fault::kInvalidConfig, std::string(file_name),
+                          fmt::format("{}: the file is in UTF-16. Save it as UTF-8.", file_name));
   }
   Json value;
   try {
     value = Json::parse(make_standard(text, file_name));
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();
-    throw CheckpointError(fmt::format("{}: not valid JSON: {}. Correct it, or download it again.",
+    throw CheckpointError(Fault::kInvalidConfig, std::string(file_name),
+                          fmt::format("{}: not valid JSON: {}. Correct it, or download it again.",
                                       file_name, printable(cause.substr(cause.find(']') + 2))));
   }
   if (!value.is_object()) {
     throw CheckpointError(
+        Fault::kInvalidConfig, std::string(file_name),
         fmt::format("{}: holds a JSON {} where an object is expected. Download it again.",
                     file_name, value.type_name()));
   }

@@ -14,14 +14,17 @@ std::string and_others(std::size_t count) {
 
 }  // namespace
 
-Ledger::Ledger(std::string source, std::vector<StoredTensor> tensors) : source_(std::move(source)) {
+Ledger::Ledger(std::string source, std::vector<StoredTensor> tensors, bool has_values)
+    : source_(std::move(source)) {
   for (StoredTensor& tensor : tensors) {
     if (const StoredTensor* twin = find(tensor.name)) {
       tensor.fail(fmt::format("is also in {}. Remove the file that does not belong to this model.",
-                              twin->file->name()));
+                              twin->file->name()),
+                  Fault::kExtraTensor);
     }
     Entry& entry = entries_[tensor.name];
     entry.tensor = std::move(tensor);
+    entry.tensor.has_values = has_values;
   }
 }
 
@@ -42,6 +45,7 @@ std::vector<const StoredTensor*> Ledger::with_prefix(std::string_view prefix) co
 const StoredTensor& Ledger::take(std::string_view name) {
   if (const StoredTensor* tensor = take_if_present(name)) return *tensor;
   throw CheckpointError(
+      Fault::kMissingTensor, std::string(name),
       fmt::format("{}: tensor '{}' is missing. Check that every file is there and that the config "
                   "belongs to these weights.",
                   source_, printable(name)));
@@ -72,22 +76,26 @@ void Ledger::require_balanced(std::string_view remedy) const {
   unused.front()->fail(
       fmt::format("matches no module or parameter of the model{}, and ignoring it could change the "
                   "answers. {}",
-                  and_others(unused.size()), remedy));
+                  and_others(unused.size()), remedy),
+      Fault::kExtraTensor);
+}
+
+std::map<std::string, std::vector<const StoredTensor*>> Ledger::skipped() const {
+  const std::lock_guard lock(mutex_);
+  std::map<std::string, std::vector<const StoredTensor*>> by_reason;
+  for (const auto& [name, entry] : entries_) {
+    if (!entry.is_taken && !entry.skip_reason.empty()) {
+      by_reason[entry.skip_reason].push_back(&entry.tensor);
+    }
+  }
+  return by_reason;
 }
 
 std::vector<std::string> Ledger::describe_skipped() const {
-  const std::lock_guard lock(mutex_);
-  std::map<std::string_view, std::vector<std::string_view>> names_by_reason;
-  for (const auto& [name, entry] : entries_) {
-    if (!entry.is_taken && !entry.skip_reason.empty()) {
-      names_by_reason[entry.skip_reason].push_back(name);
-    }
-  }
   std::vector<std::string> lines;
-  lines.reserve(names_by_reason.size());
-  for (const auto& [reason, names] : names_by_reason) {
-    lines.push_back(fmt::format("Skipped '{}'{} because {}.", printable(names.front()),
-                                and_others(names.size()), reason));
+  for (const auto& [reason, tensors] : skipped()) {
+    lines.push_back(fmt::format("Skipped '{}'{} because {}.", printable(tensors.front()->name),
+                                and_others(tensors.size()), reason));
   }
   return lines;
 }

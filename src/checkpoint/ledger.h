@@ -16,8 +16,9 @@ namespace graft {
 // Every failure is a CheckpointError.
 class Ledger {
  public:
-  // `source` names the folder or file in errors. Fails if two tensors share a name.
-  Ledger(std::string source, std::vector<StoredTensor> tensors);
+  // `source` names the folder or file in errors. Fails if two tensors share a name. Without
+  // `has_values`, no tensor has any.
+  Ledger(std::string source, std::vector<StoredTensor> tensors, bool has_values = true);
 
   [[nodiscard]] const std::string& source() const { return source_; }
 
@@ -35,6 +36,8 @@ class Ledger {
   // Fails, naming them, if any tensors were neither taken nor skipped.
   void require_balanced(std::string_view remedy) const;
 
+  // The tensors that were skipped and not taken, by reason.
+  [[nodiscard]] std::map<std::string, std::vector<const StoredTensor*>> skipped() const;
   // One sentence for each reason to skip.
   [[nodiscard]] std::vector<std::string> describe_skipped() const;
 

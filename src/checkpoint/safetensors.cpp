@@ -27,7 +27,8 @@ constexpr std::string_view kCorrupt = "The file is corrupt; download or save it 
 constexpr std::string_view kTruncated = "The file is truncated; download or copy it again.";
 
 [[noreturn]] void fail(const FileBytes& file, std::string_view cause, std::string_view remedy) {
-  throw CheckpointError(fmt::format("{}: {}. {}", file.name(), cause, remedy));
+  const Fault fault = remedy == kTruncated ? Fault::kTruncatedFile : Fault::kCorruptFile;
+  throw CheckpointError(fault, file.name(), fmt::format("{}: {}. {}", file.name(), cause, remedy));
 }
 
 std::vector<std::int64_t> read_counts(const StoredTensor& tensor, const Header& entry,
@@ -73,8 +74,10 @@ void locate(StoredTensor& tensor, const Header& entry, std::span<const std::byte
                             name_of(tensor.dtype), kCorrupt));
   }
   if (static_cast<std::size_t>(offsets[1]) > data.size()) {
-    tensor.fail(fmt::format("ends at byte {} of the data, but only {} bytes are there. {}",
-                            offsets[1], data.size(), kTruncated));
+    fail(*tensor.file,
+         fmt::format("'{}' ends at byte {} of the data, but only {} bytes are there",
+                     printable(tensor.name), offsets[1], data.size()),
+         kTruncated);
   }
   tensor.bytes = data.subspan(offsets[0], size_bytes);
 }
@@ -123,13 +126,16 @@ std::set<fs::path> find_weight_files(const fs::path& folder) {
     if (name.ends_with(".gguf") || name.starts_with("pytorch_model")) other_format = name;
   }
   if (!files.empty()) return files;
-  throw CheckpointError(fmt::format(
-      "{}: there is no model.safetensors or other safetensors file{}. Download the weights, or "
-      "save "
-      "them with transformers' save_pretrained.",
-      folder.string(),
-      other_format.empty() ? ""
-                           : fmt::format(", and graft does not read {}", printable(other_format))));
+  throw CheckpointError(
+      Fault::kMissingFile, folder.string(),
+      fmt::format(
+          "{}: there is no model.safetensors or other safetensors file{}. Download the weights, or "
+          "save "
+          "them with transformers' save_pretrained.",
+          folder.string(),
+          other_format.empty()
+              ? ""
+              : fmt::format(", and graft does not read {}", printable(other_format))));
 }
 
 }  // namespace

@@ -47,8 +47,9 @@ bool has_non_finite(DType dtype, std::span<const std::byte> bytes) {
 
 std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
-void StoredTensor::fail(std::string_view problem) const {
-  throw CheckpointError(fmt::format("{}: '{}' {}", file->name(), printable(name), problem));
+void StoredTensor::fail(std::string_view problem, Fault fault) const {
+  throw CheckpointError(fault, name,
+                        fmt::format("{}: '{}' {}", file->name(), printable(name), problem));
 }
 
 void StoredTensor::require_dtype(std::initializer_list<DType> allowed) const {
@@ -56,23 +57,27 @@ void StoredTensor::require_dtype(std::initializer_list<DType> allowed) const {
   std::vector<std::string_view> names;
   for (const DType type : allowed) names.push_back(name_of(type));
   fail(fmt::format("has type {}, but {} is expected. Check that the config belongs to this file.",
-                   name_of(dtype), fmt::join(names, " or ")));
+                   name_of(dtype), fmt::join(names, " or ")),
+       Fault::kConfigMismatch);
 }
 
 void StoredTensor::require_shape(const Shape& expected, std::string_view remedy) const {
   if (shape == expected) return;
   fail(fmt::format("has shape {}, but {} is expected. {}", format_shape(shape),
-                   format_shape(expected), remedy));
+                   format_shape(expected), remedy),
+       Fault::kConfigMismatch);
 }
 
 void StoredTensor::require_finite() const {
+  if (!has_values) return;
   constexpr std::size_t kSliceBytes = std::size_t{32} << 20;
   for (std::size_t offset = 0; offset < bytes.size(); offset += kSliceBytes) {
     const auto slice = bytes.subspan(offset, std::min(kSliceBytes, bytes.size() - offset));
     if (has_non_finite(dtype, slice)) {
       fail(
           "holds a NaN or an infinity. The file is corrupt, or the training or quantization that "
-          "wrote it diverged; download it or make it again.");
+          "wrote it diverged; download it or make it again.",
+          Fault::kNotFinite);
     }
     if (bytes.size() > kSliceBytes) file->release(slice);
   }
@@ -81,6 +86,7 @@ void StoredTensor::require_finite() const {
 std::vector<float> StoredTensor::to_floats() const {
   require_finite();
   std::vector<float> values(num_elements());
+  if (!has_values) return values;
   widen(dtype, bytes.data(), values);
   if (dtype == DType::kF64 && has_non_finite(DType::kF32, std::as_bytes(std::span(values)))) {
     fail("holds a value too large for float32. The file is corrupt; download it again.");

@@ -10,6 +10,7 @@
 
 #include "base/dtype.h"
 #include "base/file_bytes.h"
+#include "graft/errors.h"
 
 namespace graft {
 
@@ -26,12 +27,15 @@ struct StoredTensor {
   // Exactly num_elements() values, with no promise of alignment. `file` keeps them alive.
   std::span<const std::byte> bytes;
   std::shared_ptr<const FileBytes> file;
+  // False if only the file's header counts. Then `bytes` must not be read, every check of values
+  // passes, and what would be decoded from them is empty.
+  bool has_values = true;
 
   [[nodiscard]] std::size_t num_elements() const { return bytes.size() / size_of(dtype); }
 
   // Throws "<file>: '<name>' <problem>". `problem` goes on with the sentence and ends with the
   // remedy.
-  [[noreturn]] void fail(std::string_view problem) const;
+  [[noreturn]] void fail(std::string_view problem, Fault fault = Fault::kInvalidTensor) const;
 
   void require_dtype(std::initializer_list<DType> allowed) const;
   void require_shape(
@@ -40,7 +44,7 @@ struct StoredTensor {
   // Fails on a NaN or an infinity. Pages read on the way are released again.
   void require_finite() const;
 
-  // All values of any numeric type, which must be finite.
+  // All values of any numeric type, which must be finite. Zeros if it has no values.
   [[nodiscard]] std::vector<float> to_floats() const;
 
   // Stops the tensor's pages from counting as this process's memory. They stay readable.

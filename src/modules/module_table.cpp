@@ -140,11 +140,13 @@ const Module& ModuleTable::add_head(const std::string& name, const Module& embed
   skip_if_zero(name + ".bias");
   if (is_stored(name)) return module;
   if (!may_tie) {
-    throw CheckpointError(fmt::format(
-        "{}: tensor '{}.weight' is missing, and config.json does not tie the head to the "
-        "embeddings. If the model shares them, set \"tie_word_embeddings\": true; otherwise "
-        "download it again.",
-        ledger_.source(), name));
+    throw CheckpointError(
+        Fault::kMissingTensor, name + ".weight",
+        fmt::format(
+            "{}: tensor '{}.weight' is missing, and config.json does not tie the head to the "
+            "embeddings. If the model shares them, set \"tie_word_embeddings\": true; otherwise "
+            "download it again.",
+            ledger_.source(), name));
   }
   module.tied_to = &embedding;
   return module;

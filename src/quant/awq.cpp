@@ -88,6 +88,7 @@ AffineIntForm read_gemv(ModuleTensors& module, const IntScheme& scheme) {
   const auto& qzeros = module.take("qzeros", {DType::kI32}, {rows, width});
   const auto& stored =
       module.take("scales", {DType::kF16, DType::kBF16, DType::kF32}, {rows, 8 * width});
+  if (!stored.has_values) return {};
 
   const std::vector<float> padded = read_scales(stored);
   std::vector<float> scales(product(rows, num_groups));
@@ -100,10 +101,11 @@ AffineIntForm read_gemv(ModuleTensors& module, const IntScheme& scheme) {
   // The padding hides a wrong group size from the shapes, but not from the scales.
   const bool is_padded = 8 * width > num_groups;
   if (padded[num_groups - 1] == 0 || (is_padded && padded[num_groups] != 0)) {
-    stored.fail(fmt::format(
-        "does not hold {} scales to a row, as {} inputs in {} need. Check that 'group_size' in the "
-        "config belongs to these weights.",
-        num_groups, cols, scheme.group.describe()));
+    stored.fail(fmt::format("does not hold {} scales to a row, as {} inputs in {} need. Check that "
+                            "'group_size' in the "
+                            "config belongs to these weights.",
+                            num_groups, cols, scheme.group.describe()),
+                Fault::kConfigMismatch);
   }
   return {codes_of({qweight, 4, BitStreams::Along::kRows}, rows, cols),
           group_scales(scales, scheme.group, rows, cols),
@@ -125,6 +127,7 @@ AffineIntForm read_awq_gemm(ModuleTensors& module, const IntScheme& scheme) {
   GroupScales scales = take_scales_by_group(module, scheme.group);
   const auto& qzeros =
       module.take("qzeros", {DType::kI32}, {ceil_div(module.cols(), scheme.group.cols), width});
+  if (!qweight.has_values) return {};
   return {gemm_codes(qweight), std::move(scales), gemm_zeros(qzeros)};
 }
 

@@ -52,17 +52,18 @@ int require_block_size(const Config& state, std::string_view key) {
 }
 
 // The JSON object that the library stores as a tensor of bytes.
-Config take_state(ModuleTensors& module, std::string_view name) {
-  const StoredTensor& tensor = module.take(name, {DType::kU8});
+Config read_state(const ModuleTensors& module, const StoredTensor& tensor) {
   Config state =
       Config::parse({reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()},
                     fmt::format("{}: '{}'", tensor.file->name(), tensor.name));
   const auto shape = state.require<std::vector<int>>("shape");
   if (shape != std::vector<int>{module.rows(), module.cols()}) {
-    state.fail("shape", fmt::format("is {}, but [{}, {}] is expected. Check that config.json "
-                                    "belongs to these weights.",
-                                    format_shape({shape.begin(), shape.end()}), module.rows(),
-                                    module.cols()));
+    state.fail(
+        "shape",
+        fmt::format("is {}, but [{}, {}] is expected. Check that config.json "
+                    "belongs to these weights.",
+                    format_shape({shape.begin(), shape.end()}), module.rows(), module.cols()),
+        Fault::kConfigMismatch);
   }
   return state;
 }
@@ -90,18 +91,36 @@ std::vector<float> take_nested_absmax(ModuleTensors& module, const Config& state
   return absmax;
 }
 
+// The shapes follow from the state's values, so with none, only the types can be checked.
+void take_scales_unread(ModuleTensors& module) {
+  const auto take_any_floats = [&](std::string_view name) {
+    module.take(name, {DType::kF32, DType::kBF16, DType::kF16});
+  };
+  take_any_floats("weight.quant_map");
+  const StoredTensor* absmax = module.find("weight.absmax");
+  if (absmax == nullptr || absmax->dtype != DType::kU8) return take_any_floats("weight.absmax");
+  module.take("weight.absmax", {DType::kU8});
+  take_any_floats("weight.nested_quant_map");
+  take_any_floats("weight.nested_absmax");
+}
+
 // `prefers_fp4` only chooses which tensor to miss: each weight's own state decides.
 CodebookForm read_4_bit(ModuleTensors& module, bool prefers_fp4) {
   const bool is_fp4 = !module.find(kNf4State) && (module.find(kFp4State) || prefers_fp4);
   module.expect_format(is_fp4 ? "bitsandbytes FP4" : "bitsandbytes NF4");
-  const Config state = take_state(module, is_fp4 ? kFp4State : kNf4State);
+  const StoredTensor& stored_state = module.take(is_fp4 ? kFp4State : kNf4State, {DType::kU8});
   const auto count = static_cast<std::int64_t>(product(module.rows(), module.cols()));
 
   // bnb_4bit_quant_storage relabels the same bytes as another type.
   const StoredTensor& weight =
       module.take("weight", {DType::kU8, DType::kI8, DType::kBF16, DType::kF16, DType::kF32});
   module.require_shape(weight, {num_words(count, 4, weight.dtype), 1});
+  if (!weight.has_values) {
+    take_scales_unread(module);
+    return {};
+  }
 
+  const Config state = read_state(module, stored_state);
   FlatBlocks blocks{.codes = weight.bytes, .block_size = require_block_size(state, "blocksize")};
   const std::int64_t num_blocks = ceil_div(count, blocks.block_size);
   blocks.absmax = state.has("nested_blocksize") ? take_nested_absmax(module, state, num_blocks)
@@ -117,10 +136,11 @@ AffineIntForm read_8_bit(ModuleTensors& module) {
   const StoredTensor& weight = module.take("weight", {DType::kI8}, {module.rows(), module.cols()});
   if (module.find("weight_format")) {
     const StoredTensor& layout = module.take("weight_format", {DType::kU8});
-    if (layout.bytes.size() != 1 || layout.bytes[0] != std::byte{0}) {
+    if (layout.bytes.size() != 1 || (layout.has_values && layout.bytes[0] != std::byte{0})) {
       layout.fail(
           "says that the weight is tiled for a GPU, which bitsandbytes itself no longer reads. "
-          "Quantize the model again with a current version.");
+          "Quantize the model again with a current version.",
+          Fault::kUnsupported);
     }
   }
   GroupScales scales = take_block_scales(module, "SCB", Block::channel());

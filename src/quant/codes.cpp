@@ -107,6 +107,7 @@ std::int64_t num_words(std::int64_t count, int bits, DType dtype) {
 }
 
 Codes codes_of(const BitStreams& streams, int rows, int cols) {
+  if (!streams.tensor.has_values) return {};
   if (is_canonical(streams)) return view_of(streams);
   CodeBuffer buffer(rows, cols, streams.bits <= 4 ? 4 : 8);
   std::vector<std::uint8_t> codes(cols);
@@ -119,6 +120,7 @@ Codes codes_of(const BitStreams& streams, int rows, int cols) {
 }
 
 Codes codes_of_signed_bytes(const StoredTensor& tensor, int rows, int cols) {
+  if (!tensor.has_values) return {};
   CodeBuffer buffer(rows, cols, 8);
   for (int n = 0; n < rows; ++n) {
     std::ranges::transform(

@@ -40,6 +40,7 @@ Codes take_unpacked_codes(ModuleTensors& module, int bits) {
   const int rows = module.rows();
   const int cols = module.cols();
   const StoredTensor& weight = module.take("weight", {DType::kI8}, {rows, cols});
+  if (!weight.has_values) return {};
   if (bits == 8) return codes_of_signed_bytes(weight, rows, cols);
   CodeBuffer buffer(rows, cols, bits <= 4 ? 4 : 8);
   std::vector<std::uint8_t> codes(cols);
@@ -53,10 +54,12 @@ Codes take_unpacked_codes(ModuleTensors& module, int bits) {
     buffer.set_row(n, codes);
   }
   if (all_bits >> bits != 0) {
-    weight.fail(fmt::format(
-        "holds values that do not fit {} bits. Check that 'num_bits' in the config belongs to "
-        "these weights.",
-        bits));
+    weight.fail(
+        fmt::format(
+            "holds values that do not fit {} bits. Check that 'num_bits' in the config belongs to "
+            "these weights.",
+            bits),
+        Fault::kConfigMismatch);
   }
   weight.release();
   return buffer.codes();
@@ -68,6 +71,7 @@ std::vector<std::uint8_t> unpack_zeros(const ModuleTensors& module, const Stored
   const int rows = module.rows();
   const int num_groups = ceil_div(module.cols(), scheme.block.cols);
   const BitStreams streams = streams_of(module, tensor, scheme.bits, 0, rows, num_groups);
+  if (!tensor.has_values) return {};
   std::vector<std::uint8_t> zeros(product(num_groups, rows));
   for (int group = 0; group < num_groups; ++group) {
     streams.unpack(group, std::span(zeros).subspan(product(group, rows), rows));
@@ -79,14 +83,16 @@ std::vector<std::uint8_t> take_zeros(ModuleTensors& module, const WeightScheme& 
   const StoredTensor& tensor = module.take("weight_zero_point", {DType::kI32, DType::kI8});
   if (tensor.dtype == DType::kI32) return unpack_zeros(module, tensor, scheme);
   require_grid(module, tensor, scheme.block);
+  if (!tensor.has_values) return {};
   std::vector<std::uint8_t> zeros;
   for (const std::byte value : tensor.bytes) {
     const int zero = std::to_integer<std::int8_t>(value) + (1 << (scheme.bits - 1));
     if (zero < 0 || zero >= 1 << scheme.bits) {
-      tensor.fail(fmt::format(
-          "holds a value that does not fit {} bits. Check that 'num_bits' in the config belongs to "
-          "these weights.",
-          scheme.bits));
+      tensor.fail(fmt::format("holds a value that does not fit {} bits. Check that 'num_bits' in "
+                              "the config belongs to "
+                              "these weights.",
+                              scheme.bits),
+                  Fault::kConfigMismatch);
     }
     zeros.push_back(static_cast<std::uint8_t>(zero));
   }
@@ -97,10 +103,12 @@ std::vector<std::uint8_t> take_zeros(ModuleTensors& module, const WeightScheme& 
 void skip_symmetric_zeros(ModuleTensors& module) {
   const StoredTensor* zeros = module.find("weight_zero_point");
   if (zeros == nullptr) return;
-  if (!std::ranges::all_of(zeros->bytes, [](std::byte value) { return value == std::byte{0}; })) {
+  if (zeros->has_values &&
+      !std::ranges::all_of(zeros->bytes, [](std::byte value) { return value == std::byte{0}; })) {
     zeros->fail(
         "holds zero points, but the config says that the weights are symmetric. Check that "
-        "'symmetric' in the config belongs to these weights.");
+        "'symmetric' in the config belongs to these weights.",
+        Fault::kConfigMismatch);
   }
   module.skip("weight_zero_point", "symmetric weights need no zero points");
 }
@@ -108,6 +116,7 @@ void skip_symmetric_zeros(ModuleTensors& module) {
 void take_group_index(ModuleTensors& module, const WeightScheme& scheme, GroupScales& scales) {
   if (!scheme.has_group_index && !module.find("weight_g_idx")) return;
   const StoredTensor& index = module.take("weight_g_idx", {DType::kI32}, {module.cols()});
+  if (!index.has_values) return;
   // The tensor starts out as all -1, and stays so if the inputs were never reordered.
   if (!std::ranges::all_of(index.bytes, [](std::byte value) { return value == std::byte{0xFF}; })) {
     assign_groups(index, scales);
@@ -117,13 +126,15 @@ void take_group_index(ModuleTensors& module, const WeightScheme& scheme, GroupSc
 void check_logical_shape(ModuleTensors& module) {
   if (!module.find("weight_shape")) return;
   const StoredTensor& tensor = module.take("weight_shape", {DType::kI64, DType::kI32}, {2});
+  if (!tensor.has_values) return;
   const std::vector<float> shape = tensor.to_floats();
   if (shape[0] != static_cast<float>(module.rows()) ||
       shape[1] != static_cast<float>(module.cols())) {
     tensor.fail(
         fmt::format("holds [{}, {}], but [{}, {}] is expected. Check that config.json belongs to "
                     "these weights.",
-                    shape[0], shape[1], module.rows(), module.cols()));
+                    shape[0], shape[1], module.rows(), module.cols()),
+        Fault::kConfigMismatch);
   }
 }
 

@@ -92,9 +92,11 @@ void refuse(const Config& config, std::string_view key, std::string_view reason)
   const std::string value = config.is_string(key)
                                 ? fmt::format("'{}'", printable(config.require<std::string>(key)))
                                 : "set";
-  config.fail(key, fmt::format("is {}, which {}. Use a copy of the model in another format, or the "
-                               "unquantized one with --quantization int8.",
-                               value, reason));
+  config.fail(key,
+              fmt::format("is {}, which {}. Use a copy of the model in another format, or the "
+                          "unquantized one with --quantization int8.",
+                          value, reason),
+              Fault::kUnsupported);
 }
 
 void refuse_if_set(const Config& config, std::string_view key, std::string_view reason) {

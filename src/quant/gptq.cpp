@@ -31,12 +31,15 @@ void require_version(const StoredTensor& qzeros, const std::vector<std::uint8_t>
   const bool is_version_1 = version == GptqVersion::k1;
   const int misread = (1 << (scheme.bits - 1)) + (is_version_1 ? 1 : -1);
   if (!std::ranges::all_of(zeros, [&](int zero) { return zero == misread; })) return;
-  qzeros.fail(fmt::format(
-      "holds the zero points of GPTQ version {}, but the config says version {}, which would shift "
-      "every weight by one step. Set 'checkpoint_format' to '{}' (for auto-round, 'packing_format' "
-      "to '{}').",
-      is_version_1 ? 2 : 1, is_version_1 ? 1 : 2, is_version_1 ? "gptq_v2" : "gptq",
-      is_version_1 ? "auto_round" : "auto_round:auto_gptq"));
+  qzeros.fail(
+      fmt::format("holds the zero points of GPTQ version {}, but the config says version {}, which "
+                  "would shift "
+                  "every weight by one step. Set 'checkpoint_format' to '{}' (for auto-round, "
+                  "'packing_format' "
+                  "to '{}').",
+                  is_version_1 ? 2 : 1, is_version_1 ? 1 : 2, is_version_1 ? "gptq_v2" : "gptq",
+                  is_version_1 ? "auto_round" : "auto_round:auto_gptq"),
+      Fault::kGptqVersion);
 }
 
 std::vector<std::uint8_t> take_zeros(ModuleTensors& module, const IntScheme& scheme, DType word,
@@ -45,6 +48,7 @@ std::vector<std::uint8_t> take_zeros(ModuleTensors& module, const IntScheme& sch
   const int num_groups = ceil_div(module.cols(), scheme.group.cols);
   const StoredTensor& qzeros =
       module.take("qzeros", {word}, {num_groups, num_words(rows, scheme.bits, word)});
+  if (!qzeros.has_values) return {};
   std::vector<std::uint8_t> zeros(product(num_groups, rows));
   for (int group = 0; group < num_groups; ++group) {
     const auto out = std::span(zeros).subspan(product(group, rows), rows);
@@ -62,10 +66,11 @@ const StoredTensor& take_qweight(ModuleTensors& module, int bits, GptqVersion ve
   // GPTQModel's writer and reader disagree with each other on these.
   const bool is_unsettled = qweight.dtype == DType::kI64 && version == GptqVersion::k1;
   if (is_unsettled || (bits == 3 && qweight.dtype != DType::kI32)) {
-    qweight.fail(fmt::format(
-        "packs {}-bit codes in {} words, whose zero points have no settled layout. Quantize the "
-        "model again with pack_dtype int32.",
-        bits, name_of(qweight.dtype)));
+    qweight.fail(fmt::format("packs {}-bit codes in {} words, whose zero points have no settled "
+                             "layout. Quantize the "
+                             "model again with pack_dtype int32.",
+                             bits, name_of(qweight.dtype)),
+                 Fault::kUnsupported);
   }
   module.require_shape(qweight, {num_words(module.cols(), bits, qweight.dtype), module.rows()});
   return qweight;
@@ -99,7 +104,8 @@ AffineIntForm read_gptq(ModuleTensors& module, const IntScheme& scheme, GptqVers
   if (module.spec().role == ModuleSpec::Role::kEmbedding) {
     module.fail(
         "is an embedding packed by GPTQ, which graft does not read. Quantize the model again and "
-        "leave its embeddings as they are.");
+        "leave its embeddings as they are.",
+        Fault::kUnsupported);
   }
   const StoredTensor& qweight = take_qweight(module, scheme.bits, version);
   AffineIntForm form{.scales = take_scales_by_group(module, scheme.group),

@@ -36,6 +36,7 @@ std::vector<float> values_of(const StoredTensor& tensor, int num_kv_heads) {
         "config.json belongs to these weights.",
         format_shape(tensor.shape), num_kv_heads));
   }
+  if (!tensor.has_values) return {1};
   std::vector<float> values = tensor.to_floats();
   if (std::ranges::min(values) < std::numeric_limits<float>::min()) {
     tensor.fail(

@@ -33,6 +33,7 @@ const StoredTensor& ModuleTensors::take(std::string_view suffix,
   const StoredTensor* tensor = ledger_.take_if_present(name);
   if (tensor == nullptr) {
     throw CheckpointError(
+        Fault::kMissingTensor, name,
         fmt::format("{}: tensor '{}' is missing. {}", ledger_.source(), printable(name), remedy()));
   }
   handled_.push_back(tensor);
@@ -42,7 +43,8 @@ const StoredTensor& ModuleTensors::take(std::string_view suffix,
       expected += fmt::format("{}{}", expected.empty() ? "" : " or ", name_of(dtype));
     }
     tensor->fail(fmt::format("has type {}, but {} is expected. {}", name_of(tensor->dtype),
-                             expected, remedy()));
+                             expected, remedy()),
+                 Fault::kConfigMismatch);
   }
   return *tensor;
 }
@@ -74,8 +76,9 @@ const StoredTensor* ModuleTensors::first_unused() const {
   return nullptr;
 }
 
-void ModuleTensors::fail(std::string_view problem) const {
+void ModuleTensors::fail(std::string_view problem, Fault fault) const {
   throw CheckpointError(
+      fault, spec_.name,
       fmt::format("{}: '{}' {}", ledger_.source(), printable(spec_.name), problem));
 }
 

@@ -41,7 +41,7 @@ class ModuleTensors {
   [[nodiscard]] const StoredTensor* first_unused() const;
 
   // Throws "<source>: '<module>' <problem>".
-  [[noreturn]] void fail(std::string_view problem) const;
+  [[noreturn]] void fail(std::string_view problem, Fault fault = Fault::kConfigMismatch) const;
 
  private:
   [[nodiscard]] std::string full_name(std::string_view suffix) const;

@@ -43,7 +43,12 @@ void transpose(const std::byte* from, std::size_t height, std::size_t stride, st
 
 // Columns [first, first + count) of a matrix, as the rows of a copy.
 StoredTensor transposed(const StoredTensor& matrix, std::int64_t first, std::int64_t count) {
+  const Shape shape = {count, matrix.shape[0]};
   const std::size_t size = size_of(matrix.dtype);
+  if (!matrix.has_values) {
+    return {matrix.name, matrix.dtype, shape, matrix.bytes.first(product(count, shape[1], size)),
+            matrix.file, false};
+  }
   std::vector<std::byte> bytes(product(matrix.shape[0], count, size));
   const auto copy = size == 1   ? transpose<1>
                     : size == 2 ? transpose<2>
@@ -52,7 +57,7 @@ StoredTensor transposed(const StoredTensor& matrix, std::int64_t first, std::int
   copy(matrix.bytes.data() + product(first, size), matrix.shape[0], matrix.shape[1], count,
        bytes.data());
   auto file = FileBytes::adopt(matrix.file->name(), std::move(bytes));
-  return {matrix.name, matrix.dtype, {count, matrix.shape[0]}, file->bytes(), file};
+  return {matrix.name, matrix.dtype, shape, file->bytes(), file};
 }
 
 std::vector<Piece> pieces_under(const Ledger& ledger, const std::string& module) {
@@ -226,6 +231,7 @@ CanonicalWeight rows_of(CanonicalWeight weight, int first, int count) {
         if constexpr (std::is_same_v<Form, DenseForm>) {
           form.tensor = slice(form.tensor, first, count);
         } else {
+          if (form.codes.data == nullptr) return;  // read from headers alone
           form.codes.data += product(first, form.codes.row_stride_bytes);
           keep_rows(form.scales.values, weight.rows, first, count);
         }

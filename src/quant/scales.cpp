@@ -60,6 +60,7 @@ GroupScales group_scales(const std::vector<float>& values, Block block, int rows
 }
 
 std::vector<float> read_scales(const StoredTensor& tensor) {
+  if (!tensor.has_values) return {};
   StoredTensor scales = tensor;
   if (scales.dtype == DType::kU8) scales.dtype = DType::kF8E8M0;
   std::vector<float> values = scales.to_floats();
@@ -76,12 +77,14 @@ GroupScales take_block_scales(ModuleTensors& module, std::string_view suffix, Bl
                               std::initializer_list<DType> dtypes) {
   const StoredTensor& tensor = module.take(suffix, dtypes);
   require_grid(module, tensor, block);
+  if (!tensor.has_values) return {};
   return group_scales(read_scales(tensor), block, module.rows(), module.cols());
 }
 
 float take_tensor_scale(ModuleTensors& module, std::string_view suffix) {
   const StoredTensor& tensor = module.take(suffix, {DType::kF32, DType::kBF16, DType::kF16});
   require_grid(module, tensor, Block::tensor());
+  if (!tensor.has_values) return 1;
   const float scale = read_scales(tensor).front();
   if (scale < std::numeric_limits<float>::min()) {
     tensor.fail(fmt::format(
@@ -93,6 +96,7 @@ float take_tensor_scale(ModuleTensors& module, std::string_view suffix) {
 }
 
 void assign_groups(const StoredTensor& group_index, GroupScales& scales) {
+  if (!group_index.has_values) return;
   std::vector<std::int32_t> groups(group_index.num_elements());
   std::memcpy(groups.data(), group_index.bytes.data(), group_index.bytes.size());
   const int cols = static_cast<int>(groups.size());

@@ -52,7 +52,8 @@ void require_finite_products(const ModuleTensors& module, const Form& form) {
     if (overflows == 0) return;
     module.fail(
         "has scales so large that its weights overflow float32. The file is corrupt; download it "
-        "again.");
+        "again.",
+        Fault::kNotFinite);
   };
   if (const auto* ints = std::get_if<AffineIntForm>(&form)) check(ints->scales, 255, 1);
   if (const auto* fp8 = std::get_if<Fp8Form>(&form)) check(fp8->scales, 448, 1);
@@ -88,8 +89,9 @@ class WeightReader::Impl {
     if (rounding_ == nullptr || spec.role != ModuleSpec::Role::kLinear || spec.stays_dense) {
       return stored;
     }
-    Form rounded = rounding_->round(stored.weight);
-    std::get<DenseForm>(stored.weight.form).tensor.release();
+    const StoredTensor& dense = std::get<DenseForm>(stored.weight.form).tensor;
+    Form rounded = dense.has_values ? rounding_->round(stored.weight) : stored.weight.form;
+    dense.release();
     return {{spec.rows, spec.cols, std::move(rounded)}, std::string(rounding_->format)};
   }
 
@@ -112,16 +114,17 @@ class WeightReader::Impl {
     for (const std::string_view name : kReadElsewhere) module.pass_over(name);
     CanonicalWeight weight = format_ ? read_declared(module) : read_undeclared(module);
     if (const StoredTensor* extra = module.first_unused()) {
-      extra->fail(fmt::format(
-          "is no part of a module that is {}, and ignoring it could change the answers. Check that "
-          "the config belongs to these weights.",
-          module.format()));
+      extra->fail(fmt::format("is no part of a module that is {}, and ignoring it could change the "
+                              "answers. Check that "
+                              "the config belongs to these weights.",
+                              module.format()),
+                  Fault::kExtraTensor);
     }
     return {std::move(weight), module.format()};
   }
 
   [[nodiscard]] ReadWeight read_restated(const Restatement& restated, int rows) const {
-    Ledger pieces(ledger_.source(), restated.tensors());
+    Ledger pieces(ledger_.source(), restated.tensors(), restated.pieces.front().view.has_values);
     ReadWeight whole = read_from(pieces, restated.spec);
     for (const Restatement::Piece& piece : restated.pieces) {
       if (std::ranges::count(kActivationTensors, piece.suffix) > 0) {
@@ -144,10 +147,12 @@ class WeightReader::Impl {
   static CanonicalWeight read_undeclared(ModuleTensors& module) {
     const StoredTensor* first = module.first_unused();
     if (first != nullptr && !has_plain_weight(module) && first->dtype != DType::kF64) {
-      first->fail(fmt::format(
-          "({}) is not a BF16, F16 or F32 'weight', but the config declares no quantization. "
-          "Restore 'quantization_config' in config.json, or the quantizer's own config file.",
-          name_of(first->dtype)));
+      first->fail(
+          fmt::format(
+              "({}) is not a BF16, F16 or F32 'weight', but the config declares no quantization. "
+              "Restore 'quantization_config' in config.json, or the quantizer's own config file.",
+              name_of(first->dtype)),
+          Fault::kConfigMismatch);
     }
     return read_dense(module);
   }
