@@ -11,8 +11,10 @@ from typing import Any
 
 from graft import _core
 from graft.errors import OptionError, brief
+from graft.images.limits import ImageLimits
 from graft.options import (
     AUTO,
+    NO_PLUG_INS,
     Options,
     choice,
     count,
@@ -20,15 +22,13 @@ from graft.options import (
     no_effect,
     option,
     parse_json_object,
-    parse_size,
     refused,
+    seconds,
     switch,
 )
-
-__all__ = ["EngineArgs", "parse_json_object", "parse_size"]
+from graft.parsers import REASONING_FORMATS
 
 _INT64_MAX = 2**63 - 1
-_NO_PLUG_INS = "graft loads no Python plug-ins. Leave it out."
 _PATCH_CONFIG = "Put the setting in hf_overrides."
 
 
@@ -102,7 +102,7 @@ class EngineArgs(Options):
     enforce_eager: bool | None = no_effect(bool)
     enable_chunked_prefill: bool | None = no_effect(bool)
     trust_remote_code: bool | None = no_effect(bool)
-    disable_log_stats: bool | None = no_effect(bool)
+    disable_log_stats: bool = switch("Do not log the server's throughput every 10 seconds.")
     gpu_memory_utilization: float | None = no_effect(float)
     swap_space: float | None = no_effect(float)
     block_size: int | None = no_effect(int)
@@ -126,9 +126,13 @@ class EngineArgs(Options):
         "processed_logprobs",
         "processed_logits",
     )
-    reasoning_parser: str | None = option(str, "How the model marks its reasoning.", metavar="NAME")
+    reasoning_parser: str | None = option(
+        str, "How the model marks its reasoning.", choices=tuple(REASONING_FORMATS)
+    )
     expert_lora_layout: str | None = option(
-        str, "How adapters store fused experts, where their files cannot tell.", metavar="NAME"
+        str,
+        "How adapters store fused experts, where their files cannot tell.",
+        choices=("rank_major", "grouped_by_expert"),
     )
     language_model_only: bool = switch("Skip the vision tower, and refuse images.")
     limit_mm_per_prompt: dict[str, Any] | None = option(
@@ -145,6 +149,16 @@ class EngineArgs(Options):
         "The only hosts from which images are fetched. Default: any public one.",
         is_list=True,
         metavar="HOST",
+    )
+    allow_private_media_addresses: bool = switch("Let image URLs reach private addresses.")
+    media_io_kwargs: dict[str, Any] | None = option(parse_json_object, "How images are decoded.")
+    max_image_bytes: int | None = count("Largest file of an image. Default: 32M.")
+    max_image_pixels: int | None = count("Most pixels in an image. Default: 64M.")
+    image_fetch_timeout: float | None = seconds(
+        "Time to fetch an image. Default: VLLM_IMAGE_FETCH_TIMEOUT, or 10."
+    )
+    structured_outputs_config: dict[str, Any] | None = option(
+        parse_json_object, "May hold reasoning_parser, and a backend, which is always llguidance."
     )
 
     # Any adapter with a score head classifies, so these need not be said.
@@ -176,6 +190,7 @@ class EngineArgs(Options):
     mm_encoder_tp_mode: str | None = no_effect(str)
     mm_processor_cache_gb: float | None = no_effect(float)
     mm_processor_cache_type: str | None = no_effect(str)
+    disable_mm_preprocessor_cache: bool | None = no_effect(bool)
     skip_mm_profiling: bool | None = no_effect(bool)
     prefix_caching_hash_algo: str | None = no_effect(str)
     use_tqdm_on_load: bool | None = no_effect(bool)
@@ -183,11 +198,8 @@ class EngineArgs(Options):
     lora_target_modules: list[str] | None = refused(
         "graft applies every tensor of an adapter. Remove the others from its file.", is_list=True
     )
-    logits_processors: list[str] | None = refused(_NO_PLUG_INS, is_list=True)
+    logits_processors: list[str] | None = refused(NO_PLUG_INS, is_list=True)
     kv_transfer_config: object = refused("Each replica keeps its own cache. Leave it out.")
-    structured_outputs_config: object = refused(
-        "graft always uses llguidance. Leave it out; reasoning_parser is an option of its own."
-    )
     pooler_config: object = refused("A classifier reads the last token. Leave it out.")
     rope_scaling: object = refused(_PATCH_CONFIG)
     rope_theta: object = refused(_PATCH_CONFIG)
@@ -202,12 +214,27 @@ class EngineArgs(Options):
         if self.dtype is not None:  # scripts pass torch.float16 and the like
             self.dtype = str(self.dtype).removeprefix("torch.")
         super().__post_init__()
+        self._read_structured_outputs_config()
+        if ImageLimits.from_args(self).max_count == 0:
+            self.language_model_only = True
         if self.load_format == "bitsandbytes" and self.quantization in (None, "bitsandbytes"):
             self.quantization = "bitsandbytes"
         elif self.load_format not in (None, "auto", "safetensors"):
             raise OptionError(
                 f"load_format must be auto, safetensors, or bitsandbytes with no other "
                 f"quantization, not {brief(self.load_format)}."
+            )
+
+    def _read_structured_outputs_config(self) -> None:
+        config = dict(self.structured_outputs_config or {})
+        config.pop("backend", None)
+        if parser := config.pop("reasoning_parser", None):
+            self.reasoning_parser = self.reasoning_parser or parser
+            super().__post_init__()
+        if unknown := [key for key, value in config.items() if value]:
+            raise OptionError(
+                f"structured_outputs_config: {brief(unknown[0])} is not supported. Leave it out, "
+                "or set it in each request's structured_outputs."
             )
 
     def engine_options(self, folder: Path) -> _core.EngineOptions:

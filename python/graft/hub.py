@@ -19,6 +19,8 @@ _MODEL_CONFIGS = [
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     _INDEX,
 ]
 _MODEL_FILES = [*_MODEL_CONFIGS, "model.safetensors"]
@@ -59,6 +61,21 @@ class Snapshot:
         if len(data) != size_bytes:
             raise HubError(f"{file} of {self.name!r} is cut short.")
         return data
+
+    def size(self, file: str) -> int:
+        """In bytes, without downloading the file."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if (self.folder / file).is_file():
+            return (self.folder / file).stat().st_size
+        try:
+            url = hf_hub_url(self.name, file, revision=self.commit)
+            size = get_hf_file_metadata(url, token=self.token).size
+            if size is None:
+                raise OSError("it does not tell the size")
+        except Exception as error:
+            raise _failure(f"{file} of {self.name!r} is needed", error, self.commit) from error
+        return size
 
     def _fetch(self, file: str, span: str) -> bytes:
         from huggingface_hub import hf_hub_url

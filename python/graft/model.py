@@ -16,9 +16,12 @@ from graft.adapters.loader import Loader
 from graft.adapters.rebasing import Rebaser
 from graft.adapters.residency import Budget, Lease
 from graft.adapters.store import AdapterStore
+from graft.cpu_binding import bind_this_thread
 from graft.engine_args import EngineArgs
 from graft.generation_config import SamplingDefaults, load_sampling_defaults
 from graft.hub import Hub
+from graft.images.loader import ImageLoader
+from graft.parsers import REASONING_FORMATS, ReasoningFormat
 
 if TYPE_CHECKING:
     from graft.adapters.text import TextSides
@@ -40,10 +43,15 @@ class Model:
     max_logprobs: int
     args: EngineArgs
     folder: Path  # of the checkpoint
+    images: ImageLoader
     # Set in the model as one adapter's requests see it. They get the weights from the lease when
     # they are submitted, so nothing that outlives them keeps the adapter in memory.
     lease: Lease | None = None
     labels: Labels | None = None
+
+    @property
+    def reasoning(self) -> ReasoningFormat | None:
+        return REASONING_FORMATS.get(self.args.reasoning_parser or "")
 
     def with_adapter(self, lease: Lease) -> "Model":
         """Waits until the adapter has been read."""
@@ -60,12 +68,11 @@ class Model:
 
 def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None) -> Model:
     """Loads the weights on another thread while this one loads the rest and calls `meanwhile`."""
-    if unused := args.without_effect():
-        logger.info("These options have no effect in graft: %s", ", ".join(unused))
+    args.log_unused()
     hub = Hub(args.download_dir, args.hf_token)
     folder = hub.model(os.fspath(args.model), args.revision)
     with ThreadPoolExecutor(1, "graft-load") as pool:
-        loading = pool.submit(_core.Engine, args.engine_options(folder))
+        loading = pool.submit(_start_engine, args.engine_options(folder))
         try:
             text_sides = _load_text_side(args, hub)
             defaults = load_sampling_defaults(
@@ -97,7 +104,13 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         max_logprobs=info.vocab_size if args.max_logprobs == -1 else args.max_logprobs,
         args=args,
         folder=folder,
+        images=ImageLoader(engine, args),
     )
+
+
+def _start_engine(options: _core.EngineOptions) -> _core.Engine:
+    bind_this_thread()  # the engine counts this thread's CPUs, and its own threads inherit them
+    return _core.Engine(options)
 
 
 def _load_text_side(args: EngineArgs, hub: Hub) -> "TextSides":

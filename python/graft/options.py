@@ -4,8 +4,10 @@
 # ruff: noqa: ANN401
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Container, Sequence
@@ -15,7 +17,10 @@ from typing import Any, ClassVar, TypeVar
 
 from graft.errors import OptionError, brief
 
+logger = logging.getLogger(__name__)
+
 AUTO = -1
+NO_PLUG_INS = "graft loads no Python plug-ins. Leave it out."
 _INT32_MAX = 2**31 - 1
 
 _Options = TypeVar("_Options", bound="Options")
@@ -44,6 +49,13 @@ def parse_json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"{brief(text)} is not a JSON object")
     return value
+
+
+def parse_seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= _INT32_MAX:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{brief(text)} is not a number of seconds")
 
 
 def is_switched_on(variable: str) -> bool:
@@ -76,6 +88,10 @@ def switch(description: str) -> Any:
 
 def count(description: str, low: int = 1, high: int = _INT32_MAX, **rest: Any) -> Any:
     return option(parse_size, description, limits=(low, high), metavar="N", **rest)
+
+
+def seconds(description: str, **rest: Any) -> Any:
+    return option(parse_seconds, description, metavar="SECONDS", **rest)
 
 
 def choice(description: str, *choices: str) -> Any:
@@ -113,12 +129,17 @@ class Options:
     def shown(self) -> dict[str, Any]:
         """The values that are set and no secret."""
         secrets = [name for name, flag in self._flags().items() if flag.is_secret]
-        return {k: v for k, v in vars(self).items() if v is not None and k not in secrets}
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {k: v for k, v in values.items() if v is not None and k not in secrets}
 
     def without_effect(self) -> list[str]:
         """The arguments that were given and mean nothing to graft."""
         names = [name for name, flag in self._flags().items() if not flag.has_effect]
         return [name for name in names if getattr(self, name) is not None]
+
+    def log_unused(self) -> None:
+        if unused := self.without_effect():
+            logger.info("These options have no effect in graft: %s", ", ".join(unused))
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> None:

@@ -61,13 +61,6 @@ def test_a_bad_model_stops_start_up(tmp_path):
     assert_refused(result, "model.safetensors")
 
 
-def test_an_api_key_is_neither_ignored_nor_logged():
-    result = run_graft("serve", LLAMA, *LOOPBACK, "--api-key", "secret")
-    assert_refused(result, "--api-key")
-    assert "secret" not in result.stderr
-    assert_refused(run_graft("serve", LLAMA, *LOOPBACK, VLLM_API_KEY="secret"), "VLLM_API_KEY")
-
-
 def test_a_busy_port_is_found_before_the_model_is_read(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
@@ -79,6 +72,7 @@ def test_a_busy_port_is_found_before_the_model_is_read(tmp_path):
 def test_a_signal_ends_the_server_and_its_streams(number):
     flags = [
         "--enforce-eager",
+        "--shutdown-timeout=0",
         "--max-num-seqs",
         "1",
         "--lora-modules",

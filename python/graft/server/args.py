@@ -4,6 +4,8 @@
 # ruff: noqa: RUF009
 
 import argparse
+import contextlib
+import json
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -13,17 +15,19 @@ from typing import Any
 from graft.adapters.folder import AdapterFolder
 from graft.errors import OptionError, brief
 from graft.options import (
+    NO_PLUG_INS,
     Options,
     choice,
+    count,
     is_switched_on,
     no_effect,
     option,
     parse_json_object,
     refused,
+    seconds,
     switch,
 )
-
-_NO_PLUG_INS = "graft loads no Python plug-ins. Leave it out."
+from graft.parsers import TOOL_FORMATS
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,25 @@ def _parse_lora_module(text: str) -> LoRAModule:
     return LoRAModule(**fields)
 
 
+def _parse_strings(text: str) -> list[str]:
+    if not text.lstrip().startswith("["):
+        return [text]
+    with contextlib.suppress(ValueError, RecursionError):
+        items: list[str] = json.loads(text)
+        if all(isinstance(item, str) for item in items):
+            return items
+    raise argparse.ArgumentTypeError(f"{brief(text)} is not a JSON list of strings")
+
+
+def _cors_list(what: str) -> Any:  # noqa: ANN401
+    description = f"The {what} that browsers may use, as a JSON list. Default: any."
+    return option(_parse_strings, description, default=("*",), metavar="JSON")
+
+
+def _file(description: str) -> Any:  # noqa: ANN401
+    return option(os.path.expanduser, description, metavar="FILE")
+
+
 @dataclass(repr=False)
 class ServerArgs(Options):
     help_title = "server"
@@ -58,6 +81,34 @@ class ServerArgs(Options):
     host: str | None = option(str, "Address to listen on. Default: every interface.")
     port: int = option(
         int, "Default: 8000; 0 picks one.", default=8000, limits=(0, 65535), metavar="N"
+    )
+    uds: str | None = _file("A Unix socket to listen on, in place of a port.")
+    root_path: str = option(str, "The prefix that a proxy gives paths.", default="", metavar="PATH")
+    api_key: Sequence[str] = option(
+        str,
+        "Keys, one of which requests must bring. Default: VLLM_API_KEY, or no check.",
+        default=(),
+        is_list=True,
+        accumulates=True,
+        is_secret=True,
+        metavar="KEY",
+    )
+    ssl_certfile: str | None = _file("A PEM certificate, which turns TLS on.")
+    ssl_keyfile: str | None = _file("Its key, if that file lacks it.")
+    ssl_ca_certs: str | None = _file("The authorities that sign clients' certificates.")
+    ssl_cert_reqs: int = count("A client's certificate: 1 checks it, 2 needs it.", 0, 2, default=0)
+    allowed_origins: Sequence[str] = _cors_list("origins")
+    allowed_methods: Sequence[str] = _cors_list("methods")
+    allowed_headers: Sequence[str] = _cors_list("headers")
+    allow_credentials: bool = switch("Let browsers send credentials across origins.")
+    max_open_sequences: int = count(
+        "Running and queued sequences beyond which requests get 503. Default: 16K.", default=2**14
+    )
+    max_step_seconds: float = seconds(
+        "How long a step may run before /health fails. Default: 300.", default=300.0
+    )
+    shutdown_timeout: float = seconds(
+        "How long open requests may go on after SIGTERM. Default: 25.", default=25.0
     )
 
     lora_modules: Sequence[LoRAModule] = option(
@@ -86,7 +137,9 @@ class ServerArgs(Options):
     trust_request_chat_template: bool = switch("Let requests bring their own template.")
     response_role: str = option(str, "Role of replies. Default: assistant.", default="assistant")
     enable_auto_tool_choice: bool = switch("Let the model choose whether to call a tool.")
-    tool_call_parser: str | None = option(str, "How the model writes tool calls.", metavar="NAME")
+    tool_call_parser: str | None = option(
+        str, "How the model writes tool calls.", choices=tuple(TOOL_FORMATS)
+    )
     exclude_tools_when_tool_choice_none: bool = switch(
         "Keep tools out of the prompt when tool_choice is none."
     )
@@ -95,15 +148,21 @@ class ServerArgs(Options):
     enable_force_include_usage: bool = switch("Put usage in every stream.")
     enable_tokenizer_info_endpoint: bool = switch("Serve GET /tokenizer_info.")
     disable_uvicorn_access_log: bool = switch("Do not log each HTTP request.")
+    uvicorn_log_level: str = choice(
+        "Above info, neither are they logged.", "info", "debug", "warning", "error", "critical"
+    )
+    enable_request_id_headers: bool = switch("Put X-Request-Id in every reply.")
+    disable_fastapi_docs: bool = switch("Do not serve GET /openapi.json.")
 
     api_server_count: int | None = no_effect(int, short="-asc")
     disable_frontend_multiprocessing: bool | None = no_effect(bool)
     enable_server_load_tracking: bool | None = no_effect(bool)
     max_log_len: int | None = no_effect(int)
 
-    middleware: str | None = refused(_NO_PLUG_INS)
-    tool_parser_plugin: str | None = refused(_NO_PLUG_INS)
-    reasoning_parser_plugin: str | None = refused(_NO_PLUG_INS)
+    enable_log_outputs: bool | None = refused("graft logs no text of requests or replies.", bool)
+    middleware: str | None = refused(NO_PLUG_INS)
+    tool_parser_plugin: str | None = refused(NO_PLUG_INS)
+    reasoning_parser_plugin: str | None = refused(NO_PLUG_INS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,11 +174,13 @@ class ServerArgs(Options):
             )
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise OptionError("--enable-auto-tool-choice needs --tool-call-parser. Add it.")
-        if os.environ.get("VLLM_API_KEY"):
-            raise OptionError(
-                "VLLM_API_KEY is set, but graft cannot check API keys, so the server would be open "
-                "to all. Check keys in a proxy, and unset the variable."
-            )
+        # A secret that was mounted from a file often ends in a line break.
+        keys = self.api_key or filter(None, [os.environ.get("VLLM_API_KEY")])
+        self.api_key = [key.strip() for key in keys]
+        if not all(self.api_key):
+            raise OptionError("An API key is empty. Check --api-key and VLLM_API_KEY.")
+        self.keep_alive_seconds = _keep_alive_seconds()
+        self.dev_mode = is_switched_on("VLLM_SERVER_DEV_MODE")
         self.allow_runtime_lora_updating = is_switched_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
         folder = self.lora_dir or _resolver_folder(self.allow_runtime_lora_updating)
         self.lora_folder = AdapterFolder(folder) if folder else None
@@ -131,6 +192,13 @@ class ServerArgs(Options):
     @property
     def access_log(self) -> bool:
         return not self.disable_uvicorn_access_log
+
+
+def _keep_alive_seconds() -> int:
+    text = os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "").strip() or "5"
+    if not text.isdecimal():
+        raise OptionError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE must be in seconds, not {brief(text)}.")
+    return int(text)
 
 
 def _resolver_folder(allows_updates: bool) -> str | None:

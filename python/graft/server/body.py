@@ -1,6 +1,7 @@
 """Reads a request's body and checks its JSON against a schema."""
 
 import codecs
+from collections.abc import Callable
 from typing import TypeVar
 
 import pydantic
@@ -10,22 +11,24 @@ from starlette.requests import ClientDisconnect, Request
 from graft.errors import brief
 from graft.server.errors import ApiError, malformed
 
-MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_BYTES = 64 * 2**20  # images come as base64
+# Parsing holds the GIL, for a time that grows with the number of values and not with their text.
+_MAX_COMMAS = 2**22
+_MAX_BRACKETS = 2**19
 
 _Schema = TypeVar("_Schema", bound=pydantic.BaseModel)
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, on_bytes: Callable[[int], None]) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
         raise malformed(f"Content-Type must be application/json, not {brief(media_type)}.")
+    _check_size(int(request.headers.get("content-length", 0)))
     chunks, size = [], 0
     try:
         async for chunk in request.stream():
-            size += len(chunk)
-            if size > MAX_BODY_BYTES:
-                message = f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request."
-                raise ApiError(413, "Request Entity Too Large", message)
+            _check_size(size := size + len(chunk))
+            on_bytes(len(chunk))
             chunks.append(chunk)
     except ClientDisconnect as error:
         raise malformed("The connection closed before the body was complete.") from error
@@ -34,6 +37,8 @@ async def read_body(request: Request) -> bytes:
 
 def parse_body(body: bytes, schema: type[_Schema]) -> _Schema:
     """Unlike the standard library's, this parser refuses NaN, lone surrogates and deep nesting."""
+    if body.count(b",") > _MAX_COMMAS or body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
+        raise _too_large(f"holds over {_MAX_COMMAS} commas or {_MAX_BRACKETS} opening brackets")
     try:
         fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -48,3 +53,12 @@ def parse_body(body: bytes, schema: type[_Schema]) -> _Schema:
         param = str(first["loc"][0])
         got = "" if first["type"] == "missing" else f", not {brief(first['input'])}"
         raise malformed(f"{param}: {first['msg']}{got}.", param) from error
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise _too_large(f"is over {MAX_BODY_BYTES >> 20} MiB")
+
+
+def _too_large(cause: str) -> ApiError:
+    return ApiError(413, "Request Entity Too Large", f"The body {cause}. Split the request.")

@@ -1,9 +1,12 @@
 """Runs the application under uvicorn until a signal ends it."""
 
+import asyncio
 import gc
 import logging
 import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
@@ -11,38 +14,74 @@ from graft.async_engine import AsyncEngine
 from graft.model import Model
 from graft.server.app import create_app
 from graft.server.args import ServerArgs
+from graft.server.connection import Connection
 from graft.server.context import Context
+from graft.server.gate import guarded
+from graft.server.metrics import Metrics
+from graft.server.stats_log import log_stats
 
 logger = logging.getLogger(__name__)
 
 # For replies that a client is too slow to read when the server ends.
 _SHUTDOWN_GRACE_SECONDS = 2
+_SIGNAL_POLL_SECONDS = 0.1
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, model: Model, args: ServerArgs) -> None:
-        self._adapters = model.adapters
-        self._engine = AsyncEngine(model.engine)
+        self._context = Context(model, AsyncEngine(model.engine), args)
+        self._drain_deadline = 0.0
+        metrics = Metrics(self._context)
         config = uvicorn.Config(
-            create_app(Context(model, self._engine, args)),
+            guarded(create_app(self._context, metrics), args, metrics),
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=args.access_log,
-            timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
+            timeout_keep_alive=args.keep_alive_seconds,
+            ssl_certfile=args.ssl_certfile,
+            ssl_keyfile=args.ssl_keyfile,
+            ssl_ca_certs=args.ssl_ca_certs,
+            ssl_cert_reqs=args.ssl_cert_reqs,
         )
         super().__init__(config)
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Open requests may finish after a SIGTERM. SIGINT or a second signal ends them."""
+        drains = sig == signal.SIGTERM and not self.should_exit
+        self._drain_deadline = time.monotonic() + self._context.args.shutdown_timeout * drains
+        self.should_exit = True
+
+    async def main_loop(self) -> None:
+        model = self._context.model
+        if model.args.disable_log_stats:
+            return await super().main_loop()
+        logging_stats = asyncio.create_task(log_stats(model.engine))
+        await super().main_loop()
+        logging_stats.cancel()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._adapters.close()
-        self._engine.close()  # otherwise uvicorn would wait for every generation to end
-        await super().shutdown(sockets)
+        # uvicorn stops listening, and then waits for as long as any request is open.
+        closing = asyncio.create_task(super().shutdown(sockets))
+        if self.server_state.tasks and time.monotonic() < self._drain_deadline:
+            logger.info(
+                "Waiting up to %g s for open requests. Another signal ends them now.",
+                self._context.args.shutdown_timeout,
+            )
+        while not closing.done() and time.monotonic() < self._drain_deadline:
+            await asyncio.wait([closing], timeout=_SIGNAL_POLL_SECONDS)
+        self._context.model.adapters.close()
+        self._context.engine.close()
+        await asyncio.wait([closing], timeout=_SHUTDOWN_GRACE_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([closing], timeout=_SHUTDOWN_GRACE_SECONDS)
 
 
 def run_http_server(model: Model, args: ServerArgs, listener: socket.socket, address: str) -> None:
     server = HttpServer(model, args)
-    logging.getLogger("uvicorn.access").setLevel(logging.INFO)
-    # uvicorn raises the signal again once it has shut down. This makes that a clean exit.
+    logging.getLogger("uvicorn.access").setLevel(args.uvicorn_log_level.upper())
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     # What exists by now lives as long as the process, so collections need not walk it.

@@ -17,11 +17,27 @@ from graft.errors import (
 from graft.server.context import Context
 from graft.server.errors import ApiError
 from graft.server.protocol import LoadRequest, UnloadRequest
+from graft.server.routes import Routes
 
 logger = logging.getLogger(__name__)
 
 
-async def load_adapter(context: Context, request: LoadRequest) -> Response:
+def add_lora_routes(routes: Routes, context: Context) -> None:
+    routes.post(
+        "/v1/load_lora_adapter",
+        "Load or replace an adapter",
+        LoadRequest,
+        lambda call: _load(context, call.fields),
+    )
+    routes.post(
+        "/v1/unload_lora_adapter",
+        "Unload an adapter",
+        UnloadRequest,
+        lambda call: _unload(context, call.fields),
+    )
+
+
+async def _load(context: Context, request: LoadRequest) -> Response:
     name, path = _required(request, "lora_name"), _required(request, "lora_path")
     if name in context.args.served_model_names:
         raise _invalid(f"{brief(name)} is the base model's name. Choose another.", "lora_name")
@@ -40,7 +56,7 @@ async def load_adapter(context: Context, request: LoadRequest) -> Response:
     return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
 
 
-async def unload_adapter(context: Context, request: UnloadRequest) -> Response:
+async def _unload(context: Context, request: UnloadRequest) -> Response:
     name, adapters = _required(request, "lora_name"), context.model.adapters
     if not adapters.remove(name) and not await asyncio.to_thread(adapters.is_in_folder, name):
         message = f"The adapter {brief(name)} does not exist. GET /v1/models lists those that do."

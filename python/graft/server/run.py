@@ -1,34 +1,28 @@
 """Starts the server: claims the port, loads the model and its adapters, then listens."""
 
 import contextlib
-import errno
 import importlib
-import socket
-from collections.abc import Iterator
+import resource
 
 from graft.engine_args import EngineArgs
-from graft.errors import OptionError
 from graft.model import Model, load_model
 from graft.server.args import ServerArgs
-
-_BACKLOG = 2048
+from graft.server.listener import bound_socket, start_listening
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     """Returns after SIGINT or SIGTERM."""
+    args.log_unused()
+    _allow_many_connections()
     # Bound first, so that a busy port fails at once; listening last, so that probes are refused
     # until there is an answer for them.
-    with _bind(args) as listener:
+    with bound_socket(args) as listener:
         model = load_model(engine_args, lambda: importlib.import_module("graft.server.http"))
         add_adapters(model, args)
-        with _explained(args):
-            listener.listen(_BACKLOG)
-        host, port = listener.getsockname()[:2]
-        address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
         from graft.server.http import run_http_server
 
-        run_http_server(model, args, listener, address)
+        run_http_server(model, args, listener, start_listening(listener, args))
 
 
 def add_adapters(model: Model, args: ServerArgs) -> None:
@@ -38,23 +32,8 @@ def add_adapters(model: Model, args: ServerArgs) -> None:
         model.adapters.use_folder(args.lora_folder)
 
 
-def _bind(args: ServerArgs) -> socket.socket:
-    host = (args.host or "0.0.0.0").strip("[]")
-    with _explained(args):
-        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, args.port))
-    return listener
-
-
-@contextlib.contextmanager
-def _explained(args: ServerArgs) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
-        is_busy = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
-        remedy = "Stop what uses it, or choose another --port" if is_busy else "Check --host"
-        raise OptionError(
-            f"Cannot listen on port {args.port} of {args.host or 'every interface'}: {error}. "
-            f"{remedy}."
-        ) from error
+def _allow_many_connections() -> None:
+    """A shell's usual limit is 1,024 open files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

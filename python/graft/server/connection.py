@@ -1,0 +1,60 @@
+"""uvicorn's HTTP connection, with the limits that it lacks."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEAD_BYTES = 2**20
+# For a client to send one whole request, or to read on when its reply has filled the buffers.
+CLIENT_PATIENCE_SECONDS = 300.0
+
+
+class Connection(HttpToolsProtocol):
+    _head_bytes: int | None = 0  # None between a request's head and its end
+    _sending_deadline: asyncio.TimerHandle | None = None
+    _reading_deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._sending_deadline = self._deadline()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _cancel(self._sending_deadline)
+        _cancel(self._reading_deadline)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        # Any byte ends uvicorn's wait for an idle connection, even one that begins no request.
+        self._sending_deadline = self._sending_deadline or self._deadline()
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over {MAX_HEAD_BYTES >> 20} MiB.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        _cancel(self._sending_deadline)
+        self._head_bytes, self._sending_deadline = 0, None
+        super().on_message_complete()
+        if self.cycle.response_complete:  # it was refused before it had all arrived
+            self._sending_deadline = self._deadline()
+
+    def pause_writing(self) -> None:
+        self._reading_deadline = self._deadline()
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        _cancel(self._reading_deadline)
+        super().resume_writing()
+
+    def _deadline(self) -> asyncio.TimerHandle:
+        return self.loop.call_later(CLIENT_PATIENCE_SECONDS, self.transport.abort)
+
+
+def _cancel(deadline: asyncio.TimerHandle | None) -> None:
+    if deadline:
+        deadline.cancel()

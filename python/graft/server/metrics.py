@@ -1,0 +1,250 @@
+"""GET /metrics: vLLM's series under its names, and graft's own for each adapter."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import prometheus_client as prometheus
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from graft.generation import Choice
+from graft.server.context import Context
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Beyond this many, the series of the adapter that was used longest ago are dropped.
+MAX_ADAPTERS = 512
+_MAX_NAME_CHARACTERS = 256
+
+_FINISH_REASONS = ("stop", "length", "abort", "error", "repetition")
+# vLLM's bounds, so that quantiles can be taken over both servers' replicas together.
+_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5)
+_FIRST_TOKEN_BOUNDS = (*_FIRST_TOKEN, 10, 20, 40, 80, 160, 640, 2560)
+_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_TOKEN_BOUNDS = (*_TOKEN, 20, 40, 80)
+_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960)
+_REQUEST_BOUNDS = (*_REQUEST, 1920, 7680)
+# Fewer, since each bound is a series for each adapter.
+_ADAPTER_BOUNDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 240)
+
+
+class Metrics:
+    """Records on the event loop. text() may run on another thread. Each choice is one request."""
+
+    def __init__(self, context: Context) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = prometheus.CollectorRegistry()
+        labels = {"engine": "0", "model_name": context.args.served_model_names[0]}
+        lengths = [m * 10**e for e in range(10) for m in (1, 2, 5)]
+        lengths = [length for length in lengths if length <= context.model.max_model_len]
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
+
+        def histogram(name: str, text: str, bounds: Sequence[float]) -> Histogram:
+            family = Histogram(f"vllm:{name}", text, labels, registry=registry, buckets=bounds)
+            return family.labels(**labels)
+
+        def phase(name: str, text: str) -> Histogram:
+            return histogram(f"request_{name}_time_seconds", text, _REQUEST_BOUNDS)
+
+        self._prompt_tokens = counter("prompt_tokens", "Tokens in prompts.")
+        self._cached_tokens = counter("prompt_tokens_cached", "Those found in the prefix cache.")
+        self._output_tokens = counter("generation_tokens", "Tokens generated.")
+        ended = Counter(
+            "vllm:request_success",
+            "Requests that have ended.",
+            [*labels, "finished_reason"],
+            registry=registry,
+        )
+        self._ended = {one: ended.labels(*labels.values(), one) for one in _FINISH_REASONS}
+        self._first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN_BOUNDS
+        )
+        self._gap = histogram("inter_token_latency_seconds", "Between two tokens.", _TOKEN_BOUNDS)
+        self._mean_gap = histogram(
+            "request_time_per_output_token_seconds", "Its mean over a request.", _TOKEN_BOUNDS
+        )
+        self._latency = histogram(
+            "e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_BOUNDS
+        )
+        self._queue = phase("queue", "Waiting for the first step.")
+        self._prefill = phase("prefill", "From the first step to the first token.")
+        self._decode = phase("decode", "From the first token to the last.")
+        self._inference = phase("inference", "From the first step to the last token.")
+        self._prompt_length = histogram("request_prompt_tokens", "A prompt's length.", lengths)
+        self._output_length = histogram("request_generation_tokens", "An output's length.", lengths)
+        self._longest = histogram(
+            "request_max_num_generation_tokens", "The longest of a prompt's outputs.", lengths
+        )
+        self._n = histogram("request_params_n", "The field n.", (1, 2, 5, 10, 20))
+        self._max_tokens = histogram("request_params_max_tokens", "The field max_tokens.", lengths)
+        self._replies = Counter(
+            "http_requests", "HTTP replies.", ["handler", "method", "status"], registry=registry
+        )
+        self._adapters = _AdapterMetrics(registry, labels["model_name"])
+        self._engine = _EngineCollector(context, labels)
+        registry.register(self._engine)
+        prometheus.ProcessCollector(registry=registry)
+
+    def text(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
+
+    def show_adapters(self, running: set[str], waiting: set[str]) -> None:
+        self._engine.adapter_labels = {
+            f"{state}_lora_adapters": ",".join(sorted(one[:_MAX_NAME_CHARACTERS] for one in names))
+            for state, names in {"running": running, "waiting": waiting}.items()
+        }
+
+    def record_reply(self, handler: str, method: str, status: int) -> None:
+        self._replies.labels(handler, method, f"{status // 100}xx").inc()
+
+    def record_start(self, adapter: str, choice: Choice, age_seconds: float) -> None:
+        own, generation = self._adapters.of(adapter), choice.generation
+        self._first_token.observe(age_seconds)
+        own.first_token.observe(age_seconds)
+        if choice.index == 0:  # as in `usage`, a prompt counts once
+            self._prompt_tokens.inc(len(generation.prompt.token_ids))
+            own.prompt_tokens.inc(len(generation.prompt.token_ids))
+            self._cached_tokens.inc(generation.num_cached_tokens)
+
+    def record_tokens(self, adapter: str, count: int, gap_seconds: float | None) -> None:
+        self._output_tokens.inc(count)
+        self._adapters.of(adapter).output_tokens.inc(count)
+        if gap_seconds is not None:
+            for _ in range(count):
+                self._gap.observe(gap_seconds / count)
+
+    def record_end(self, adapter: str, choice: Choice, age_seconds: float) -> None:
+        assert choice.finish_reason
+        self._ended[choice.finish_reason].inc()
+        self._adapters.count_end(adapter, choice.finish_reason)
+        if choice.finish_reason in ("abort", "error"):
+            return  # its times and lengths say nothing about the server
+        generation, times = choice.generation, choice.stats
+        self._latency.observe(age_seconds)
+        self._adapters.of(adapter).latency.observe(age_seconds)
+        self._queue.observe(times.scheduled_ts - times.queued_ts)
+        self._prefill.observe(times.first_token_ts - times.scheduled_ts)
+        self._decode.observe(decode := times.last_token_ts - times.first_token_ts)
+        self._inference.observe(times.last_token_ts - times.scheduled_ts)
+        if choice.num_tokens > 1:
+            self._mean_gap.observe(decode / (choice.num_tokens - 1))
+        self._prompt_length.observe(len(generation.prompt.token_ids))
+        self._output_length.observe(choice.num_tokens)
+        if generation.params.max_tokens:
+            self._max_tokens.observe(generation.params.max_tokens)
+        if generation.finished:
+            self._n.observe(generation.params.n)
+            self._longest.observe(max(one.num_tokens for one in generation.choices))
+
+
+@dataclass(frozen=True)
+class _AdapterSeries:
+    prompt_tokens: Counter
+    output_tokens: Counter
+    first_token: Histogram
+    latency: Histogram
+
+
+class _AdapterMetrics:
+    """The base model is the adapter with the empty name."""
+
+    def __init__(self, registry: prometheus.CollectorRegistry, model_name: str) -> None:
+        labels = ["model_name", "adapter"]
+
+        def counter(name: str, text: str, *more: str) -> Counter:
+            return Counter(f"graft:adapter_{name}", text, [*labels, *more], registry=registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            name = f"graft:adapter_{name}"
+            return Histogram(name, text, labels, registry=registry, buckets=_ADAPTER_BOUNDS)
+
+        self._model_name = model_name
+        self._ended = counter("requests", "Requests that have ended.", "finished_reason")
+        self._families = _AdapterSeries(
+            counter("prompt_tokens", "Tokens in prompts."),
+            counter("generation_tokens", "Tokens generated."),
+            histogram("time_to_first_token_seconds", "From arrival to the first token."),
+            histogram("e2e_request_latency_seconds", "From arrival to the last token."),
+        )
+        self._recent: dict[str, _AdapterSeries] = {}  # the last is the latest
+
+    def of(self, adapter: str) -> _AdapterSeries:
+        series = self._recent.pop(adapter, None) or self._add(adapter)
+        self._recent[adapter] = series
+        return series
+
+    def count_end(self, adapter: str, reason: str) -> None:
+        self.of(adapter)
+        self._ended.labels(self._model_name, adapter, reason).inc()
+
+    def _add(self, adapter: str) -> _AdapterSeries:
+        families = vars(self._families).values()
+        if len(self._recent) >= MAX_ADAPTERS:
+            oldest = next(iter(self._recent))
+            del self._recent[oldest]
+            for family in (*families, self._ended):
+                family.remove_by_labels({"adapter": oldest})
+        return _AdapterSeries(*(family.labels(self._model_name, adapter) for family in families))
+
+
+class _EngineCollector(Collector):
+    """What is read from the engine at each scrape."""
+
+    def __init__(self, context: Context, labels: dict[str, str]) -> None:
+        self.adapter_labels: dict[str, str] = {}
+        self._model = context.model
+        self._labels = labels
+
+    def collect(self) -> Iterator[Metric]:
+        model, labels = self._model, self._labels
+        stats, info = model.engine.stats(), model.engine.info
+        options = model.args.engine_options(model.folder)
+        yield _gauge("num_requests_running", "Sequences in steps.", labels, stats.num_running)
+        yield _gauge("num_requests_waiting", "Sequences queued.", labels, stats.num_waiting)
+        yield _counter("num_preemptions", "Sequences set back.", labels, stats.num_preemptions)
+        usage = stats.num_used_blocks / info.num_blocks
+        # Routers still read the names that vLLM had before.
+        for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
+            yield _gauge(name, "Share of the KV cache in use, from 0 to 1.", labels, usage)
+        for name in ("prefix_cache", "gpu_prefix_cache"):
+            yield _counter(f"{name}_queries", "Tokens looked up.", labels, stats.num_prefix_queries)
+            yield _counter(f"{name}_hits", "Tokens found.", labels, stats.num_prefix_hits)
+
+        steps = HistogramMetricFamily(
+            "vllm:iteration_tokens_total", "Tokens in a step.", labels=list(labels)
+        )
+        buckets = [("+Inf", stats.num_steps)]
+        steps.add_metric(list(labels.values()), buckets, stats.num_computed_tokens)
+        yield steps
+
+        settings = {
+            "engine": "0",
+            "block_size": str(info.block_size),
+            "num_gpu_blocks": str(info.num_blocks),
+            "cache_dtype": options.kv_cache_dtype,
+            "enable_prefix_caching": str(options.enable_prefix_caching),
+            "kv_cache_memory_bytes": str(info.kv_cache_bytes),
+        }
+        yield _gauge("cache_config_info", "The KV cache's settings.", settings, 1)
+        busy = self.adapter_labels | {"max_lora": str(options.max_loras or options.max_num_seqs)}
+        yield _gauge("lora_requests_info", "Adapters with open requests.", busy, time.time())
+
+
+def _gauge(name: str, text: str, labels: dict[str, str], value: float) -> Metric:
+    family = GaugeMetricFamily(f"vllm:{name}", text, labels=list(labels))
+    family.add_metric(list(labels.values()), value)
+    return family
+
+
+def _counter(name: str, text: str, labels: dict[str, str], value: float) -> Metric:
+    family = CounterMetricFamily(f"vllm:{name}", text, labels=list(labels))
+    family.add_metric(list(labels.values()), value)
+    return family
