@@ -113,7 +113,7 @@ class ChatTemplate:
     ) -> str | list[Json]:
         """The parts, if the template marks images. Otherwise text that marks them, as in vLLM."""
         if tokens is None:
-            raise InvalidRequestError("This model takes no images. Send only text.", "messages")
+            raise InvalidRequestError("This model takes no image_url parts. Send text.", "messages")
         if tokens.marker in self._probe(source, "user", "image") and self._reads(
             source, "user", "parts"
         ):

@@ -69,6 +69,7 @@ def image_sources(messages: object) -> dict[str, object]:
         for j, part in enumerate(content if isinstance(content, list | tuple) else ()):
             where = f"messages[{i}].content[{j}]"
             if isinstance(part, Mapping) and (kind := _kind(part, where)) in _IMAGE_KEYS:
+                where += f".{_IMAGE_KEYS[kind][0]}"
                 sources[where] = _image_source(part, kind, where)
     return sources
 
@@ -79,7 +80,7 @@ def _image_source(part: Mapping[str, Any], kind: str, where: str) -> object:
     if isinstance(source, Mapping):
         source = source.get("url")
     if source is None or (keys == ("image_url",) and not isinstance(source, str)):
-        raise _invalid(f"{where}.{keys[0]} must hold an image's URL, not {brief(source)}.")
+        raise _invalid(f"{where} must hold an image's URL, not {brief(source)}.")
     return source.strip() if isinstance(source, str) else source
 
 
