@@ -28,7 +28,7 @@ def read_qwen_xml(scanner: Scanner, writer: Writer) -> Reading[None]:
         yield from scanner.expect(">")
         writer.arguments(f'{separator}"{escaped(key)}": ')
         separator = ", "
-        types = _types(_member(_member(root, "properties"), key), root)
+        types = allowed_types(_member(_member(root, "properties"), key), root)
         yield from _read_parameter(scanner, writer, types)
     writer.arguments("}")
     writer.end_call()
@@ -58,7 +58,7 @@ def _typed(text: str, types: set[str]) -> str:
     return f'"{escaped(text)}"'
 
 
-def _types(schema: Any, root: Any) -> set[str]:  # noqa: ANN401
+def allowed_types(schema: Any, root: Any) -> set[str]:  # noqa: ANN401
     """The JSON types that a schema allows. Integers count as numbers."""
     types: set[str] = set()
     pending, seen = [schema], set()
@@ -69,7 +69,7 @@ def _types(schema: Any, root: Any) -> set[str]:  # noqa: ANN401
         seen.add(id(schema))
         parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(key))]
         if "$ref" in schema:
-            parts.append(_referenced(root, str(schema["$ref"])))
+            parts.append(referenced(root, str(schema["$ref"])))
         if "type" in schema:
             types |= {"number" if one == "integer" else str(one) for one in _listed(schema["type"])}
         elif parts:
@@ -81,7 +81,7 @@ def _types(schema: Any, root: Any) -> set[str]:  # noqa: ANN401
     return types
 
 
-def _referenced(root: object, reference: str) -> object:
+def referenced(root: object, reference: str) -> object:
     for key in reference.split("/")[1:]:
         root = _member(root, key)
     return root
