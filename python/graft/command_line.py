@@ -54,7 +54,7 @@ class CommandParser(argparse.ArgumentParser):
     def _respelt(self, argv: Sequence[str]) -> list[str]:
         """--max_loras is --max-loras, and `--flag.a.b 1` is `--flag '{"a": {"b": 1}}'`."""
         words, rest = [], iter(argv)
-        dotted: dict[str, dict[str, Any]] = {}
+        dotted: list[tuple[str, list[str], str]] = []
         for word in rest:
             name, equals, value = word.partition("=")
             flag, dot, keys = name.partition(".")
@@ -64,13 +64,14 @@ class CommandParser(argparse.ArgumentParser):
             elif not dot:
                 words.append(flag.replace("_", "-") + equals + value)
             elif equals or (value := next(rest, "")):
-                _assign(dotted.setdefault(action.option_strings[0], {}), keys.split("."), value)
+                dotted.append((action.option_strings[0], keys.split("."), value))
             else:
                 self.error(f"{name} needs a value")
-        for flag, fields in dotted.items():
+        for flag, path, value in dotted:  # the last of a flag counts, so each builds on the former
             with contextlib.suppress(argparse.ArgumentTypeError):  # which parsing then reports
-                fields = parse_json_object(self._value(words, flag) or "{}") | fields
-            words.append(f"{flag}={json.dumps(fields)}")
+                fields = parse_json_object(self._value(words, flag) or "{}")
+                _assign(fields, path, value)
+                words.append(f"{flag}={json.dumps(fields)}")
         return words
 
     def _value(self, words: list[str], flag: str) -> str | None:

@@ -74,7 +74,7 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     with ThreadPoolExecutor(1, "graft-load") as pool:
         loading = pool.submit(_start_engine, args.engine_options(folder))
         try:
-            text_sides = _load_text_side(args, hub)
+            text_sides = load_text_side(args, hub)
             defaults = load_sampling_defaults(
                 folder, args.generation_config, args.override_generation_config
             )
@@ -113,7 +113,7 @@ def _start_engine(options: _core.EngineOptions) -> _core.Engine:
     return _core.Engine(options)
 
 
-def _load_text_side(args: EngineArgs, hub: Hub) -> "TextSides":
+def load_text_side(args: EngineArgs, hub: Hub) -> "TextSides":
     from graft.adapters.text import TextSide, TextSides
     from graft.text.chat_template import load_chat_template
     from graft.text.tokenizer import Tokenizer

@@ -118,7 +118,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, flag in self._flags().items():
             value, default = getattr(self, name), self.__dataclass_fields__[name].default
-            if flag.refusal and value and value != default:
+            if flag.refusal and value != default and not _asks_for_nothing(value):
                 raise OptionError(f"{name} ({_spelt(name)}) is not supported. {flag.refusal}")
             setattr(self, name, default if value is None else _checked(name, flag, value))
 
@@ -161,6 +161,10 @@ class Options:
     @classmethod
     def _flags(cls) -> dict[str, _Flag]:
         return {f.name: f.metadata["flag"] for f in dataclasses.fields(cls) if f.metadata}
+
+
+def _asks_for_nothing(value: object) -> bool:
+    return value is None or value is False or value in ([], {})
 
 
 def _spelt(name: str) -> str:

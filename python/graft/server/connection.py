@@ -5,8 +5,8 @@ import asyncio
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 2**20
-# For a client to send one whole request, or to read on when its reply has filled the buffers.
-CLIENT_PATIENCE_SECONDS = 300.0
+SENDING_SECONDS = 300.0  # for a client to send one whole request
+READING_SECONDS = 300.0  # for it to read on, once its reply has filled the buffers
 
 
 class Connection(HttpToolsProtocol):
@@ -16,7 +16,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._sending_deadline = self._deadline()
+        self._sending_deadline = self._drop_after(SENDING_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._sending_deadline)
@@ -25,7 +25,7 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         # Any byte ends uvicorn's wait for an idle connection, even one that begins no request.
-        self._sending_deadline = self._sending_deadline or self._deadline()
+        self._sending_deadline = self._sending_deadline or self._drop_after(SENDING_SECONDS)
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
@@ -41,18 +41,18 @@ class Connection(HttpToolsProtocol):
         self._head_bytes, self._sending_deadline = 0, None
         super().on_message_complete()
         if self.cycle.response_complete:  # it was refused before it had all arrived
-            self._sending_deadline = self._deadline()
+            self._sending_deadline = self._drop_after(SENDING_SECONDS)
 
     def pause_writing(self) -> None:
-        self._reading_deadline = self._deadline()
+        self._reading_deadline = self._drop_after(READING_SECONDS)
         super().pause_writing()
 
     def resume_writing(self) -> None:
         _cancel(self._reading_deadline)
         super().resume_writing()
 
-    def _deadline(self) -> asyncio.TimerHandle:
-        return self.loop.call_later(CLIENT_PATIENCE_SECONDS, self.transport.abort)
+    def _drop_after(self, seconds: float) -> asyncio.TimerHandle:
+        return self.loop.call_later(seconds, self.transport.abort)
 
 
 def _cancel(deadline: asyncio.TimerHandle | None) -> None:

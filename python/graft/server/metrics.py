@@ -39,7 +39,7 @@ class Metrics:
 
     def __init__(self, context: Context) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = prometheus.CollectorRegistry()
+        self.registry = registry = prometheus.CollectorRegistry()
         labels = {"engine": "0", "model_name": context.args.served_model_names[0]}
         lengths = [m * 10**e for e in range(10) for m in (1, 2, 5)]
         lengths = [length for length in lengths if length <= context.model.max_model_len]
@@ -94,7 +94,7 @@ class Metrics:
         prometheus.ProcessCollector(registry=registry)
 
     def text(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self.registry)
 
     def show_adapters(self, running: set[str], waiting: set[str]) -> None:
         self._engine.adapter_labels = {

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from graft.errors import InvalidRequestError
 from graft.generation import Generation
 from graft.server.body import parse_body, read_body
 from graft.server.traffic import Traffic, Visit
@@ -26,6 +27,7 @@ _INLINE_BODY_BYTES = 4096
 # Larger bodies take turns on one thread. So they hold up no others, and the memory that their
 # tokenizing and decoding takes does not add up.
 _HUGE_BODY_BYTES = 2**20
+_MAX_ID_CHARACTERS = 1024  # each chunk of a stream repeats the id
 
 
 @dataclass(frozen=True)
@@ -121,4 +123,9 @@ class _Lane:
 
 def _request_id(request: Request, fields: pydantic.BaseModel) -> str:
     chosen = request.headers.get("x-request-id") or getattr(fields, "request_id", None)
+    if chosen and len(chosen) > _MAX_ID_CHARACTERS:
+        raise InvalidRequestError(
+            f"request_id or X-Request-Id is over {_MAX_ID_CHARACTERS} characters. Shorten it.",
+            "request_id",
+        )
     return chosen or request.scope.get("request_id") or uuid.uuid4().hex
