@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <stdexcept>
 #include <vector>
 
 #include "backend/backend.h"
@@ -24,6 +25,8 @@ class CachePlan {
     return {static_cast<int>(layouts_.size()) - 1, 0};
   }
 
+  int add_state(int /*num_floats*/) { throw std::logic_error("no recurrent layers yet"); }
+
   [[nodiscard]] const std::vector<KvLayout>& layouts() const { return layouts_; }
 
   // Over all layers: a block id stands for one block in each.
@@ -46,6 +49,7 @@ class KvCache {
     }
   }
 
+  StateStore& state_store(int /*slot*/) { throw std::logic_error("no recurrent layers yet"); }
   KvStore& store(int slot) { return *stores_[slot]; }
 
  private:

@@ -27,13 +27,13 @@ void replace_tokens(Backend& backend, const ModuleOverride& change, std::span<co
 
 }  // namespace
 
-Tensor Embedding::operator()(const Step& step) const {
-  Backend& backend = *step.rows.backend;
-  const Tensor all = step.rows.allocate(module_->cols);
-  for (const Segment& segment : step.rows.segments) {
+Tensor Embedding::operator()(const Rows& rows, std::span<const TokenId> all_tokens) const {
+  Backend& backend = *rows.backend;
+  const Tensor all = rows.allocate(module_->cols);
+  for (const Segment& segment : rows.segments) {
     const ModuleOverride& change = segment.override_of(*module_);
     const Tensor out = all.slice(segment.begin, segment.end);
-    const auto tokens = std::span(step.tokens).subspan(segment.begin, out.rows);
+    const auto tokens = all_tokens.subspan(segment.begin, out.rows);
     backend.embed(change.table ? *change.table : *module_->table, tokens, out);
     if (change.token_table) replace_tokens(backend, change, tokens, out);
     if (change.lora_table) add_delta(backend, change, tokens, out);

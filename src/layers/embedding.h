@@ -12,7 +12,7 @@ class Embedding {
 
   [[nodiscard]] const Module& module() const { return *module_; }
 
-  Tensor operator()(const Step& step) const;
+  Tensor operator()(const Rows& rows, std::span<const TokenId> all_tokens) const;
 
  private:
   const Module* module_;

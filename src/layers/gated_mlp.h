@@ -1,26 +1,29 @@
 #pragma once
 
+#include "layers/blocks.h"
 #include "layers/linear.h"
 
 namespace graft {
 
-// down(silu(gate(x)) * up(x))
-class GatedMlp {
+// down(activation(gate(x)) * up(x))
+class GatedMlp final : public FeedForward {
  public:
-  GatedMlp(const WeightScope& scope, int hidden_size, int intermediate_size, bool has_bias)
+  GatedMlp(const WeightScope& scope, int hidden_size, int intermediate_size, bool has_bias,
+           Activation activation)
       : gate_proj_(scope / "gate_proj", intermediate_size, hidden_size, has_bias),
         up_proj_(scope / "up_proj", intermediate_size, hidden_size, has_bias),
-        down_proj_(scope / "down_proj", hidden_size, intermediate_size, has_bias) {}
-
-  // `norm` is the module that makes this one's input.
-  void declare_folds(ModuleTable& table, const Module& norm) const {
-    table.add_fold({&norm, {&gate_proj_.module(), &up_proj_.module()}});
-    table.add_fold({&up_proj_.module(), {&down_proj_.module()}});
+        down_proj_(scope / "down_proj", hidden_size, intermediate_size, has_bias),
+        activation_(activation) {
+    scope.table->add_fold({&up_proj_.module(), {&down_proj_.module()}});
   }
 
-  Tensor operator()(const Rows& rows, Tensor x) const {
+  [[nodiscard]] std::vector<const Module*> readers() const override {
+    return {&gate_proj_.module(), &up_proj_.module()};
+  }
+
+  Tensor operator()(const Rows& rows, Tensor x) const override {
     const auto [gate, up] = apply_together(rows, x, gate_proj_, up_proj_);
-    rows.backend->activate(gate, Activation::kSilu, up);
+    rows.backend->activate(gate, activation_, up);
     return down_proj_(rows, gate);
   }
 
@@ -28,6 +31,7 @@ class GatedMlp {
   Linear gate_proj_;
   Linear up_proj_;
   Linear down_proj_;
+  Activation activation_;
 };
 
 }  // namespace graft

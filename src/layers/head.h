@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "layers/linear.h"
 
 namespace graft {
@@ -7,7 +9,8 @@ namespace graft {
 // The linear layer that gives logits. An adapter may have rows of its own for some tokens.
 class Head {
  public:
-  explicit Head(const Module& module) : linear_(module) {}
+  // With a cap, tokens' logits become cap * tanh(logit / cap).
+  Head(const Module& module, std::optional<float> cap) : linear_(module), cap_(cap) {}
 
   Tensor operator()(const Rows& rows, Tensor x) const {
     const Tensor logits = linear_(rows, x);
@@ -19,11 +22,18 @@ class Head {
       rows.backend->scatter_columns(own, change.token_ids,
                                     logits.slice(segment.begin, segment.end));
     }
+    const LoraAdapter* adapter = rows.segments.front().adapter;
+    if (cap_ && (adapter == nullptr || adapter->info().num_labels == 0)) {
+      rows.backend->scale(logits, 1 / *cap_);
+      rows.backend->activate(logits, Activation::kTanh, {});
+      rows.backend->scale(logits, *cap_);
+    }
     return logits;
   }
 
  private:
   Linear linear_;
+  std::optional<float> cap_;
 };
 
 }  // namespace graft

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <utility>
 
 #include "base/text.h"
 
@@ -17,21 +18,26 @@ constexpr double kTurn = 2 * std::numbers::pi;
 // The RoPE settings, wherever each of them stands. A value inside the object beats one beside it.
 class RopeSettings {
  public:
-  RopeSettings(const Config& config, int max_position_embeddings)
-      : outer_(config), inner_(find_object(config)), max_positions_(max_position_embeddings) {}
+  RopeSettings(Config config, Config object, int max_position_embeddings)
+      : outer_(std::move(config)),
+        inner_(std::move(object)),
+        max_positions_(max_position_embeddings) {}
 
   [[nodiscard]] std::string kind() const {
     return inner_.find<std::string>("rope_type")
         .value_or(inner_.find<std::string>("type").value_or("default"));
   }
 
-  [[nodiscard]] double either(const char* key, double fallback) const {
-    return inner_.has(key) ? positive(inner_, key)
-                           : checked(outer_, key, outer_.get(key, fallback));
+  [[nodiscard]] double theta(const RopeDefaults& defaults) const {
+    if (inner_.has("rope_theta")) return required("rope_theta");
+    return checked(outer_, defaults.theta_key, outer_.get(defaults.theta_key, defaults.theta));
   }
-  [[nodiscard]] double share() const {
+  [[nodiscard]] double share(double fallback) const {
     const char* key = "partial_rotary_factor";
-    return inner_.has(key) || outer_.has(key) ? either(key, 1) : 1;
+    const Config& holder = inner_.has(key) ? inner_ : outer_;
+    if (!holder.has(key)) return fallback;
+    if (positive(holder, key) > 1) holder.fail(key, "is above 1. Correct it.");
+    return positive(holder, key);
   }
   [[nodiscard]] double required(const char* key) const { return positive(inner_, key); }
   // transformers takes a zero here to mean "unset".
@@ -49,21 +55,6 @@ class RopeSettings {
   [[nodiscard]] const Config& object() const { return inner_; }
 
  private:
-  static Config find_object(const Config& config) {
-    for (const char* key : {"rope_scaling", "rope_parameters"}) {
-      if (config.is_blank(key)) continue;
-      Config object = config.child(key).value();
-      for (const char* layer_type : {"full_attention", "sliding_attention"}) {
-        if (!object.contains(layer_type)) continue;
-        object.fail(layer_type,
-                    "sets RoPE for one layer type, which this family does not allow. "
-                    "Check that model_type is right.");
-      }
-      return object;
-    }
-    return Config::parse("{}", config.file_name());
-  }
-
   static double checked(const Config& config, const char* key, double value) {
     if (value > 0) return value;
     config.fail(key, fmt::format("is {}, but must be above 0. Correct it.", value));
@@ -140,25 +131,43 @@ double scale_yarn(const RopeSettings& settings, double theta, RopeConfig& rope) 
 
 }  // namespace
 
-RopeConfig read_rope_config(const Config& config, int head_dim, int max_position_embeddings,
-                            double default_theta) {
-  const RopeSettings settings(config, max_position_embeddings);
+Config find_rope_object(const Config& config) {
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    if (config.is_blank(key)) continue;
+    Config object = config.child(key).value();
+    for (const char* layer_type : {"full_attention", "sliding_attention"}) {
+      if (!object.contains(layer_type)) continue;
+      object.fail(layer_type,
+                  "sets RoPE for one layer type, which this family does not allow. "
+                  "Check that model_type is right.");
+    }
+    return object;
+  }
+  return Config::parse("{}", config.file_name());
+}
+
+RopeConfig read_rope_config(const Config& config, const Config& object, int head_dim,
+                            int max_position_embeddings, const RopeDefaults& defaults) {
+  const RopeSettings settings(config, object, max_position_embeddings);
   const std::string kind = settings.kind();
-  const double theta = settings.either("rope_theta", default_theta);
-  if (settings.share() != 1 && kind != "proportional") {
+  const double theta = settings.theta(defaults);
+  const double share = settings.share(defaults.share.value_or(1));
+  const int width = kind == "proportional" ? head_dim : static_cast<int>(head_dim * share);
+  if (width != head_dim && !defaults.share) {
     config.fail("partial_rotary_factor",
                 "turns only part of each head, which this family does not do. Check that "
                 "model_type is right, or remove the key.");
   }
+  if (width == 0) config.fail("partial_rotary_factor", "leaves no channel to turn. Raise it.");
 
-  RopeConfig rope{base_frequencies(theta, head_dim)};
+  RopeConfig rope{base_frequencies(theta, width)};
   double reach = max_position_embeddings;
   if (kind == "linear") {
     for (float& frequency : rope.frequencies)
       frequency = blend(frequency, settings.required("factor"), 0);
     reach *= settings.required("factor");
   } else if (kind == "proportional") {
-    const double num_turning = std::floor(settings.share() * head_dim / 2);
+    const double num_turning = std::floor(share * head_dim / 2);
     for (int i = 0; i < head_dim / 2; ++i) {
       float& frequency = rope.frequencies[i];
       frequency = i < num_turning ? blend(frequency, settings.optional("factor", 1), 0) : 0.0F;

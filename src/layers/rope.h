@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/config.h"
@@ -12,29 +13,42 @@ struct RopeConfig {
   std::vector<float> frequencies;  // one for each pair of channels
   float attention_factor = 1.0F;   // multiplies cosines and sines
   int max_positions = 0;
+  std::vector<int> axes;  // of Position, for each frequency; empty if all follow the first
 };
 
-// Reads either spelling of the RoPE settings in a decoder's config. Throws CheckpointError.
-RopeConfig read_rope_config(const Config& config, int head_dim, int max_position_embeddings,
-                            double default_theta);
+struct RopeDefaults {
+  double theta = 1e4;
+  const char* theta_key = "rope_theta";  // beside the object
+  // The share of each head that turns. Unset if the family always turns all of it.
+  std::optional<double> share;
+};
+
+// The object that holds a decoder's RoPE settings, in either spelling; empty if there is none.
+Config find_rope_object(const Config& config);
+
+// Reads the settings in `object`, and those beside it in `config`. Both throw CheckpointError.
+RopeConfig read_rope_config(const Config& config, const Config& object, int head_dim,
+                            int max_position_embeddings, const RopeDefaults& defaults);
 
 // Rotary position embeddings. The angles are the same in every layer, so a step computes them once.
 class Rope {
  public:
   Rope(const RopeConfig& config, const Backend& backend)
       : frequencies_(backend.make_vector(config.frequencies)),
+        axes_(config.axes),
         width_(2 * static_cast<int>(config.frequencies.size())),
         attention_factor_(config.attention_factor) {}
 
   // What Backend::rotate takes.
   [[nodiscard]] Tensor angles(const Step& step) const {
     const Tensor out = step.rows.allocate(width_);
-    step.rows.backend->rope_angles(step.positions, *frequencies_, {}, attention_factor_, out);
+    step.rows.backend->rope_angles(step.positions, *frequencies_, axes_, attention_factor_, out);
     return out;
   }
 
  private:
   std::unique_ptr<Vector> frequencies_;
+  std::vector<int> axes_;
   int width_;
   float attention_factor_;
 };

@@ -79,12 +79,10 @@ struct Step {
   // If set, gets each layer's output, and may change it. The embedding is layer -1.
   std::function<void(int layer, Tensor hidden)> after_layer;
 
-  // Copies the wanted rows of `x`.
-  [[nodiscard]] Tensor keep_wanted(Tensor x) const {
-    const Tensor kept = wanted.allocate(x.cols);
-    rows.backend->gather_rows(x, wanted_indexes, kept);
-    return kept;
-  }
+  // Copies the wanted rows of `x`, unless it is empty.
+  [[nodiscard]] Tensor keep_wanted(Tensor x) const;
+  // The wanted rows as a step of their own, for attention layers that only read the cache.
+  [[nodiscard]] Step only_wanted() const;
 };
 
 }  // namespace graft

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "layers/paged_attention.h"
+#include "backend/backend.h"
+#include "layers/head_shape.h"
 
 namespace graft {
 

@@ -1,99 +1,78 @@
 #include "models/decoder.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "layers/embedding.h"
-#include "layers/gated_mlp.h"
 #include "layers/head.h"
-#include "layers/rms_norm.h"
+#include "vision/vision.h"
 
 namespace graft {
 namespace {
 
-class DecoderLayer {
- public:
-  DecoderLayer(const DecoderConfig& config, const WeightScope& weights, int index, CachePlan& plan)
-      : head_dim_(config.heads.head_dim),
-        input_layernorm_(weights / "input_layernorm", config.hidden_size, config.rms_norm_eps),
-        attention_(weights / "self_attn", config.heads, config.windows[index], plan),
-        q_proj_(weights / "self_attn.q_proj", config.heads.query_size(), config.hidden_size,
-                config.qkv_bias),
-        k_proj_(weights / "self_attn.k_proj", config.heads.kv_size(), config.hidden_size,
-                config.qkv_bias),
-        v_proj_(weights / "self_attn.v_proj", config.heads.kv_size(), config.hidden_size,
-                config.qkv_bias),
-        o_proj_(weights / "self_attn.o_proj", config.hidden_size, config.heads.query_size(),
-                config.o_bias),
-        post_attention_layernorm_(weights / "post_attention_layernorm", config.hidden_size,
-                                  config.rms_norm_eps),
-        mlp_(weights / "mlp", config.hidden_size, config.intermediate_size, config.mlp_bias) {
-    if (config.qk_norm) {
-      q_norm_.emplace(weights / "self_attn.q_norm", head_dim_, config.rms_norm_eps);
-      k_norm_.emplace(weights / "self_attn.k_norm", head_dim_, config.rms_norm_eps);
-    }
-    weights.table->ledger().skip((weights / "self_attn.rotary_emb.inv_freq").name,
-                                 "RoPE's frequencies are computed from the config");
-    weights.table->add_fold(
-        {&input_layernorm_.module(), {&q_proj_.module(), &k_proj_.module(), &v_proj_.module()}});
-    weights.table->add_fold({&v_proj_.module(), {&o_proj_.module()}, head_dim_});
-    mlp_.declare_folds(*weights.table, post_attention_layernorm_.module());
-  }
+const Module& declare_head(ModuleTable& table, const Module& embedding, bool is_tied) {
+  const bool is_nested = !table.ledger().with_prefix("language_model.lm_head.").empty();
+  return table.add_head(is_nested ? "language_model.lm_head" : "lm_head", embedding, is_tied);
+}
 
-  // The part that mixes tokens. Returns what o_proj takes.
-  [[nodiscard]] Tensor attend(const Step& step, Tensor hidden, Tensor angles) const {
-    const Rows& rows = step.rows;
-    auto [q, k, v] =
-        apply_together(rows, input_layernorm_(rows, hidden), q_proj_, k_proj_, v_proj_);
-    if (q_norm_) q = (*q_norm_)(rows, q);
-    if (k_norm_) k = (*k_norm_)(rows, k);
-    rows.backend->rotate(q, {head_dim_}, angles);
-    rows.backend->rotate(k, {head_dim_}, angles);
-    return attention_(step, q, k, v);
-  }
+// The values of a step that have a row for each of its tokens.
+struct Stream {
+  Tensor hidden;
+  Tensor side_inputs;
+  std::vector<Tensor> angles;
 
-  // The rest, which treats each row alone. Updates `hidden` in place.
-  void finish(const Rows& rows, Tensor hidden, Tensor attended) const {
-    rows.backend->add_to(hidden, o_proj_(rows, attended));
-    rows.backend->add_to(hidden, mlp_(rows, post_attention_layernorm_(rows, hidden)));
+  void keep_wanted(const Step& step) {
+    hidden = step.keep_wanted(hidden);
+    side_inputs = step.keep_wanted(side_inputs);
+    for (Tensor& tensor : angles) tensor = step.keep_wanted(tensor);
   }
-
- private:
-  int head_dim_;
-  RmsNorm input_layernorm_;
-  PagedAttention attention_;
-  Linear q_proj_, k_proj_, v_proj_, o_proj_;
-  std::optional<RmsNorm> q_norm_, k_norm_;
-  RmsNorm post_attention_layernorm_;
-  GatedMlp mlp_;
 };
 
 class Decoder final : public Model {
  public:
-  Decoder(const DecoderConfig& config, const WeightScope& weights, CachePlan& plan)
-      : max_positions_(config.rope.max_positions),
-        rope_(config.rope, weights.table->backend()),
-        embed_tokens_(weights / "embed_tokens", config.vocab_size, config.hidden_size),
-        norm_(weights / "norm", config.hidden_size, config.rms_norm_eps),
-        lm_head_(weights.table->add_head("lm_head", embed_tokens_.module(),
-                                         config.tie_word_embeddings)) {
-    for (int index = 0; index < config.num_layers; ++index) {
-      layers_.emplace_back(config, weights / "layers" / index, index, plan);
+  Decoder(DecoderSpec spec, const WeightScope& scope, bool is_tied, std::unique_ptr<Vision> vision)
+      : spec_(std::move(spec)),
+        embed_tokens_(scope / "embed_tokens", spec_.vocab_size, spec_.hidden_size),
+        norm_(scope / "norm", spec_.hidden_size, spec_.norm),
+        lm_head_(declare_head(*scope.table, embed_tokens_.module(), is_tied), spec_.logit_cap),
+        vision_(std::move(vision)) {
+    for (const RopeConfig& rope : spec_.ropes) ropes_.emplace_back(rope, scope.table->backend());
+    for (int index = 0; index < num_layers(); ++index) {
+      if (spec_.layers[index]->writes_cache()) last_writer_ = index;
     }
   }
 
-  [[nodiscard]] int vocab_size() const override { return embed_tokens_.module().rows; }
-  [[nodiscard]] int max_positions() const override { return max_positions_; }
+  [[nodiscard]] int vocab_size() const override { return spec_.vocab_size; }
+  [[nodiscard]] int max_positions() const override {
+    return std::ranges::max(spec_.ropes, {}, &RopeConfig::max_positions).max_positions;
+  }
+  [[nodiscard]] const Vision* vision() const override { return vision_.get(); }
+  [[nodiscard]] bool sees_whole_images() const override { return spec_.sees_whole_images; }
+  [[nodiscard]] bool has_grid_positions() const override {
+    return !spec_.ropes.front().axes.empty();
+  }
 
   [[nodiscard]] Tensor forward(const Step& step) const override {
-    const Tensor hidden = embed_tokens_(step);
-    const Tensor angles = rope_.angles(step);
-    for (const DecoderLayer& layer : std::span(layers_).first(layers_.size() - 1)) {
-      const Arena::Scope temporaries(step.rows.backend->arena());
-      layer.finish(step.rows, hidden, layer.attend(step, hidden, angles));
+    Stream stream = embed(step);
+    report(step, -1, stream);
+    for (int index = 0; index < last_writer_; ++index) {
+      run_layer(index, step, stream);
+      report(step, index, stream);
     }
-    // Once the last layer has cached a row's key and value, only a wanted row matters.
-    const Tensor attended = layers_.back().attend(step, hidden, angles);
-    const Tensor wanted = step.keep_wanted(hidden);
-    layers_.back().finish(step.wanted, wanted, step.keep_wanted(attended));
-    return norm_(step.wanted, wanted);
+    // Once a row has left all that it has to in the cache, it matters only if it is wanted.
+    const DecoderLayer& last = *spec_.layers[last_writer_];
+    const Tensor mixed = step.keep_wanted(last.mix(step, stream.hidden, stream.angles));
+    stream.keep_wanted(step);
+    last.finish(step.wanted, stream.hidden, mixed, stream.side_inputs);
+    report(step, last_writer_, stream);
+    if (last_writer_ + 1 < num_layers()) {
+      const Step rest = step.only_wanted();
+      for (int index = last_writer_ + 1; index < num_layers(); ++index) {
+        run_layer(index, rest, stream);
+        report(step, index, stream);
+      }
+    }
+    return norm_(step.wanted, stream.hidden);
   }
 
   [[nodiscard]] Tensor logits(const Rows& rows, Tensor hidden) const override {
@@ -101,21 +80,62 @@ class Decoder final : public Model {
   }
 
  private:
-  int max_positions_;
-  Rope rope_;
+  [[nodiscard]] int num_layers() const { return static_cast<int>(spec_.layers.size()); }
+
+  [[nodiscard]] Stream embed(const Step& step) const {
+    Backend& backend = *step.rows.backend;
+    Stream stream{embed_tokens_(step.rows, step.tokens)};
+    if (spec_.embedding_scale) backend.scale(stream.hidden, *spec_.embedding_scale);
+    if (!step.image_rows.empty()) {
+      backend.scatter_rows(step.image_features, step.image_rows, stream.hidden);
+    }
+    if (spec_.side_inputs) stream.side_inputs = spec_.side_inputs(step, stream.hidden);
+    for (const Rope& rope : ropes_) stream.angles.push_back(rope.angles(step));
+    return stream;
+  }
+
+  void run_layer(int index, const Step& step, const Stream& stream) const {
+    const Arena::Scope temporaries(step.rows.backend->arena());
+    const DecoderLayer& layer = *spec_.layers[index];
+    layer.finish(step.rows, stream.hidden, layer.mix(step, stream.hidden, stream.angles),
+                 stream.side_inputs);
+  }
+
+  static void report(const Step& step, int index, const Stream& stream) {
+    if (step.after_layer) step.after_layer(index, stream.hidden);
+  }
+
+  DecoderSpec spec_;
+  std::vector<Rope> ropes_;
   Embedding embed_tokens_;
-  std::vector<DecoderLayer> layers_;
   RmsNorm norm_;
   Head lm_head_;
+  std::unique_ptr<Vision> vision_;
+  int last_writer_ = 0;  // the last layer that writes the cache
 };
 
 }  // namespace
 
-std::unique_ptr<Model> make_decoder(const DecoderConfig& config, const ModelParts& parts) {
-  // A model saved without its head, as AutoModel does, has no "model." in its names.
-  const bool is_bare = !parts.modules.ledger().with_prefix("embed_tokens.").empty();
-  return std::make_unique<Decoder>(config, WeightScope{&parts.modules, is_bare ? "" : "model"},
-                                   parts.cache_plan);
+DecoderLayer::DecoderLayer(const WeightScope& scope, int hidden_size, const NormConfig& norm,
+                           std::unique_ptr<TokenMixer> mixer, std::unique_ptr<FeedForward> mlp,
+                           const char* mlp_norm)
+    : input_layernorm_(scope / "input_layernorm", hidden_size, norm),
+      mixer_(std::move(mixer)),
+      mlp_norm_(scope / mlp_norm, hidden_size, norm),
+      mlp_(std::move(mlp)) {
+  scope.table->add_fold({&input_layernorm_.module(), mixer_->readers()});
+  scope.table->add_fold({&mlp_norm_.module(), mlp_->readers()});
+}
+
+void DecoderLayer::finish(const Rows& rows, Tensor hidden, Tensor mixed,
+                          Tensor /*side_inputs*/) const {
+  rows.backend->add_to(hidden, project(rows, mixed));
+  rows.backend->add_to(hidden, feed_forward(rows, hidden));
+}
+
+std::unique_ptr<Model> make_decoder(DecoderSpec spec, const WeightScope& scope, bool is_tied,
+                                    std::unique_ptr<Vision> vision) {
+  return std::make_unique<Decoder>(std::move(spec), scope, is_tied, std::move(vision));
 }
 
 }  // namespace graft

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -9,6 +11,8 @@
 #include "modules/module_table.h"
 
 namespace graft {
+
+class Vision;
 
 // A composition of layers. It holds no state: that is in the step's cache.
 class Model {
@@ -21,22 +25,36 @@ class Model {
   [[nodiscard]] virtual int vocab_size() const = 0;
   [[nodiscard]] virtual int max_positions() const = 0;
 
+  // Null if the model takes no images, or was asked not to.
+  [[nodiscard]] virtual const Vision* vision() const = 0;
+  // Whether the tokens of an image see each other both ways, so that no step may end among them.
+  [[nodiscard]] virtual bool sees_whole_images() const = 0;
+  // Whether the tokens of an image that starts at position s stand at (s, s + row, s + column), and
+  // the text after it at s + max(rows, columns).
+  [[nodiscard]] virtual bool has_grid_positions() const = 0;
+
   // Runs the step's tokens, and returns the final hidden state of its wanted rows.
   [[nodiscard]] virtual Tensor forward(const Step& step) const = 0;
   // The rows' adapters must agree on the number of outputs: tokens, or a classifier's labels.
   [[nodiscard]] virtual Tensor logits(const Rows& rows, Tensor hidden) const = 0;
 };
 
-// What a family builds its model from, and declares its modules and caches to.
+// What a model is built from, and declares its modules and caches to.
 struct ModelParts {
   const Config& config;
   ModuleTable& modules;
   CachePlan& cache_plan;
+  std::filesystem::path folder;
+  bool language_model_only = false;
+  std::string mm_processor_kwargs;  // JSON text, or empty
 };
 
-using ModelFactory = std::unique_ptr<Model> (*)(const ModelParts& parts);
+using ModelFactory = std::function<std::unique_ptr<Model>(const ModelParts& parts)>;
 
 // The family that the config's model_type names. Throws CheckpointError if graft has none.
 ModelFactory find_family(const Config& config);
+
+// Where the decoder's settings are: nested in a multimodal model's config, or else in `config`.
+Config decoder_config_of(const Config& config);
 
 }  // namespace graft

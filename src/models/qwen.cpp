@@ -1,37 +1,82 @@
-#include "models/decoder.h"
+#include <algorithm>
+
+#include "layers/sparse_mlp.h"
 #include "models/families.h"
 
 namespace graft {
 namespace {
 
-DecoderConfig read_qwen_config(const Config& config, std::optional<int> default_head_dim) {
-  DecoderConfig decoder = read_decoder_config(config, {.vocab_size = 151936,
-                                                       .intermediate_size = 22016,
-                                                       .max_position_embeddings = 32768,
-                                                       .num_key_value_heads = 32,
-                                                       .head_dim = default_head_dim});
-  if (config.get("use_sliding_window", false)) {
-    assign_windows(config, read_sliding_window(config), config.get("max_window_layers", 28),
-                   decoder);
-  } else {
-    assign_windows(config, std::nullopt, 0, decoder);
-  }
-  return decoder;
+constexpr DecoderDefaults kQwen2Defaults = {.vocab_size = 151936,
+                                            .intermediate_size = 22016,
+                                            .num_key_value_heads = 32,
+                                            .max_position_embeddings = 32768};
+
+std::optional<int> read_window(const Config& config) {
+  if (!config.get("use_sliding_window", false)) return std::nullopt;
+  return read_reach(config, "sliding_window", 4096);
+}
+
+DecoderSpec finish_dense(DecoderBuilder& decoder) {
+  const Config& config = decoder.parts.config;
+  const auto window = read_window(config);
+  const int num_full = window ? config.get("max_window_layers", 28) : decoder.num_layers;
+  std::vector<bool> is_sliding(decoder.num_layers);
+  for (int index = 0; index < decoder.num_layers; ++index) is_sliding[index] = index >= num_full;
+  decoder.read_rope();
+  decoder.add_dense_layers(false, window,
+                           read_layer_types(config, window ? "sliding_attention" : "", is_sliding));
+  return std::move(decoder.spec);
 }
 
 }  // namespace
 
-std::unique_ptr<Model> make_qwen2(const ModelParts& parts) {
-  DecoderConfig decoder = read_qwen_config(parts.config, std::nullopt);
-  decoder.qkv_bias = true;
-  return make_decoder(decoder, parts);
+DecoderSpec make_qwen2(const FamilyParts& parts) {
+  DecoderBuilder decoder(parts, kQwen2Defaults);
+  decoder.attention.qkv_bias = true;
+  return finish_dense(decoder);
 }
 
-std::unique_ptr<Model> make_qwen3(const ModelParts& parts) {
-  DecoderConfig decoder = read_qwen_config(parts.config, 128);
-  decoder.qkv_bias = decoder.o_bias = parts.config.get("attention_bias", false);
-  decoder.qk_norm = true;
-  return make_decoder(decoder, parts);
+DecoderSpec make_qwen3(const FamilyParts& parts) {
+  DecoderDefaults defaults = kQwen2Defaults;
+  defaults.head_dim = 128;
+  DecoderBuilder decoder(parts, defaults);
+  decoder.read_attention_bias();
+  decoder.attention.qk_norm = AttentionConfig::QkNorm::kBeforeRope;
+  return finish_dense(decoder);
+}
+
+DecoderSpec make_qwen3_moe(const FamilyParts& parts) {
+  const Config& config = parts.config;
+  DecoderBuilder decoder(parts, {.vocab_size = 151936,
+                                 .hidden_size = 2048,
+                                 .intermediate_size = 6144,
+                                 .num_hidden_layers = 24,
+                                 .num_key_value_heads = 4,
+                                 .max_position_embeddings = 32768});
+  decoder.read_rope();
+  decoder.read_attention_bias();
+  decoder.attention.qk_norm = AttentionConfig::QkNorm::kBeforeRope;
+  decoder.attention.reach.window = read_window(config);
+
+  const char* count_key = config.has("num_local_experts") ? "num_local_experts" : "num_experts";
+  ExpertsConfig experts =
+      decoder.experts(read_size(config, count_key, 128, kMaxCount), "num_experts_per_tok", 8,
+                      read_size(config, "moe_intermediate_size", 768, kMaxWidth));
+  if (!config.get("norm_topk_prob", false)) experts.score = RouterScore::kSoftmax;
+  const auto is_dense =
+      all_but_every(read_size(config, "decoder_sparse_step", 1, kMaxCount), decoder.num_layers);
+  const auto mlp_only =
+      config.find<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
+
+  for (int index = 0; index < decoder.num_layers; ++index) {
+    const WeightScope mlp = decoder.layer(index) / "mlp";
+    auto mixer = decoder.self_attn(index, decoder.attention);
+    decoder.add_layer(std::move(mixer),
+                      is_dense[index] || std::ranges::count(mlp_only, index) > 0
+                          ? decoder.mlp(mlp, decoder.intermediate_size)
+                          : std::make_unique<SparseMlp>(mlp, "gate", experts, SparseMlp::Shared()));
+  }
+  return std::move(decoder.spec);
 }
 
 }  // namespace graft

@@ -1,17 +1,20 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/text.h"
 #include "models/families.h"
+#include "vision/vision.h"
 
 namespace graft {
 namespace {
 
 struct Family {
   std::string_view model_type;
-  ModelFactory make;
+  DecoderSpec (*make)(const FamilyParts& parts);
+  bool is_tied_by_default = false;
 };
 
 constexpr std::array kFamilies = {
@@ -19,20 +22,136 @@ constexpr std::array kFamilies = {
     Family{"mistral", make_mistral},
     Family{"qwen2", make_qwen2},
     Family{"qwen3", make_qwen3},
+    Family{"qwen3_moe", make_qwen3_moe},
+    Family{"qwen3_5_text", make_qwen3_5},
+    Family{"qwen3_5_moe_text", make_qwen3_5_moe},
+    Family{"llama4_text", make_llama4},
+    Family{"gemma3_text", make_gemma3, true},
+    Family{"gemma4_text", make_gemma4, true},
 };
+
+// A multimodal model: a decoder of one of the families above, and a vision tower.
+struct Wrapper {
+  std::string_view model_type;
+  // The first is the default. If there are more, the nested config's model_type chooses.
+  std::vector<std::string_view> decoders;
+  std::unique_ptr<Vision> (*make_vision)(const VisionParts& parts);
+  std::vector<std::string> vision_trees;
+  bool is_tied_by_default = false;
+  std::vector<std::string> audio_trees;
+};
+
+const std::vector<Wrapper>& wrappers() {
+  const std::vector<std::string_view> internvl = {"qwen2", "qwen3", "qwen3_moe", "llama",
+                                                  "mistral"};
+  static const std::vector<Wrapper> kWrappers = {
+      {"qwen3_5", {"qwen3_5_text"}, /*make_qwen3_5_vision*/ nullptr, {"visual"}},
+      {"qwen3_5_moe", {"qwen3_5_moe_text"}, /*make_qwen3_5_vision*/ nullptr, {"visual"}},
+      {"llama4", {"llama4_text"}, /*make_llama4_vision*/ nullptr, {"vision_model", "multi_modal_projector"}},
+      {"internvl_chat", internvl, /*make_internvl_chat_vision*/ nullptr, {"vision_model", "mlp1"}},
+      {"internvl", internvl, /*make_internvl_vision*/ nullptr, {"vision_tower", "multi_modal_projector"}, true},
+      {"gemma3",
+       {"gemma3_text"},
+       /*make_gemma3_vision*/ nullptr,
+       {"vision_tower", "multi_modal_projector"},
+       true},
+      {"gemma4",
+       {"gemma4_text"},
+       /*make_gemma4_vision*/ nullptr,
+       {"vision_tower", "embed_vision"},
+       true,
+       {"audio_tower", "embed_audio"}},
+  };
+  return kWrappers;
+}
+
+[[noreturn]] void refuse_type(const Config& config, const std::vector<std::string_view>& known) {
+  config.fail(
+      "model_type",
+      fmt::format("is '{}', which graft does not run. Use a model of type {}.",
+                  printable(config.require<std::string>("model_type")), fmt::join(known, ", ")));
+}
+
+const Family& family_named(std::string_view model_type, const Config& config) {
+  std::vector<std::string_view> known;
+  for (const Family& family : kFamilies) {
+    if (family.model_type == model_type) return family;
+    known.push_back(family.model_type);
+  }
+  for (const Wrapper& wrapper : wrappers()) known.push_back(wrapper.model_type);
+  refuse_type(config, known);
+}
+
+const Family& decoder_of(const Wrapper& wrapper, const Config& nested) {
+  const auto named = nested.find<std::string>("model_type");
+  if (!named || wrapper.decoders.size() == 1) return family_named(wrapper.decoders.front(), nested);
+  if (std::ranges::count(wrapper.decoders, *named) == 0) refuse_type(nested, wrapper.decoders);
+  return family_named(*named, nested);
+}
+
+bool is_stored(const ModuleTable& modules, const std::string& prefix) {
+  return !modules.ledger().with_prefix(prefix + ".").empty();
+}
+
+// Its place depends on the class that saved it, and not on the family.
+WeightScope find_decoder(ModuleTable& modules) {
+  for (const char* name : {"model.language_model", "language_model.model", "language_model", ""}) {
+    WeightScope scope{&modules, name};
+    if (is_stored(modules, (scope / "embed_tokens").name)) return scope;
+  }
+  return {&modules, "model"};
+}
+
+// Null if there is no tower to run.
+std::unique_ptr<Vision> build_vision(const Wrapper& wrapper, const ModelParts& parts,
+                                     int hidden_size) {
+  ModuleTable& modules = parts.modules;
+  for (const std::string& tree : wrapper.audio_trees)
+    modules.skip_tree(tree, "graft takes no audio");
+  // Fine-tunes for text are often saved without their tower.
+  const bool has_tower = std::ranges::any_of(wrapper.vision_trees, [&](const std::string& tree) {
+    return is_stored(modules, tree) || is_stored(modules, "model." + tree);
+  });
+  if (wrapper.make_vision != nullptr && has_tower && !parts.language_model_only) {
+    return wrapper.make_vision(
+        {parts.config, modules, parts.folder, parts.mm_processor_kwargs, hidden_size});
+  }
+  for (const std::string& tree : wrapper.vision_trees) {
+    modules.skip_tree(tree, "only the language model is served");
+  }
+  return nullptr;
+}
+
+std::unique_ptr<Model> build(const Family& family, const Wrapper* wrapper,
+                             const ModelParts& parts) {
+  const Config config = wrapper != nullptr ? decoder_config_of(parts.config) : parts.config;
+  const WeightScope scope = find_decoder(parts.modules);
+  DecoderSpec spec = family.make({config, scope, &parts.cache_plan});
+  // A stored head is used in any case, so a flag at either level is enough to do without one.
+  const char* tie = "tie_word_embeddings";
+  const bool is_tied = config.find<bool>(tie).value_or(false) ||
+                       parts.config.get(tie, wrapper != nullptr ? wrapper->is_tied_by_default
+                                                                : family.is_tied_by_default);
+  auto vision = wrapper != nullptr ? build_vision(*wrapper, parts, spec.hidden_size) : nullptr;
+  return make_decoder(std::move(spec), scope, is_tied, std::move(vision));
+}
 
 }  // namespace
 
+Config decoder_config_of(const Config& config) {
+  for (const char* key : {"text_config", "llm_config"}) {
+    if (config.is_object(key)) return config.child(key).value();
+  }
+  return config;
+}
+
 ModelFactory find_family(const Config& config) {
   const auto model_type = config.require<std::string>("model_type");
-  std::vector<std::string_view> known;
-  for (const Family& family : kFamilies) {
-    if (family.model_type == model_type) return family.make;
-    known.push_back(family.model_type);
-  }
-  config.fail("model_type",
-              fmt::format("is '{}', which graft does not run. Use a model of type {}.",
-                          printable(model_type), fmt::join(known, ", ")));
+  const auto found = std::ranges::find(wrappers(), model_type, &Wrapper::model_type);
+  const Wrapper* wrapper = found == wrappers().end() ? nullptr : &*found;
+  const Family* family = wrapper != nullptr ? &decoder_of(*wrapper, decoder_config_of(config))
+                                            : &family_named(model_type, config);
+  return [=](const ModelParts& parts) { return build(*family, wrapper, parts); };
 }
 
 }  // namespace graft

@@ -48,7 +48,8 @@ class CpuBackend final : public HostBackend {
 
   void activate(Tensor x, Activation activation, Tensor multiplier) override {
     for_each_row(x, [&](int row) {
-      kernels_.activate(activation, x.row(row), multiplier.rows > 0 ? multiplier.row(row) : nullptr, x.cols);
+      kernels_.activate(activation, x.row(row), multiplier.rows > 0 ? multiplier.row(row) : nullptr,
+                        x.cols);
     });
   }
 

@@ -147,8 +147,11 @@ class LinearRun {
       if (segment.lora_a == nullptr) continue;
       const PackedWeight& b = packed(segment.lora_b);
       const int width = round_up(b.cols(), kPanelRows);
-      low_ranks[i] = {input_type(b), {}, &b,
-                      arena_.allocate<float>(product(segment.end - segment.begin, width)), width};
+      low_ranks[i] = {input_type(b),
+                      {},
+                      &b,
+                      arena_.allocate<float>(product(segment.end - segment.begin, width)),
+                      width};
       const Input x = input_for(op, packed(segment.lora_a));
       for (int begin = segment.begin; begin < segment.end; begin += kTokensPerLoraTask) {
         lora_tasks_.push_back(

@@ -128,8 +128,8 @@ void PagedKvStore::attend(const AttentionOp& op, const KernelTable& kernels, Thr
                     .num_tokens = run.num_tokens,
                     .num_heads = group,
                     .begins = begins.data(),
-.ends = ends.data(),
-.scale = op.scale,
+                    .ends = ends.data(),
+                    .scale = op.scale,
                     .scratch = scratch + thread * scratch_floats});
   });
 }

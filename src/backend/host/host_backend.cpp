@@ -144,7 +144,9 @@ void HostBackend::add_to(Tensor x, Tensor addend) {
 }
 
 void HostBackend::clamp(Tensor x, float low, float high) {
-  update(x, [=](float value, int /*row*/, int /*col*/) { return std::min(std::max(value, low), high); });
+  update(x, [=](float value, int /*row*/, int /*col*/) {
+    return std::min(std::max(value, low), high);
+  });
 }
 
 void HostBackend::center(Tensor x, Tensor out) {
@@ -160,7 +162,8 @@ void HostBackend::rope_angles(std::span<const Position> positions, const Vector&
   for_each_row(out, [&](int row) {
     for (std::size_t i = 0; i < values.size(); ++i) {
       // In float32, as transformers has it: a model has learnt this rounding.
-      const float angle = static_cast<float>(positions[row][axes.empty() ? 0 : axes[i]]) * values[i];
+      const float angle =
+          static_cast<float>(positions[row][axes.empty() ? 0 : axes[i]]) * values[i];
       out.row(row)[i] = std::cos(angle) * factor;
       out.row(row)[values.size() + i] = std::sin(angle) * factor;
     }

@@ -18,14 +18,16 @@ class HostBackend : public Backend {
   [[nodiscard]] std::unique_ptr<EmbeddingTable> make_embedding_table(
       const CanonicalWeight& weight) const final;
   [[nodiscard]] std::unique_ptr<Vector> make_vector(std::vector<float> values) const final;
-  [[nodiscard]] std::unique_ptr<StateStore> make_state_store(int num_floats, int num_slots) const final;
+  [[nodiscard]] std::unique_ptr<StateStore> make_state_store(int num_floats,
+                                                             int num_slots) const final;
 
   Arena& arena() final { return arena_; }
 
   void embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) final;
   void gather_rows(Tensor x, std::span<const int> rows, Tensor out) final;
   void scatter_rows(Tensor x, std::span<const int> rows, Tensor out) final;
-  void mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights, Tensor out) final;
+  void mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights,
+                Tensor out) final;
   void copy_columns(Tensor x, int first, Tensor out) final;
   void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) final;
   void scale(Tensor x, float factor) final;
@@ -35,7 +37,9 @@ class HostBackend : public Backend {
   void add_to(Tensor x, Tensor addend) final;
   void clamp(Tensor x, float low, float high) final;
   std::vector<float> read(Tensor x) final { return {x.data, x.row(x.rows)}; }
-  void write(std::span<const float> values, Tensor out) final { std::ranges::copy(values, out.data); }
+  void write(std::span<const float> values, Tensor out) final {
+    std::ranges::copy(values, out.data);
+  }
   void center(Tensor x, Tensor out) final;
   void rope_angles(std::span<const Position> positions, const Vector& frequencies,
                    std::span<const int> axes, float factor, Tensor out) final;

@@ -28,7 +28,8 @@ void pick_experts(std::span<const float> logits, RouterScore score, std::span<in
   const auto mass = [&](int expert) { return std::exp(logits[expert] - logits[experts.front()]); };
   float total = 0;
   for (const int expert : score == RouterScore::kSoftmax ? all : experts) total += mass(expert);
-  std::ranges::transform(experts, weights.begin(), [&](int expert) { return mass(expert) / total; });
+  std::ranges::transform(experts, weights.begin(),
+                         [&](int expert) { return mass(expert) / total; });
 }
 
 }  // namespace graft

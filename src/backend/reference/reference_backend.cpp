@@ -29,7 +29,9 @@ float apply(Activation activation, float x) {
     case Activation::kGelu:
       return x / 2 * std::erfc(-x / std::numbers::sqrt2_v<float>);
     case Activation::kGeluTanh:
-      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x)));
+      return x / 2 *
+             (1 +
+              std::tanh(std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x)));
     case Activation::kSigmoid:
       return 1 / (1 + std::exp(-x));
     default:
@@ -48,7 +50,8 @@ void run_delta_rule(const DeltaTask& task) {
       float* row = state.row(channel);
       for (int i = 0; i < state.cols; ++i) row[i] *= task.decays[gate];
       const float error = task.v[qkv + channel] - dot(row, task.k + qkv, state.cols);
-      for (int i = 0; i < state.cols; ++i) row[i] += task.k[qkv + i] * (error * task.strengths[gate]);
+      for (int i = 0; i < state.cols; ++i)
+        row[i] += task.k[qkv + i] * (error * task.strengths[gate]);
       task.out[token * task.out_stride + channel] = dot(row, task.q + qkv, state.cols);
     }
   }
@@ -138,7 +141,8 @@ void attend(const AttentionOp& op, const ReferenceKvStore& store, const Sequence
 
 class ReferenceBackend final : public HostBackend {
  public:
-  explicit ReferenceBackend(ThreadPool& threads) : HostBackend(threads, reference_logits_math(), run_delta_rule) {}
+  explicit ReferenceBackend(ThreadPool& threads)
+      : HostBackend(threads, reference_logits_math(), run_delta_rule) {}
 
   [[nodiscard]] std::string_view name() const override { return "reference"; }
 
@@ -182,7 +186,8 @@ class ReferenceBackend final : public HostBackend {
   void activate(Tensor x, Activation activation, Tensor multiplier) override {
     for_each_row(x, [&](int row) {
       for (int i = 0; i < x.cols; ++i) {
-        x.row(row)[i] = apply(activation, x.row(row)[i]) * (multiplier.rows > 0 ? multiplier.row(row)[i] : 1);
+        x.row(row)[i] =
+            apply(activation, x.row(row)[i]) * (multiplier.rows > 0 ? multiplier.row(row)[i] : 1);
       }
     });
   }

@@ -47,10 +47,14 @@ struct Problem {
     for (int begin = 0; begin < q.rows; begin += chunk_tokens) {
       const int end = std::min(q.rows, begin + chunk_tokens);
       const std::array sequences = {SequenceSpan{0, end - begin, begin, blocks}};
-      backend.attention(
-          {q.tensor().slice(begin, end), k.tensor().slice(begin, end), v.tensor().slice(begin, end),
-           out.tensor().slice(begin, end), sequences, 0.9F, {heads.window}},
-          store);
+      backend.attention({q.tensor().slice(begin, end),
+                         k.tensor().slice(begin, end),
+                         v.tensor().slice(begin, end),
+                         out.tensor().slice(begin, end),
+                         sequences,
+                         0.9F,
+                         {heads.window}},
+                        store);
     }
     return out;
   }

@@ -43,7 +43,8 @@ void activate(Activation activation, float* x, const float* multiplier, int coun
       return with([](F32 v) { return v * normal_cdf(v); });
     case Activation::kGeluTanh:
       // (1 + tanh u) / 2 is sigmoid(2u).
-      return with([](F32 v) { return times_sigmoid(v, 1.59576912F * (v + 0.044715F * v * v * v)); });
+      return with(
+          [](F32 v) { return times_sigmoid(v, 1.59576912F * (v + 0.044715F * v * v * v)); });
     case Activation::kSigmoid:
       return with([](F32 v) { return times_sigmoid(splat(1.0F), v); });
     case Activation::kTanh:

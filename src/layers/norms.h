@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+
+#include "layers/step.h"
+#include "modules/module_table.h"
+
+// If x is a multiple of a norm's size wide, each part, such as a head, is normalized alone.
+
+namespace graft {
+
+// What the RMS norms of one model have in common.
+struct NormConfig {
+  float eps = 0.0F;
+  bool adds_one = false;  // they multiply by 1 + weight
+};
+
+class RmsNorm {
+ public:
+  RmsNorm(const WeightScope& scope, int size, float eps, bool adds_one = false)
+      : module_(&scope.table->add_norm(scope.name, size, {.adds_one = adds_one})), eps_(eps) {}
+  RmsNorm(const WeightScope& scope, int size, const NormConfig& config)
+      : RmsNorm(scope, size, config.eps, config.adds_one) {}
+
+  [[nodiscard]] const Module& module() const { return *module_; }
+
+  Tensor operator()(const Rows& rows, Tensor x) const;
+
+ private:
+  const Module* module_;
+  float eps_;
+};
+
+// An RMS norm with no weight.
+class PlainRmsNorm {
+ public:
+  PlainRmsNorm(const Backend& backend, int size, float eps)
+      : ones_(backend.make_vector(std::vector<float>(size, 1.0F))), size_(size), eps_(eps) {}
+
+  Tensor operator()(const Rows& rows, Tensor x) const;
+
+ private:
+  std::unique_ptr<Vector> ones_;
+  int size_;
+  float eps_;
+};
+
+class LayerNorm {
+ public:
+  LayerNorm(const WeightScope& scope, int size, float eps)
+      : module_(&scope.table->add_norm(scope.name, size, {.has_bias = true})), eps_(eps) {}
+
+  [[nodiscard]] const Module& module() const { return *module_; }
+
+  Tensor operator()(const Rows& rows, Tensor x) const;
+
+ private:
+  const Module* module_;
+  float eps_;
+};
+
+}  // namespace graft

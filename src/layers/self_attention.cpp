@@ -1,0 +1,113 @@
+#include "layers/self_attention.h"
+
+#include <array>
+#include <cmath>
+#include <utility>
+
+namespace graft {
+namespace {
+
+using QkNorm = AttentionConfig::QkNorm;
+
+CacheSlot declare_cache(const WeightScope& scope, const AttentionConfig& config, CachePlan& plan) {
+  KvLayout layout{config.heads.num_kv_heads, config.heads.head_dim};
+  if (auto scales = scope.table->reader().read_kv_scales(scope.name, layout.num_kv_heads)) {
+    layout.key_scales = std::move(scales->key);
+    layout.value_scales = std::move(scales->value);
+  }
+  return config.borrowed ? *config.borrowed : plan.add(std::move(layout), config.reach);
+}
+
+std::vector<const Module*> declare_projections(const WeightScope& scope,
+                                               const AttentionConfig& config) {
+  std::vector<const Module*> modules;
+  const auto add = [&](const char* name, int outputs) {
+    modules.push_back(&Linear(scope / name, outputs, config.hidden_size, config.qkv_bias).module());
+  };
+  add("q_proj", config.heads.query_size() * (config.has_output_gate ? 2 : 1));
+  if (config.borrowed) {
+    for (const char* name : {"k_proj", "v_proj", "k_norm"}) {
+      scope.table->skip_tree((scope / name).name, "the layer reads another's keys and values");
+    }
+    return modules;
+  }
+  add("k_proj", config.heads.kv_size());
+  if (!config.values_come_from_k_proj) add("v_proj", config.heads.kv_size());
+  return modules;
+}
+
+// The first or second half of each head.
+Tensor half_of_heads(const Rows& rows, Tensor x, int head_dim, int half) {
+  const Tensor out = rows.allocate(x.cols / 2);
+  rows.backend->copy_columns(x.split_rows(2 * head_dim), half * head_dim, out.split_rows(head_dim));
+  return out;
+}
+
+}  // namespace
+
+SelfAttention::SelfAttention(const WeightScope& scope, const AttentionConfig& config,
+                             CachePlan& plan)
+    : config_(config),
+      cache_slot_(declare_cache(scope, config, plan)),
+      projections_(declare_projections(scope, config)),
+      o_proj_(scope / "o_proj", config.hidden_size, config.heads.query_size(), config.o_bias),
+      plain_norm_(scope.table->backend(), config.heads.head_dim, config.norm.eps) {
+  if (config.qk_norm == QkNorm::kBeforeRope) {
+    q_norm_.emplace(scope / "q_norm", config.heads.head_dim, config.norm);
+    if (!config.borrowed) k_norm_.emplace(scope / "k_norm", config.heads.head_dim, config.norm);
+  }
+  scope.table->ledger().skip((scope / "rotary_emb.inv_freq").name,
+                             "RoPE's frequencies are computed from the config");
+  if (projections_.size() == 3 && !config.normalizes_values) {
+    scope.table->add_fold({projections_.back(), {&o_proj_.module()}, config.heads.head_dim});
+  }
+}
+
+Tensor SelfAttention::encode(const Rows& rows, Tensor x, const std::optional<RmsNorm>& norm,
+                             std::span<const Tensor> angles) const {
+  if (norm) x = (*norm)(rows, x);
+  if (config_.rope) {
+    rows.backend->rotate(x, {config_.heads.head_dim, config_.pairs_neighbours},
+                         angles[*config_.rope]);
+  }
+  return config_.qk_norm == QkNorm::kPlainAfterRope ? plain_norm_(rows, x) : x;
+}
+
+void SelfAttention::scale_by_position(const Step& step, Tensor q) const {
+  std::vector<float> values;
+  values.reserve(step.positions.size());
+  for (const Position& position : step.positions)
+    values.push_back(config_.query_factor(position[0]));
+  const Tensor factors = step.rows.allocate(1);
+  step.rows.backend->write(values, factors);
+  step.rows.backend->scale_rows(q, factors);
+}
+
+Tensor SelfAttention::mix(const Step& step, Tensor x, std::span<const Tensor> angles) const {
+  const Rows& rows = step.rows;
+  const int head_dim = config_.heads.head_dim;
+  std::array<Tensor, 3> projected;
+  apply_linears(rows, x, projections_, projected);
+  auto [q, k, v] = projected;
+
+  if (config_.has_output_gate) q = half_of_heads(rows, q, head_dim, 0);
+  q = encode(rows, q, q_norm_, angles);
+  if (config_.query_factor) scale_by_position(step, q);
+  if (!config_.borrowed) {
+    if (config_.values_come_from_k_proj) v = rows.columns(k, 0, k.cols);
+    if (config_.normalizes_values) v = plain_norm_(rows, v);
+    k = encode(rows, k, k_norm_, angles);
+  }
+
+  const Tensor out = rows.allocate(q.cols);
+  rows.backend->attention({q, k, v, out, step.sequences[cache_slot_.group],
+                           config_.scale.value_or(static_cast<float>(1.0 / std::sqrt(head_dim))),
+                           config_.reach, config_.sees_whole_images},
+                          step.cache->store(cache_slot_.store));
+  if (!config_.has_output_gate) return out;
+  const Tensor gate = half_of_heads(rows, projected[0], head_dim, 1);
+  rows.backend->activate(gate, Activation::kSigmoid, out);
+  return gate;
+}
+
+}  // namespace graft

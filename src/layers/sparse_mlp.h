@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "layers/experts.h"
+#include "layers/gated_mlp.h"
+
+namespace graft {
+
+// Routed experts, and perhaps one more that every token uses.
+class SparseMlp final : public FeedForward {
+ public:
+  struct Shared {
+    int intermediate_size = 0;  // 0 if there is no such expert
+    bool is_gated = false;      // by the sigmoid of one more output
+  };
+
+  SparseMlp(const WeightScope& scope, const char* router_name, const ExpertsConfig& config,
+            const Shared& shared);
+
+  [[nodiscard]] std::vector<const Module*> readers() const override;
+
+  Tensor operator()(const Rows& rows, Tensor x) const override;
+
+ private:
+  Router router_;
+  Experts experts_;
+  std::optional<GatedMlp> shared_expert_;
+  std::optional<Linear> shared_expert_gate_;
+};
+
+}  // namespace graft

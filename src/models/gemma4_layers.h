@@ -1,0 +1,80 @@
+#pragma once
+
+#include <optional>
+
+#include "layers/embedding.h"
+#include "layers/parameter.h"
+#include "models/gemma.h"
+
+// The parts that only Gemma 4 has.
+
+namespace graft {
+
+// For each token, a short vector for each layer, side by side.
+class PerLayerInputs {
+ public:
+  PerLayerInputs(const DecoderBuilder& decoder, int size);
+
+  Tensor operator()(const Step& step, Tensor embedded) const;
+
+ private:
+  TokenId pad_token_id_;
+  Embedding embed_tokens_per_layer_;
+  Linear per_layer_model_projection_;
+  RmsNorm per_layer_projection_norm_;
+};
+
+// Mixes one layer's share of the above into the hidden state.
+class PerLayerGate {
+ public:
+  PerLayerGate(const DecoderBuilder& decoder, int index, int size);
+
+  Tensor operator()(const Rows& rows, Tensor hidden, Tensor all_inputs) const;
+
+ private:
+  int index_;
+  Activation activation_;
+  Linear per_layer_input_gate_;
+  Linear per_layer_projection_;
+  RmsNorm post_per_layer_input_norm_;
+};
+
+// Experts that run beside the dense MLP.
+class SideExperts {
+ public:
+  SideExperts(const WeightScope& layer, const ExpertsConfig& config, const NormConfig& norm);
+
+  // Returns the sum of both.
+  Tensor operator()(const Rows& rows, Tensor hidden, Tensor mlp) const;
+
+ private:
+  [[nodiscard]] Routing route(const Rows& rows, Tensor hidden) const;
+
+  ExpertsConfig config_;
+  PlainRmsNorm router_norm_;
+  Parameter router_scale_, per_expert_scale_;
+  Router router_;
+  Experts experts_;
+  RmsNorm pre_norm_, post_mlp_norm_, post_experts_norm_;
+};
+
+class Gemma4Layer final : public GemmaLayer {
+ public:
+  // `per_layer_size` is 0 if the model has no such inputs.
+  Gemma4Layer(const DecoderBuilder& decoder, int index, std::unique_ptr<TokenMixer> mixer,
+              std::unique_ptr<FeedForward> mlp, const std::optional<ExpertsConfig>& experts,
+              int per_layer_size);
+
+  void finish(const Rows& rows, Tensor hidden, Tensor mixed, Tensor side_inputs) const override;
+
+ private:
+  [[nodiscard]] Tensor join_mlp(const Rows& rows, Tensor hidden, Tensor mlp) const override {
+    return experts_ ? (*experts_)(rows, hidden, mlp) : mlp;
+  }
+
+  std::optional<SideExperts> experts_;
+  std::optional<PerLayerGate> per_layer_gate_;
+  Parameter layer_scalar_;
+};
+
+}  // namespace graft

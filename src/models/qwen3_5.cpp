@@ -1,0 +1,99 @@
+#include <fmt/format.h>
+
+#include "layers/gated_delta_net.h"
+#include "layers/sparse_mlp.h"
+#include "models/families.h"
+
+namespace graft {
+namespace {
+
+constexpr DecoderDefaults kDenseDefaults = {.vocab_size = 248320,
+                                            .intermediate_size = 12288,
+                                            .num_attention_heads = 16,
+                                            .num_key_value_heads = 4,
+                                            .head_dim = 256,
+                                            .max_position_embeddings = 32768,
+                                            .norms_add_one = true};
+
+DeltaNetConfig read_delta_net(const DecoderBuilder& decoder) {
+  constexpr int kMost = 1 << 10;
+  const Config& config = decoder.parts.config;
+  const DeltaShape shape{read_size(config, "linear_num_key_heads", 16, kMost),
+                         read_size(config, "linear_num_value_heads", 32, kMost),
+                         read_size(config, "linear_key_head_dim", 128, kMost),
+                         read_size(config, "linear_value_head_dim", 128, kMost)};
+  if (shape.num_value_heads % shape.num_key_heads != 0) {
+    config.fail("linear_num_key_heads",
+                fmt::format("is {}, which does not divide the {} value heads. Correct it.",
+                            shape.num_key_heads, shape.num_value_heads));
+  }
+  return {decoder.spec.hidden_size, shape, read_size(config, "linear_conv_kernel_dim", 4, 64),
+          decoder.activation, decoder.spec.norm.eps};
+}
+
+// The frequencies follow time, row and column in turn, until an axis has had its section's share.
+std::vector<int> read_rope_axes(const Config& config, int num_frequencies) {
+  const Config rope = find_rope_object(config);
+  const auto sections =
+      rope.find<std::vector<int>>("mrope_section").value_or(std::vector<int>{11, 11, 10});
+  if (sections.size() != 3) rope.fail("mrope_section", "must list three sizes. Correct it.");
+  std::vector<int> axes(num_frequencies);
+  for (int i = 0; i < num_frequencies; ++i) axes[i] = i / 3 < sections[i % 3] ? i % 3 : 0;
+  return axes;
+}
+
+template <class MakeMlp>
+DecoderSpec finish(DecoderBuilder& decoder, const MakeMlp& make_mlp) {
+  const Config& config = decoder.parts.config;
+  decoder.read_rope({.share = 0.25});
+  RopeConfig& rope = decoder.spec.ropes.front();
+  rope.axes = read_rope_axes(config, static_cast<int>(rope.frequencies.size()));
+  decoder.read_attention_bias();
+  decoder.attention.qk_norm = AttentionConfig::QkNorm::kBeforeRope;
+  decoder.attention.has_output_gate = true;
+
+  const DeltaNetConfig delta_net = read_delta_net(decoder);
+  const int interval = read_size(config, "full_attention_interval", 4, kMaxCount);
+  const auto is_linear =
+      read_layer_types(config, "linear_attention", all_but_every(interval, decoder.num_layers));
+  for (int index = 0; index < decoder.num_layers; ++index) {
+    std::unique_ptr<TokenMixer> mixer;
+    if (is_linear[index]) {
+      mixer = std::make_unique<GatedDeltaNet>(decoder.layer(index) / "linear_attn", delta_net,
+                                              *decoder.parts.cache_plan);
+    } else {
+      mixer = decoder.self_attn(index, decoder.attention);
+    }
+    decoder.add_layer(std::move(mixer), make_mlp(decoder.layer(index) / "mlp"));
+  }
+  decoder.parts.scope.table->skip_tree("mtp", "the draft head changes no answer");
+  return std::move(decoder.spec);
+}
+
+}  // namespace
+
+DecoderSpec make_qwen3_5(const FamilyParts& parts) {
+  DecoderBuilder decoder(parts, kDenseDefaults);
+  return finish(
+      decoder, [&](const WeightScope& mlp) { return decoder.mlp(mlp, decoder.intermediate_size); });
+}
+
+DecoderSpec make_qwen3_5_moe(const FamilyParts& parts) {
+  DecoderDefaults defaults = kDenseDefaults;
+  defaults.hidden_size = 2048;
+  defaults.intermediate_size.reset();
+  defaults.num_hidden_layers = 40;
+  defaults.num_key_value_heads = 2;
+  DecoderBuilder decoder(parts, defaults);
+  const Config& config = parts.config;
+  const ExpertsConfig experts =
+      decoder.experts(read_size(config, "num_experts", 256, kMaxCount), "num_experts_per_tok", 8,
+                      read_size(config, "moe_intermediate_size", 512, kMaxWidth));
+  const SparseMlp::Shared shared{
+      read_size(config, "shared_expert_intermediate_size", 512, kMaxWidth), true};
+  return finish(decoder, [&](const WeightScope& mlp) {
+    return std::make_unique<SparseMlp>(mlp, "gate", experts, shared);
+  });
+}
+
+}  // namespace graft
