@@ -22,6 +22,12 @@ struct Size {
   bool operator==(const Size&) const = default;
 };
 
+struct Box {
+  int left = 0;
+  int top = 0;
+  Size size;
+};
+
 // Pixels that own their bytes.
 struct Bitmap {
   Size size;

@@ -9,20 +9,11 @@
 #include "base/digest.h"
 #include "checkpoint/config.h"
 #include "graft/image.h"
-#include "lora/lora_adapter.h"
+#include "layers/step.h"
 #include "modules/module_table.h"
-#include "vision/bitmap.h"
+#include "vision/processor.h"
 
 namespace graft {
-
-// What a family's processor makes of an image.
-struct Tiling {
-  // The tower sees each alone. Their features, in order, are the image's.
-  std::vector<Bitmap> tiles;
-  ImageInfo info;
-  // The columns and rows of the feature tokens, in families whose positions follow them.
-  Size grid;
-};
 
 // The Image that the engine sees.
 class TiledImage final : public Image {
@@ -32,9 +23,11 @@ class TiledImage final : public Image {
 
   [[nodiscard]] const ImageInfo& info() const override { return tiling_.info; }
   [[nodiscard]] const std::vector<Bitmap>& tiles() const { return tiling_.tiles; }
+  [[nodiscard]] const PixelValues& values() const { return tiling_.values; }
+  // The columns and rows of the feature tokens, in families whose positions follow them.
   [[nodiscard]] Size grid() const { return tiling_.grid; }
   [[nodiscard]] const Digest& origin() const { return origin_; }
-  // Equal for images that have the same tiles. Features also depend on the adapter.
+  // Equal for images that give the tower the same input. Features also depend on the adapter.
   [[nodiscard]] const Digest& digest() const { return digest_; }
 
  private:
@@ -48,17 +41,24 @@ struct TilePass {
   Backend* backend = nullptr;
   const LoraAdapter* adapter = nullptr;
   const Bitmap* tile = nullptr;
+  const PixelValues* values = nullptr;
+  PatchShape shape;
+
+  [[nodiscard]] Size patch_grid() const { return tile->size / shape.patch_size; }
+  [[nodiscard]] Rows rows(int count) const { return {backend, {{0, count, adapter}}}; }
 };
 
 // A family's processor, tower and projector. It holds no state.
 class Vision {
  public:
-  explicit Vision(ImageTokens tokens) : tokens_(std::move(tokens)) {}
+  Vision(ImageTokens tokens, Processor processor)
+      : tokens_(std::move(tokens)), processor_(std::move(processor)) {}
   Vision(const Vision&) = delete;
   Vision& operator=(const Vision&) = delete;
   virtual ~Vision() = default;
 
   [[nodiscard]] const ImageTokens& tokens() const { return tokens_; }
+  [[nodiscard]] const PatchShape& shape() const { return processor_.shape(); }
 
   // May be called from any thread at any time. The JSON text, if any, overrides the processor's
   // settings for this image. Throws RequestError.
@@ -75,9 +75,8 @@ class Vision {
   [[nodiscard]] virtual Tensor project(const TilePass& pass, Tensor hidden) const = 0;
 
  private:
-  [[nodiscard]] virtual Tiling tile(const Pixels& pixels) const = 0;
-
   ImageTokens tokens_;
+  Processor processor_;
   Digest identity_ = Digest::random();
 };
 

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+
+#include "vision/bitmap.h"
+
+namespace graft {
+
+enum class Filter : std::uint8_t { kBilinear, kBicubic };
+
+// Equals torchvision's antialiased resize of 8-bit images on a CPU, bit for bit.
+Bitmap resize(const Pixels& pixels, Size size, Filter filter);
+
+// What lies beyond the right and bottom edges is black.
+Bitmap crop(const Pixels& pixels, const Box& box);
+
+}  // namespace graft

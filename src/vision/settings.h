@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <initializer_list>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/config.h"
+
+namespace graft {
+
+// An image processor's settings: those stored with the checkpoint, under any number of
+// mm_processor_kwargs. It notes which were read. Every failure is a CheckpointError.
+class ProcessorSettings {
+ public:
+  // The spellings of one setting, best first. "size.height" is a key within an object.
+  using Names = std::initializer_list<std::string_view>;
+
+  explicit ProcessorSettings(Config stored) : stored_(std::move(stored)) {}
+  // From whichever file transformers would read, if there is one.
+  static std::optional<ProcessorSettings> read(const std::filesystem::path& folder);
+
+  // The keys of this JSON text beat all before them. It may be empty.
+  void override_with(const std::string& mm_processor_kwargs);
+  // For the settings to which transformers' processors give their own defaults on every call.
+  void ignore_stored(Names names) { ignored_.insert(names.begin(), names.end()); }
+
+  template <class T>
+  T get(Names names, T fallback) {
+    const std::optional<Place> place = find(names);
+    return place ? place->config.require<T>(place->key) : fallback;
+  }
+  int get_between(Names names, int fallback, int low, int high);
+  // Fails if the setting is there with another value than the tower was built for.
+  void require_equal(Names names, int expected);
+
+  // Names the setting as it was given. `problem` goes on with the sentence.
+  [[noreturn]] void fail(Names names, std::string_view problem);
+  // Fails if mm_processor_kwargs has a key that nothing read, and that could matter to images.
+  void require_all_read() const;
+
+ private:
+  struct Place {
+    Config config;
+    std::string key;
+  };
+
+  std::optional<Place> find(Names names);
+
+  Config stored_;
+  std::vector<Config> overrides_;  // the strongest first
+  std::set<std::string, std::less<>> ignored_;
+  std::set<std::string, std::less<>> read_;
+};
+
+}  // namespace graft
