@@ -1,0 +1,118 @@
+"""An HTTP client that takes little CPU from the server, and hangs up when told to."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import httptools
+from servers import HOST, BenchmarkError
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    body: Json | None = None
+
+    def plus(self, **fields: object) -> "Request":
+        return Request(self.path, (self.body or {}) | fields)
+
+    def encode(self) -> bytes:
+        body = b"" if self.body is None else json.dumps(self.body).encode()
+        head = f"{'POST' if body else 'GET'} {self.path} HTTP/1.1\r\nHost: {HOST}\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        return head.encode() + body
+
+
+@dataclass
+class Choice:
+    """The same for both routes, streamed or not."""
+
+    text: str = ""
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def add(self, piece: Json) -> None:
+        message = piece.get("message") or piece.get("delta") or {}
+        self.text += piece.get("text") or message.get("content") or ""
+        scores = piece.get("logprobs") or {}
+        self.logprobs += scores.get("token_logprobs", [])
+        self.logprobs += [token["logprob"] for token in scores.get("content", [])]
+        self.finish_reason = piece.get("finish_reason")
+
+
+Answer = dict[int, Choice]
+
+
+@dataclass
+class _Reply:
+    """httptools calls these methods."""
+
+    on_first_bytes: Callable[[], None]
+    pieces: list[bytes] = field(default_factory=list)
+    is_complete: bool = False
+
+    def on_body(self, piece: bytes) -> None:
+        if not self.pieces:
+            self.on_first_bytes()
+        self.pieces.append(piece)
+
+    def on_message_complete(self) -> None:
+        self.is_complete = True
+
+
+class Client:
+    """One request at a time, on a connection that is kept."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    async def call(self, request: Request, on_start: Callable[[], None] = lambda: None) -> bytes:
+        reader, reply = await self._send(request), _Reply(on_start)
+        parser = httptools.HttpResponseParser(reply)
+        while not reply.is_complete:
+            if not (data := await reader.read(2**16)):
+                raise BenchmarkError(f"the server hung up on {request}")
+            parser.feed_data(data)
+        body = b"".join(reply.pieces)
+        if parser.get_status_code() != 200:
+            raise BenchmarkError(f"{request} got status {parser.get_status_code()}: {body!r}")
+        return body
+
+    async def ask(self, request: Request, on_start: Callable[[], None] = lambda: None) -> Answer:
+        body = await self.call(request, on_start)
+        events = body.split(b"data: [DONE]")[0].split(b"\n\n")
+        answer: Answer = {}
+        for event in filter(None, events):
+            reply = json.loads(event.removeprefix(b"data: "))
+            if "error" in reply:
+                raise BenchmarkError(f"{request} ended with {reply}")
+            for piece in reply["choices"]:
+                answer.setdefault(piece["index"], Choice()).add(piece)
+        return answer
+
+    async def hang_up(self, request: Request, after_seconds: float) -> None:
+        await self._send(request)
+        await asyncio.sleep(after_seconds)
+        self._close()
+
+    async def _send(self, request: Request) -> asyncio.StreamReader:
+        self._streams = self._streams or await asyncio.open_connection(HOST, self._port)
+        reader, writer = self._streams
+        writer.write(request.encode())
+        return reader
+
+    def _close(self) -> None:
+        if self._streams:
+            self._streams[1].close()
+        self._streams = None
