@@ -7,21 +7,26 @@
 #include <set>
 
 #include "base/text.h"
+#include "checkpoint/module_names.h"
 #include "lora/adapter_key.h"
+#include "lora/fused_experts.h"
 
 namespace graft {
 namespace {
 
 using Part = AdapterKey::Part;
 
-bool is_score(const AdapterKey& key) { return key.module == "score" || key.module == "classifier"; }
+bool is_score(const AdapterKey& key) {
+  const std::string name = common_name(key.module);
+  return name == "score" || name == "classifier";
+}
 
 bool is_packing(const AdapterKey& key) {
   return key.part == Part::kParameter && key.parameter != "weight" && key.parameter != "bias";
 }
 
 bool are_equal(const StoredTensor& a, const StoredTensor& b) {
-  return a.dtype == b.dtype && std::ranges::equal(a.bytes, b.bytes);
+  return a.dtype == b.dtype && (!a.has_values || std::ranges::equal(a.bytes, b.bytes));
 }
 
 // Null if a module of this kind has no such part.
@@ -30,6 +35,7 @@ ModuleChange::Slot* find_slot(const AdapterKey& key, ModuleChange& change) {
   const bool is_linear = kind == Module::Kind::kLinear || kind == Module::Kind::kHead;
   const bool has_tokens = change.is_embedding() || (kind == Module::Kind::kHead && !is_score(key));
   const auto only_if = [](bool fits, ModuleChange::Slot& slot) { return fits ? &slot : nullptr; };
+  if (change.module->is_bare) return only_if(key.part == Part::kParameter, change.weight);
   switch (key.part) {
     case Part::kLoraA:
       return only_if(is_linear, change.lora_a);
@@ -42,65 +48,126 @@ ModuleChange::Slot* find_slot(const AdapterKey& key, ModuleChange& change) {
     case Part::kEmbeddingB:
       return only_if(change.is_embedding(), change.lora_b);
     case Part::kMagnitude:
-      return only_if(kind != Module::Kind::kNorm, change.magnitude);
+      return only_if(change.module->is_matrix(), change.magnitude);
     case Part::kTokenRows:
       return only_if(has_tokens, change.token_rows);
     default:
-      return key.parameter == "weight" ? &change.weight : only_if(is_linear, change.bias);
+      return key.parameter == "weight" ? &change.weight
+                                       : only_if(!change.is_embedding(), change.bias);
   }
 }
 
 class Assigner {
  public:
-  Assigner(const ModuleTable& model, PeftAdapter& adapter) : model_(model), adapter_(adapter) {
-    for (const Module& module : model.all()) {
-      adapter.changes.push_back({&module, module.name});
-    }
-  }
+  Assigner(const ModuleTable& model, PeftAdapter& adapter) : model_(model), adapter_(adapter) {}
 
-  void assign(const std::vector<StoredTensor>& tensors) {
-    std::vector<AdapterKey> keys;
+  void assign(const std::vector<StoredTensor>& tensors, std::string_view expert_layout) {
+    std::vector<std::pair<const StoredTensor*, AdapterKey>> ordinary;
     // The modules that were saved in a quantizer's packing, whose "weight" is packed too.
     std::set<std::string> packed;
     for (const StoredTensor& tensor : tensors) {
-      const AdapterKey& key = keys.emplace_back(parse_adapter_key(tensor.name));
-      if (is_packing(key) || (key.parameter == "weight" && size_of(tensor.dtype) == 1))
-        packed.insert(key.module);
-    }
-    for (std::size_t i = 0; i < keys.size(); ++i) {
-      const AdapterKey& key = keys[i];
+      AdapterKey key = parse_adapter_key(tensor.name);
       if (key.part == Part::kUnused) continue;
+      require_one_adapter(tensor, key);
+      resolve_bare(key);
+      if (set_aside(tensor, key) || take_for_experts(tensor, key)) continue;
+      if (is_packing(key) || (key.parameter == "weight" && size_of(tensor.dtype) == 1)) {
+        packed.insert(key.module);
+      }
+      ordinary.emplace_back(&tensor, std::move(key));
+    }
+    for (const auto& [tensor, key] : ordinary) {
       if (key.part == Part::kParameter && key.parameter != "bias" && packed.contains(key.module)) {
-        require_models_own(tensors[i], key);
+        require_models_own(*tensor, key);
       } else {
-        place(tensors[i], key);
+        place(*tensor, key);
       }
     }
+    std::vector<FusedLora> loras;
+    for (auto& [wrapper, lora] : fused_loras_) loras.push_back(std::move(lora));
+    split_fused_loras(loras, expert_layout, adapter_);
+    warn_of_set_aside();
   }
 
  private:
-  [[noreturn]] static void refuse_unknown(const StoredTensor& tensor) {
+  [[noreturn]] void refuse_unknown(const StoredTensor& tensor, const AdapterKey& key) const {
+    const bool is_lora = key.part == Part::kLoraA || key.part == Part::kLoraB;
+    if (is_lora && (model_.find(key.module + ".weight") != nullptr ||
+                    adapter_.config.targets_parameter_of(key.module))) {
+      tensor.fail(
+          "is LoRA on a parameter that belongs to no linear layer, patch embedding or expert, "
+          "which graft does not apply. Merge the adapter into the model with PEFT, and serve that.",
+          Fault::kUnsupported);
+    }
     tensor.fail(
         "matches no module or parameter of the model, and ignoring it could change the answers. "
-        "Check that the adapter was trained on this model.");
+        "Check that the adapter was trained on this model.",
+        Fault::kExtraTensor);
   }
 
   [[nodiscard]] const Module& module_of(const StoredTensor& tensor, const AdapterKey& key) const {
-    if (is_score(key)) return *adapter_.change_of(Module::Kind::kHead).module;
-    const Module* module = model_.find(key.module);
-    if (module == nullptr) refuse_unknown(tensor);
+    const Module* module = is_score(key) ? &model_.head() : model_.find(key.module);
+    if (module == nullptr) refuse_unknown(tensor, key);
     return *module;
   }
 
+  // A bare tensor is a module of its own, and its own weight.
+  void resolve_bare(AdapterKey& key) const {
+    if (key.part != Part::kParameter) return;
+    std::string whole = fmt::format("{}.{}", key.module, key.parameter);
+    const Module* module = model_.find(whole);
+    if (module == nullptr || !module->is_bare) return;
+    key.module = std::move(whole);
+    key.parameter = "weight";
+  }
+
+  bool set_aside(const StoredTensor& tensor, const AdapterKey& key) {
+    const std::string* reason = model_.reason_to_skip(fmt::format("{}.{}", key.module, key.suffix));
+    if (reason == nullptr || model_.find(key.module) != nullptr) return false;
+    adapter_.as_stored.push_back(tensor);
+    set_aside_[*reason].push_back(&tensor);
+    return true;
+  }
+
+  void warn_of_set_aside() {
+    for (const auto& [reason, tensors] : set_aside_) {
+      adapter_.warnings.push_back(fmt::format(
+          "{}: {} of its tensors, such as '{}', have no effect because {}.", adapter_.file->name(),
+          tensors.size(), printable(tensors.front()->name), reason));
+    }
+  }
+
+  bool take_for_experts(const StoredTensor& tensor, const AdapterKey& key) {
+    // PEFT nests one wrapper for each parameter that it adapts.
+    std::string_view path = key.module;
+    while (leaf_of(path) == "base_layer") path = parent_of(path);
+    const std::vector<ExpertModules>* experts = model_.find_experts(path);
+    if (experts == nullptr) return false;
+    if (key.parameter == "gate_up_proj" || key.parameter == "down_proj") {
+      split_fused_weight(tensor, *experts, std::string(path), key.parameter == "gate_up_proj",
+                         adapter_);
+      return true;
+    }
+    if (key.part != Part::kLoraA && key.part != Part::kLoraB) return false;
+    FusedLora& lora =
+        fused_loras_.try_emplace(key.module, FusedLora{experts, std::string(path)}).first->second;
+    ModuleChange::Slot& slot = key.part == Part::kLoraA ? lora.a : lora.b;
+    if (slot && !are_equal(*slot, tensor)) refuse_rivals(tensor, *slot);
+    slot = tensor;
+    return true;
+  }
+
   void require_models_own(const StoredTensor& tensor, const AdapterKey& key) const {
-    const std::string name = fmt::format("{}.{}", module_of(tensor, key).name, key.parameter);
-    const StoredTensor* own = model_.ledger().find(name);
+    const StoredTensor* own = nullptr;
+    for (const std::string& name : spellings_of(fmt::format("{}.{}", key.module, key.parameter))) {
+      if (own == nullptr) own = model_.ledger().find(name);
+    }
+    if (own == nullptr && model_.find(key.module) == nullptr) refuse_unknown(tensor, key);
     if (own == nullptr || !are_equal(*own, tensor)) {
       tensor.fail(
           "is neither a plain weight nor a copy of a tensor of the model being served. If it "
-          "belongs to a "
-          "quantized base, serve the adapter on that checkpoint, or save it without the base's "
-          "tensors.");
+          "belongs to a quantized base, serve the adapter on that checkpoint, or save it without "
+          "the base's tensors.");
     }
     own->release();
   }
@@ -115,21 +182,21 @@ class Assigner {
   }
 
   void place(const StoredTensor& tensor, const AdapterKey& key) {
-    require_one_adapter(tensor, key);
-    ModuleChange& change = adapter_.changes[module_of(tensor, key).id];
+    ModuleChange& change = adapter_.change_of(module_of(tensor, key));
     ModuleChange::Slot* slot = find_slot(key, change);
-    if (slot == nullptr) refuse_unknown(tensor);
+    if (slot == nullptr) refuse_unknown(tensor, key);
+    const std::string weight = key.module + ".weight";
+    const std::string& path = adapter_.config.targets_parameter(weight) ? weight : key.module;
     for (const StoredTensor* other : change.tensors()) {
       const bool is_rival =
           *slot && other == &**slot && (other->shape != tensor.shape || !are_equal(*other, tensor));
-      if (!is_rival && change.path == key.module) continue;
-      tensor.fail(
-          fmt::format("and '{}' make different claims on one module. Save the adapter again with "
-                      "save_pretrained.",
-                      printable(other->name)));
+      if (is_rival || change.path != path) refuse_rivals(tensor, *other);
     }
     *slot = tensor;
-    change.path = key.module;
+    change.path = path;
+    if (change.module->is_bare || !change.module->shape.empty()) {
+      adapter_.as_stored.push_back(tensor);
+    }
     adapter_.is_classifier |= is_score(key);
     if (slot == &change.weight) {
       change.is_copy |=
@@ -140,13 +207,15 @@ class Assigner {
   const ModuleTable& model_;
   PeftAdapter& adapter_;
   std::string adapter_name_;
+  std::map<std::string, FusedLora> fused_loras_;                       // by the wrapper's path
+  std::map<std::string, std::vector<const StoredTensor*>> set_aside_;  // by reason
 };
 
 }  // namespace
 
 void assign_tensors(const std::vector<StoredTensor>& tensors, const ModuleTable& model,
-                    PeftAdapter& adapter) {
-  Assigner(model, adapter).assign(tensors);
+                    std::string_view expert_layout, PeftAdapter& adapter) {
+  Assigner(model, adapter).assign(tensors, expert_layout);
 }
 
 }  // namespace graft

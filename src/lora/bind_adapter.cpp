@@ -31,6 +31,10 @@ bool are_same(const CanonicalWeight& saved, const CanonicalWeight& own) {
   return is_same;
 }
 
+bool is_same_view(const StoredTensor& a, const StoredTensor& b) {
+  return a.bytes.data() == b.bytes.data() && a.dtype == b.dtype && a.shape == b.shape;
+}
+
 // Makes the overrides in two rounds, since an aLoRA is dormant with those of the first alone.
 class Binder {
  public:
@@ -42,12 +46,12 @@ class Binder {
         info_(std::move(info)) {
     info_.warnings.insert(info_.warnings.end(), adapter.warnings.begin(), adapter.warnings.end());
     info_.base_model_name = adapter.config.text_of("base_model_name_or_path");
-    info_.vocab_size = adapter.change_of(Module::Kind::kEmbedding).rows();
-    if (adapter.is_classifier) info_.num_labels = adapter.change_of(Module::Kind::kHead).rows();
+    info_.vocab_size = adapter.changes.at(model.token_embedding().id).rows();
+    if (adapter.is_classifier) info_.num_labels = adapter.changes.at(model.head().id).rows();
   }
 
   std::shared_ptr<const LoraAdapter> bind() {
-    for (const ModuleChange& change : adapter_.changes) {
+    for (const auto& [id, change] : adapter_.changes) {
       if (change.weight) bind_weight(change);
       if (change.bias) bind_vector(change, *change.bias, "bias", override_of(change).bias);
       if (change.token_rows) bind_tokens(change);
@@ -56,7 +60,7 @@ class Binder {
     if (!invocation.tokens.empty() && digest_ != model_.identity()) {
       invocation.dormant = std::make_shared<LoraAdapter>(model_, overrides_, digest_, info_);
     }
-    for (const ModuleChange& change : adapter_.changes) {
+    for (const auto& [id, change] : adapter_.changes) {
       if (change.lora_a) bind_lora(change);
       if (change.lora_bias) bind_lora_bias(change);
       if (change.magnitude) bind_dora(change);
@@ -99,7 +103,8 @@ class Binder {
 
   void bind_vector(const ModuleChange& change, const StoredTensor& tensor, const char* parameter,
                    std::shared_ptr<const Vector>& out) {
-    std::vector<float> values = tensor.to_floats();
+    const bool adds_one = change.module->adds_one && std::string_view(parameter) == "weight";
+    std::vector<float> values = (adds_one ? shifted(tensor, 1) : tensor).to_floats();
     if (are_same(values, model_.read_vector(*change.module, parameter))) return;
     use(change, parameter, tensor);
     out = counted(backend_.make_vector(std::move(values)));
@@ -109,7 +114,7 @@ class Binder {
     const Module& module = *change.module;
     const StoredTensor& saved = change.weight.value();
     ModuleOverride& out = override_of(change);
-    if (module.kind == Module::Kind::kNorm) return bind_vector(change, saved, "weight", out.gain);
+    if (!module.is_matrix()) return bind_vector(change, saved, "weight", out.gain);
     const bool is_models_own = are_same(dense_weight(saved), model_.read(module).weight);
     model_.release(module);
     if (is_models_own) return;
@@ -151,7 +156,10 @@ class Binder {
     if (change.is_embedding()) {
       out.lora_table = make_table(transposed(a, change.scale));
     } else {
-      out.lora_a = make_weight(a, WeightUse::kAdapter);
+      // A fused expert's gate and up, which are neighbours, share their A.
+      if (last_a_.first == nullptr || !is_same_view(a, *last_a_.first))
+        last_a_ = {&a, make_weight(a, WeightUse::kAdapter)};
+      out.lora_a = last_a_.second;
       out.scale = change.scale;
     }
     info_.rank = std::max(info_.rank, out.lora_b->cols());
@@ -176,6 +184,7 @@ class Binder {
   const Backend& backend_;
   ModuleOverrides overrides_;
   std::set<int> changed_;  // module ids
+  std::pair<const StoredTensor*, std::shared_ptr<const Weight>> last_a_;
   Digest digest_;
   AdapterInfo info_;
 };

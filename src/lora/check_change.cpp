@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "lora/matrices.h"
+#include "lora/module_roles.h"
 
 namespace graft {
 namespace {
@@ -17,14 +18,44 @@ constexpr std::string_view kOtherRank =
     "config are right.";
 constexpr std::string_view kMismatch = "Check that the config belongs to these weights.";
 
-void check_weight(const ModuleChange& change) {
+// Gives the tensors of a convolution or a bare tensor the module's logical shape.
+void flatten(ModuleChange& change) {
+  const Module& module = *change.module;
+  if (module.shape.empty() && !module.is_bare) return;
+  if (change.weight) {
+    change.weight->require_shape(module.shape, kOtherModel);
+    if (module.is_transposed) change.weight = transposed(*change.weight);
+    change.weight->shape =
+        module.is_matrix() ? Shape{module.rows, module.cols} : Shape{module.rows};
+  }
+  // A is a convolution with the module's kernel, and B one with a kernel of 1.
+  const auto is_convolution = [&](const ModuleChange::Slot& slot) {
+    return slot && slot->shape.size() == module.shape.size();
+  };
+  if (is_convolution(change.lora_a)) {
+    Shape shape = module.shape;
+    shape[0] = change.lora_a->shape[0];
+    change.lora_a->require_shape(shape, kOtherModel);
+    change.lora_a->shape = {shape[0], module.cols};
+  }
+  const auto drop_ones = [&](ModuleChange::Slot& slot) {
+    if (!is_convolution(slot)) return;
+    while (slot->shape.size() > 2 && slot->shape.back() == 1) slot->shape.pop_back();
+  };
+  drop_ones(change.lora_b);
+  drop_ones(change.magnitude);
+  if (change.magnitude && change.magnitude->shape == Shape{1, module.rows}) {
+    change.magnitude->shape = {module.rows};
+  }
+}
+
+void check_weight(const ModuleChange& change, const ModuleTable& model) {
   const Module& module = *change.module;
   if (!change.weight) return;
   const Shape& shape = change.weight->shape;
-  if (module.kind == Module::Kind::kNorm)
-    return change.weight->require_shape({module.rows}, kOtherModel);
-  const bool has_own_rows = module.kind != Module::Kind::kLinear && !shape.empty() &&
-                            shape[0] >= 1 && shape[0] <= kMaxTokens;
+  if (!module.is_matrix()) return change.weight->require_shape({module.rows}, kOtherModel);
+  const bool has_tokens = &module == &model.head() || is_indexed_by_token(module, model);
+  const bool has_own_rows = has_tokens && !shape.empty() && shape[0] >= 1 && shape[0] <= kMaxTokens;
   change.weight->require_shape({has_own_rows ? shape[0] : module.rows, module.cols}, kOtherModel);
 }
 
@@ -101,17 +132,16 @@ void expand_qalora(StoredTensor& a, int rank, int inputs, const PeftConfig& conf
                      static_cast<float>(num_groups) / static_cast<float>(group_size));
 }
 
-void check_lora(ModuleChange& change, const PeftConfig& config) {
-  if (!change.lora_a && !change.lora_b) return;
-  if (!change.lora_a || !change.lora_b) {
-    (change.lora_a ? change.lora_a : change.lora_b)
-        ->fail(fmt::format("is half of a LoRA, whose {} is missing. Save the adapter again.",
-                           change.lora_a ? "lora_B" : "lora_A"));
-  }
-  if (change.is_embedding() && !config.invocation_tokens().empty()) {
+void check_lora(ModuleChange& change, const PeftConfig& config, const ModuleTable& model) {
+  require_both_halves(change.lora_a, change.lora_b);
+  if (!change.lora_a || !change.lora_b) return;
+  const bool is_in_tower = !is_in_decoder(*change.module, model);
+  if ((change.is_embedding() || is_in_tower) && !config.invocation_tokens().empty()) {
     change.lora_a->fail(
-        "adapts the embedding in an aLoRA, which PEFT cannot switch on and off. Train it without "
-        "that module.");
+        fmt::format("adapts the {} in an aLoRA, which PEFT cannot switch on and off. Train it "
+                    "without that module.",
+                    is_in_tower ? "vision tower" : "embedding"),
+        Fault::kUnsupported);
   }
   const int rank = config.rank_of(change.path);
   const int inputs = change.is_embedding() ? change.rows() : change.module->cols;
@@ -124,19 +154,21 @@ void check_lora(ModuleChange& change, const PeftConfig& config) {
 
 }  // namespace
 
-void check_change(ModuleChange& change, const PeftConfig& config, bool is_classifier) {
+void check_change(ModuleChange& change, const PeftAdapter& adapter, const ModuleTable& model) {
+  const PeftConfig& config = adapter.config;
   for (const StoredTensor* tensor : change.tensors()) {
     tensor->require_dtype({DType::kBF16, DType::kF16, DType::kF32});
   }
-  const bool is_score = is_classifier && change.module->kind == Module::Kind::kHead;
+  const bool is_score = adapter.is_classifier && change.module->kind == Module::Kind::kHead;
   if (is_score && !change.weight) {
     change.tensors().front()->fail(
         "is for a classification head whose weight was not saved. Train with task_type SEQ_CLS, "
         "which saves it.");
   }
-  check_weight(change);
+  flatten(change);
+  check_weight(change, model);
   check_bias(change, is_score);
-  check_lora(change, config);
+  check_lora(change, config, model);
   check_extra(change, change.lora_bias, change.rows(), config, "lora_bias");
   check_extra(change, change.magnitude, change.is_embedding() ? change.module->cols : change.rows(),
               config, "use_dora");

@@ -9,6 +9,9 @@
 #include "checkpoint/module_names.h"
 #include "checkpoint/safetensors.h"
 #include "lora/fit_fold.h"
+#include "lora/matrices.h"
+#include "lora/module_roles.h"
+#include "quant/restate.h"
 
 namespace graft {
 namespace {
@@ -21,6 +24,8 @@ constexpr int kFitRows = 128;
 constexpr float kSmallestNormWeight = 0x1p-14F;
 // Two roundings of one number to BF16 or F16 differ by less than this share.
 constexpr float kRounding = 0x1p-7F;
+// Unrelated weights leave a residual of 1.
+constexpr double kUnrelated = 0.8;
 
 int rows_to_fit(const Module& module) { return std::min(kFitRows, module.rows); }
 
@@ -28,33 +33,33 @@ int rows_to_fit(const Module& module) { return std::min(kFitRows, module.rows); 
 // has no module of the served one's name and shape.
 class Original {
  public:
-  explicit Original(const std::filesystem::path& folder)
-      : config_(Config::read(folder / "config.json")),
+  Original(const std::filesystem::path& folder, const ModuleTable& served)
+      : served_(served),
+        config_(Config::read(folder / "config.json")),
         ledger_(folder.string(), map_model_tensors(folder)),
-        reader_(folder, config_, "", ledger_) {
-    for (const StoredTensor* tensor : ledger_.with_prefix("")) {
-      const std::string module = tensor->name.substr(0, tensor->name.rfind('.'));
-      names_[common_name(module)] = module;
-    }
-  }
+        reader_(folder, config_, "", ledger_) {}
 
+  [[nodiscard]] bool has(const Module& module) const { return find(module).has_value(); }
+
+  // With the 1 added, if the norm adds one.
   [[nodiscard]] std::optional<std::vector<float>> read_norm(const Module& module) const {
-    const StoredTensor* weight = ledger_.find(name_of(module) + ".weight");
+    const auto spec = find(module);
+    const StoredTensor* weight = spec ? ledger_.find(spec->name + ".weight") : nullptr;
     if (weight == nullptr || weight->shape != Shape{module.rows}) return std::nullopt;
-    return weight->to_floats();
+    return shifted(*weight, module.adds_one ? 1 : 0).to_floats();
   }
 
   // At most kFitRows rows.
   [[nodiscard]] std::optional<CanonicalWeight> read_rows(const Module& module) const {
-    const std::string name = name_of(module);
-    if (name.empty()) return std::nullopt;
-    const StoredTensor* weight = ledger_.find(name + ".weight");
+    const auto spec = find(module);
+    if (!spec) return std::nullopt;
+    const StoredTensor* weight = ledger_.find(spec->name + ".weight");
     // bitsandbytes can pack its codes into one column of floats.
     if (weight == nullptr || !is_plain_float(weight->dtype) || weight->shape.size() != 2 ||
         weight->shape[1] == 1) {
-      return leading_rows(
-          reader_.read({name, ModuleSpec::Role::kLinear, module.rows, module.cols}).weight,
-          rows_to_fit(module));
+      CanonicalWeight rows = leading_rows(reader_.read(*spec).weight, rows_to_fit(module));
+      reader_.release(*spec);
+      return rows;
     }
     if (weight->shape[1] != module.cols || weight->shape[0] < rows_to_fit(module) ||
         weight->shape[0] > module.rows)
@@ -66,9 +71,14 @@ class Original {
   }
 
  private:
-  [[nodiscard]] std::string name_of(const Module& module) const {
-    const auto found = names_.find(common_name(module.name));
-    return found == names_.end() ? "" : found->second;
+  // Another class than the checkpoint's may have saved the original, with its experts fused.
+  [[nodiscard]] std::optional<ModuleSpec> find(const Module& module) const {
+    ModuleSpec spec = served_.spec_of(module);
+    for (std::string& name : spellings_of(module.name)) {
+      spec.name = std::move(name);
+      if (!ledger_.with_prefix(spec.name + ".").empty() || restate(spec, ledger_)) return spec;
+    }
+    return std::nullopt;
   }
 
   static CanonicalWeight leading_rows(const CanonicalWeight& weight, int rows) {
@@ -78,10 +88,10 @@ class Original {
     return dense_weight(rows, weight.cols, values);
   }
 
+  const ModuleTable& served_;
   Config config_;
   Ledger ledger_;
   WeightReader reader_;
-  std::map<std::string, std::string, std::less<>> names_;  // by the name without wrappers
 };
 
 // A norm gives its scales exactly, as the ratio of its two weights.
@@ -104,7 +114,7 @@ FoldSample::Fit fit_norm(const FoldSample& sample, std::span<const float> origin
 class Fitter {
  public:
   Fitter(const std::filesystem::path& folder, const ModuleTable& model)
-      : original_(folder), model_(model) {}
+      : original_(folder, model), model_(model) {}
 
   ChannelScales fit() {
     for (const Fold& fold : model_.folds()) {
@@ -115,21 +125,24 @@ class Fitter {
                         missing->name));
       }
     }
-    const std::size_t count = std::max<std::size_t>(1, model_.folds().size());
+    const std::size_t count = std::max<std::size_t>(1, num_compared_);
     const double residual = residuals_ / static_cast<double>(count);
     const double rounding = rounding_residuals_ / static_cast<double>(count);
-    // GPTQ and clipping add to the error of rounding, and unrelated weights leave a residual of 1.
-    if (residual > std::clamp(3 * rounding, 0.25, 0.8)) {
+    // GPTQ and clipping add to the error of rounding.
+    if (residual > std::clamp(3 * rounding, 0.25, kUnrelated)) {
       return result(Verdict::kOtherModel,
                     fmt::format("The original is another model: its weights differ from this "
                                 "checkpoint's by {:.0f}% in any scales, "
                                 "where rounding explains {:.0f}%.",
                                 100 * residual, 100 * rounding));
     }
-    return result(by_module_.empty() ? Verdict::kUnchanged : Verdict::kRescaled,
-                  fmt::format("The checkpoint has rescaled channels in {} of {} places, and "
-                              "otherwise differs from the original by {:.1f}%.",
-                              by_module_.size(), model_.folds().size(), 100 * residual));
+    const std::size_t num_rescaled = by_module_.size() - num_unfitted_;
+    std::string summary = fmt::format(
+        "The checkpoint has rescaled channels in {} of {} places, and "
+        "otherwise differs from the original by {:.1f}%.",
+        num_rescaled, model_.folds().size(), 100 * residual);
+    if (num_unfitted_ > 0) summary += fmt::format(" {} places could not be fitted.", num_unfitted_);
+    return result(num_rescaled == 0 ? Verdict::kUnchanged : Verdict::kRescaled, std::move(summary));
   }
 
  private:
@@ -137,6 +150,11 @@ class Fitter {
   const Module* add(const Fold& fold) {
     const Module& source = *fold.source;
     const Module& target = *fold.targets.front();
+    // An excerpt may leave experts out, and a text-only class has no tower.
+    if ((target.num_experts > 0 || !is_in_decoder(target, model_)) && !original_.has(target)) {
+      leave_unfitted(source);
+      return nullptr;
+    }
     std::optional<std::vector<float>> norm;
     if (source.kind == Module::Kind::kNorm) {
       norm = original_.read_norm(source);
@@ -150,21 +168,34 @@ class Fitter {
     FoldSample::Fit fit =
         norm ? fit_norm(sample, *norm, model_.read_vector(source, "weight")) : sample.fit();
     if (fit.is_noise) std::ranges::fill(fit.scales, 1.0F);
-    residuals_ += sample.residual(fit.scales);
+    const double residual = sample.residual(fit.scales);
+    ++num_compared_;
+    residuals_ += residual;
     rounding_residuals_ += sample.rounding_residual();
-    if (!fit.is_noise) by_module_[source.name] = std::move(fit.scales);
+    if (residual > kUnrelated) {
+      leave_unfitted(source);
+    } else if (!fit.is_noise) {
+      by_module_[source.name] = std::move(fit.scales);
+    }
     return nullptr;
   }
 
+  void leave_unfitted(const Module& source) {
+    by_module_[source.name] = {};
+    ++num_unfitted_;
+  }
+
   ChannelScales result(Verdict verdict, std::string summary) {
-    if (verdict != Verdict::kRescaled) by_module_.clear();
+    if (verdict == Verdict::kOtherModel) by_module_.clear();
     return {verdict, std::move(summary), model_.fingerprint(), std::move(by_module_)};
   }
 
   Original original_;
   const ModuleTable& model_;
   std::map<std::string, std::vector<float>> by_module_;
-  double residuals_ = 0;  // summed over the folds, as is the next
+  std::size_t num_unfitted_ = 0;
+  std::size_t num_compared_ = 0;
+  double residuals_ = 0;  // summed over those compared, as is the next
   double rounding_residuals_ = 0;
 };
 

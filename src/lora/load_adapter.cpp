@@ -2,15 +2,17 @@
 
 #include <fmt/format.h>
 
+#include "base/text.h"
 #include "graft/errors.h"
 #include "lora/bind_adapter.h"
+#include "lora/fused_experts.h"
 #include "lora/move_adapter.h"
 
 namespace graft {
 namespace {
 
 void check_rank(const PeftAdapter& adapter, int max_rank) {
-  for (const ModuleChange& change : adapter.changes) {
+  for (const auto& [id, change] : adapter.changes) {
     if (!change.lora_a || change.lora_a->shape[0] <= max_rank) continue;
     change.lora_a->fail(fmt::format("has rank {}, above --max-lora-rank. Raise or drop that flag.",
                                     change.lora_a->shape[0]));
@@ -27,23 +29,23 @@ std::shared_ptr<const LoraAdapter> move_and_bind(PeftAdapter& adapter, const Mod
 }  // namespace
 
 void check_expert_layout(std::string_view expert_layout) {
-  if (expert_layout.empty() || expert_layout == "rank_major" ||
-      expert_layout == "grouped_by_expert")
+  if (expert_layout.empty() || expert_layout == kRankMajor || expert_layout == kGroupedByExpert)
     return;
-  throw OptionError("--expert-lora-layout must be rank_major or grouped_by_expert.");
+  throw OptionError(fmt::format("--expert-lora-layout is '{}', where {} or {} is expected.",
+                                printable(expert_layout), kRankMajor, kGroupedByExpert));
 }
 
 std::shared_ptr<const LoraAdapter> load_adapter(const std::filesystem::path& folder,
                                                 const ModuleTable& model,
                                                 std::optional<int> max_rank,
                                                 const ChannelScales* scales,
-                                                std::string_view /*expert_layout*/) {
+                                                std::string_view expert_layout) {
   try {
-    PeftAdapter adapter = read_peft_adapter(folder, model);
+    PeftAdapter adapter = read_peft_adapter(folder, model, expert_layout);
     if (max_rank) check_rank(adapter, *max_rank);
     return move_and_bind(adapter, model, scales);
   } catch (const CheckpointError& error) {
-    throw AdapterError(error.what());
+    throw AdapterError(error.fault(), error.subject(), error.what());
   }
 }
 
@@ -52,18 +54,18 @@ std::shared_ptr<const LoraAdapter> write_moved_adapter(const std::filesystem::pa
                                                        const ChannelScales& scales,
                                                        const std::filesystem::path& out,
                                                        const std::string& base_model_name,
-                                                       std::string_view /*expert_layout*/) {
+                                                       std::string_view expert_layout) {
   if (std::error_code error; std::filesystem::equivalent(folder, out, error)) {
     throw AdapterError(fmt::format(
         "{}: writing here would overwrite the adapter. Give another folder.", out.string()));
   }
   try {
-    PeftAdapter adapter = read_peft_adapter(folder, model);
+    PeftAdapter adapter = read_peft_adapter(folder, model, expert_layout);
     auto bound = move_and_bind(adapter, model, &scales);
     write_adapter(adapter, model, bound->info().is_moved, out, base_model_name);
     return bound;
   } catch (const CheckpointError& error) {
-    throw AdapterError(error.what());
+    throw AdapterError(error.fault(), error.subject(), error.what());
   }
 }
 

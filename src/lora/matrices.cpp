@@ -44,6 +44,12 @@ StoredTensor transposed(const StoredTensor& tensor, float factor) {
                   [&](auto row, auto col) { return values[col * width + row] * factor; });
 }
 
+StoredTensor shifted(const StoredTensor& tensor, float addend) {
+  std::vector<float> values = tensor.to_floats();
+  for (float& value : values) value += addend;
+  return with_values(tensor, tensor.shape, values);
+}
+
 StoredTensor block_diagonal(const StoredTensor& tensor, int num_blocks) {
   const std::vector<float> values = tensor.to_floats();
   const std::int64_t height = tensor.shape[0] / num_blocks;

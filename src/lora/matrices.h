@@ -18,6 +18,9 @@ StoredTensor detached(const StoredTensor& tensor);
 // factor * the transpose
 StoredTensor transposed(const StoredTensor& tensor, float factor = 1.0F);
 
+// Adds `addend` to every value.
+StoredTensor shifted(const StoredTensor& tensor, float addend);
+
 // Cuts the rows into equal parts, and lays those along the diagonal.
 StoredTensor block_diagonal(const StoredTensor& tensor, int num_blocks);
 

@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/safetensors_writer.h"
 #include "graft/errors.h"
 #include "lora/adapter_key.h"
 #include "lora/dora.h"
+#include "lora/fused_experts.h"
 #include "lora/matrices.h"
 
 namespace graft {
@@ -25,11 +27,13 @@ struct Rescaling {
   std::vector<float> column_factors;
 };
 
-std::vector<Rescaling> rescalings_by_module(const ModuleTable& model, const ChannelScales& scales) {
-  std::vector<Rescaling> all(model.all().size());
+// For the modules that the adapter has, by id.
+std::map<int, Rescaling> rescalings_by_module(const PeftAdapter& adapter, const ModuleTable& model,
+                                              const ChannelScales& scales) {
+  std::map<int, Rescaling> all;
   for (const Fold& fold : model.folds()) {
     const auto found = scales.by_module.find(fold.source->name);
-    if (found == scales.by_module.end()) continue;
+    if (found == scales.by_module.end() || found->second.empty()) continue;
     const std::vector<float>& s = found->second;
     if (std::ssize(s) != fold.source->rows ||
         !std::ranges::all_of(s, [](float x) { return x > 0 && std::isfinite(x); })) {
@@ -37,13 +41,36 @@ std::vector<Rescaling> rescalings_by_module(const ModuleTable& model, const Chan
           fmt::format("The channel scales of '{}' must be {} positive numbers. Fit them again.",
                       fold.source->name, fold.source->rows));
     }
-    all[fold.source->id].row_divisors = s;
+    if (adapter.changes.contains(fold.source->id)) all[fold.source->id].row_divisors = s;
     for (const Module* target : fold.targets) {
-      for (int col = 0; col < target->cols; ++col)
-        all[target->id].column_factors.push_back(s[fold.channel_of(col)]);
+      if (!adapter.changes.contains(target->id)) continue;
+      std::vector<float>& factors = all[target->id].column_factors;
+      for (int col = 0; col < target->cols; ++col) factors.push_back(s[fold.channel_of(col)]);
     }
   }
   return all;
+}
+
+void warn_of_unfitted(const PeftAdapter& adapter, const ModuleTable& model,
+                      const ChannelScales& scales, AdapterInfo& info) {
+  const auto is_adapted = [&](const Module* module) {
+    const auto found = adapter.changes.find(module->id);
+    return found != adapter.changes.end() && !found->second.tensors().empty();
+  };
+  std::vector<const Module*> sources;
+  for (const Fold& fold : model.folds()) {
+    const auto found = scales.by_module.find(fold.source->name);
+    if (found == scales.by_module.end() || !found->second.empty()) continue;
+    if (is_adapted(fold.source) || std::ranges::any_of(fold.targets, is_adapted)) {
+      sources.push_back(fold.source);
+    }
+  }
+  if (sources.empty()) return;
+  info.warnings.push_back(fmt::format(
+      "{}: stays as stored in {} places whose channel scales could not be fitted, such as after "
+      "'{}'. If the quantizer rescaled them, the adapter is harmed there. Name a folder with the "
+      "whole original with --lora-base-model.",
+      adapter.file->name(), sources.size(), sources.front()->name));
 }
 
 // Returns whether anything changed.
@@ -59,7 +86,11 @@ bool move_change(ModuleChange& change, const ModuleTable& model, const Rescaling
   move(change.lora_a, {}, cols);
   move(change.lora_b, rows, {});
   move(change.lora_bias, rows, {});
+  // It is 1 + w that was divided.
+  const bool adds_one = change.weight && change.module->adds_one;
+  if (adds_one) change.weight = shifted(*change.weight, 1);
   move(change.weight, rows, cols);
+  if (adds_one) change.weight = shifted(*change.weight, -1);
   move(change.bias, rows, {});
   if (change.magnitude && has_changed) {
     change.magnitude = with_values(*change.magnitude, change.magnitude->shape,
@@ -94,6 +125,7 @@ void move_adapter(PeftAdapter& adapter, const ModuleTable& model, const ChannelS
     throw CheckpointError(
         "The channel scales were fitted for another checkpoint. Fit them with this engine.");
   }
+  warn_of_unfitted(adapter, model, scales, info);
   if (scales.verdict != ChannelScales::Verdict::kRescaled) {
     info.rebase_note = "Not moved. " + scales.summary;
     return;
@@ -109,10 +141,9 @@ void move_adapter(PeftAdapter& adapter, const ModuleTable& model, const ChannelS
         "checkpoint, and no longer the model that it was trained on.",
         adapter.file->name()));
   }
-  const std::vector<Rescaling> rescalings = rescalings_by_module(model, scales);
   int num_moved = 0;
-  for (ModuleChange& change : adapter.changes) {
-    num_moved += move_change(change, model, rescalings[change.module->id]) ? 1 : 0;
+  for (const auto& [id, rescaling] : rescalings_by_module(adapter, model, scales)) {
+    num_moved += move_change(adapter.changes.at(id), model, rescaling) ? 1 : 0;
   }
   info.is_moved = num_moved > 0;
   info.rebase_note = info.is_moved
@@ -123,13 +154,18 @@ void move_adapter(PeftAdapter& adapter, const ModuleTable& model, const ChannelS
 void write_adapter(const PeftAdapter& adapter, const ModuleTable& model, bool is_moved,
                    const std::filesystem::path& folder, const std::string& base_model_name) {
   // A tied module holds the other one's tensor, under that one's name, which is written once.
-  std::map<std::string, const StoredTensor*> by_key;
-  for (const ModuleChange& change : adapter.changes) {
-    for (const StoredTensor* tensor : change.tensors())
-      by_key[parse_adapter_key(tensor->name).spelled_by_peft()] = tensor;
+  std::map<std::string, StoredTensor> by_key;
+  const auto put = [&](const StoredTensor& tensor) {
+    by_key[parse_adapter_key(tensor.name).spelled_by_peft()] = tensor;
+  };
+  for (const auto& [id, change] : adapter.changes) {
+    for (const StoredTensor* tensor : change.tensors()) put(*tensor);
   }
+  for (const FusedTensor& fused : adapter.fused) put(join(fused, adapter));
+  // No fold reaches a convolution or a bare tensor.
+  for (const StoredTensor& tensor : adapter.as_stored) put(tensor);
   std::vector<StoredTensor> tensors;
-  for (const auto& [key, tensor] : by_key) tensors.emplace_back(*tensor).name = key;
+  for (const auto& [key, tensor] : by_key) tensors.emplace_back(tensor).name = key;
   Metadata metadata = {{"format", "pt"}};
   if (const std::string onto = is_moved ? model.fingerprint() : moved_onto(adapter); !onto.empty())
     metadata[kMovedOnto] = onto;

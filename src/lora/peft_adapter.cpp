@@ -6,11 +6,13 @@
 #include <cmath>
 #include <utility>
 
+#include "base/text.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"
 #include "graft/errors.h"
 #include "lora/assign_tensors.h"
 #include "lora/check_change.h"
+#include "lora/module_roles.h"
 
 namespace graft {
 namespace {
@@ -23,10 +25,11 @@ std::shared_ptr<const FileBytes> read_weight_file(const fs::path& folder) {
     std::error_code error;
     if (fs::exists(fs::symlink_status(folder / name, error))) return FileBytes::read(folder / name);
   }
-  throw CheckpointError(fmt::format(
-      "{}: there is no adapter_model.safetensors or adapter_model.bin. Give the folder that PEFT's "
-      "save_pretrained wrote.",
-      folder.string()));
+  throw CheckpointError(Fault::kMissingFile, folder.string(),
+                        fmt::format("{}: there is no adapter_model.safetensors or "
+                                    "adapter_model.bin. Give the folder that PEFT's "
+                                    "save_pretrained wrote.",
+                                    folder.string()));
 }
 
 // Tied modules are one tensor to PEFT, so what it loads into one shows in the other.
@@ -46,6 +49,7 @@ void share_tokens(const ModuleChange& embedding, ModuleChange& head) {
 // matrix, though here perhaps quantized.
 bool is_tied(const Module& head, const Module& embedding, const ModuleTable& model) {
   if (head.tied_to != nullptr || !head.is_tied_in_config) return head.tied_to != nullptr;
+  if (!model.ledger().with_prefix(head.name + ".").front()->has_values) return true;
   constexpr int kSampleRows = 64;
   const CanonicalWeight outputs = model.read(head).weight;
   const CanonicalWeight inputs = model.read(embedding).weight;
@@ -68,8 +72,8 @@ bool is_tied(const Module& head, const Module& embedding, const ModuleTable& mod
 }
 
 void tie_head(PeftAdapter& adapter, const ModuleTable& model) {
-  ModuleChange& embedding = adapter.change_of(Module::Kind::kEmbedding);
-  ModuleChange& head = adapter.change_of(Module::Kind::kHead);
+  ModuleChange& embedding = adapter.change_of(model.token_embedding());
+  ModuleChange& head = adapter.change_of(model.head());
   if (adapter.is_classifier || !(embedding.weight || head.weight || embedding.token_rows)) return;
   if (!is_tied(*head.module, *embedding.module, model)) return;
   share_weight(embedding, head, adapter.config);
@@ -77,9 +81,26 @@ void tie_head(PeftAdapter& adapter, const ModuleTable& model) {
   share_tokens(embedding, head);
 }
 
-void check_vocabulary(const PeftAdapter& adapter) {
-  const ModuleChange& embedding = adapter.change_of(Module::Kind::kEmbedding);
-  const ModuleChange& head = adapter.change_of(Module::Kind::kHead);
+// Gemma 4 looks each token up in a second table.
+void check_further_embeddings(PeftAdapter& adapter, const ModuleTable& model) {
+  const ModuleChange& embedding = adapter.change_of(model.token_embedding());
+  for (const Module& module : model.all()) {
+    if (!is_indexed_by_token(module, model)) continue;
+    const ModuleChange& other = adapter.change_of(module);
+    const bool has_grown = embedding.rows() > embedding.module->rows;
+    if (other.rows() >= embedding.rows() || (!has_grown && other.rows() >= module.rows)) continue;
+    (has_grown ? embedding : other)
+        .weight.value()
+        .fail(fmt::format("leaves the embedding with {} tokens and '{}' with {}. After resizing a "
+                          "vocabulary, save both: list them in modules_to_save.",
+                          embedding.rows(), module.name, other.rows()));
+  }
+}
+
+void check_vocabulary(PeftAdapter& adapter, const ModuleTable& model) {
+  check_further_embeddings(adapter, model);
+  const ModuleChange& embedding = adapter.change_of(model.token_embedding());
+  const ModuleChange& head = adapter.change_of(model.head());
   if (adapter.is_classifier || embedding.rows() == head.rows()) return;
   (embedding.rows() != embedding.module->rows ? embedding : head)
       .weight.value()
@@ -103,12 +124,16 @@ void check_task(PeftAdapter& adapter) {
   }
 }
 
-void warn_of_missing_copies(PeftAdapter& adapter) {
-  for (const ModuleChange& change : adapter.changes) {
-    if (change.weight || !adapter.config.copies(change.path)) continue;
+void warn_of_missing_copies(PeftAdapter& adapter, const ModuleTable& model) {
+  if (adapter.config.fields().is_blank("modules_to_save")) return;
+  for (const Module& module : model.all()) {
+    const auto found = adapter.changes.find(module.id);
+    const ModuleChange* change = found == adapter.changes.end() ? nullptr : &found->second;
+    if (change != nullptr && change->weight) continue;
+    if (!adapter.config.copies(change != nullptr ? change->path : module.name)) continue;
     adapter.warnings.push_back(fmt::format(
         "{} covers '{}', but the file has no weight for it, so the model's own is used.",
-        adapter.config.fields().where("modules_to_save"), change.module->name));
+        adapter.config.fields().where("modules_to_save"), module.name));
     return;
   }
 }
@@ -123,38 +148,49 @@ std::vector<const StoredTensor*> ModuleChange::tensors() const {
   return all;
 }
 
-const ModuleChange& PeftAdapter::change_of(Module::Kind embedding_or_head) const {
-  return *std::ranges::find(changes, embedding_or_head,
-                            [](const ModuleChange& change) { return change.module->kind; });
+ModuleChange& PeftAdapter::change_of(const Module& module) {
+  return changes.try_emplace(module.id, ModuleChange{&module, module.name}).first->second;
 }
 
-ModuleChange& PeftAdapter::change_of(Module::Kind embedding_or_head) {
-  return changes[std::as_const(*this).change_of(embedding_or_head).module->id];
-}
-
-PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model) {
+PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model,
+                              std::string_view expert_layout) {
   PeftAdapter adapter{PeftConfig(Config::read(folder / "adapter_config.json")),
                       read_weight_file(folder)};
   adapter.warnings = adapter.config.warnings();
   const bool is_pickled = !adapter.file->name().ends_with(".safetensors");
   assign_tensors(is_pickled ? read_torch_file(adapter.file) : read_safetensors(adapter.file), model,
-                 adapter);
-  if (std::ranges::all_of(adapter.changes,
-                          [](const ModuleChange& change) { return change.tensors().empty(); })) {
+                 expert_layout, adapter);
+  if (adapter.changes.empty() && adapter.as_stored.empty()) {
     throw CheckpointError(
         fmt::format("{}: holds no tensors. Save the adapter again.", adapter.file->name()));
   }
-  for (ModuleChange& change : adapter.changes) {
-    change.token_ids = adapter.config.trained_tokens(change.path, change.is_embedding())
+  adapter.change_of(model.token_embedding());
+  adapter.change_of(model.head());
+  for (auto& [id, change] : adapter.changes) {
+    change.token_ids = adapter.config.trained_tokens(change.path, id == model.token_embedding().id)
                            .value_or(std::vector<int>());
   }
   tie_head(adapter, model);
-  for (ModuleChange& change : adapter.changes)
-    check_change(change, adapter.config, adapter.is_classifier);
-  check_vocabulary(adapter);
+  for (auto& entry : adapter.changes) check_change(entry.second, adapter, model);
+  check_vocabulary(adapter, model);
   check_task(adapter);
-  warn_of_missing_copies(adapter);
+  warn_of_missing_copies(adapter, model);
   return adapter;
+}
+
+void refuse_rivals(const StoredTensor& one, const StoredTensor& other) {
+  one.fail(
+      fmt::format("and '{}' make different claims on one module. Save the adapter again with "
+                  "save_pretrained.",
+                  printable(other.name)));
+}
+
+void require_both_halves(const ModuleChange::Slot& lora_a, const ModuleChange::Slot& lora_b) {
+  if (lora_a.has_value() == lora_b.has_value()) return;
+  (lora_a ? lora_a : lora_b)
+      ->fail(fmt::format("is half of a LoRA, whose {} is missing. Save the adapter again.",
+                         lora_a ? "lora_B" : "lora_A"),
+             Fault::kMissingTensor);
 }
 
 }  // namespace graft

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/stored_tensor.h"
@@ -17,7 +19,9 @@ struct ModuleChange {
   using Slot = std::optional<StoredTensor>;
 
   const Module* module = nullptr;
-  std::string path;  // in the model that was trained; the module's name if the file has none for it
+  // What the config's patterns see: its name in the model that was trained, or the name of the
+  // parameter that was targeted. The module's own name if the file has none for it.
+  std::string path;
 
   // The weight gains scale * B A. For an embedding, A is [rank, tokens] and B is [width, rank].
   Slot lora_a;
@@ -44,20 +48,46 @@ struct ModuleChange {
   [[nodiscard]] std::vector<const StoredTensor*> tensors() const;
 };
 
+// A tensor that holds one slot of the changes to all of a layer's experts.
+struct FusedTensor {
+  // In values, between those of neighbouring experts, and along the slot's two axes.
+  struct Strides {
+    std::size_t expert = 0;
+    std::size_t row = 0;
+    std::size_t col = 0;
+  };
+
+  StoredTensor stored;
+  const std::vector<ExpertModules>* experts = nullptr;
+  bool is_gate_up = false;  // if not, it is for down
+  ModuleChange::Slot ModuleChange::*slot = nullptr;
+  Strides strides;
+  int rank = 0;
+};
+
 // An adapter's files, checked against a model, with every variant of LoRA in its plain form.
 struct PeftAdapter {
   PeftConfig config;
   std::shared_ptr<const FileBytes> file;
-  std::vector<ModuleChange> changes;  // by module id
+  // By module id: the modules that it has tensors for, the token embedding and the head.
+  std::map<int, ModuleChange> changes;
+  // Tensors that `changes` holds in shares.
+  std::vector<FusedTensor> fused;
+  // Tensors that it holds in another shape, or lacks because their modules are not served.
+  std::vector<StoredTensor> as_stored;
   // A classifier's `score` takes the place of the model's head.
   bool is_classifier = false;
   std::vector<std::string> warnings;
 
-  [[nodiscard]] ModuleChange& change_of(Module::Kind embedding_or_head);
-  [[nodiscard]] const ModuleChange& change_of(Module::Kind embedding_or_head) const;
+  // Adds an empty change if there is none.
+  ModuleChange& change_of(const Module& module);
 };
 
-// Throws CheckpointError.
-PeftAdapter read_peft_adapter(const std::filesystem::path& folder, const ModuleTable& model);
+// All of these throw CheckpointError. `expert_layout` is as in split_fused_loras().
+PeftAdapter read_peft_adapter(const std::filesystem::path& folder, const ModuleTable& model,
+                              std::string_view expert_layout = {});
+[[noreturn]] void refuse_rivals(const StoredTensor& one, const StoredTensor& other);
+// Passes if both are there, or neither.
+void require_both_halves(const ModuleChange::Slot& lora_a, const ModuleChange::Slot& lora_b);
 
 }  // namespace graft

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "checkpoint/module_names.h"
 
 namespace graft {
 namespace {
@@ -15,9 +17,8 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kMerge = "Merge the adapter into the model with PEFT, and serve that.";
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kRefusedFields = {{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kRefusedFields = {{
     {"layer_replication", "makes a model with other layers than the one being served"},
-    {"target_parameters", "adapts fused experts, and graft runs no model that has them"},
     {"kasa_config", "truncates the base weights"},
     {"arrow_config", "routes among several adapters"},
 }};
@@ -26,47 +27,53 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kRefusedF
 constexpr std::array kPlainInits = {"gaussian"sv, "eva"sv, "orthogonal"sv, "mica"sv, "nora"sv};
 
 // Fields that are read, that the tensors already reflect, or that matter only in training.
-constexpr std::array<std::string_view, 41> kKnownFields = {"alora_invocation_tokens",
-                                                           "alpha_pattern",
-                                                           "astra_config",
-                                                           "auto_mapping",
-                                                           "base_model_name_or_path",
-                                                           "bias",
-                                                           "corda_config",
-                                                           "ensure_weight_tying",
-                                                           "eva_config",
-                                                           "exclude_modules",
-                                                           "fan_in_fan_out",
-                                                           "inference_mode",
-                                                           "init_lora_weights",
-                                                           "layers_pattern",
-                                                           "layers_to_transform",
-                                                           "loftq_config",
-                                                           "lora_alpha",
-                                                           "lora_bias",
-                                                           "lora_dropout",
-                                                           "lora_ga_config",
-                                                           "megatron_config",
-                                                           "megatron_core",
-                                                           "modules_to_save",
-                                                           "modules_to_tie",
-                                                           "monteclora_config",
-                                                           "peft_type",
-                                                           "peft_version",
-                                                           "qalora_group_size",
-                                                           "r",
-                                                           "rank_pattern",
-                                                           "revision",
-                                                           "runtime_config",
-                                                           "target_modules",
-                                                           "target_modules_to_tie",
-                                                           "task_type",
-                                                           "trainable_token_indices",
-                                                           "use_bdlora",
-                                                           "use_dora",
-                                                           "use_qalora",
-                                                           "use_rslora",
-                                                           "velora_config"};
+constexpr auto kKnownFields = std::to_array<std::string_view>({
+    "alora_invocation_tokens",
+    "alpha_pattern",
+    "astra_config",
+    "auto_mapping",
+    "base_model_name_or_path",
+    "bias",
+    "corda_config",
+    "ensure_weight_tying",
+    "eva_config",
+    "exclude_modules",
+    "fan_in_fan_out",
+    "inference_mode",
+    "init_lora_weights",
+    "layers_pattern",
+    "layers_to_transform",
+    "loftq_config",
+    "lora_B_layout",
+    "lora_alpha",
+    "lora_bias",
+    "lora_dropout",
+    "lora_ga_config",
+    "megatron_config",
+    "megatron_core",
+    "modules_to_save",
+    "modules_to_tie",
+    "monteclora_config",
+    "peft_type",
+    "peft_version",
+    "qalora_group_size",
+    "r",
+    "rank_pattern",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "target_modules_to_tie",
+    "target_parameters",
+    "task_type",
+    "trainable_token_indices",
+    "unsloth_fixed",
+    "unsloth_fused_expert_lora",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+    "use_rslora",
+    "velora_config",
+});
 
 void refuse_other_types(const Config& config) {
   if (!config.has("peft_type")) {
@@ -116,29 +123,62 @@ std::vector<T> list_of(const Config& config, std::string_view key) {
   return config.find<std::vector<T>>(key).value_or(std::vector<T>());
 }
 
+// PEFT reads every key as an expression, but the dots of a name have only dots to match.
+bool is_plain_name(std::string_view key) {
+  return key.find_first_of(R"(*+?^$()[]{}|\)") == key.npos && !key.starts_with('.') &&
+         !key.ends_with('.') && key.find("..") == key.npos;
+}
+
+// Calls visit() with a name, and with what follows each of its dots.
+template <class Visit>
+void for_each_tail(std::string_view name, const Visit& visit) {
+  visit(name);
+  for (std::size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
+    visit(name.substr(dot + 1));
+  }
+}
+
 }  // namespace
 
 PeftConfig::PerModule::PerModule(const Config& config, const char* key, const char* pattern_key)
     : fallback(config.get<double>(key, 8)) {
   if (config.is_blank(pattern_key)) return;
-  const Config patterns = config.child(pattern_key).value();
-  for (const std::string& name : patterns.keys()) {
-    exceptions.emplace_back(Pattern(fmt::format(R"((.*\.)?({}))", name), patterns.where(name)),
-                            patterns.require<double>(name));
+  const Config exceptions = config.child(pattern_key).value();
+  for (const auto& item : exceptions.json().items()) {
+    const std::string& name = item.key();
+    if (is_plain_name(name)) {
+      names.emplace(name, values.size());
+    } else {
+      patterns.emplace_back(Pattern(fmt::format(R"((.*\.)?({}))", name), exceptions.where(name)),
+                            values.size());
+    }
+    // Looking a key up takes linear time, so that is left for the error.
+    values.push_back(item.value().is_number() ? item.value().get<double>()
+                                              : exceptions.require<double>(name));
   }
 }
 
 double PeftConfig::PerModule::of(const std::string& module) const {
-  for (const auto& [pattern, value] : exceptions) {
-    if (pattern.matches_whole(module)) return value;
+  std::size_t first = values.size();
+  for_each_tail(module, [&](std::string_view tail) {
+    if (const auto found = names.find(tail); found != names.end()) {
+      first = std::min(first, found->second);
+    }
+  });
+  for (const auto& [pattern, index] : patterns) {
+    if (index < first && pattern.matches_whole(module)) first = index;
   }
-  return fallback;
+  return first < values.size() ? values[first] : fallback;
 }
 
 PeftConfig::PeftConfig(const Config& config)
     : fields_(checked(config)),
       rank_(config, "r", "rank_pattern"),
-      alpha_(config, "lora_alpha", "alpha_pattern") {}
+      alpha_(config, "lora_alpha", "alpha_pattern") {
+  for (std::string& name : list_of<std::string>(config, "target_parameters")) {
+    target_parameters_.insert(std::move(name));
+  }
+}
 
 std::string PeftConfig::text_of(std::string_view field) const {
   return fields_.is_string(field) ? fields_.require<std::string>(field) : "";
@@ -165,6 +205,19 @@ bool PeftConfig::copies(std::string_view module) const {
   return std::ranges::any_of(
       list_of<std::string>(fields_, "modules_to_save"),
       [&](const std::string& name) { return path.find("." + name + ".") != std::string::npos; });
+}
+
+bool PeftConfig::targets_parameter(std::string_view parameter) const {
+  bool is_target = false;
+  for_each_tail(parameter,
+                [&](std::string_view tail) { is_target |= target_parameters_.contains(tail); });
+  return is_target;
+}
+
+bool PeftConfig::targets_parameter_of(std::string_view module) const {
+  return std::ranges::any_of(target_parameters_, [&](const std::string& target) {
+    return !parent_of(target).empty() && module.ends_with(parent_of(target));
+  });
 }
 
 std::optional<std::vector<int>> PeftConfig::trained_tokens(std::string_view module,

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <functional>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -30,6 +33,9 @@ class PeftConfig {
 
   // Whether modules_to_save makes PEFT train a copy of the module, or of one that holds it.
   [[nodiscard]] bool copies(std::string_view module) const;
+  // Whether target_parameters names the parameter, or any of the module's own.
+  [[nodiscard]] bool targets_parameter(std::string_view parameter) const;
+  [[nodiscard]] bool targets_parameter_of(std::string_view module) const;
   // The tokens whose rows are trained in a module. A bare list is for the input embedding.
   [[nodiscard]] std::optional<std::vector<int>> trained_tokens(std::string_view module,
                                                                bool is_embedding) const;
@@ -49,7 +55,10 @@ class PeftConfig {
     [[nodiscard]] double of(const std::string& module) const;
 
     double fallback;
-    std::vector<std::pair<Pattern, double>> exceptions;
+    std::vector<double> values;  // of the exceptions, in file order
+    // Each with its index in `values`. A config may name every expert, so names are looked up.
+    std::map<std::string, std::size_t, std::less<>> names;
+    std::vector<std::pair<Pattern, std::size_t>> patterns;
   };
 
   [[nodiscard]] int num_blocks(std::string_view module, std::string_view list) const;
@@ -57,6 +66,7 @@ class PeftConfig {
   Config fields_;
   PerModule rank_;
   PerModule alpha_;
+  std::set<std::string, std::less<>> target_parameters_;
 };
 
 }  // namespace graft
