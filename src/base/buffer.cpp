@@ -4,14 +4,27 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <cstring>
 #include <new>
 
 #include "base/arithmetic.h"
 
 namespace graft {
+namespace {
+
+// An adapter for experts has tens of thousands of matrices, too small for pages of their own.
+constexpr std::size_t kMinMappedBytes = std::size_t{128} << 10;
+constexpr std::align_val_t kAlignment{64};
+
+}  // namespace
 
 Buffer::Buffer(std::size_t size_bytes, Pages pages) {
   if (size_bytes == 0) return;
+  if (size_bytes < kMinMappedBytes) {
+    memory_ = {static_cast<std::byte*>(::operator new(size_bytes, kAlignment)), Unmap{size_bytes}};
+    std::memset(data(), 0, size_bytes);
+    return;
+  }
   constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
   const bool is_huge = pages == Pages::kHuge && size_bytes >= kHugePageBytes;
   const std::size_t kept = round_up(size_bytes, static_cast<std::size_t>(getpagesize()));
@@ -32,6 +45,12 @@ Buffer::Buffer(std::size_t size_bytes, Pages pages) {
   memory_ = {start, Unmap{size_bytes}};
 }
 
-void Buffer::Unmap::operator()(std::byte* memory) const { munmap(memory, size_bytes); }
+void Buffer::Unmap::operator()(std::byte* memory) const {
+  if (size_bytes < kMinMappedBytes) {
+    ::operator delete(memory, kAlignment);
+  } else {
+    munmap(memory, size_bytes);
+  }
+}
 
 }  // namespace graft

@@ -6,6 +6,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <unordered_map>
+#include <vector>
 
 #include "base/text.h"
 #include "graft/errors.h"
@@ -51,6 +53,67 @@ std::string make_standard(std::string_view text, std::string_view file_name) {
   return standard;
 }
 
+// The library's own builder looks for each new key among all before it, which for the index of a
+// model with 100,000 tensors takes minutes.
+class Builder final : public nlohmann::json_sax<Json> {
+ public:
+  explicit Builder(Json& root) : next_(&root) {}
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(number_integer_t value) override { return add(value); }
+  bool number_unsigned(number_unsigned_t value) override { return add(value); }
+  bool number_float(number_float_t value, const string_t& /*text*/) override { return add(value); }
+  bool string(string_t& value) override { return add(std::move(value)); }
+  bool binary(binary_t& /*value*/) override { return false; }
+  bool start_object(std::size_t /*size*/) override { return open(Json::object()); }
+  bool start_array(std::size_t /*size*/) override { return open(Json::array()); }
+  bool end_object() override { return close(); }
+  bool end_array() override { return close(); }
+
+  // Of two equal keys the later gives the value, as in Python.
+  bool key(string_t& name) override {
+    Json::object_t::Container& members = open_.back().value->get_ref<Json::object_t&>();
+    const auto [entry, is_new] = open_.back().index_of.try_emplace(name, members.size());
+    if (is_new) members.emplace_back(name, nullptr);
+    next_ = &members[entry->second].second;
+    return true;
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    cause_ = error.what();
+    return false;
+  }
+  [[nodiscard]] std::string_view cause() const { return cause_; }
+
+ private:
+  struct Open {
+    Json* value;
+    std::unordered_map<std::string, std::size_t> index_of;
+  };
+
+  bool add(Json value) {
+    if (!open_.empty() && open_.back().value->is_array())
+      next_ = &open_.back().value->emplace_back();
+    *next_ = std::move(value);
+    return true;
+  }
+  bool open(Json empty) {
+    add(std::move(empty));
+    open_.push_back({next_});
+    return true;
+  }
+  bool close() {
+    open_.pop_back();
+    return true;
+  }
+
+  Json* next_;  // where the next value goes, unless that is an array
+  std::vector<Open> open_;
+  std::string cause_;
+};
+
 }  // namespace
 
 Json parse_json_object(std::string_view text, std::string_view file_name) {
@@ -59,10 +122,8 @@ Json parse_json_object(std::string_view text, std::string_view file_name) {
                           fmt::format("{}: the file is in UTF-16. Save it as UTF-8.", file_name));
   }
   Json value;
-  try {
-    value = Json::parse(make_standard(text, file_name));
-  } catch (const Json::exception& error) {
-    const std::string_view cause = error.what();
+  if (Builder builder(value); !Json::sax_parse(make_standard(text, file_name), &builder)) {
+    const std::string_view cause = builder.cause();
     throw CheckpointError(Fault::kInvalidConfig, std::string(file_name),
                           fmt::format("{}: not valid JSON: {}. Correct it, or download it again.",
                                       file_name, printable(cause.substr(cause.find(']') + 2))));

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "base/text.h"
@@ -13,6 +12,7 @@
 #include "lora/assign_tensors.h"
 #include "lora/check_change.h"
 #include "lora/module_roles.h"
+#include "quant/compare.h"
 
 namespace graft {
 namespace {
@@ -50,25 +50,10 @@ void share_tokens(const ModuleChange& embedding, ModuleChange& head) {
 bool is_tied(const Module& head, const Module& embedding, const ModuleTable& model) {
   if (head.tied_to != nullptr || !head.is_tied_in_config) return head.tied_to != nullptr;
   if (!model.ledger().with_prefix(head.name + ".").front()->has_values) return true;
-  constexpr int kSampleRows = 64;
-  const CanonicalWeight outputs = model.read(head).weight;
-  const CanonicalWeight inputs = model.read(embedding).weight;
-  std::vector<float> a(head.cols);
-  std::vector<float> b(head.cols);
-  double difference = 0;
-  double size = 0;
-  for (int row = 0; row < head.rows; row += ceil_div(head.rows, kSampleRows)) {
-    dequantize_row(outputs, row, a);
-    dequantize_row(inputs, row, b);
-    for (int col = 0; col < head.cols; ++col) {
-      difference += std::pow(a[col] - b[col], 2);
-      size += std::pow(b[col], 2);
-    }
-  }
+  const bool are_one = are_one_matrix(model.read(head).weight, model.read(embedding).weight);
   model.release(head);
   model.release(embedding);
-  const double rounding = outputs.is_dense() && inputs.is_dense() ? 0.01 : 0.25;
-  return difference <= rounding * rounding * size;
+  return are_one;
 }
 
 void tie_head(PeftAdapter& adapter, const ModuleTable& model) {

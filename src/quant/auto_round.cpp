@@ -1,5 +1,8 @@
 // Intel's auto-round, whose integer formats are GPTQ's and AWQ's tensors under its own config.
 
+#include <unordered_map>
+
+#include "checkpoint/module_names.h"
 #include "quant/int_scheme.h"
 
 namespace graft {
@@ -36,26 +39,30 @@ class ExtraSchemes {
   explicit ExtraSchemes(const Config& config) : default_(IntScheme{}.updated(config)) {
     const auto extra = config.child("extra_config");
     if (!extra) return;
-    for (const std::string& key : extra->keys()) {
-      const auto changes = extra->child(key);
+    for (const auto& [key, changes] : extra->children()) {
       // 16 bits leave a module dense, as its tensors will show.
-      if (!changes || changes->find<int>("bits").value_or(0) >= 16) continue;
-      require_integers(*changes);
-      Override& added = overrides_.emplace_back(Override{key, {}, default_.updated(*changes)});
+      if (changes.find<int>("bits").value_or(0) >= 16) continue;
+      require_integers(changes);
+      const IntScheme scheme = default_.updated(changes);
+      by_name_.emplace(common_name(key), scheme);
       if (key.find_first_of(R"(*+?^$()[]{}|\)") != std::string::npos) {
-        added.pattern.emplace(key, extra->where(key));
+        partial_.push_back({key, Pattern(key, extra->where(key)), scheme});
+      } else if (!names_one_expert(key)) {
+        partial_.push_back({key, std::nullopt, scheme});
       }
     }
   }
 
   [[nodiscard]] const IntScheme& of(std::string_view module) const {
-    for (const Override& each : overrides_) {
-      if (each.key == module) return each.scheme;
+    if (const auto named = by_name_.find(common_name(module)); named != by_name_.end()) {
+      return named->second;
     }
-    for (const Override& each : overrides_) {
-      const bool occurs = each.pattern ? each.pattern->occurs_in(module)
-                                       : module.find(each.key) != std::string_view::npos;
-      if (occurs) return each.scheme;
+    for (const std::string& name : spellings_of(module)) {
+      for (const Override& each : partial_) {
+        const bool occurs =
+            each.pattern ? each.pattern->occurs_in(name) : name.find(each.key) != std::string::npos;
+        if (occurs) return each.scheme;
+      }
     }
     return default_;
   }
@@ -67,8 +74,15 @@ class ExtraSchemes {
     IntScheme scheme;
   };
 
+  // There can be tens of thousands of these, and none is part of another module's name.
+  static bool names_one_expert(std::string_view key) {
+    return common_name(key).starts_with("layers.") && key.ends_with("_proj") &&
+           leaf_of(parent_of(parent_of(key))) == "experts";
+  }
+
   IntScheme default_;
-  std::vector<Override> overrides_;
+  std::unordered_map<std::string, IntScheme> by_name_;  // by common name
+  std::vector<Override> partial_;
 };
 
 }  // namespace

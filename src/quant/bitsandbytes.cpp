@@ -57,12 +57,13 @@ Config read_state(const ModuleTensors& module, const StoredTensor& tensor) {
       Config::parse({reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()},
                     fmt::format("{}: '{}'", tensor.file->name(), tensor.name));
   const auto shape = state.require<std::vector<int>>("shape");
-  if (shape != std::vector<int>{module.rows(), module.cols()}) {
+  Shape expected = {module.rows(), module.cols()};
+  if (module.stack().count > 1) expected.insert(expected.begin(), module.stack().count);
+  if (!std::ranges::equal(shape, expected)) {
     state.fail(
         "shape",
-        fmt::format("is {}, but [{}, {}] is expected. Check that config.json "
-                    "belongs to these weights.",
-                    format_shape({shape.begin(), shape.end()}), module.rows(), module.cols()),
+        fmt::format("is {}, but {} is expected. Check that config.json belongs to these weights.",
+                    format_shape({shape.begin(), shape.end()}), format_shape(expected)),
         Fault::kConfigMismatch);
   }
   return state;
@@ -72,20 +73,34 @@ std::vector<float> take_floats(ModuleTensors& module, std::string_view name, std
   return read_scales(module.take(name, {DType::kF32, DType::kBF16, DType::kF16}, {count}));
 }
 
-std::vector<float> take_nested_absmax(ModuleTensors& module, const Config& state,
-                                      std::int64_t num_blocks) {
+// The module's own part of a tensor with `count` values for each matrix of its stack.
+StoredTensor take_share(ModuleTensors& module, std::string_view name,
+                        std::initializer_list<DType> dtypes, std::int64_t count) {
+  StoredTensor share = module.take(name, dtypes, {count * module.stack().count});
+  const std::size_t size_bytes = product(count, size_of(share.dtype));
+  share.shape = {count};
+  share.bytes = share.bytes.subspan(module.stack().index * size_bytes, size_bytes);
+  return share;
+}
+
+std::vector<float> take_absmax(ModuleTensors& module, const Config& state,
+                               std::int64_t num_blocks) {
+  if (!state.has("nested_blocksize")) {
+    return read_scales(
+        take_share(module, "weight.absmax", {DType::kF32, DType::kBF16, DType::kF16}, num_blocks));
+  }
   const int nested_size = require_block_size(state, "nested_blocksize");
   const auto offset = static_cast<float>(state.require<double>("nested_offset"));
-  const StoredTensor& codes = module.take("weight.absmax", {DType::kU8}, {num_blocks});
+  const StoredTensor codes = take_share(module, "weight.absmax", {DType::kU8}, num_blocks);
   const auto table = take_floats(module, "weight.nested_quant_map", 256);
-  const auto scales =
-      take_floats(module, "weight.nested_absmax", ceil_div(num_blocks, nested_size));
+  const auto scales = take_floats(module, "weight.nested_absmax",
+                                  ceil_div(num_blocks * module.stack().count, nested_size));
+  const std::int64_t first = num_blocks * module.stack().index;
   std::vector<float> absmax(num_blocks);
-  for (std::int64_t first = 0; first < num_blocks; first += nested_size) {
-    const float scale = scales[first / nested_size];
-    for (std::int64_t i = first; i < std::min(first + nested_size, num_blocks); ++i) {
-      absmax[i] = table[std::to_integer<std::size_t>(codes.bytes[i])] * scale + offset;
-    }
+  for (std::int64_t i = 0; i < num_blocks; ++i) {
+    absmax[i] =
+        table[std::to_integer<std::size_t>(codes.bytes[i])] * scales[(first + i) / nested_size] +
+        offset;
   }
   codes.release();
   return absmax;
@@ -109,25 +124,32 @@ CodebookForm read_4_bit(ModuleTensors& module, bool prefers_fp4) {
   const bool is_fp4 = !module.find(kNf4State) && (module.find(kFp4State) || prefers_fp4);
   module.expect_format(is_fp4 ? "bitsandbytes FP4" : "bitsandbytes NF4");
   const StoredTensor& stored_state = module.take(is_fp4 ? kFp4State : kNf4State, {DType::kU8});
+  const Stack stack = module.stack();
   const auto count = static_cast<std::int64_t>(product(module.rows(), module.cols()));
 
   // bnb_4bit_quant_storage relabels the same bytes as another type.
   const StoredTensor& weight =
       module.take("weight", {DType::kU8, DType::kI8, DType::kBF16, DType::kF16, DType::kF32});
-  module.require_shape(weight, {num_words(count, 4, weight.dtype), 1});
+  module.require_shape(weight, {num_words(count * stack.count, 4, weight.dtype), 1});
   if (!weight.has_values) {
     take_scales_unread(module);
     return {};
   }
 
   const Config state = read_state(module, stored_state);
-  FlatBlocks blocks{.codes = weight.bytes, .block_size = require_block_size(state, "blocksize")};
-  const std::int64_t num_blocks = ceil_div(count, blocks.block_size);
-  blocks.absmax = state.has("nested_blocksize") ? take_nested_absmax(module, state, num_blocks)
-                                                : take_floats(module, "weight.absmax", num_blocks);
+  const int block_size = require_block_size(state, "blocksize");
+  if (stack.count > 1 && (count % block_size != 0 || count % 2 != 0)) {
+    weight.fail(
+        fmt::format("has blocks of {} that cross from one expert into the next. Use a copy of "
+                    "the model whose experts are stored one by one.",
+                    block_size),
+        Fault::kUnsupported);
+  }
+  FlatBlocks blocks{weight.bytes.subspan(stack.index * count / 2, ceil_div(count, 2)),
+                    take_absmax(module, state, ceil_div(count, block_size)), block_size};
   std::ranges::copy(take_floats(module, "weight.quant_map", 16), blocks.table.begin());
   CodebookForm form = codebook_form(blocks, module.rows(), module.cols());
-  weight.release();
+  weight.file->release(blocks.codes);
   return form;
 }
 
@@ -166,7 +188,8 @@ Format bitsandbytes_format(const FormatConfig& config) {
   return {.names = {"bitsandbytes"},
           .companions = {"weight.absmax", "weight.quant_map", kNf4State, kFp4State, "SCB"},
           .read = read,
-          .rescaling = Format::Rescaling::kNever};
+          .rescaling = Format::Rescaling::kNever,
+          .fusing = Format::Fusing::kAllExperts};
 }
 
 }  // namespace graft

@@ -201,7 +201,9 @@ Format compressed_tensors_format(const FormatConfig& config) {
   return {{"compressed-tensors"},
           {"weight_packed", "weight_scale"},
           [groups](ModuleTensors& module) { return read_module(module, groups); },
-          groups.has_fp8_kv_scales()};
+          groups.has_fp8_kv_scales(),
+          Format::Rescaling::kPossible,
+          Format::Fusing::kEachProjection};
 }
 
 }  // namespace graft

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "checkpoint/module_names.h"
 #include "quant/format.h"
 
 namespace graft {
@@ -123,6 +124,10 @@ CompressedTensorsConfig::CompressedTensorsConfig(const Config& config) {
       by_pattern_.emplace_back(Pattern(target.substr(3), config.where("config_groups")), scheme);
     }
   }
+  const auto is_first = [&](const auto& each) { return each.second == by_target_.begin()->second; };
+  if (!by_target_.empty() && std::ranges::all_of(by_target_, is_first)) {
+    only_scheme_ = by_target_.begin()->second;
+  }
   if (const auto kv = config.child("kv_cache_scheme")) {
     const std::string strategy = lower_case_value(*kv, "strategy", "tensor");
     has_fp8_kv_scales_ = lower_case_value(*kv, "type") == "float" &&
@@ -152,22 +157,19 @@ void CompressedTensorsConfig::add_group(const Config& groups, const std::string&
 }
 
 const WeightScheme* CompressedTensorsConfig::scheme_of(const ModuleSpec& module) const {
-  if (const auto named = by_target_.find(module.name); named != by_target_.end()) {
-    return &named->second;
-  }
-  for (const auto& [pattern, scheme] : by_pattern_) {
-    if (pattern.matches_start(module.name)) return &scheme;
+  // Targets name modules as the model did in memory, which may not be as in the file.
+  for (const std::string& name : spellings_of(module.name)) {
+    if (const auto named = by_target_.find(name); named != by_target_.end()) return &named->second;
+    for (const auto& [pattern, scheme] : by_pattern_) {
+      if (pattern.matches_start(name)) return &scheme;
+    }
   }
   const bool is_embedding = module.role == ModuleSpec::Role::kEmbedding;
   if (const auto typed = by_target_.find(is_embedding ? "Embedding" : "Linear");
       typed != by_target_.end()) {
     return &typed->second;
   }
-  // Targets may name modules as the model did in memory, under another prefix than in the file.
-  if (by_target_.empty()) return nullptr;
-  const WeightScheme& first = by_target_.begin()->second;
-  const auto is_first = [&](const auto& entry) { return entry.second == first; };
-  return std::ranges::all_of(by_target_, is_first) ? &first : nullptr;
+  return only_scheme_ ? &*only_scheme_ : nullptr;
 }
 
 }  // namespace graft

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -41,6 +42,7 @@ class CompressedTensorsConfig {
 
   std::map<std::string, WeightScheme, std::less<>> by_target_;
   std::vector<std::pair<Pattern, WeightScheme>> by_pattern_;
+  std::optional<WeightScheme> only_scheme_;
   bool has_fp8_kv_scales_ = true;
 };
 

@@ -22,6 +22,13 @@ struct Format {
   // leave no record of it.
   enum class Rescaling : std::uint8_t { kNever, kPossible, kAwq };
 
+  // What the producer quantizes as one matrix, where it stores experts fused.
+  enum class Fusing : std::uint8_t {
+    kEachProjection,  // gate and up apart, [outputs, inputs] in every family, and then joins them
+    kEachExpert,
+    kAllExperts,
+  };
+
   // The values of --quantization that describe the checkpoint. The first is its own name.
   std::vector<std::string_view> names;
   // A module that has any of these tensors is quantized.
@@ -31,6 +38,7 @@ struct Format {
   // False if the checkpoint's KV scales were calibrated for something other than FP8.
   bool has_fp8_kv_scales = true;
   Rescaling rescaling = Rescaling::kPossible;
+  Fusing fusing = Fusing::kEachExpert;
 };
 
 // A quantization config, and the producer's own file beside it if there are both.

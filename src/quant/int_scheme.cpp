@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "checkpoint/module_names.h"
+
 namespace graft {
 
 IntScheme IntScheme::updated(const Config& config) const {
@@ -43,8 +45,11 @@ DynamicSchemes::DynamicSchemes(const FormatConfig& config) {
 }
 
 const IntScheme& DynamicSchemes::of(std::string_view module) const {
-  for (const auto& [pattern, scheme] : overrides_) {
-    if (pattern.matches_start(module)) return scheme;
+  if (overrides_.empty()) return default_;
+  for (const std::string& name : spellings_of(module)) {
+    for (const auto& [pattern, scheme] : overrides_) {
+      if (pattern.matches_start(name)) return scheme;
+    }
   }
   return default_;
 }

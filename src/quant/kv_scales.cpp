@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "checkpoint/module_names.h"
+
 namespace graft {
 namespace {
 
@@ -76,6 +78,15 @@ std::optional<KvScales> take_kv_scales(Ledger& ledger, const std::string& attent
                            key ? 'v' : 'k'));
   }
   return KvScales{values_of(*key, num_kv_heads), values_of(*value, num_kv_heads)};
+}
+
+void skip_kv_scales(Ledger& ledger) {
+  for (const StoredTensor* tensor : ledger.with_prefix("")) {
+    const std::string_view leaf = leaf_of(tensor->name);
+    if (leaf == "q_scale" || leaf == "k_scale" || leaf == "v_scale") {
+      ledger.skip(tensor->name, "its layer keeps no KV cache");
+    }
+  }
 }
 
 }  // namespace graft

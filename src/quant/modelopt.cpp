@@ -102,9 +102,7 @@ Format modelopt_format(const FormatConfig& config) {
   if (lower_case_value(settings, "quant_algo") == "mixed_precision") {
     const auto layers = settings.child("quantized_layers");
     if (!layers) settings.fail("quantized_layers", "is missing. Download the file again.");
-    for (const std::string& name : layers->keys()) {
-      if (const auto entry = layers->child(name)) modelopt.add(*entry);
-    }
+    for (const auto& [name, entry] : layers->children()) modelopt.add(entry);
   } else if (settings.has("quant_algo")) {
     modelopt.add(settings);
   }

@@ -9,8 +9,8 @@
 
 namespace graft {
 
-ModuleTensors::ModuleTensors(const ModuleSpec& spec, Ledger& ledger)
-    : spec_(spec), ledger_(ledger) {}
+ModuleTensors::ModuleTensors(const ModuleSpec& spec, Ledger& ledger, Stack stack)
+    : spec_(spec), ledger_(ledger), stack_(stack) {}
 
 std::string ModuleTensors::full_name(std::string_view suffix) const {
   return fmt::format("{}.{}", spec_.name, suffix);

@@ -10,13 +10,20 @@
 
 namespace graft {
 
+// Which of the matrices that a module's tensors hold is meant, under Format::Fusing::kAllExperts.
+struct Stack {
+  int index = 0;
+  int count = 1;
+};
+
 // The tensors of one module while it is being read, named by what follows the module's name:
 // "qweight" for "model.layers.0.mlp.up_proj.qweight". Every failure is a CheckpointError.
 class ModuleTensors {
  public:
-  ModuleTensors(const ModuleSpec& spec, Ledger& ledger);
+  ModuleTensors(const ModuleSpec& spec, Ledger& ledger, Stack stack = {});
 
   [[nodiscard]] const ModuleSpec& spec() const { return spec_; }
+  [[nodiscard]] Stack stack() const { return stack_; }
   [[nodiscard]] int rows() const { return spec_.rows; }
   [[nodiscard]] int cols() const { return spec_.cols; }
 
@@ -49,6 +56,7 @@ class ModuleTensors {
 
   const ModuleSpec& spec_;
   Ledger& ledger_;
+  Stack stack_;
   std::string format_;
   std::vector<const StoredTensor*> handled_;
 };

@@ -12,10 +12,13 @@
 namespace graft {
 namespace {
 
+using Fusing = Format::Fusing;
 using Piece = Restatement::Piece;
+using Range = Restatement::Range;
 
 // tensor[index], or with a `count` tensor[index : index + count].
-StoredTensor slice(const StoredTensor& tensor, int index, std::optional<int> count = {}) {
+StoredTensor slice(const StoredTensor& tensor, std::int64_t index,
+                   std::optional<std::int64_t> count = {}) {
   StoredTensor part = tensor;
   const std::size_t stride = tensor.bytes.size() / tensor.shape[0];
   part.bytes = tensor.bytes.subspan(product(index, stride), product(count.value_or(1), stride));
@@ -41,8 +44,9 @@ void transpose(const std::byte* from, std::size_t height, std::size_t stride, st
   }
 }
 
-// Columns [first, first + count) of a matrix, as the rows of a copy.
-StoredTensor transposed(const StoredTensor& matrix, std::int64_t first, std::int64_t count) {
+// Some columns of a matrix, as the rows of a copy.
+StoredTensor transposed(const StoredTensor& matrix, Range columns) {
+  const auto [first, count] = columns;
   const Shape shape = {count, matrix.shape[0]};
   const std::size_t size = size_of(matrix.dtype);
   if (!matrix.has_values) {
@@ -108,47 +112,89 @@ struct Expert {
 };
 
 // What has no axis for the experts serves them all.
-StoredTensor share_of(const Expert& expert, const StoredTensor& tensor, std::string_view suffix) {
+void narrow_to_expert(Piece& piece, const Expert& expert) {
+  const Shape& shape = piece.whole->shape;
   const int num_experts = expert.module.num_experts;
-  if (suffix == "weight_shape" && tensor.shape.size() == 1) {
-    return tensor.shape[0] == 3 ? slice(tensor, 1, 2) : tensor;
+  if (piece.suffix == "weight_shape" && shape.size() == 1) {
+    if (shape[0] == 3) piece.view = slice(piece.view, 1, 2);
+    return;
   }
-  if (tensor.shape.empty() || tensor.shape[0] != num_experts) return tensor;
+  if (shape.empty() || shape[0] != num_experts) return;
+  piece.view = slice(piece.view, expert.index);
   const bool has_one_for_each_part =
-      suffix != "weight_shape" && tensor.shape == Shape{num_experts, expert.num_parts};
-  const StoredTensor share = slice(tensor, expert.index);
-  return has_one_for_each_part ? slice(share, expert.part) : share;
+      piece.suffix != "weight_shape" && shape == Shape{num_experts, expert.num_parts};
+  if (has_one_for_each_part) piece.view = slice(piece.view, expert.part);
 }
 
-std::optional<Restatement> restate_stacked(const Expert& expert, const std::string& group,
-                                           const Ledger& ledger) {
-  const std::string name = fmt::format("{}.{}", group, expert.fused_name());
-  std::vector<Piece> pieces;
-  for (const StoredTensor* tensor : ledger.with_prefix(name)) {
-    const std::string suffix = suffix_of_fused(std::string_view(tensor->name).substr(name.size()));
-    pieces.push_back({tensor, suffix, share_of(expert, *tensor, suffix)});
-  }
-  if (pieces.empty()) return std::nullopt;
-  Restatement found = expert.within(name, std::move(pieces));
-  found.is_transposed = expert.module.is_transposed;
-  if (found.pieces.size() == 1 && is_plain_float(found.pieces.front().view.dtype)) {
-    Shape shape = {expert.module.num_experts, found.spec.rows, found.spec.cols};
-    if (found.is_transposed) std::swap(shape[1], shape[2]);
-    found.pieces.front().whole->require_shape(shape);
-    // Plain values need not be read along with the other half.
-    const int first = std::exchange(found.first_row, 0);
-    found.spec.rows = expert.module.rows;
-    StoredTensor& view = found.pieces.front().view;
-    if (found.is_transposed) {
-      found.first_column = first;
-    } else {
-      view = slice(view, first, found.spec.rows);
+// Leaves only the gate's or up's own tensors, from a pair that was joined after any quantizing.
+void narrow_to_part(Restatement& pair, const Expert& expert) {
+  pair.spec.rows = expert.module.rows;
+  pair.first_row = 0;
+  for (Piece& piece : pair.pieces) {
+    const std::int64_t size = piece.view.shape.empty() ? 1 : piece.view.shape[0];
+    const bool is_shared = size % 2 != 0 || size == 0 ||
+                           (piece.suffix == "weight_g_idx" && size == expert.module.cols);
+    if (piece.columns) {
+      const std::int64_t half = piece.columns->count / 2;
+      piece.columns = {expert.part * half, half};
+    } else if (!is_shared) {
+      piece.view = slice(piece.view, expert.part * size / 2, size / 2);
     }
+  }
+}
+
+// Under Fusing::kEachProjection, scripts have also quantized the pair as one. Then its recorded
+// shape is the pair's, or it has an odd number of scales.
+bool was_joined(const Restatement& pair) {
+  return std::ranges::none_of(pair.pieces, [](const Piece& piece) {
+    const Shape& shape = piece.whole->shape;
+    if (piece.suffix == "weight_shape") return piece.view.shape != Shape{4};
+    return piece.suffix == "weight_scale" && (shape.size() < 2 || shape[1] % 2 != 0);
+  });
+}
+
+std::optional<Restatement> restate_fused(const Expert& expert, const std::string& group,
+                                         const Ledger& ledger, Fusing fusing) {
+  const ModuleSpec& module = expert.module;
+  const std::string name = fmt::format("{}.{}", group, expert.fused_name());
+  Restatement found = expert.within(name, {});
+  for (const StoredTensor* tensor : ledger.with_prefix(name)) {
+    const std::string_view rest = std::string_view(tensor->name).substr(name.size());
+    found.pieces.push_back({tensor, suffix_of_fused(rest), *tensor});
+  }
+  if (found.pieces.empty()) return std::nullopt;
+
+  const StoredTensor& first = *found.pieces.front().whole;
+  const bool is_plain = found.pieces.size() == 1 && is_plain_float(first.dtype);
+  if (is_plain) {
+    Shape shape = {module.num_experts, found.spec.rows, found.spec.cols};
+    if (module.is_transposed) std::swap(shape[1], shape[2]);
+    first.require_shape(shape);
+  } else if (fusing == Fusing::kAllExperts) {
+    if (module.is_transposed) {
+      first.fail(
+          "is quantized in blocks along the experts' outputs, and graft reads only blocks along "
+          "inputs. Use a copy of the model whose experts are stored one by one.",
+          Fault::kUnsupported);
+    }
+    found.stack = {expert.index, module.num_experts};
+    return found;
+  }
+  for (Piece& piece : found.pieces) {
+    narrow_to_expert(piece, expert);
+    const bool turns = module.is_transposed && piece.view.shape.size() == 2 &&
+                       (is_plain || fusing != Fusing::kEachProjection || piece.whole->name == name);
+    if (turns) piece.columns = {0, piece.view.shape[1]};
+  }
+  if (expert.num_parts == 2 &&
+      (is_plain || (fusing == Fusing::kEachProjection && was_joined(found)))) {
+    narrow_to_part(found, expert);
   }
   return found;
 }
 
-std::optional<Restatement> restate_expert(const Expert& expert, const Ledger& ledger) {
+std::optional<Restatement> restate_expert(const Expert& expert, const Ledger& ledger,
+                                          Fusing fusing) {
   const ModuleSpec& module = expert.module;
   if (!ledger.with_prefix(module.name + ".").empty()) return std::nullopt;
   // Tools that unfuse Gemma 4's experts add a level.
@@ -165,7 +211,7 @@ std::optional<Restatement> restate_expert(const Expert& expert, const Ledger& le
     if (auto pieces = pieces_under(ledger, pair); !pieces.empty()) {
       return expert.within(pair, std::move(pieces));
     }
-    if (auto stacked = restate_stacked(expert, group, ledger)) return stacked;
+    if (auto fused = restate_fused(expert, group, ledger, fusing)) return fused;
   }
   return std::nullopt;
 }
@@ -173,14 +219,14 @@ std::optional<Restatement> restate_expert(const Expert& expert, const Ledger& le
 std::optional<Restatement> restate_bare(const ModuleSpec& module, const Ledger& ledger) {
   const StoredTensor* tensor = ledger.find(module.name);
   if (tensor == nullptr) return std::nullopt;
-  StoredTensor matrix = *tensor;
-  if (tensor->num_elements() == product(module.rows, module.cols) && !module.is_transposed) {
-    matrix.shape = {module.rows, module.cols};
+  Piece piece{tensor, "weight", *tensor};
+  if (module.is_transposed) {
+    tensor->require_shape({module.cols, module.rows});
+    piece.columns = {0, module.rows};
+  } else if (tensor->num_elements() == product(module.rows, module.cols)) {
+    piece.view.shape = {module.rows, module.cols};
   }
-  return Restatement{{module.name, module.role, module.rows, module.cols},
-                     0,
-                     {{tensor, "weight", matrix}},
-                     module.is_transposed};
+  return Restatement{module, 0, {piece}};
 }
 
 std::optional<Restatement> restate_convolution(const ModuleSpec& module, const Ledger& ledger) {
@@ -210,17 +256,14 @@ void keep_rows(std::vector<T>& values, int rows, int first, int count) {
 std::vector<StoredTensor> Restatement::tensors() const {
   std::vector<StoredTensor> all;
   for (const Piece& piece : pieces) {
-    const StoredTensor& view = piece.view;
-    all.push_back(!is_transposed || view.shape.size() != 2 ? view
-                  : first_column ? transposed(view, *first_column, spec.rows)
-                                 : transposed(view, 0, view.shape[1]));
+    all.push_back(piece.columns ? transposed(piece.view, *piece.columns) : piece.view);
     all.back().name = fmt::format("{}.{}", spec.name, piece.suffix);
   }
   return all;
 }
 
-std::optional<Restatement> restate(const ModuleSpec& module, const Ledger& ledger) {
-  if (module.num_experts > 0) return restate_expert(Expert(module), ledger);
+std::optional<Restatement> restate(const ModuleSpec& module, const Ledger& ledger, Fusing fusing) {
+  if (module.num_experts > 0) return restate_expert(Expert(module), ledger, fusing);
   return module.is_bare ? restate_bare(module, ledger) : restate_convolution(module, ledger);
 }
 

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/ledger.h"
-#include "quant/weight_reader.h"
+#include "quant/format.h"
 
 // Formats read a module from "<name>.weight" and its companions, [outputs, inputs]. This restates
 // in those terms whatever is stored otherwise: fused experts, bare tensors and convolutions.
@@ -13,20 +14,25 @@
 namespace graft {
 
 struct Restatement {
+  struct Range {
+    std::int64_t first = 0;
+    std::int64_t count = 0;
+  };
+
   // One of the checkpoint's tensors, or an expert's share of it.
   struct Piece {
     const StoredTensor* whole = nullptr;
     std::string suffix;  // as a format knows it, such as "weight_scale"
     StoredTensor view;
+    // If set, these columns of `view` are the piece's rows.
+    std::optional<Range> columns;
   };
 
   // What to read. The module is its rows from `first_row` on.
   ModuleSpec spec;
   int first_row = 0;
   std::vector<Piece> pieces;
-  bool is_transposed = false;  // of the pieces
-  // With is_transposed, the column of the one plain piece that gives the first row of `spec`.
-  std::optional<int> first_column;
+  Stack stack;
 
   // The pieces as the tensors of `spec`. Only transposed ones are copied.
   [[nodiscard]] std::vector<StoredTensor> tensors() const;
@@ -34,7 +40,8 @@ struct Restatement {
 
 // Nothing if the module is stored in the usual way, or not at all. Reads no values. Throws
 // CheckpointError.
-std::optional<Restatement> restate(const ModuleSpec& module, const Ledger& ledger);
+std::optional<Restatement> restate(const ModuleSpec& module, const Ledger& ledger,
+                                   Format::Fusing fusing = Format::Fusing::kEachExpert);
 
 // Rows [first, first + count) of a weight, sharing its codes.
 CanonicalWeight rows_of(CanonicalWeight weight, int first, int count);

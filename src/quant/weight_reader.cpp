@@ -70,7 +70,9 @@ class WeightReader::Impl {
   Impl(std::optional<Format> format, const std::string& flag, Ledger& ledger)
       : format_(std::move(format)),
         rounding_(resolve_quantization_flag(flag, format_)),
-        ledger_(ledger) {}
+        ledger_(ledger) {
+    if (format_) skip_kv_scales(ledger);
+  }
 
   [[nodiscard]] bool is_quantized() const {
     // A config may quantize nothing but the KV cache.
@@ -84,7 +86,7 @@ class WeightReader::Impl {
   }
 
   [[nodiscard]] ReadWeight read(const ModuleSpec& spec) const {
-    const std::optional<Restatement> restated = restate(spec, ledger_);
+    const std::optional<Restatement> restated = restate(spec, ledger_, fusing());
     ReadWeight stored = restated ? read_restated(*restated, spec.rows) : read_from(ledger_, spec);
     if (rounding_ == nullptr || spec.role != ModuleSpec::Role::kLinear || spec.stays_dense) {
       return stored;
@@ -96,7 +98,7 @@ class WeightReader::Impl {
   }
 
   void release(const ModuleSpec& spec) const {
-    if (const std::optional<Restatement> restated = restate(spec, ledger_)) {
+    if (const std::optional<Restatement> restated = restate(spec, ledger_, fusing())) {
       for (const Restatement::Piece& piece : restated->pieces) piece.view.release();
     } else {
       for (const StoredTensor* tensor : ledger_.with_prefix(spec.name + ".")) tensor->release();
@@ -109,8 +111,12 @@ class WeightReader::Impl {
   }
 
  private:
-  ReadWeight read_from(Ledger& ledger, const ModuleSpec& spec) const {
-    ModuleTensors module(spec, ledger);
+  [[nodiscard]] Format::Fusing fusing() const {
+    return format_ ? format_->fusing : Format::Fusing::kEachExpert;
+  }
+
+  ReadWeight read_from(Ledger& ledger, const ModuleSpec& spec, Stack stack = {}) const {
+    ModuleTensors module(spec, ledger, stack);
     for (const std::string_view name : kReadElsewhere) module.pass_over(name);
     CanonicalWeight weight = format_ ? read_declared(module) : read_undeclared(module);
     if (const StoredTensor* extra = module.first_unused()) {
@@ -125,7 +131,7 @@ class WeightReader::Impl {
 
   [[nodiscard]] ReadWeight read_restated(const Restatement& restated, int rows) const {
     Ledger pieces(ledger_.source(), restated.tensors(), restated.pieces.front().view.has_values);
-    ReadWeight whole = read_from(pieces, restated.spec);
+    ReadWeight whole = read_from(pieces, restated.spec, restated.stack);
     for (const Restatement::Piece& piece : restated.pieces) {
       if (std::ranges::count(kActivationTensors, piece.suffix) > 0) {
         ledger_.skip(piece.whole->name, kActivationsAreExact);
