@@ -69,15 +69,26 @@ class ChatTemplate:
         documents: Sequence[Any] | None = None,
         variables: Mapping[str, Any] | None = None,
         image_tokens: _core.ImageTokens | None = None,
+        content_format: str = "auto",
     ) -> str:
         """Each image part leaves one marker in the text."""
+        if content_format not in ("auto", "string", "openai"):
+            raise InvalidRequestError(
+                "chat_template_content_format must be auto, string or openai, not "
+                f"{brief(content_format)}.",
+                "chat_template_content_format",
+            )
         _check_arguments(messages, add_generation_prompt and continue_final_message, variables)
         source = self._source(has_tools=tools is not None)
         conversation = [normalize_message(m, f"messages[{i}]") for i, m in enumerate(messages)]
         for message in conversation:
-            if count_images(message["content"]):
-                message["content"] = self._with_images(source, message["content"], image_tokens)
-            message["content"] = self._readable_content(source, message)
+            if count_images(message["content"]) and image_tokens is None:
+                raise InvalidRequestError("This model takes no image_url parts.", "messages")
+            wants_parts = content_format == "openai" or (
+                content_format == "auto" and self._wants_parts(source, message, image_tokens)
+            )
+            content = message["content"]
+            message["content"] = _parts(content) if wants_parts else _string(content, image_tokens)
         if continue_final_message:
             _mark_end(conversation[-1])
         context = {"tools": tools, "documents": documents, **(variables or {})}
@@ -108,30 +119,15 @@ class ChatTemplate:
         own = {"messages": messages, "add_generation_prompt": generation_prompt}
         return compile_template(source).render({**self._special_tokens, **rest, **own})
 
-    def _with_images(
-        self, source: str, parts: list[Json], tokens: _core.ImageTokens | None
-    ) -> str | list[Json]:
-        """The parts, if the template marks images. Otherwise text that marks them, as in vLLM."""
-        if tokens is None:
-            raise InvalidRequestError("This model takes no image_url parts. Send text.", "messages")
-        if tokens.marker in self._probe(source, "user", "image") and self._reads(
-            source, "user", "parts"
-        ):
-            return parts
-        text = content_text(parts)
-        missing = [tokens.placeholder] * (count_images(parts) - text.count(tokens.marker))
-        return "\n".join([*missing, text] if text else missing)
-
-    def _readable_content(self, source: str, message: Json) -> str | list[Json]:
-        """The content as it was sent, unless the template reads only the other form."""
-        content: str | list[Json] = message["content"]
+    def _wants_parts(self, source: str, message: Json, tokens: _core.ImageTokens | None) -> bool:
+        """Content stays as it was sent, unless the template reads only the other form."""
         role = message["role"] if message["role"] in _PROBE_ROLES else "user"
-        if not isinstance(content, str):
-            is_kept = count_images(content) or self._reads(source, role, "parts")
-            return content if is_kept else content_text(content)
-        if self._reads(source, role, "string") or not self._reads(source, role, "parts"):
-            return content
-        return [{"type": "text", "text": content}]
+        if tokens and count_images(message["content"]):
+            marks_images = tokens.marker in self._probe(source, "user", "image")
+            return marks_images and self._reads(source, "user", "parts")
+        if isinstance(message["content"], str) and self._reads(source, role, "string"):
+            return False
+        return self._reads(source, role, "parts")
 
     def _reads(self, source: str, role: str, form: str) -> bool:
         """The template must print the texts, and not Python's notation for the list."""
@@ -173,6 +169,19 @@ def _check_arguments(
                 f"chat_template_kwargs cannot set {name}. Pass it as a field of its own.",
                 "chat_template_kwargs",
             )
+
+
+def _parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _string(content: str | list[Json], tokens: _core.ImageTokens | None) -> str:
+    """As in vLLM, each image that the text does not mark gets a line of its own in front."""
+    text = content_text(content)
+    if tokens is None:
+        return text
+    missing = [tokens.placeholder] * (count_images(content) - text.count(tokens.marker))
+    return "\n".join([*missing, text] if text else missing)
 
 
 def _mark_end(message: Json) -> None:
