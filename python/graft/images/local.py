@@ -48,8 +48,9 @@ def _read_file(url: str, limits: ImageLimits) -> bytes:
         parts = urlsplit(url)
         host = "" if parts.netloc == "localhost" else parts.netloc
         path = Path(os.path.realpath(unquote(host + parts.path)))
-        # Before anything that would tell whether the file exists.
-        if not path.is_relative_to(limits.local_folder):
+        # Before anything that would tell whether the file exists. realpath() stops at a loop of
+        # links, and leaves those that follow unresolved.
+        if not path.is_relative_to(limits.local_folder) or os.path.realpath(path) != str(path):
             raise ImageError(f"{brief(url)} is outside the folder of --allowed-local-media-path.")
         # A pipe must not block, and a link made since the check must not be followed.
         with open(path, "rb", opener=_open_warily) as file:
