@@ -8,7 +8,8 @@ namespace graft {
 class Embedding {
  public:
   Embedding(const WeightScope& scope, int num_tokens, int width)
-      : module_(&scope.table->add_embedding(scope.name, num_tokens, width)) {}
+      : Embedding(scope.table->add_embedding(scope.name, num_tokens, width)) {}
+  explicit Embedding(const Module& module) : module_(&module) {}
 
   [[nodiscard]] const Module& module() const { return *module_; }
 
