@@ -12,6 +12,7 @@
 #include "graft/adapter.h"
 #include "graft/channel_scales.h"
 #include "graft/errors.h"
+#include "graft/image.h"
 #include "graft/request.h"
 
 namespace graft {
@@ -46,6 +47,22 @@ struct EngineOptions {
   // GRAFT_ISA, or else the best that the CPU has.
   std::string instruction_set;
   std::uint64_t seed = 0;
+  // "fcfs", or "priority" to rank requests by Request::priority before their order of arrival.
+  std::string scheduling_policy = "fcfs";
+  // "raw_logprobs" and "raw_logits" follow only a constraint's mask. "processed_logprobs" and
+  // "processed_logits" follow every step of sampling, except for the prompt's tokens.
+  std::string logprobs_mode = "raw_logprobs";
+  // A JSON object whose entries replace those of config.json. Those for a part of the model, such
+  // as text_config, are merged into it.
+  std::string hf_overrides;
+  // Lets max_model_len exceed the positions that the config allows.
+  bool allow_long_max_model_len = false;
+  // Leaves the vision tower unloaded, and refuses images.
+  bool language_model_only = false;
+  // A JSON object whose entries replace the image processor's settings.
+  std::string mm_processor_kwargs;
+  // How adapters for fused experts are laid out. Empty: as their files tell.
+  std::string expert_lora_layout;
 };
 
 // What was loaded and how the engine was sized. Fixed at start.
@@ -58,8 +75,9 @@ struct EngineInfo {
   std::string instruction_set;  // "reference" on the reference backend
   int num_threads = 0;
   std::size_t weight_bytes = 0;
-  std::size_t kv_cache_bytes = 0;
-  int block_size = 0;  // tokens in a cache block
+  std::size_t kv_cache_bytes = 0;  // with the states of recurrent layers
+  int block_size = 0;              // tokens in a cache block
+  // Layers that differ in how far back they see have blocks of their own, which add up here.
   int num_blocks = 0;
   // Lines for a log: formats, skipped tensors, assumed config values, the process's limits.
   std::vector<std::string> notes;
@@ -71,6 +89,7 @@ struct EngineInfo {
   bool is_awq = false;
   // 32 hex digits that depend on the checkpoint's tensors, not on its path or on any option.
   std::string fingerprint;
+  std::optional<ImageTokens> image_tokens;  // unset if the engine takes no images
 };
 
 // As of the end of the latest step. Counts of steps, tokens and preemptions are totals since start.
@@ -82,6 +101,12 @@ struct EngineStats {
   std::uint64_t num_computed_tokens = 0;
   std::uint64_t num_generated_tokens = 0;
   std::uint64_t num_preemptions = 0;
+  // The prompt tokens of requests that have been answered with prefix caching on, and how many of
+  // them the cache supplied.
+  std::uint64_t num_prefix_queries = 0;
+  std::uint64_t num_prefix_hits = 0;
+  // How long the step in progress has run, as of now. 0 while the engine is idle.
+  double step_seconds_so_far = 0.0;
 };
 
 // A model and a step loop that runs it on threads of its own. Every method may be called from any
@@ -115,8 +140,19 @@ class Engine {
   // Throws AdapterError if the file is damaged, of another version, or for another checkpoint.
   [[nodiscard]] ChannelScales load_channel_scales(const std::filesystem::path& file) const;
 
+  // Resizes and tiles an image on the calling thread. The JSON object, if any, overrides
+  // EngineOptions::mm_processor_kwargs for it. Throws RequestError.
+  [[nodiscard]] std::shared_ptr<const Image> prepare_image(
+      const Pixels& pixels, const std::string& mm_processor_kwargs = {}) const;
+
   // Queues all of the requests at once, or throws RequestError and queues none.
   std::vector<RequestId> submit(std::vector<Request> requests);
+
+  // Says what a constrained request's next token may be: token i if bit i % 32 of word i / 32 is
+  // set, and none beyond the mask. An empty mask lifts the constraint for good. Until then the
+  // request is computed as far as it can be, and keeps its place while others go on. Does nothing
+  // if the request has ended or is not constrained.
+  void allow_tokens(RequestId id, std::vector<std::uint32_t> mask);
 
   // Ends a request before the next step. Does nothing if it has ended already.
   void abort(RequestId id);
@@ -130,7 +166,7 @@ class Engine {
   [[nodiscard]] int output_fd() const;
 
   // Runs requests to their ends and returns one whole Output for each, in order. It leaves the
-  // outputs of other requests for poll(), which does not see these.
+  // outputs of other requests for poll(), which does not see these. None may be constrained.
   std::vector<Output> generate(std::vector<Request> requests);
 
   [[nodiscard]] EngineStats stats() const;

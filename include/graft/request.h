@@ -8,14 +8,16 @@
 #include <vector>
 
 #include "graft/adapter.h"
+#include "graft/image.h"
 
 namespace graft {
 
 using TokenId = std::int32_t;
 using RequestId = std::uint64_t;
 
-// How tokens are chosen. The fields mean what they mean in vLLM, and apply in vLLM's order:
-// allowed ids, min_tokens, logit_bias, penalties, temperature, min_p, top_k, top_p.
+// How tokens are chosen. The fields mean what they mean in vLLM, and apply in vLLM's order: a
+// mask, allowed ids, bad words, min_tokens, logit_bias, penalties, temperature, min_p, top_k,
+// top_p.
 struct SamplingParams {
   // At least 1. Generation also ends when prompt and output together reach max_model_len.
   int max_tokens = 16;
@@ -42,6 +44,10 @@ struct SamplingParams {
   std::optional<int> logprobs;
   // The same for the prompt's tokens. Such a request does not read the prefix cache.
   std::optional<int> prompt_logprobs;
+  // The last token of each is banned whenever the output ends with the others.
+  std::vector<std::vector<TokenId>> bad_words;
+  // Each generated token also comes with the logprobs of these, whether or not `logprobs` is set.
+  std::vector<TokenId> logprob_token_ids;
 };
 
 struct Request {
@@ -54,9 +60,19 @@ struct Request {
   // Asks for the adapter's label logits in place of tokens, and makes `sampling` meaningless. It
   // must be set exactly if the adapter has a classification head.
   bool classify = false;
+  // Lower goes first. Only the "priority" scheduling policy takes anything but 0.
+  std::int64_t priority = 0;
+  // Each token then waits for a mask from Engine::allow_tokens.
+  bool is_constrained = false;
+  // From Engine::prepare_image. Each in turn takes the next ImageInfo::num_tokens of the prompt's
+  // tokens that are `image_token_id`, and none of those may be left over. With no images, they are
+  // ordinary tokens.
+  std::vector<std::shared_ptr<const Image>> images;
+  std::optional<TokenId> image_token_id;  // unset: ImageTokens::feature_token_id
 };
 
-// The model's own distribution at one position, before any bias, penalty or temperature.
+// The distribution at one position. By default it is the model's own, before any bias, penalty or
+// temperature; see EngineOptions::logprobs_mode. A token that is ruled out has minus infinity.
 struct TokenLogprobs {
   TokenId token_id = 0;  // the token that stands there
   float logprob = 0.0F;
@@ -64,6 +80,7 @@ struct TokenLogprobs {
   // The best candidates, best first. Of two equal ones, the lower id comes first.
   std::vector<TokenId> top_token_ids;
   std::vector<float> top_logprobs;
+  std::vector<float> chosen_logprobs;  // one for each of SamplingParams::logprob_token_ids
 
   bool operator==(const TokenLogprobs&) const = default;
 };
@@ -90,6 +107,8 @@ struct Output {
   std::string error;  // the cause, with kError
   // With Request::classify: one for each label, at the last token that is not the model's padding.
   std::vector<float> label_logits;
+  // From submission until it was first scheduled, or until it ended if it never was.
+  double queued_seconds = 0.0;
 };
 
 }  // namespace graft

@@ -7,6 +7,8 @@ import enum
 import os
 from collections.abc import Sequence
 
+from typing_extensions import Buffer
+
 __version__: str
 
 class GraftError(Exception): ...
@@ -31,6 +33,13 @@ class EngineOptions:
     kv_cache_memory_bytes: int | None
     num_threads: int | None
     seed: int
+    scheduling_policy: str
+    logprobs_mode: str
+    hf_overrides: str
+    allow_long_max_model_len: bool
+    language_model_only: bool
+    mm_processor_kwargs: str
+    expert_lora_layout: str
     def __init__(self) -> None: ...
 
 class EngineInfo:
@@ -49,6 +58,7 @@ class EngineInfo:
     may_be_rescaled: bool
     is_awq: bool
     fingerprint: str
+    image_tokens: ImageTokens | None
 
 class EngineStats:
     num_running: int
@@ -58,6 +68,9 @@ class EngineStats:
     num_computed_tokens: int
     num_generated_tokens: int
     num_preemptions: int
+    num_prefix_queries: int
+    num_prefix_hits: int
+    step_seconds_so_far: float
 
 class Adapter:
     @property
@@ -80,6 +93,18 @@ class Adapter:
     def is_moved(self) -> bool: ...
     @property
     def rebase_note(self) -> str: ...
+
+class ImageTokens:
+    marker: str
+    feature_token: str
+    feature_token_id: int | None
+    placeholder: str
+
+class Image:
+    @property
+    def text(self) -> str: ...
+    @property
+    def num_tokens(self) -> int: ...
 
 class OriginalPart:
     module: str
@@ -113,6 +138,8 @@ class SamplingParams:
     allowed_token_ids: list[int]
     logprobs: int | None
     prompt_logprobs: int | None
+    bad_words: list[list[int]]
+    logprob_token_ids: list[int]
     def __init__(self) -> None: ...
 
 class Request:
@@ -121,6 +148,10 @@ class Request:
     adapter: Adapter | None
     cache_salt: str
     classify: bool
+    priority: int
+    is_constrained: bool
+    images: list[Image]
+    image_token_id: int | None
     def __init__(self) -> None: ...
 
 class FinishReason(enum.Enum):
@@ -135,6 +166,7 @@ class TokenLogprobs:
     rank: int
     top_token_ids: list[int]
     top_logprobs: list[float]
+    chosen_logprobs: list[float]
 
 class Output:
     request_id: int
@@ -145,6 +177,7 @@ class Output:
     finish_reason: FinishReason | None
     error: str
     label_logits: list[float]
+    queued_seconds: float
 
 class Engine:
     def __init__(self, options: EngineOptions) -> None: ...
@@ -165,7 +198,11 @@ class Engine:
     def original_parts(self) -> list[OriginalPart]: ...
     def fit_channel_scales(self, original: str | os.PathLike[str]) -> ChannelScales: ...
     def load_channel_scales(self, file: str | os.PathLike[str]) -> ChannelScales: ...
+    def prepare_image(
+        self, width: int, height: int, rgb: Buffer, mm_processor_kwargs: str = ""
+    ) -> Image: ...
     def submit(self, requests: Sequence[Request]) -> list[int]: ...
+    def allow_tokens(self, request_id: int, mask: Buffer) -> None: ...
     def abort(self, request_id: int) -> None: ...
     def poll(self, timeout_seconds: float = 0.0) -> list[Output]: ...
     def stats(self) -> EngineStats: ...

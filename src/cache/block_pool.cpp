@@ -10,7 +10,7 @@ BlockId BlockPool::allocate() {
     free_.push_back(static_cast<BlockId>(blocks_.size()));
     blocks_.emplace_back();
   }
-  if (free_.empty()) unpublish(idle_.front());
+  if (free_.empty()) drop_key(idle_.front());
   const BlockId id = free_.back();
   free_.pop_back();
   blocks_[id].num_holders = 1;
@@ -40,6 +40,7 @@ void BlockPool::release(BlockId id) {
 
 void BlockPool::publish(BlockId id, const Digest& key) {
   assert(is_held(id) && !blocks_[id].key);
+  if (const auto twin = find(key); twin && !is_held(*twin)) drop_key(*twin);
   if (by_key_.emplace(key, id).second) blocks_[id].key = key;
 }
 
@@ -48,7 +49,11 @@ std::optional<BlockId> BlockPool::find(const Digest& key) const {
   return found == by_key_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void BlockPool::unpublish(BlockId id) {
+void BlockPool::unpublish(const Digest& key) {
+  if (const auto id = find(key)) drop_key(*id);
+}
+
+void BlockPool::drop_key(BlockId id) {
   Block& block = blocks_[id];
   if (!block.key) return;
   by_key_.erase(*block.key);
@@ -60,7 +65,7 @@ void BlockPool::unpublish(BlockId id) {
 }
 
 void BlockPool::unpublish_all() {
-  for (BlockId id = 0; id < static_cast<BlockId>(blocks_.size()); ++id) unpublish(id);
+  for (BlockId id = 0; id < static_cast<BlockId>(blocks_.size()); ++id) drop_key(id);
 }
 
 }  // namespace graft

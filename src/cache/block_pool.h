@@ -10,8 +10,8 @@
 
 namespace graft {
 
-// Hands out the ids of KV blocks, counts their holders, and remembers which prefixes they hold.
-// A published block that nobody holds stays cached until its space is needed.
+// Hands out the ids of KV blocks or state slots, counts their holders, and remembers their
+// prefixes. A published block that nobody holds stays cached until its space is needed.
 class BlockPool {
  public:
   explicit BlockPool(int num_blocks) : num_blocks_(num_blocks) {}
@@ -27,10 +27,10 @@ class BlockPool {
   void release(BlockId id);
 
   // `key` must cover everything that shapes the block's contents. Does nothing if another block
-  // has that key.
+  // that is held has that key.
   void publish(BlockId id, const Digest& key);
   [[nodiscard]] std::optional<BlockId> find(const Digest& key) const;
-  void unpublish(BlockId id);
+  void unpublish(const Digest& key);
   void unpublish_all();
 
  private:
@@ -39,6 +39,8 @@ class BlockPool {
     std::optional<Digest> key;
     std::list<BlockId>::iterator place_in_idle;  // valid while it has a key and no holder
   };
+
+  void drop_key(BlockId id);
 
   int num_blocks_;
   int num_held_ = 0;

@@ -1,59 +1,56 @@
 #pragma once
 
 #include <memory>
-#include <stdexcept>
 #include <vector>
 
 #include "backend/backend.h"
+#include "cache/cache_size.h"
 
 namespace graft {
 
+// Where an attention layer finds its store in the cache, and its block tables in a step. A layer
+// that borrows another's keys and values uses the same slot.
 struct CacheSlot {
   int store = 0;
   int group = 0;
 };
 
-// What a model's layers need to remember for each token.
+// What a model's layers need to remember.
 class CachePlan {
  public:
   explicit CachePlan(KvType type) : type_(type) {}
 
-  // Returns the slot under which the layer will find its store.
-  CacheSlot add(KvLayout layout, Reach /*reach*/) {
-    layout.type = type_;
-    layouts_.push_back(std::move(layout));
-    return {static_cast<int>(layouts_.size()) - 1, 0};
-  }
+  CacheSlot add(KvLayout layout, const Reach& reach);
+  // Returns the index of a recurrent layer's store.
+  int add_state(int num_floats);
 
-  int add_state(int /*num_floats*/) { throw std::logic_error("no recurrent layers yet"); }
-
-  [[nodiscard]] const std::vector<KvLayout>& layouts() const { return layouts_; }
-
-  // Over all layers: a block id stands for one block in each.
-  [[nodiscard]] std::size_t block_bytes(const Backend& backend) const {
-    std::size_t total = 0;
-    for (const KvLayout& layout : layouts_) total += backend.kv_block_bytes(layout);
-    return total;
-  }
+  [[nodiscard]] CacheCosts costs(const Backend& backend) const;
 
  private:
+  friend class KvCache;
+
+  struct Store {
+    KvLayout layout;
+    int group = 0;
+  };
+
   KvType type_;
-  std::vector<KvLayout> layouts_;
+  std::vector<Store> stores_;
+  std::vector<Reach> reaches_;  // of the groups
+  std::vector<int> state_sizes_;
 };
 
+// The memory behind a plan.
 class KvCache {
  public:
-  KvCache(const CachePlan& plan, const Backend& backend, int num_blocks) {
-    for (const KvLayout& layout : plan.layouts()) {
-      stores_.push_back(backend.make_kv_store(layout, num_blocks));
-    }
-  }
+  KvCache(const CachePlan& plan, const Backend& backend, const CacheSize& size);
 
-  StateStore& state_store(int /*slot*/) { throw std::logic_error("no recurrent layers yet"); }
-  KvStore& store(int slot) { return *stores_[slot]; }
+  KvStore& store(int index) { return *stores_[index]; }
+  StateStore& state_store(int index) { return *state_stores_[index]; }
 
  private:
   std::vector<std::unique_ptr<KvStore>> stores_;
+  std::vector<std::unique_ptr<StateStore>> state_stores_;
 };
 
 }  // namespace graft

@@ -6,7 +6,9 @@
 #include <cmath>
 
 #include "backend/host/sampler.h"
+#include "engine/options.h"
 #include "lora/lora_adapter.h"
+#include "vision/vision.h"
 
 namespace graft {
 namespace {
@@ -47,9 +49,14 @@ void check_sampling(const SamplingParams& p, int vocab_size) {
     require(std::isfinite(bias), "logit_bias", bias, "finite");
   }
   for (const TokenId id : p.allowed_token_ids) require_token("allowed_token_ids", id, vocab_size);
+  for (const TokenId id : p.logprob_token_ids) require_token("logprob_token_ids", id, vocab_size);
+  for (const std::vector<TokenId>& word : p.bad_words) {
+    if (word.empty()) throw RequestError("bad_words holds a word of no tokens. Leave it out.");
+    for (const TokenId id : word) require_token("bad_words", id, vocab_size);
+  }
 }
 
-void check_prompt(const Request& request, const EngineInfo& info, int vocab_size) {
+void check_length(const Request& request, const EngineInfo& info) {
   const std::vector<TokenId>& prompt = request.prompt_token_ids;
   if (prompt.empty()) throw RequestError("prompt is empty. Give at least one token.");
   if (std::ssize(prompt) + (request.classify ? 0 : 1) > info.max_model_len) {
@@ -59,7 +66,6 @@ void check_prompt(const Request& request, const EngineInfo& info, int vocab_size
                     prompt.size(), request.classify ? "is too many" : "leaves no room to generate",
                     info.max_model_len));
   }
-  for (const TokenId id : prompt) require_token("prompt", id, vocab_size);
 }
 
 std::shared_ptr<const LoraAdapter> check_adapter(const Request& request,
@@ -87,46 +93,109 @@ void drop_trailing_padding(std::vector<TokenId>& prompt, std::optional<TokenId> 
   while (prompt.size() > 1 && prompt.back() == pad_token_id) prompt.pop_back();
 }
 
-void set_cache_keys(Sequence& sequence, const std::string& salt, const ModuleTable& modules) {
-  const LoraAdapter* at_first_token = sequence.adapter.get();
-  if (sequence.adapter != nullptr) {
-    sequence.adapter_start = sequence.adapter->find_start(sequence.tokens);
-    sequence.adapter_digest = sequence.adapter->digest();
-    if (sequence.adapter_start > 0) at_first_token = sequence.adapter->dormant();
+PromptImages take_images(Request& request, const Model& model, const Vision& vision,
+                         int vocab_size) {
+  const auto token_id =
+      request.image_token_id ? request.image_token_id : vision.tokens().feature_token_id;
+  if (!token_id) {
+    throw RequestError(
+        fmt::format("image_token_id is needed, as this model's config has none. Give the "
+                    "tokenizer's id for {}.",
+                    vision.tokens().feature_token));
   }
-  sequence.cache_root =
-      (at_first_token != nullptr ? at_first_token->digest() : modules.identity()).with_text(salt);
+  std::vector<std::shared_ptr<const TiledImage>> owned(request.images.size());
+  std::ranges::transform(request.images, owned.begin(),
+                         [&](const auto& image) { return vision.own(image); });
+  std::vector<TokenId>& prompt = request.prompt_token_ids;
+  PromptImages images{place_images(owned, prompt, *token_id)};
+  // Its embedding is never used, and some models have none for it.
+  if (*token_id >= vocab_size) std::ranges::replace(prompt, *token_id, 0);
+
+  if (model.has_grid_positions()) {
+    images.positions = grid_positions(images.placed, static_cast<int>(prompt.size()));
+  }
+  if (!model.sees_whole_images()) return images;
+  for (const PlacedImage& placed : images.placed) {
+    for (const TokenRange& run : placed.runs) {
+      require(run.end - run.begin <= kMaxWholeImageTokens, "images", run.end - run.begin,
+              fmt::format("at most {} tokens in a row", kMaxWholeImageTokens));
+      images.whole.push_back(run);
+    }
+  }
+  return images;
+}
+
+void set_cache_keys(Sequence& sequence, const std::string& salt, const ModuleTable& modules) {
+  const auto root_at = [&](int index) {
+    const LoraAdapter* adapter = sequence.adapter_at(index);
+    return (adapter != nullptr ? adapter->digest() : modules.identity()).with_text(salt);
+  };
+  PrefixKeys& keys = sequence.cache.keys;
+  keys.root = root_at(0);
+  if (const int start = sequence.adapter_start; start > 0) {
+    keys.marks.push_back({start, root_at(start)});
+  }
+  for (PlacedImage& placed : sequence.images.placed) {
+    placed.key = root_at(placed.begin()).with_value(placed.image->digest());
+    for (const TokenRange& run : placed.runs) {
+      keys.marks.push_back({run.begin, placed.key.with_value(run.end)});
+    }
+  }
 }
 
 }  // namespace
 
-std::unique_ptr<Sequence> make_sequence(Request request, RequestId id, std::uint64_t engine_seed,
-                                        const EngineInfo& info, const ModuleTable& modules) {
+const Vision& require_vision(const Model& model, const EngineOptions& options) {
+  if (const Vision* vision = model.vision()) return *vision;
+  throw RequestError(
+      options.language_model_only
+          ? "images are refused under --language-model-only. Send text alone, or drop that flag."
+          : "images need a model with a vision tower, and this one has none. Send text alone.");
+}
+
+std::unique_ptr<Sequence> make_sequence(Request request, RequestId id, const EngineOptions& options,
+                                        const EngineInfo& info, const LoadedModel& loaded) {
   auto sequence = std::make_unique<Sequence>();
   sequence->id = id;
-  sequence->adapter = check_adapter(request, modules);
+  require(request.priority == 0 || wants_priorities(options), "priority", request.priority,
+          "0 without --scheduling-policy priority");
+  sequence->priority = request.priority;
+  sequence->adapter = check_adapter(request, loaded.modules());
   const int vocab_size = sequence->adapter ? sequence->adapter->info().vocab_size : info.vocab_size;
-  check_prompt(request, info, vocab_size);
+  check_length(request, info);
   if (request.classify) {
     request.sampling = {};
     drop_trailing_padding(request.prompt_token_ids, info.pad_token_id);
   }
+  if (!request.images.empty()) {
+    const Vision& vision = require_vision(loaded.model(), options);
+    sequence->images = take_images(request, loaded.model(), vision, vocab_size);
+  }
+  for (const TokenId token : request.prompt_token_ids) require_token("prompt", token, vocab_size);
   check_sampling(request.sampling, vocab_size);
+  if (!request.sampling.logprob_token_ids.empty()) {
+    request.sampling.logprobs = request.sampling.logprobs.value_or(0);
+  }
 
   sequence->classify = request.classify;
+  sequence->is_constrained = request.is_constrained;
   sequence->tokens = std::move(request.prompt_token_ids);
   sequence->num_prompt_tokens = sequence->num_tokens();
   sequence->params = std::move(request.sampling);
+  if (sequence->adapter != nullptr) {
+    sequence->adapter_start = sequence->adapter->find_start(sequence->tokens);
+    sequence->dormant_adapter = sequence->adapter->dormant();
+  }
 
   const SamplingParams& params = sequence->params;
-  sequence->seed = params.seed.value_or(mix_seed(engine_seed, id));
+  sequence->seed = params.seed.value_or(mix_seed(options.seed, id));
   sequence->max_length = sequence->num_tokens() +
                          std::min(params.max_tokens, info.max_model_len - sequence->num_tokens());
   sequence->stop_token_ids = params.stop_token_ids;
   if (!params.ignore_eos) {
     std::ranges::copy(info.eos_token_ids, std::back_inserter(sequence->stop_token_ids));
   }
-  set_cache_keys(*sequence, request.cache_salt, modules);
+  set_cache_keys(*sequence, request.cache_salt, loaded.modules());
   return sequence;
 }
 

@@ -2,14 +2,17 @@
 
 #include <memory>
 
+#include "engine/loaded_model.h"
 #include "engine/sequence.h"
 #include "graft/engine.h"
-#include "modules/module_table.h"
 
 namespace graft {
 
 // Checks a request against the model, and makes the sequence that runs it. Throws RequestError.
-std::unique_ptr<Sequence> make_sequence(Request request, RequestId id, std::uint64_t engine_seed,
-                                        const EngineInfo& info, const ModuleTable& modules);
+std::unique_ptr<Sequence> make_sequence(Request request, RequestId id, const EngineOptions& options,
+                                        const EngineInfo& info, const LoadedModel& loaded);
+
+// Throws RequestError, with the reason, if the model takes no images.
+const Vision& require_vision(const Model& model, const EngineOptions& options);
 
 }  // namespace graft

@@ -1,8 +1,12 @@
 #include "graft/engine.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <atomic>
 
 #include "base/process_limits.h"
+#include "base/text.h"
 #include "engine/admission.h"
 #include "engine/loaded_model.h"
 #include "engine/memory_plan.h"
@@ -20,6 +24,10 @@ const EngineOptions& checked(const EngineOptions& options) {
   return options;
 }
 
+int whole_image_tokens(const Model& model) {
+  return model.vision() != nullptr && model.sees_whole_images() ? kMaxWholeImageTokens : 0;
+}
+
 // An upper estimate: a layer keeps a few tensors of the widest size, and a dozen narrower ones.
 std::size_t estimate_step_bytes(const EngineOptions& options, const LoadedModel& loaded) {
   int widest = 0;
@@ -30,11 +38,21 @@ std::size_t estimate_step_bytes(const EngineOptions& options, const LoadedModel&
   }
   const std::size_t floats_per_token = product(4, widest) + product(12, hidden_size);
   const std::size_t num_tokens = std::min<std::size_t>(
-      options.max_num_batched_tokens,
+      product(options.max_num_batched_tokens) + whole_image_tokens(loaded.model()),
       product(options.max_num_seqs,
               options.max_model_len.value_or(loaded.model().max_positions())));
   return (num_tokens * floats_per_token + product(kLogitRows, loaded.model().vocab_size())) *
          sizeof(float);
+}
+
+MemoryFacts gather_facts(const EngineOptions& options, const ProcessLimits& limits,
+                         const LoadedModel& loaded) {
+  return {limits.memory_available_bytes,
+          loaded.modules().size_bytes(),
+          estimate_step_bytes(options, loaded),
+          loaded.cache_plan().costs(loaded.backend()),
+          loaded.model().max_positions(),
+          std::max(options.max_num_batched_tokens, whole_image_tokens(loaded.model()))};
 }
 
 }  // namespace
@@ -46,12 +64,16 @@ class Engine::Impl {
         limits(probe_process_limits()),
         pool(options.num_threads.value_or(limits.num_compute_threads())),
         loaded(options, pool, limits.memory_available_bytes),
+        plan(plan_memory(options, gather_facts(options, limits, loaded))),
         info(make_info()),
-        loop(loaded.model(), loaded.backend(),
-             KvCache(loaded.cache_plan(), loaded.backend(), info.num_blocks),
-             {info.num_blocks, options.max_num_seqs, options.max_num_batched_tokens,
-              options.max_loras, options.enable_prefix_caching},
-             outbox) {}
+        loop(
+            Runner(loaded.model(), loaded.backend(),
+                   KvCache(loaded.cache_plan(), loaded.backend(), plan.cache),
+                   logprobs_mode_of(options)),
+            FeatureSupply(loaded.model().vision(), loaded.backend(), options.enable_prefix_caching),
+            {plan.cache, plan.max_num_seqs, options.max_num_batched_tokens, options.max_loras,
+             options.enable_prefix_caching},
+            outbox) {}
 
   // `is_awaited` keeps the outputs from poll().
   std::vector<RequestId> submit(std::vector<Request> requests, bool is_awaited) {
@@ -59,8 +81,7 @@ class Engine::Impl {
     std::vector<RequestId> ids;
     std::vector<std::unique_ptr<Sequence>> sequences;
     for (Request& request : requests) {
-      sequences.push_back(
-          make_sequence(std::move(request), id, options.seed, info, loaded.modules()));
+      sequences.push_back(make_sequence(std::move(request), id, options, info, loaded));
       ids.push_back(id++);
     }
     if (is_awaited) outbox.reserve(ids);
@@ -72,6 +93,7 @@ class Engine::Impl {
   ProcessLimits limits;
   ThreadPool pool;
   LoadedModel loaded;
+  MemoryPlan plan;
   EngineInfo info;
   std::atomic<RequestId> next_id = 1;
   Outbox outbox;
@@ -82,13 +104,15 @@ class Engine::Impl {
     EngineInfo made{
         .num_threads = pool.num_threads(), .block_size = kBlockSize, .notes = {limits.describe()}};
     loaded.describe(made);
-    const std::size_t block_bytes = loaded.cache_plan().block_bytes(loaded.backend());
-    const MemoryPlan plan = plan_memory(options, {limits.memory_available_bytes, made.weight_bytes,
-                                                  estimate_step_bytes(options, loaded), block_bytes,
-                                                  loaded.model().max_positions()});
     made.max_model_len = plan.max_model_len;
-    made.num_blocks = plan.num_blocks;
-    made.kv_cache_bytes = plan.num_blocks * block_bytes;
+    made.kv_cache_bytes = plan.cache_bytes;
+    for (const CacheSize::Group& group : plan.cache.groups) made.num_blocks += group.num_blocks;
+    if (plan.cache.num_slots > 0) {
+      made.notes.push_back(fmt::format(
+          "The cache has room for {} recurrent states of {}, so up to {} sequences run at once.",
+          plan.cache.num_slots,
+          format_bytes(loaded.cache_plan().costs(loaded.backend()).slot_bytes), plan.max_num_seqs));
+    }
     if (plan.warning) made.warnings.push_back(*plan.warning);
     return made;
   }
@@ -102,13 +126,15 @@ const EngineInfo& Engine::info() const { return impl_->info; }
 
 std::shared_ptr<const Adapter> Engine::load_adapter(const std::filesystem::path& folder,
                                                     const ChannelScales* scales) const {
-  return graft::load_adapter(folder, impl_->loaded.modules(), impl_->options.max_lora_rank, scales);
+  return graft::load_adapter(folder, impl_->loaded.modules(), impl_->options.max_lora_rank, scales,
+                             impl_->options.expert_lora_layout);
 }
 
 std::shared_ptr<const Adapter> Engine::write_moved_adapter(
     const std::filesystem::path& folder, const ChannelScales& scales,
     const std::filesystem::path& out, const std::string& base_model_name) const {
-  return graft::write_moved_adapter(folder, impl_->loaded.modules(), scales, out, base_model_name);
+  return graft::write_moved_adapter(folder, impl_->loaded.modules(), scales, out, base_model_name,
+                                    impl_->options.expert_lora_layout);
 }
 
 ChannelScales Engine::fit_channel_scales(const std::filesystem::path& original) const {
@@ -123,16 +149,28 @@ ChannelScales Engine::load_channel_scales(const std::filesystem::path& file) con
   return graft::load_channel_scales(file, impl_->loaded.modules());
 }
 
+std::shared_ptr<const Image> Engine::prepare_image(const Pixels& pixels,
+                                                   const std::string& mm_processor_kwargs) const {
+  return require_vision(impl_->loaded.model(), impl_->options).prepare(pixels, mm_processor_kwargs);
+}
+
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   return impl_->submit(std::move(requests), false);
 }
 
 std::vector<Output> Engine::generate(std::vector<Request> requests) {
+  if (std::ranges::any_of(requests, &Request::is_constrained)) {
+    throw RequestError("is_constrained needs a mask for each token. Use submit() and poll().");
+  }
   std::vector<Output> outputs;
   for (const RequestId id : impl_->submit(std::move(requests), true)) {
     outputs.push_back(impl_->outbox.take_finished(id));
   }
   return outputs;
+}
+
+void Engine::allow_tokens(RequestId id, std::vector<std::uint32_t> mask) {
+  impl_->loop.allow_tokens(id, std::move(mask));
 }
 
 void Engine::abort(RequestId id) { impl_->loop.abort(id); }

@@ -10,7 +10,7 @@
 #include "backend/reference/reference_backend.h"
 #include "checkpoint/safetensors.h"
 #include "engine/options.h"
-#include "quant/format.h"
+#include "vision/vision.h"
 
 namespace graft {
 namespace {
@@ -33,8 +33,8 @@ Config read_model_config(const fs::path& folder) {
 
 std::vector<TokenId> read_eos_token_ids(const fs::path& folder, const Config& config) {
   std::vector<TokenId> ids;
-  for (const auto& file :
-       {std::optional(config), Config::read_if_present(folder / "generation_config.json")}) {
+  for (const auto& file : {std::optional(config), std::optional(decoder_config_of(config)),
+                           Config::read_if_present(folder / "generation_config.json")}) {
     if (!file) continue;
     for (const int id : file->find<std::vector<int>>("eos_token_id").value_or(std::vector<int>())) {
       if (std::ranges::count(ids, id) == 0) ids.push_back(id);
@@ -43,37 +43,29 @@ std::vector<TokenId> read_eos_token_ids(const fs::path& folder, const Config& co
   return ids;
 }
 
-std::string_view read_quant_method(const fs::path& folder, const Config& config) {
-  const auto format = detect_format(folder, config);
-  return format ? format->names.front() : "";
-}
-
-// The tools behind the other methods can run AWQ or SmoothQuant first, and leave no record of it.
-bool never_rescales(std::string_view quant_method) {
-  return quant_method.empty() || quant_method == "bitsandbytes" || quant_method == "gptq" ||
-         quant_method == "fp8" || quant_method == "fbgemm_fp8";
-}
-
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const WeightReader& reader,
-                                        ThreadPool& pool) {
+                                        ThreadPool& pool, const cpu::KernelTable* kernels) {
   if (wants_reference_backend(options)) return make_reference_backend(pool);
-  return make_cpu_backend(pool, cpu::choose_kernels(options.instruction_set),
-                          options.int8_rounding && reader.is_quantized());
+  return make_cpu_backend(
+      pool, kernels != nullptr ? *kernels : cpu::choose_kernels(options.instruction_set),
+      options.int8_rounding && reader.is_quantized());
 }
 
 }  // namespace
 
-LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes)
-    : config_(read_model_config(options.model)),
+LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
+                         const LoadSettings& settings)
+    : config_(read_model_config(options.model).patched(options.hf_overrides, "--hf-overrides")),
       eos_token_ids_(read_eos_token_ids(options.model, config_)),
       make_model_(find_family(config_)),
-      quant_method_(read_quant_method(options.model, config_)),
-      ledger_(options.model.string(), map_model_tensors(options.model)),
+      ledger_(options.model.string(), map_model_tensors(options.model), !settings.headers_only),
       reader_(options.model, config_, options.quantization, ledger_),
-      backend_(choose_backend(options, reader_, pool)),
+      backend_(choose_backend(options, reader_, pool, settings.kernels)),
       modules_(ledger_, reader_, *backend_),
       cache_plan_(kv_type_of(options)),
-      model_(make_model_({config_, modules_, cache_plan_})) {
+      model_(make_model_({config_, modules_, cache_plan_, options.model,
+                          options.language_model_only, options.mm_processor_kwargs})) {
+  if (settings.headers_only) return;
   modules_.load_matrices(pool, budget_bytes);
   ledger_.require_balanced("Check that config.json belongs to these weights.");
 }
@@ -82,11 +74,13 @@ void LoadedModel::describe(EngineInfo& info) const {
   info.model_type = config_.require<std::string>("model_type");
   info.vocab_size = model_->vocab_size();
   info.eos_token_ids = eos_token_ids_;
-  if (const auto ids = config_.find<std::vector<int>>("pad_token_id"); ids && ids->size() == 1) {
-    info.pad_token_id = ids->front();
+  for (const Config& config : {config_, decoder_config_of(config_)}) {
+    const auto ids = config.find<std::vector<int>>("pad_token_id");
+    if (ids && ids->size() == 1) info.pad_token_id = ids->front();
   }
-  info.may_be_rescaled = !never_rescales(quant_method_);
-  info.is_awq = quant_method_ == "awq";
+  if (const Vision* vision = model_->vision()) info.image_tokens = vision->tokens();
+  info.may_be_rescaled = reader_.may_be_rescaled();
+  info.is_awq = reader_.is_awq();
   info.fingerprint = modules_.fingerprint();
   info.instruction_set = backend_->name();
   info.weight_bytes = modules_.size_bytes();

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "base/thread_pool.h"
@@ -10,12 +9,24 @@
 
 namespace graft {
 
+namespace cpu {
+struct KernelTable;
+}
+
+// For looking into a checkpoint, as opposed to serving it.
+struct LoadSettings {
+  bool headers_only = false;  // declares the modules, but neither loads matrices nor balances
+  const cpu::KernelTable* kernels = nullptr;  // in place of the options' instruction set
+};
+
 // A checkpoint made ready to run: the files, the backend that suits them, and the model over both.
 class LoadedModel {
  public:
   // Throws CheckpointError, or OptionError, as when the weights outgrow `budget_bytes`.
-  LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes);
+  LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
+              const LoadSettings& settings = {});
 
+  [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Model& model() const { return *model_; }
   [[nodiscard]] const ModuleTable& modules() const { return modules_; }
   [[nodiscard]] const CachePlan& cache_plan() const { return cache_plan_; }
@@ -28,7 +39,6 @@ class LoadedModel {
   Config config_;
   std::vector<TokenId> eos_token_ids_;
   ModelFactory make_model_;
-  std::string_view quant_method_;  // empty for a plain checkpoint
   Ledger ledger_;
   WeightReader reader_;
   std::unique_ptr<Backend> backend_;

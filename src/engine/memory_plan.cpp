@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "backend/operands.h"
 #include "base/text.h"
 
 namespace graft {
@@ -13,57 +12,125 @@ namespace {
 
 constexpr std::size_t kMaxBlocks = std::numeric_limits<int>::max() / kBlockSize;
 
+std::size_t left_of(std::size_t bytes, std::size_t taken) { return bytes - std::min(bytes, taken); }
+
 std::string describe(const MemoryFacts& facts) {
   return fmt::format("of {} of free memory, the weights take {} and a step up to {}",
                      format_bytes(facts.available_bytes), format_bytes(facts.weight_bytes),
                      format_bytes(facts.step_bytes));
 }
 
-std::size_t choose_num_blocks(const EngineOptions& options, const MemoryFacts& facts,
-                              std::size_t blocks_per_sequence) {
-  const std::size_t spare_bytes =
-      facts.available_bytes -
-      std::min(facts.available_bytes, facts.weight_bytes + facts.step_bytes);
+std::size_t choose_budget(const EngineOptions& options, const MemoryFacts& facts,
+                          std::size_t sequence_bytes) {
+  const std::size_t spare = left_of(facts.available_bytes, facts.weight_bytes + facts.step_bytes);
   if (const auto asked = options.kv_cache_memory_bytes) {
-    if (*asked <= spare_bytes) return *asked / facts.block_bytes;
+    if (*asked <= spare) return *asked;
     throw OptionError(
         fmt::format("--kv-cache-memory-bytes is {}, but only {} is left: {}. Lower it.",
-                    format_bytes(*asked), format_bytes(spare_bytes), describe(facts)));
+                    format_bytes(*asked), format_bytes(spare), describe(facts)));
   }
-  const std::size_t spare_blocks = spare_bytes / facts.block_bytes;
-  const std::size_t usual = std::min(spare_blocks / 2, blocks_per_sequence * options.max_num_seqs);
   // Only a length that the user asked for is worth crowding the rest of the process.
-  if (!options.max_model_len) return usual;
-  return std::max(usual, std::min(blocks_per_sequence, spare_blocks / 10 * 9));
+  if (!options.max_model_len) return spare / 2;
+  return std::max(spare / 2, std::min(sequence_bytes, spare / 10 * 9));
+}
+
+std::size_t fewest_slots(const EngineOptions& options) {
+  return options.enable_prefix_caching ? 2 : 1;
+}
+
+int count_slots(const EngineOptions& options, const MemoryFacts& facts, std::size_t budget) {
+  if (facts.cache.slot_bytes == 0) return 0;
+  const std::size_t most = options.enable_prefix_caching ? product(2, options.max_num_seqs) + 16
+                                                         : product(options.max_num_seqs);
+  return static_cast<int>(std::clamp(budget / facts.cache.slot_bytes, fewest_slots(options),
+                                     std::min(most, kMaxBlocks)));
+}
+
+// In whole blocks, and below `too_long`.
+int longest_within(const MemoryFacts& facts, std::size_t budget, int too_long) {
+  int fits = 0;
+  for (int over = ceil_div(too_long, kBlockSize); over - fits > 1;) {
+    const int middle = (fits + over) / 2;
+    const auto bytes = facts.cache.max_held_bytes(middle * kBlockSize, facts.max_chunk_tokens);
+    (bytes <= budget ? fits : over) = middle;
+  }
+  return fits * kBlockSize;
+}
+
+// Short sequences take as many blocks of one group as of another, and long ones mostly those that
+// reach furthest. What one sequence of `length` leaves is shared half in each way.
+std::vector<CacheSize::Group> share_blocks(const MemoryFacts& facts, std::size_t budget, int length,
+                                           std::size_t most_blocks) {
+  if (facts.cache.groups.empty()) return {};
+  const std::size_t sequence_bytes = facts.cache.max_held_bytes(length, facts.max_chunk_tokens);
+  const std::size_t num_long = 1 + (budget - sequence_bytes) / 2 / sequence_bytes;
+  const std::size_t num_even = (budget - num_long * sequence_bytes) /
+                               facts.cache.max_held_bytes(kBlockSize, facts.max_chunk_tokens);
+  std::vector<CacheSize::Group> groups;
+  for (const CacheCosts::Group& group : facts.cache.groups) {
+    const std::size_t count =
+        num_long * max_held_blocks(group.reach, length, facts.max_chunk_tokens) + num_even;
+    groups.push_back({group.reach, static_cast<int>(std::min({count, most_blocks, kMaxBlocks}))});
+  }
+  return groups;
+}
+
+std::optional<std::string> check_length(const EngineOptions& options, int max_positions) {
+  if (options.max_model_len.value_or(0) <= max_positions) return std::nullopt;
+  const std::string problem =
+      fmt::format("--max-model-len is {}, but the model's config allows {} positions.",
+                  *options.max_model_len, max_positions);
+  if (options.allow_long_max_model_len) return problem + " Output beyond those may be nonsense.";
+  throw OptionError(problem +
+                    " Lower it, give the config RoPE scaling that reaches further, or set "
+                    "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go on regardless.");
 }
 
 }  // namespace
 
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryFacts& facts) {
-  const int length = options.max_model_len.value_or(facts.max_positions);
-  if (length > facts.max_positions) {
-    throw OptionError(fmt::format(
-        "--max-model-len is {}, but the model's config allows {} positions. Lower it, or give the "
-        "config RoPE scaling that reaches further.",
-        length, facts.max_positions));
-  }
-  const auto needed = static_cast<std::size_t>(ceil_div(length, kBlockSize));
-  const std::size_t num_blocks = std::min(choose_num_blocks(options, facts, needed), kMaxBlocks);
-  MemoryPlan plan{length, static_cast<int>(num_blocks)};
-  if (num_blocks >= needed) return plan;
+  MemoryPlan plan{.max_model_len = options.max_model_len.value_or(facts.max_positions),
+                  .max_num_seqs = options.max_num_seqs,
+                  .cache = {.max_chunk_tokens = facts.max_chunk_tokens},
+                  .warning = check_length(options, facts.max_positions)};
+  const int length = plan.max_model_len;
+  const std::size_t needed = facts.cache.max_held_bytes(length, facts.max_chunk_tokens);
+  const std::size_t sequence_bytes = needed + fewest_slots(options) * facts.cache.slot_bytes;
+  const std::size_t budget = choose_budget(options, facts, sequence_bytes);
 
-  plan.max_model_len = plan.num_blocks * kBlockSize;
-  const std::string shortage = fmt::format(
-      "One sequence of {} tokens needs {} of KV cache, but the cache has {}, enough for {} ({}).",
-      length, format_bytes(needed * facts.block_bytes),
-      format_bytes(num_blocks * facts.block_bytes), plan.max_model_len, describe(facts));
-  if (options.max_model_len || num_blocks == 0) {
-    throw OptionError(shortage +
-                      " Lower --max-model-len or --max-num-batched-tokens, or give the "
-                      "process or --kv-cache-memory-bytes more memory.");
+  // A length that the user asked for comes before the number of sequences, and the default after.
+  const int num_slots = plan.cache.num_slots = count_slots(
+      options, facts, std::min(budget / 2, left_of(budget, options.max_model_len ? needed : 0)));
+  if (num_slots > 0) {
+    const int num_snapshots = options.enable_prefix_caching ? ceil_div(num_slots, 4) : 0;
+    plan.max_num_seqs = std::min(options.max_num_seqs, num_slots - num_snapshots);
   }
-  plan.warning =
-      shortage + " That is now the maximum length; set --max-model-len to choose another.";
+  plan.cache_bytes = num_slots * facts.cache.slot_bytes;
+  const std::size_t block_budget = left_of(budget, plan.cache_bytes);
+
+  if (needed + plan.cache_bytes > budget) {
+    plan.max_model_len =
+        plan.cache_bytes > budget ? 0 : longest_within(facts, block_budget, length);
+    const std::string shortage = fmt::format(
+        "One sequence of {} tokens needs {} of KV cache, but the cache has {}, enough for {} ({}).",
+        length, format_bytes(needed + plan.cache_bytes), format_bytes(budget), plan.max_model_len,
+        describe(facts));
+    if (options.max_model_len || plan.max_model_len == 0) {
+      throw OptionError(shortage +
+                        " Lower --max-model-len or --max-num-batched-tokens, or give the "
+                        "process or --kv-cache-memory-bytes more memory.");
+    }
+    plan.warning =
+        shortage + " That is now the maximum length; set --max-model-len to choose another.";
+  }
+
+  const std::size_t most_blocks = options.kv_cache_memory_bytes
+                                      ? kMaxBlocks
+                                      : product(options.max_num_seqs, ceil_div(length, kBlockSize));
+  plan.cache.groups = share_blocks(facts, block_budget, plan.max_model_len, most_blocks);
+  for (std::size_t i = 0; i < plan.cache.groups.size(); ++i) {
+    plan.cache_bytes += plan.cache.groups[i].num_blocks * facts.cache.groups[i].block_bytes;
+  }
   return plan;
 }
 

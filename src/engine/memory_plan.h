@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "cache/cache_size.h"
 #include "graft/engine.h"
 
 namespace graft {
@@ -12,19 +13,23 @@ struct MemoryFacts {
   std::size_t available_bytes = 0;  // before the weights were loaded
   std::size_t weight_bytes = 0;
   std::size_t step_bytes = 0;  // the temporaries of the largest step
-  std::size_t block_bytes = 0;
+  CacheCosts cache;
   int max_positions = 0;
+  int max_chunk_tokens = 0;
 };
 
 struct MemoryPlan {
   int max_model_len = 0;
-  int num_blocks = 0;  // always enough for one sequence of max_model_len
+  int max_num_seqs = 0;  // less than the option, if recurrent states do not fit
+  CacheSize cache;       // always enough for one sequence of max_model_len
+  std::size_t cache_bytes = 0;
   std::optional<std::string> warning;
 };
 
-// Sizes the KV cache. By default it may grow to half of what the weights and a step leave, since
+// Sizes the cache. By default it may grow to half of what the weights and a step leave, since
 // adapters and the front end need room too, or further if one full-length sequence needs that.
-// Throws OptionError, with the figures, if what the options ask for cannot fit.
+// Recurrent states get up to half of it. Throws OptionError, with the figures, if what the options
+// ask for cannot fit.
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryFacts& facts);
 
 }  // namespace graft

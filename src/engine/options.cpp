@@ -6,6 +6,7 @@
 
 #include "backend/cpu/instruction_sets.h"
 #include "base/text.h"
+#include "lora/load_adapter.h"
 
 namespace graft {
 namespace {
@@ -29,6 +30,9 @@ void check_options(const EngineOptions& options) {
   require_count("num-threads", options.num_threads, 1, 1024);
   wants_reference_backend(options);
   kv_type_of(options);
+  wants_priorities(options);
+  logprobs_mode_of(options);
+  check_expert_layout(options.expert_lora_layout);
   cpu::choose_kernels(options.instruction_set);
 }
 
@@ -50,6 +54,25 @@ KvType kv_type_of(const EngineOptions& options) {
   throw OptionError(fmt::format(
       "--kv-cache-dtype is '{}'. Use auto, fp8, fp8_e4m3, fp8_e5m2 or int8_per_token_head.",
       printable(name)));
+}
+
+bool wants_priorities(const EngineOptions& options) {
+  const std::string& name = options.scheduling_policy;
+  if (name == "fcfs" || name == "priority") return name == "priority";
+  throw OptionError(
+      fmt::format("--scheduling-policy is '{}'. Use fcfs or priority.", printable(name)));
+}
+
+LogprobsMode logprobs_mode_of(const EngineOptions& options) {
+  const std::string& name = options.logprobs_mode;
+  if (name == "raw_logprobs" || name == "raw_logits" || name == "processed_logprobs" ||
+      name == "processed_logits") {
+    return {name.starts_with("processed"), name.ends_with("logits")};
+  }
+  throw OptionError(
+      fmt::format("--logprobs-mode is '{}'. Use raw_logprobs, raw_logits, processed_logprobs or "
+                  "processed_logits.",
+                  printable(name)));
 }
 
 }  // namespace graft

@@ -9,5 +9,7 @@ namespace graft {
 void check_options(const EngineOptions& options);
 bool wants_reference_backend(const EngineOptions& options);
 KvType kv_type_of(const EngineOptions& options);
+bool wants_priorities(const EngineOptions& options);
+LogprobsMode logprobs_mode_of(const EngineOptions& options);
 
 }  // namespace graft

@@ -20,6 +20,7 @@ void join(Output& earlier, Output later) {
   earlier.finish_reason = later.finish_reason;
   earlier.error = std::move(later.error);
   earlier.label_logits = std::move(later.label_logits);
+  earlier.queued_seconds = later.queued_seconds;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cache/kv_cache.h"
@@ -21,8 +22,41 @@ struct Prediction {
   std::vector<float> label_logits;
 };
 
-// Computes the chunks in one forward pass. A sequence's predictions come together and in order.
-std::vector<Prediction> run_step(std::vector<Chunk> chunks, const Model& model, Backend& backend,
-                                 KvCache& cache);
+// Turns the scheduler's chunks into forward passes, and their logits into tokens.
+class Runner {
+ public:
+  // The references must outlive the runner.
+  Runner(const Model& model, Backend& backend, KvCache cache, LogprobsMode logprobs_mode)
+      : model_(model), backend_(backend), cache_(std::move(cache)), logprobs_mode_(logprobs_mode) {}
+
+  // Computes the chunks in one pass. A sequence's predictions come together and in order. A
+  // constrained one gets held_logits in place of its next token, so its mask can be made meanwhile.
+  std::vector<Prediction> run(std::vector<Chunk> chunks);
+
+  // Uses up the held logits and the masks of the sequences that are no longer waiting for a mask.
+  std::vector<Prediction> sample_held(std::span<Sequence* const> sequences);
+
+ private:
+  // A token whose logits are needed.
+  struct Wanted {
+    Sequence* sequence = nullptr;
+    int index = 0;
+
+    [[nodiscard]] bool is_last() const { return index + 1 == sequence->num_tokens(); }
+  };
+
+  static void append(const Chunk& chunk, Step& step, std::vector<Wanted>& wanted);
+  void append_features(std::span<const Chunk> chunks, Step& step);
+  template <class Work>
+  void for_each_slice(std::span<const Wanted> wanted, const Work& work);
+  void predict(std::span<const Wanted> wanted, Tensor logits, std::vector<Prediction>& predictions);
+  void sample(std::span<const Wanted> wanted, Tensor logits, std::vector<Prediction>& predictions);
+  [[nodiscard]] SampleOp sample_op(const Wanted& wanted) const;
+
+  const Model& model_;
+  Backend& backend_;
+  KvCache cache_;
+  LogprobsMode logprobs_mode_;
+};
 
 }  // namespace graft

@@ -6,15 +6,15 @@
 #include <optional>
 #include <vector>
 
-#include "cache/block_pool.h"
+#include "cache/cache_manager.h"
 #include "engine/sequence.h"
 
 namespace graft {
 
 struct SchedulerLimits {
-  int num_blocks = 0;  // enough for any one sequence
+  CacheSize cache;
   int max_num_seqs = 0;
-  int max_num_batched_tokens = 0;
+  int max_num_batched_tokens = 0;  // one whole image may go beyond it
   std::optional<int> max_loras;
   bool enable_prefix_caching = true;
 };
@@ -22,41 +22,47 @@ struct SchedulerLimits {
 // Decides which tokens each step computes. It counts tokens and blocks and knows no model: a prompt
 // and a newly sampled token alike are tokens not yet computed.
 //
-// Sequences start in order of arrival, and none overtakes a waiting one. When blocks run out the
-// youngest gives up its own and waits again, so the oldest always advances.
+// Sequences rank by priority and then by arrival, and none starts before a waiting one of better
+// rank. When blocks run out the last gives up its own and waits again, so the first always
+// advances. One that has nothing to compute yet, for want of a mask or an image, is passed over.
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits) : limits_(limits), pool_(limits.num_blocks) {}
+  explicit Scheduler(const SchedulerLimits& limits)
+      : limits_(limits), cache_(limits.cache, limits.enable_prefix_caching) {}
 
-  void add(std::unique_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
+  void add(std::unique_ptr<Sequence> sequence);
 
-  // The next step's work, which counts as computed from here on. It is empty only if no sequence is
-  // left. A sequence whose chunk reaches its end must get a token, or be removed, before the next.
+  // The next step's work, which counts as computed from here on. It is empty only if every running
+  // sequence was passed over.
   std::vector<Chunk> schedule();
 
-  // Takes a sequence out and frees its blocks. Null if there is none by that id.
+  // Null if there is no sequence by that id. Removing one frees its blocks.
+  [[nodiscard]] Sequence* find(RequestId id) const;
   std::unique_ptr<Sequence> remove(RequestId id);
   // Keeps what a sequence has computed from being reused.
-  void distrust(const Sequence& sequence);
-  void reset_prefix_cache() { pool_.unpublish_all(); }
+  void distrust(const Sequence& sequence) { cache_.forget(sequence.cache); }
+  void reset_prefix_cache() { cache_.forget_all(); }
+  // For when a step has failed: no sequence goes on from anything that is in the cache.
+  void start_over();
 
   [[nodiscard]] std::vector<RequestId> ids() const;
+  [[nodiscard]] std::vector<Sequence*> running() const;
   [[nodiscard]] int num_running() const { return static_cast<int>(running_.size()); }
   [[nodiscard]] int num_waiting() const { return static_cast<int>(waiting_.size()); }
-  [[nodiscard]] int num_used_blocks() const { return pool_.num_held(); }
+  [[nodiscard]] const CacheManager& cache() const { return cache_; }
   [[nodiscard]] std::uint64_t num_preemptions() const { return num_preemptions_; }
 
  private:
-  bool grow(Sequence& sequence);
-  bool admit_next();
+  bool admit_first(int place);
   [[nodiscard]] bool has_adapter_slot(const Sequence& sequence) const;
-  std::vector<BlockId> find_cached_prefix(Sequence& sequence) const;
-  Chunk take_chunk(Sequence& sequence, int token_budget);
-  void release_blocks(Sequence& sequence);
+  bool can_skip_ahead(Sequence& sequence) const;
+  bool grow(Sequence& sequence);
+  void preempt_last();
+  void send_back(int place);
 
   SchedulerLimits limits_;
-  BlockPool pool_;
-  std::deque<std::unique_ptr<Sequence>> running_;  // oldest first, and all older than any waiting
+  CacheManager cache_;
+  std::deque<std::unique_ptr<Sequence>> running_;  // both in order of rank
   std::deque<std::unique_ptr<Sequence>> waiting_;
   std::uint64_t num_preemptions_ = 0;
 };

@@ -1,20 +1,26 @@
 #pragma once
 
+#include <chrono>
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "backend/operands.h"
-#include "base/digest.h"
+#include "cache/cache_manager.h"
+#include "engine/prompt_images.h"
 #include "graft/request.h"
 
 namespace graft {
 
 class LoraAdapter;
 
+using Clock = std::chrono::steady_clock;
+
 // A request on its way through the engine.
 struct Sequence {
-  RequestId id = 0;
+  RequestId id = 0;  // ascends in order of arrival
+  std::int64_t priority = 0;
   SamplingParams params;
   std::shared_ptr<const LoraAdapter> adapter;
   std::uint64_t seed = 0;
@@ -23,21 +29,27 @@ struct Sequence {
 
   std::vector<TokenId> tokens;  // the prompt, then the output
   int num_prompt_tokens = 0;
+  PromptImages images;
   std::vector<TokenLogprobs> prompt_logprobs;  // so far, until they are sent
 
   bool classify = false;  // one step gives label logits, and no token
-  // The first token that `adapter` is switched on for. Only an aLoRA starts after 0, if ever, and
-  // `adapter_digest` then enters the cache keys from that token's block on.
+  // The first token that `adapter` is switched on for. Only an aLoRA starts after 0, if ever.
   int adapter_start = 0;
-  Digest adapter_digest;
+  const LoraAdapter* dormant_adapter = nullptr;  // for the tokens before
 
-  // The scheduler's state. Tokens before num_computed have their keys and values in `blocks`.
+  // The logits of a constrained sequence's next token and the mask for it wait here for each other.
+  bool is_constrained = false;
+  std::vector<float> held_logits;
+  std::vector<std::uint32_t> mask;
+
+  // The scheduler's state. Tokens before num_computed are in the cache.
   int num_computed = 0;
   int num_cached_tokens = 0;
-  bool has_run = false;
-  std::vector<BlockId> blocks;
-  Digest cache_root;               // covers all that shapes the cache, other than the tokens
-  std::vector<Digest> block_keys;  // of the first full blocks
+  bool was_preempted = false;
+  bool was_held_up = false;  // by an image, since its latest chunk
+  CacheHold cache;
+  Clock::time_point arrival_time = Clock::now();
+  std::optional<Clock::time_point> start_time;
 
   [[nodiscard]] int num_tokens() const { return static_cast<int>(tokens.size()); }
   [[nodiscard]] std::span<const TokenId> prompt() const {
@@ -45,6 +57,9 @@ struct Sequence {
   }
   [[nodiscard]] std::span<const TokenId> output() const {
     return std::span(tokens).subspan(num_prompt_tokens);
+  }
+  [[nodiscard]] const LoraAdapter* adapter_at(int index) const {
+    return index >= adapter_start ? adapter.get() : dormant_adapter;
   }
 
   // The first token whose logits are still needed. The cache may stand in only for earlier ones.
@@ -59,6 +74,7 @@ struct Chunk {
   Sequence* sequence = nullptr;
   int begin = 0;
   int end = 0;
+  std::optional<StateSpan> state;  // if the model has recurrent layers
 };
 
 }  // namespace graft

@@ -6,23 +6,28 @@
 namespace graft {
 namespace {
 
-std::string explain(Sampled::Status status) {
-  if (status == Sampled::Status::kNothingAllowed) {
-    return "allowed_token_ids leaves no token to choose while min_tokens bans the stop tokens. "
-           "Allow another token, or lower min_tokens.";
-  }
-  return "The model computed a NaN or an infinity for this request. Check the adapter and the "
-         "checkpoint; if they are sound, their values need --dtype float32.";
+constexpr const char* kOutOfMemory =
+    "The engine ran out of memory. Lower --max-num-batched-tokens, --kv-cache-memory-bytes or the "
+    "size of the images.";
+constexpr const char* kNothingAllowed =
+    "No token is left to choose: allowed_token_ids, bad_words, min_tokens and the output's "
+    "constraint together rule out all of them. Loosen one of these.";
+constexpr const char* kNotFinite =
+    "The model computed a NaN or an infinity for this request. Check the adapter and the "
+    "checkpoint; if they are sound, their values need --dtype float32.";
+
+double seconds_between(Clock::time_point from, Clock::time_point to) {
+  return std::chrono::duration<double>(to - from).count();
 }
 
 }  // namespace
 
-StepLoop::StepLoop(const Model& model, Backend& backend, KvCache cache,
-                   const SchedulerLimits& limits, Outbox& outbox)
-    : model_(model),
-      backend_(backend),
-      outbox_(outbox),
-      cache_(std::move(cache)),
+StepLoop::StepLoop(Runner runner, FeatureSupply features, const SchedulerLimits& limits,
+                   Outbox& outbox)
+    : outbox_(outbox),
+      caches_prefixes_(limits.enable_prefix_caching),
+      runner_(std::move(runner)),
+      features_(std::move(features)),
       scheduler_(limits),
       thread_([this] { run(); }) {}
 
@@ -30,6 +35,12 @@ void StepLoop::submit(std::vector<std::unique_ptr<Sequence>> sequences) {
   const std::lock_guard lock(mutex_);
   if (failure_) throw EngineStoppedError(*failure_);
   std::ranges::move(sequences, std::back_inserter(inbox_.arrivals));
+  woken_.notify_one();
+}
+
+void StepLoop::allow_tokens(RequestId id, std::vector<std::uint32_t> mask) {
+  const std::lock_guard lock(mutex_);
+  if (!failure_) inbox_.masks.emplace_back(id, std::move(mask));
   woken_.notify_one();
 }
 
@@ -58,6 +69,7 @@ EngineStats StepLoop::stats() const {
   const std::lock_guard lock(mutex_);
   EngineStats stats = stats_;
   stats.num_waiting += static_cast<int>(inbox_.arrivals.size());
+  if (step_start_) stats.step_seconds_so_far = seconds_between(*step_start_, Clock::now());
   return stats;
 }
 
@@ -69,9 +81,12 @@ std::optional<std::string> StepLoop::failure() const {
 void StepLoop::run() {
   std::string error;
   try {
-    while (read_inbox()) {
-      step();
+    for (bool is_busy = false; read_inbox(!is_busy);) {
+      accept(runner_.sample_held(scheduler_.running()));
       publish();
+      is_busy = step();
+      publish();
+      is_busy |= supply_features();
     }
   } catch (const std::exception& exception) {
     error = std::string("The engine's step loop failed: ") + exception.what();
@@ -79,60 +94,86 @@ void StepLoop::run() {
       const std::lock_guard lock(mutex_);
       failure_ = error;
     }
-    read_inbox();
+    read_inbox(false);
   }
   for (const RequestId id : scheduler_.ids()) {
     end(id, error.empty() ? FinishReason::kAbort : FinishReason::kError, error);
   }
+  features_.cancel();
   publish();
+  const std::lock_guard lock(mutex_);
+  step_start_.reset();
 }
 
-// Waits until there is something to do. Returns whether to go on.
-bool StepLoop::read_inbox() {
+// Returns whether to go on.
+bool StepLoop::read_inbox(bool may_sleep) {
   std::unique_lock lock(mutex_);
-  const bool has_work = scheduler_.num_running() + scheduler_.num_waiting() > 0;
-  woken_.wait(lock, [&] { return has_work || failure_ || !inbox_.empty(); });
+  step_start_.reset();
+  if (may_sleep) woken_.wait(lock, [&] { return failure_ || !inbox_.empty(); });
+  step_start_ = Clock::now();
   Inbox inbox = std::exchange(inbox_, {});
   stats_.num_waiting += static_cast<int>(inbox.arrivals.size());
   const bool goes_on = !failure_;
   lock.unlock();
 
-  if (inbox.resets_prefix_cache) scheduler_.reset_prefix_cache();
+  if (inbox.resets_prefix_cache) {
+    scheduler_.reset_prefix_cache();
+    features_.forget_all();
+  }
   for (auto& sequence : inbox.arrivals) scheduler_.add(std::move(sequence));
+  for (auto& [id, mask] : inbox.masks) {
+    Sequence* sequence = scheduler_.find(id);
+    if (sequence == nullptr || !sequence->is_constrained) continue;
+    sequence->is_constrained = !mask.empty();
+    sequence->mask = std::move(mask);
+  }
   for (const RequestId id : inbox.aborts) end(id, FinishReason::kAbort);
-  if (!inbox.aborts.empty()) publish();
   return goes_on;
 }
 
-void StepLoop::step() {
+// Returns whether there was anything to compute, as does the next.
+bool StepLoop::step() {
   const std::vector<Chunk> chunks = scheduler_.schedule();
-  if (chunks.empty()) return;
+  if (chunks.empty()) return false;
   std::vector<Prediction> predictions;
   try {
-    predictions = run_step(chunks, model_, backend_, cache_);
+    predictions = runner_.run(chunks);
   } catch (const std::bad_alloc&) {
-    // Blocks were published that now will not be filled.
-    scheduler_.reset_prefix_cache();
-    for (const Chunk& chunk : chunks) {
-      end(chunk.sequence->id, FinishReason::kError,
-          "The engine ran out of memory. Lower --max-num-batched-tokens or "
-          "--kv-cache-memory-bytes.");
-    }
-    return;
+    for (const Chunk& chunk : chunks) end(chunk.sequence->id, FinishReason::kError, kOutOfMemory);
+    // Blocks were published, and may have been taken, that now will not be filled.
+    scheduler_.start_over();
+    return true;
   }
   ++totals_.num_steps;
   for (const Chunk& chunk : chunks) totals_.num_computed_tokens += chunk.end - chunk.begin;
+  accept(std::move(predictions));
+  return true;
+}
 
+bool StepLoop::supply_features() {
+  try {
+    return features_.work_for(scheduler_.running());
+  } catch (const std::bad_alloc&) {
+    for (const RequestId id : features_.cancel()) end(id, FinishReason::kError, kOutOfMemory);
+    return true;
+  }
+}
+
+void StepLoop::accept(std::vector<Prediction> predictions) {
   const Sequence* failed = nullptr;
   for (Prediction& prediction : predictions) {
     if (prediction.sequence == failed) continue;
     if (prediction.sampled.status == Sampled::Status::kOk) {
       accept(prediction);
-    } else {
-      failed = prediction.sequence;
-      scheduler_.distrust(*failed);
-      end(failed->id, FinishReason::kError, explain(prediction.sampled.status));
+      continue;
     }
+    failed = prediction.sequence;
+    const bool is_finite = prediction.sampled.status != Sampled::Status::kNotFinite;
+    if (!is_finite) {
+      scheduler_.distrust(*failed);
+      features_.forget(failed->images);
+    }
+    end(failed->id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite);
   }
 }
 
@@ -143,6 +184,10 @@ void StepLoop::accept(Prediction& prediction) {
     sequence.prompt_logprobs.push_back(std::move(token));
     return;
   }
+  if (caches_prefixes_ && sequence.output().empty()) {
+    totals_.num_prefix_queries += sequence.num_prompt_tokens;
+    totals_.num_prefix_hits += sequence.num_cached_tokens;
+  }
   if (sequence.classify) {
     end(sequence.id, FinishReason::kStop);
     outputs_.back().label_logits = std::move(prediction.label_logits);
@@ -150,10 +195,10 @@ void StepLoop::accept(Prediction& prediction) {
   }
   ++totals_.num_generated_tokens;
   sequence.tokens.push_back(token.token_id);
-  Output& output = outputs_.emplace_back(Output{sequence.id, {token.token_id}});
+  Output& output = add_output(sequence);
+  output.token_ids = {token.token_id};
   if (sequence.params.logprobs) output.logprobs.push_back(std::move(token));
   output.prompt_logprobs = std::exchange(sequence.prompt_logprobs, {});
-  output.num_cached_tokens = sequence.num_cached_tokens;
 
   if (std::ranges::count(sequence.stop_token_ids, sequence.tokens.back()) > 0) {
     end(sequence.id, FinishReason::kStop);
@@ -162,12 +207,19 @@ void StepLoop::accept(Prediction& prediction) {
   }
 }
 
+Output& StepLoop::add_output(const Sequence& sequence) {
+  return outputs_.emplace_back(Output{
+      .request_id = sequence.id,
+      .num_cached_tokens = sequence.num_cached_tokens,
+      .queued_seconds =
+          seconds_between(sequence.arrival_time, sequence.start_time.value_or(Clock::now()))});
+}
+
 void StepLoop::end(RequestId id, FinishReason reason, std::string error) {
   if (const auto sequence = scheduler_.remove(id)) {
-    outputs_.push_back({.request_id = id,
-                        .num_cached_tokens = sequence->num_cached_tokens,
-                        .finish_reason = reason,
-                        .error = std::move(error)});
+    Output& output = add_output(*sequence);
+    output.finish_reason = reason;
+    output.error = std::move(error);
   }
 }
 
@@ -175,7 +227,7 @@ void StepLoop::end(RequestId id, FinishReason reason, std::string error) {
 void StepLoop::publish() {
   totals_.num_running = scheduler_.num_running();
   totals_.num_waiting = scheduler_.num_waiting();
-  totals_.num_used_blocks = scheduler_.num_used_blocks();
+  totals_.num_used_blocks = scheduler_.cache().num_held_blocks();
   totals_.num_preemptions = scheduler_.num_preemptions();
   {
     const std::lock_guard lock(mutex_);

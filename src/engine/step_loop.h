@@ -1,13 +1,16 @@
 #pragma once
 
 #include <condition_variable>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
+#include "engine/feature_supply.h"
 #include "engine/outbox.h"
 #include "engine/runner.h"
 #include "engine/scheduler.h"
@@ -19,14 +22,14 @@ namespace graft {
 // messages, which it reads between steps. Its methods are Engine's of the same names.
 class StepLoop {
  public:
-  // The references must outlive the loop.
-  StepLoop(const Model& model, Backend& backend, KvCache cache, const SchedulerLimits& limits,
-           Outbox& outbox);
+  // The outbox must outlive the loop.
+  StepLoop(Runner runner, FeatureSupply features, const SchedulerLimits& limits, Outbox& outbox);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop() { stop(); }
 
   void submit(std::vector<std::unique_ptr<Sequence>> sequences);
+  void allow_tokens(RequestId id, std::vector<std::uint32_t> mask);
   void abort(RequestId id);
   void reset_prefix_cache();
   void stop();
@@ -37,35 +40,40 @@ class StepLoop {
  private:
   struct Inbox {
     std::vector<std::unique_ptr<Sequence>> arrivals;
+    std::vector<std::pair<RequestId, std::vector<std::uint32_t>>> masks;
     std::vector<RequestId> aborts;
     bool resets_prefix_cache = false;
 
     [[nodiscard]] bool empty() const {
-      return arrivals.empty() && aborts.empty() && !resets_prefix_cache;
+      return arrivals.empty() && masks.empty() && aborts.empty() && !resets_prefix_cache;
     }
   };
 
   void run();
-  bool read_inbox();
-  void step();
+  bool read_inbox(bool may_sleep);
+  bool step();
+  bool supply_features();
+  void accept(std::vector<Prediction> predictions);
   void accept(Prediction& prediction);
+  Output& add_output(const Sequence& sequence);
   void end(RequestId id, FinishReason reason, std::string error = {});
   void publish();
 
-  const Model& model_;
-  Backend& backend_;
   Outbox& outbox_;
+  bool caches_prefixes_;
 
   // The loop's own.
-  KvCache cache_;
+  Runner runner_;
+  FeatureSupply features_;
   Scheduler scheduler_;
   EngineStats totals_;
   std::vector<Output> outputs_;
 
-  mutable std::mutex mutex_;  // guards the next four
+  mutable std::mutex mutex_;  // guards the next five
   std::condition_variable woken_;
   Inbox inbox_;
   EngineStats stats_;
+  std::optional<Clock::time_point> step_start_;  // unset while the loop sleeps
   std::optional<std::string> failure_;
 
   std::once_flag joined_;

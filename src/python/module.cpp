@@ -9,6 +9,8 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstdint>
+#include <span>
 
 #include "graft/engine.h"
 
@@ -23,6 +25,29 @@ using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 // can be dropped without the GIL.
 struct AdapterHandle {
   std::shared_ptr<const Adapter> adapter;
+};
+
+// Likewise for an image.
+struct ImageHandle {
+  std::shared_ptr<const Image> image;
+};
+
+// The memory of a bytes-like object. It must end under the GIL.
+class BytesView {
+ public:
+  explicit BytesView(nb::handle object) {
+    if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  }
+  BytesView(const BytesView&) = delete;
+  BytesView& operator=(const BytesView&) = delete;
+  ~BytesView() { PyBuffer_Release(&buffer_); }
+
+  [[nodiscard]] std::span<const std::uint8_t> bytes() const {
+    return {static_cast<const std::uint8_t*>(buffer_.buf), static_cast<std::size_t>(buffer_.len)};
+  }
+
+ private:
+  Py_buffer buffer_{};
 };
 
 void bind_errors(nb::module_& module) {
@@ -50,7 +75,14 @@ void bind_settings(nb::module_& module) {
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes, nb::arg().none())
       .def_rw("num_threads", &EngineOptions::num_threads, nb::arg().none())
-      .def_rw("seed", &EngineOptions::seed);
+      .def_rw("seed", &EngineOptions::seed)
+      .def_rw("scheduling_policy", &EngineOptions::scheduling_policy)
+      .def_rw("logprobs_mode", &EngineOptions::logprobs_mode)
+      .def_rw("hf_overrides", &EngineOptions::hf_overrides)
+      .def_rw("allow_long_max_model_len", &EngineOptions::allow_long_max_model_len)
+      .def_rw("language_model_only", &EngineOptions::language_model_only)
+      .def_rw("mm_processor_kwargs", &EngineOptions::mm_processor_kwargs)
+      .def_rw("expert_lora_layout", &EngineOptions::expert_lora_layout);
 
   nb::class_<EngineInfo>(module, "EngineInfo")
       .def_ro("model_type", &EngineInfo::model_type)
@@ -67,7 +99,8 @@ void bind_settings(nb::module_& module) {
       .def_ro("warnings", &EngineInfo::warnings)
       .def_ro("may_be_rescaled", &EngineInfo::may_be_rescaled)
       .def_ro("is_awq", &EngineInfo::is_awq)
-      .def_ro("fingerprint", &EngineInfo::fingerprint);
+      .def_ro("fingerprint", &EngineInfo::fingerprint)
+      .def_ro("image_tokens", &EngineInfo::image_tokens);
 
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("num_running", &EngineStats::num_running)
@@ -76,7 +109,10 @@ void bind_settings(nb::module_& module) {
       .def_ro("num_steps", &EngineStats::num_steps)
       .def_ro("num_computed_tokens", &EngineStats::num_computed_tokens)
       .def_ro("num_generated_tokens", &EngineStats::num_generated_tokens)
-      .def_ro("num_preemptions", &EngineStats::num_preemptions);
+      .def_ro("num_preemptions", &EngineStats::num_preemptions)
+      .def_ro("num_prefix_queries", &EngineStats::num_prefix_queries)
+      .def_ro("num_prefix_hits", &EngineStats::num_prefix_hits)
+      .def_ro("step_seconds_so_far", &EngineStats::step_seconds_so_far);
 }
 
 void bind_adapter(nb::module_& module) {
@@ -94,6 +130,19 @@ void bind_adapter(nb::module_& module) {
       .def_prop_ro("num_labels", from_info(&AdapterInfo::num_labels))
       .def_prop_ro("is_moved", from_info(&AdapterInfo::is_moved))
       .def_prop_ro("rebase_note", from_info(&AdapterInfo::rebase_note));
+}
+
+void bind_images(nb::module_& module) {
+  nb::class_<ImageTokens>(module, "ImageTokens")
+      .def_ro("marker", &ImageTokens::marker)
+      .def_ro("feature_token", &ImageTokens::feature_token)
+      .def_ro("feature_token_id", &ImageTokens::feature_token_id)
+      .def_ro("placeholder", &ImageTokens::placeholder);
+
+  nb::class_<ImageHandle>(module, "Image")
+      .def_prop_ro("text", [](const ImageHandle& handle) { return handle.image->info().text; })
+      .def_prop_ro("num_tokens",
+                   [](const ImageHandle& handle) { return handle.image->info().num_tokens; });
 }
 
 void bind_scales(nb::module_& module) {
@@ -131,7 +180,9 @@ void bind_requests(nb::module_& module) {
       .def_rw("logit_bias", &SamplingParams::logit_bias)
       .def_rw("allowed_token_ids", &SamplingParams::allowed_token_ids)
       .def_rw("logprobs", &SamplingParams::logprobs, nb::arg().none())
-      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs, nb::arg().none());
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs, nb::arg().none())
+      .def_rw("bad_words", &SamplingParams::bad_words)
+      .def_rw("logprob_token_ids", &SamplingParams::logprob_token_ids);
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<>())
@@ -139,6 +190,21 @@ void bind_requests(nb::module_& module) {
       .def_rw("sampling", &Request::sampling)
       .def_rw("cache_salt", &Request::cache_salt)
       .def_rw("classify", &Request::classify)
+      .def_rw("priority", &Request::priority)
+      .def_rw("is_constrained", &Request::is_constrained)
+      .def_rw("image_token_id", &Request::image_token_id, nb::arg().none())
+      .def_prop_rw(
+          "images",
+          [](const Request& request) {
+            std::vector<ImageHandle> handles(request.images.size());
+            for (std::size_t i = 0; i < handles.size(); ++i) handles[i].image = request.images[i];
+            return handles;
+          },
+          [](Request& request, const std::vector<ImageHandle>& handles) {
+            request.images.clear();
+            for (const ImageHandle& handle : handles) request.images.push_back(handle.image);
+          },
+          nb::for_getter(nb::rv_policy::move))
       .def_prop_rw(
           "adapter",
           [](const Request& request) {
@@ -162,7 +228,8 @@ void bind_outputs(nb::module_& module) {
       .def_ro("logprob", &TokenLogprobs::logprob)
       .def_ro("rank", &TokenLogprobs::rank)
       .def_ro("top_token_ids", &TokenLogprobs::top_token_ids)
-      .def_ro("top_logprobs", &TokenLogprobs::top_logprobs);
+      .def_ro("top_logprobs", &TokenLogprobs::top_logprobs)
+      .def_ro("chosen_logprobs", &TokenLogprobs::chosen_logprobs);
 
   nb::class_<Output>(module, "Output")
       .def_ro("request_id", &Output::request_id)
@@ -172,7 +239,8 @@ void bind_outputs(nb::module_& module) {
       .def_ro("num_cached_tokens", &Output::num_cached_tokens)
       .def_ro("finish_reason", &Output::finish_reason)
       .def_ro("error", &Output::error)
-      .def_ro("label_logits", &Output::label_logits);
+      .def_ro("label_logits", &Output::label_logits)
+      .def_ro("queued_seconds", &Output::queued_seconds);
 }
 
 std::vector<Output> poll(Engine& engine, double timeout_seconds) {
@@ -180,6 +248,22 @@ std::vector<Output> poll(Engine& engine, double timeout_seconds) {
   const nb::gil_scoped_release release;
   const std::chrono::duration<double> timeout(std::min(timeout_seconds, 1e9));
   return engine.poll(std::chrono::ceil<std::chrono::milliseconds>(timeout));
+}
+
+ImageHandle prepare_image(const Engine& engine, int width, int height, nb::handle rgb,
+                          const std::string& mm_processor_kwargs) {
+  const BytesView view(rgb);
+  const nb::gil_scoped_release release;
+  return {engine.prepare_image({width, height, view.bytes()}, mm_processor_kwargs)};
+}
+
+void allow_tokens(Engine& engine, RequestId id, nb::handle mask) {
+  const BytesView view(mask);
+  const auto bytes = view.bytes();
+  // Words are little-endian, so a last one that is cut short allows nothing more.
+  std::vector<std::uint32_t> words((bytes.size() + 3) / 4);
+  std::ranges::copy(bytes, reinterpret_cast<std::uint8_t*>(words.data()));
+  engine.allow_tokens(id, std::move(words));
 }
 
 void bind_engine(nb::module_& module) {
@@ -204,7 +288,10 @@ void bind_engine(nb::module_& module) {
       .def("original_parts", &Engine::original_parts)
       .def("fit_channel_scales", &Engine::fit_channel_scales, "original"_a, ReleaseGil())
       .def("load_channel_scales", &Engine::load_channel_scales, "file"_a, ReleaseGil())
+      .def("prepare_image", prepare_image, "width"_a, "height"_a, "rgb"_a,
+           "mm_processor_kwargs"_a = "")
       .def("submit", &Engine::submit, "requests"_a)
+      .def("allow_tokens", allow_tokens, "request_id"_a, "mask"_a)
       .def("abort", &Engine::abort, "request_id"_a)
       .def("poll", poll, "timeout_seconds"_a = 0.0)
       .def("stats", &Engine::stats)
@@ -223,6 +310,7 @@ NB_MODULE(_core, module) {
   graft::bind_errors(module);
   graft::bind_settings(module);
   graft::bind_adapter(module);
+  graft::bind_images(module);
   graft::bind_scales(module);
   graft::bind_requests(module);
   graft::bind_outputs(module);

@@ -9,6 +9,7 @@ namespace graft {
 namespace {
 
 constexpr float kImpossible = -std::numeric_limits<float>::infinity();
+constexpr float kLargest = std::numeric_limits<float>::max();
 // vLLM's thresholds: below the first a request is greedy, and otherwise it is at least the second.
 constexpr float kGreedyTemperature = 1e-5F;
 constexpr float kLowestTemperature = 0.01F;
@@ -33,6 +34,10 @@ void count_ids(std::vector<TokenId>& ids, const Visit& visit) {
   }
 }
 
+float temperature_of(const SamplingParams& params) {
+  return std::max(params.temperature, kLowestTemperature);
+}
+
 bool has_penalties(const SamplingParams& params) {
   return params.repetition_penalty != 1.0F || params.frequency_penalty != 0.0F ||
          params.presence_penalty != 0.0F;
@@ -51,39 +56,56 @@ std::uint64_t mix_seed(std::uint64_t seed, std::uint64_t counter) {
 }
 
 Sampled Sampler::sample(std::span<const float> logits, const SampleOp& op) {
-  const float raw_best = math_.max(logits.data(), size_of(logits));
+  const float raw_best = max_of(logits);
   if (!std::isfinite(raw_best)) return {Sampled::Status::kNotFinite};
 
   Sampled result;
+  std::span<const float> scored = mask(logits, op.mask);
   if (op.known_token) {
     result.token.token_id = *op.known_token;
   } else {
-    const auto adjusted = adjust(logits, op);
-    const float best =
-        adjusted.data() == logits.data() ? raw_best : math_.max(adjusted.data(), size_of(adjusted));
+    const auto adjusted = adjust(scored, op);
+    const float best = adjusted.data() == logits.data() ? raw_best : max_of(adjusted);
     if (!std::isfinite(best)) return {Sampled::Status::kNothingAllowed};
+    const bool scores_processed = op.num_top_logprobs && op.logprobs_mode.is_processed;
     if (op.params->temperature < kGreedyTemperature) {
       result.token.token_id =
           static_cast<TokenId>(std::ranges::find(adjusted, best) - adjusted.begin());
+      if (scores_processed) scored = adjusted;
     } else {
-      weigh(adjusted, best, *op.params);
+      const float lowest = weigh(adjusted, best, *op.params);
       result.token.token_id = draw(op);
+      if (scores_processed) scored = as_drawn(adjusted, lowest, *op.params);
     }
   }
-  if (op.num_top_logprobs) score(logits, raw_best, *op.num_top_logprobs, result.token);
+  if (op.num_top_logprobs) score(scored, op, result.token);
   return result;
 }
 
 std::span<const float> Sampler::weights(std::span<const float> logits, const SampleOp& op) {
-  const auto adjusted = adjust(logits, op);
-  weigh(adjusted, math_.max(adjusted.data(), size_of(adjusted)), *op.params);
+  const auto adjusted = adjust(mask(logits, op.mask), op);
+  weigh(adjusted, max_of(adjusted), *op.params);
   return weights_;
+}
+
+float Sampler::max_of(std::span<const float> values) const {
+  return math_.max(values.data(), size_of(values));
+}
+
+std::span<const float> Sampler::mask(std::span<const float> logits,
+                                     std::span<const std::uint32_t> words) {
+  if (words.empty()) return logits;
+  masked_.assign(logits.size(), kImpossible);
+  for (std::size_t id = 0; id < std::min(logits.size(), words.size() * 32); ++id) {
+    if ((words[id / 32] >> id % 32 & 1U) != 0) masked_[id] = logits[id];
+  }
+  return masked_;
 }
 
 std::span<const float> Sampler::adjust(std::span<const float> logits, const SampleOp& op) {
   const SamplingParams& params = *op.params;
-  if (params.allowed_token_ids.empty() && op.banned.empty() && params.logit_bias.empty() &&
-      !has_penalties(params)) {
+  if (params.allowed_token_ids.empty() && params.bad_words.empty() && op.banned.empty() &&
+      params.logit_bias.empty() && !has_penalties(params)) {
     return logits;
   }
   if (params.allowed_token_ids.empty()) {
@@ -91,6 +113,13 @@ std::span<const float> Sampler::adjust(std::span<const float> logits, const Samp
   } else {
     adjusted_.assign(logits.size(), kImpossible);
     for (const TokenId id : params.allowed_token_ids) adjusted_[id] = logits[id];
+  }
+  for (const std::vector<TokenId>& word : params.bad_words) {
+    const auto start = std::span(word).first(word.size() - 1);
+    if (start.size() <= op.output.size() &&
+        std::ranges::equal(start, op.output.last(start.size()))) {
+      adjusted_[word.back()] = kImpossible;
+    }
   }
   for (const TokenId id : op.banned) {
     if (id >= 0 && id < size_of(logits)) adjusted_[id] = kImpossible;
@@ -106,7 +135,6 @@ void Sampler::penalize(const SampleOp& op) {
   if (const float penalty = params.repetition_penalty; penalty != 1.0F) {
     ids_.insert(ids_.end(), op.prompt.begin(), op.prompt.end());
     count_ids(ids_, [&](TokenId id, float /*count*/) {
-      constexpr float kLargest = std::numeric_limits<float>::max();
       float& logit = adjusted_[id];
       if (logit == kImpossible) return;
       logit = std::clamp(logit > 0 ? logit / penalty : logit * penalty, -kLargest, kLargest);
@@ -118,20 +146,21 @@ void Sampler::penalize(const SampleOp& op) {
   });
 }
 
-void Sampler::weigh(std::span<const float> logits, float best, const SamplingParams& params) {
+float Sampler::weigh(std::span<const float> logits, float best, const SamplingParams& params) {
   weights_.resize(logits.size());
-  const float temperature = std::max(params.temperature, kLowestTemperature);
-  math_.exp_sum(logits.data(), size_of(logits), best, 1.0F / temperature, weights_.data());
+  math_.exp_sum(logits.data(), size_of(logits), best, 1.0F / temperature_of(params),
+                weights_.data());
 
   const bool has_top_k = params.top_k > 0 && params.top_k < size_of(logits);
+  const float kth = has_top_k ? logits[best_ids(logits, params.top_k).back()] : kImpossible;
   if (has_top_k || params.min_p > 0) {
-    const float kth = has_top_k ? logits[best_ids(logits, params.top_k).back()] : kImpossible;
     for (std::size_t id = 0; id < logits.size(); ++id) {
       // The best token's weight is 1, so a weight is also a share of the best.
       weights_[id] = logits[id] < kth || weights_[id] < params.min_p ? 0.0F : weights_[id];
     }
   }
   if (params.top_p < 1.0F) keep_nucleus(params.top_p);
+  return kth;
 }
 
 void Sampler::keep_nucleus(float top_p) {
@@ -167,10 +196,28 @@ TokenId Sampler::draw(const SampleOp& op) const {
   return chosen;
 }
 
-void Sampler::score(std::span<const float> logits, float best, int num_top, TokenLogprobs& token) {
-  weights_.resize(logits.size());
-  const auto log_total = static_cast<float>(
-      std::log(math_.exp_sum(logits.data(), size_of(logits), best, 1.0F, weights_.data())));
+// The logits behind weigh()'s weights. A weight that merely underflowed rules nothing out.
+std::span<const float> Sampler::as_drawn(std::span<const float> logits, float lowest,
+                                         const SamplingParams& params) {
+  const bool cuts_by_weight = params.min_p > 0 || params.top_p < 1.0F;
+  const float temperature = temperature_of(params);
+  adjusted_.resize(logits.size());
+  for (std::size_t id = 0; id < logits.size(); ++id) {
+    const bool is_cut = cuts_by_weight ? weights_[id] == 0.0F : logits[id] < lowest;
+    adjusted_[id] = is_cut ? kImpossible : std::min(logits[id] / temperature, kLargest);
+  }
+  return adjusted_;
+}
+
+void Sampler::score(std::span<const float> logits, const SampleOp& op, TokenLogprobs& token) {
+  float best = 0.0F;
+  float log_total = 0.0F;
+  if (!op.logprobs_mode.gives_logits) {
+    weights_.resize(logits.size());
+    best = max_of(logits);
+    log_total = static_cast<float>(
+        std::log(math_.exp_sum(logits.data(), size_of(logits), best, 1.0F, weights_.data())));
+  }
   const auto logprob = [&](TokenId id) { return (logits[id] - best) - log_total; };
 
   const float own = logits[token.token_id];
@@ -179,10 +226,13 @@ void Sampler::score(std::span<const float> logits, float best, int num_top, Toke
   for (TokenId id = 0; id < size_of(logits); ++id) {
     token.rank += static_cast<int>(id < token.token_id ? logits[id] >= own : logits[id] > own);
   }
-  for (const TokenId id : best_ids(logits, num_top)) {
+  for (const TokenId id : best_ids(logits, *op.num_top_logprobs)) {
     token.top_token_ids.push_back(id);
     token.top_logprobs.push_back(logprob(id));
   }
+  if (op.known_token) return;
+  for (const TokenId id : op.params->logprob_token_ids)
+    token.chosen_logprobs.push_back(logprob(id));
 }
 
 std::span<const TokenId> Sampler::best_ids(std::span<const float> values, int count) {

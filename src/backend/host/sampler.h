@@ -27,15 +27,21 @@ class Sampler {
   std::span<const float> weights(std::span<const float> logits, const SampleOp& op);
 
  private:
+  std::span<const float> mask(std::span<const float> logits, std::span<const std::uint32_t> words);
   std::span<const float> adjust(std::span<const float> logits, const SampleOp& op);
   void penalize(const SampleOp& op);
-  void weigh(std::span<const float> logits, float best, const SamplingParams& params);
+  // Returns the lowest logit that top_k keeps.
+  float weigh(std::span<const float> logits, float best, const SamplingParams& params);
   void keep_nucleus(float top_p);
   [[nodiscard]] TokenId draw(const SampleOp& op) const;
-  void score(std::span<const float> logits, float best, int num_top, TokenLogprobs& token);
+  std::span<const float> as_drawn(std::span<const float> logits, float lowest,
+                                  const SamplingParams& params);
+  void score(std::span<const float> logits, const SampleOp& op, TokenLogprobs& token);
+  [[nodiscard]] float max_of(std::span<const float> values) const;
   std::span<const TokenId> best_ids(std::span<const float> values, int count);
 
   LogitsMath math_;
+  std::vector<float> masked_;
   std::vector<float> adjusted_;
   std::vector<float> weights_;
   std::vector<TokenId> ids_;

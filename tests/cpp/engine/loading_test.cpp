@@ -144,25 +144,61 @@ TEST(Int8Rounding, AppliesOnlyToQuantizedWeightsAndCanBeTurnedOff) {
 
 constexpr std::size_t kMiB = std::size_t{1} << 20;
 // A 4 GiB container, with 2 GiB left for a cache of 1 MiB blocks, and a model of 131072 positions.
-constexpr MemoryFacts kContainer{4096 * kMiB, 1800 * kMiB, 248 * kMiB, kMiB, 131072};
+const MemoryFacts kContainer{4096 * kMiB, 1800 * kMiB, 248 * kMiB, {{{{}, kMiB}}}, 131072, 256};
+
+MemoryFacts container_with(CacheCosts cache) {
+  MemoryFacts facts = kContainer;
+  facts.cache = std::move(cache);
+  return facts;
+}
 
 TEST(MemoryPlan, TheCacheFitsTheLimitAndTheDefaultLengthFitsTheCache) {
   const MemoryPlan plan = plan_memory({}, kContainer);
-  EXPECT_EQ(plan.num_blocks, 1024);
+  EXPECT_EQ(plan.cache.groups[0].num_blocks, 1024);
   EXPECT_EQ(plan.max_model_len, 1024 * 16);
   EXPECT_THAT(plan.warning.value_or(""), HasSubstr("131072"));
 }
 
 TEST(MemoryPlan, ALengthThatWasAskedForIsMetOrRefusedWithTheFigures) {
-  EXPECT_EQ(plan_memory({.max_model_len = 24000}, kContainer).num_blocks, 1500);
+  EXPECT_EQ(plan_memory({.max_model_len = 24000}, kContainer).cache.groups[0].num_blocks, 1500);
   EXPECT_THAT([] { plan_memory({.max_model_len = 40000}, kContainer); },
               throws_with<OptionError>("40000 tokens", "2.44 GiB", "4.00 GiB", "--max-model-len"));
 }
 
 TEST(MemoryPlan, NoMoreIsSetAsideThanAllSequencesCanUse) {
   const MemoryPlan plan = plan_memory({.max_model_len = 160, .max_num_seqs = 4}, kContainer);
-  EXPECT_EQ(plan.num_blocks, 40);
+  EXPECT_EQ(plan.cache.groups[0].num_blocks, 40);
   EXPECT_FALSE(plan.warning);
+}
+
+TEST(MemoryPlan, LayersWithAWindowLeaveTheMemoryToThoseWithout) {
+  const MemoryPlan plan =
+      plan_memory({}, container_with({{{{}, kMiB / 8}, {{.window = 512}, kMiB * 7 / 8}}}));
+  // 512 + 256 tokens lie in at most 49 blocks, which leaves 981.125 of the 1024 MiB.
+  EXPECT_EQ(plan.cache.groups[1].num_blocks, 49);
+  EXPECT_EQ(plan.max_model_len, 7849 * 16);
+  EXPECT_EQ(plan.cache_bytes, 1024 * kMiB);
+}
+
+TEST(MemoryPlan, StatesTakeHalfOfTheCacheUnlessTheLengthWasAskedFor) {
+  const MemoryFacts facts = container_with({{{{}, kMiB}}, 16 * kMiB});
+  const MemoryPlan plan = plan_memory({}, facts);
+  EXPECT_EQ(plan.cache.num_slots, 32);
+  EXPECT_EQ(plan.max_num_seqs, 24);
+  EXPECT_EQ(plan.max_model_len, 512 * 16);
+  EXPECT_EQ(plan_memory({.enable_prefix_caching = false}, facts).max_num_seqs, 32);
+  EXPECT_EQ(plan_memory({.max_num_seqs = 1}, facts).cache.num_slots, 18);
+  EXPECT_EQ(plan_memory({.max_model_len = 24000}, facts).max_num_seqs, 1);
+  EXPECT_THROW(plan_memory({.kv_cache_memory_bytes = 31 * kMiB}, facts), OptionError);
+}
+
+TEST(MemoryPlan, ALengthBeyondTheConfigsIsRefusedUnlessAllowed) {
+  const MemoryFacts facts = container_with({{{{}, 1024}}});
+  EngineOptions options{.max_model_len = 200000};
+  EXPECT_THAT([&] { plan_memory(options, facts); }, throws_with<OptionError>("131072 positions"));
+  options.allow_long_max_model_len = true;
+  EXPECT_EQ(plan_memory(options, facts).max_model_len, 200000);
+  EXPECT_TRUE(plan_memory(options, facts).warning);
 }
 
 TEST(MemoryPlan, ACacheLargerThanMemoryOrSmallerThanABlockIsRefused) {

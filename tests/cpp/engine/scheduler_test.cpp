@@ -2,7 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include <numeric>
+#include <map>
+#include <set>
 
 #include "support/properties.h"
 
@@ -10,81 +11,204 @@ namespace graft::test {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::IsEmpty;
 using Span = std::tuple<RequestId, int, int>;
 
-// Drives a scheduler with no model. A made-up cache remembers which prefix each slot was written
-// for, so that any read of another sequence's state, or of none, shows.
+constexpr int kLongestImage = 40;
+
+CacheSize full(int num_blocks) { return {{{{}, num_blocks}}, 0, 512}; }
+CacheSize hybrid(int num_slots) { return {{{{}, 100}}, num_slots, 512}; }
+
+// `length` tokens that count up from `first`, after `start`.
+std::vector<TokenId> count_up(int length, int first = 0, std::vector<TokenId> start = {}) {
+  for (int i = 0; i < length; ++i) start.push_back(first + i);
+  return start;
+}
+
+// Drives a scheduler with no model. A made-up cache remembers which prefix each place was written
+// for, so that any read of another sequence's state, or of none, shows as a fault.
 class Driver {
  public:
-  explicit Driver(const SchedulerLimits& limits) : scheduler(limits), limits_(limits) {}
+  explicit Driver(const SchedulerLimits& limits) : scheduler(limits), limits_(limits) {
+    for (const auto& group : limits.cache.groups) {
+      tokens_.emplace_back(product(group.num_blocks, kBlockSize));
+    }
+  }
 
-  RequestId add(int prompt_length, int max_tokens, int first_token = 0) {
-    auto sequence = std::make_unique<Sequence>();
-    sequence->id = ++last_id_;
-    sequence->tokens.resize(prompt_length);
-    std::iota(sequence->tokens.begin(), sequence->tokens.end(), first_token);
-    sequence->num_prompt_tokens = prompt_length;
-    sequence->max_length = prompt_length + max_tokens;
-    scheduler.add(std::move(sequence));
-    return last_id_;
+  Sequence& add(std::vector<TokenId> prompt, int max_tokens, int priority = 0) {
+    auto owner = std::make_unique<Sequence>();
+    Sequence& sequence = *owner;
+    sequence.id = ++last_id_;
+    sequence.priority = priority;
+    sequence.tokens = std::move(prompt);
+    sequence.num_prompt_tokens = sequence.num_tokens();
+    sequence.max_length = sequence.num_tokens() + max_tokens;
+    scheduler.add(std::move(owner));
+    return sequence;
+  }
+
+  static void add_whole_image(Sequence& sequence, TokenRange run, std::uint64_t picture) {
+    sequence.images.placed.push_back({.runs = {run}, .key = {picture}});
+    sequence.images.whole.push_back(run);
+    sequence.cache.keys.marks.push_back({run.begin, Digest{picture}.with_value(run.end)});
   }
 
   std::vector<Span> step() {
     const std::vector<Chunk> chunks = scheduler.schedule();
+    check_limits(chunks);
+    run_attention(chunks);
+    run_recurrence(chunks);
     std::vector<Span> spans;
-    int num_tokens = 0;
     for (const Chunk& chunk : chunks) {
-      spans.emplace_back(chunk.sequence->id, chunk.begin, chunk.end);
-      num_tokens += chunk.end - chunk.begin;
-      for_each_slot(chunk, [&](int index, Digest& slot, const Digest& prefix) {
-        if (index >= chunk.begin) slot = prefix;
-      });
-    }
-    num_computed += num_tokens;
-    is_sound &=
-        num_tokens <= limits_.max_num_batched_tokens && std::ssize(chunks) <= limits_.max_num_seqs;
-    for (const Chunk& chunk : chunks) {
-      for_each_slot(chunk,
-                    [&](int, Digest& slot, const Digest& prefix) { is_sound &= slot == prefix; });
       Sequence& sequence = *chunk.sequence;
-      if (chunk.end == sequence.num_tokens())
-        sequence.tokens.push_back(static_cast<TokenId>(sequence.id));
-      if (sequence.num_tokens() == sequence.max_length)
-        finished.push_back(scheduler.remove(sequence.id)->id);
+      spans.emplace_back(sequence.id, chunk.begin, chunk.end);
+      num_computed += chunk.end - chunk.begin;
+      if (chunk.end < sequence.num_tokens()) continue;
+      if (sequence.is_constrained) {
+        sequence.held_logits = {0.0F};
+      } else {
+        add_token(sequence);
+      }
     }
     return spans;
   }
 
-  void run() {
-    while (!step().empty()) {
+  // Gives every running sequence the mask and the image that it waits for.
+  void supply() {
+    for (Sequence* sequence : scheduler.running()) {
+      PlacedImage* image = sequence->images.move_on_to(sequence->num_computed);
+      if (image != nullptr && !image->features) {
+        image->features = std::make_shared<std::vector<float>>();
+        sequence->was_held_up = true;
+      }
+      if (!std::exchange(sequence->held_logits, {}).empty()) add_token(*sequence);
     }
+  }
+
+  // The sequences of a step that fails end, and it writes nothing.
+  std::size_t fail_step() {
+    const std::vector<Chunk> chunks = scheduler.schedule();
+    for (const Chunk& chunk : chunks) scheduler.remove(chunk.sequence->id);
+    scheduler.start_over();
+    return chunks.size();
+  }
+
+  void run() {
+    for (int i = 0; i < 10000 && !scheduler.ids().empty(); ++i) {
+      supply();
+      step();
+    }
+    step();
+    expect(scheduler.ids().empty(), "no progress");
+    expect(scheduler.cache().num_held_blocks() + scheduler.cache().num_held_slots() == 0, "leak");
+  }
+
+  // Runs a request alone, and returns how much of it was cached.
+  int serve(std::vector<TokenId> prompt, int max_tokens = 1) {
+    add(std::move(prompt), max_tokens);
+    const int first_computed = std::get<1>(step().at(0));
+    run();
+    return first_computed;
   }
 
   Scheduler scheduler;
   std::vector<RequestId> finished;
   int num_computed = 0;
-  bool is_sound = true;
+  std::set<std::string> faults;
 
  private:
-  template <class Visit>
-  void for_each_slot(const Chunk& chunk, const Visit& visit) {
-    Digest prefix;
-    for (int index = 0; index < chunk.end; ++index) {
-      prefix.low = prefix.low * 1000003 + chunk.sequence->tokens[index] + 1;
-      const BlockId block = chunk.sequence->blocks.at(index / kBlockSize);
-      visit(index, slots_.at(block * kBlockSize + index % kBlockSize), prefix);
+  // Element i stands for the first i tokens.
+  static std::vector<std::uint64_t> prefixes_of(const Sequence& sequence) {
+    std::vector<std::uint64_t> prefixes = {1};
+    for (int index = 0; index < sequence.num_tokens(); ++index) {
+      std::uint64_t prefix = prefixes.back() * 1000003 + sequence.tokens[index] + 1;
+      for (const PlacedImage& image : sequence.images.placed) {
+        if (index == image.begin()) prefix += (image.key.low + 1) << 32;
+      }
+      prefixes.push_back(prefix);
+    }
+    return prefixes;
+  }
+
+  void expect(bool is_met, const char* fault) {
+    if (!is_met) faults.insert(fault);
+  }
+
+  // Every sequence generates the token 7.
+  void add_token(Sequence& sequence) {
+    sequence.tokens.push_back(7);
+    if (sequence.num_tokens() < sequence.max_length) return;
+    finished.push_back(scheduler.remove(sequence.id)->id);
+  }
+
+  void check_limits(const std::vector<Chunk>& chunks) {
+    expect(scheduler.num_running() <= limits_.max_num_seqs, "too many sequences");
+    int budget = limits_.max_num_batched_tokens;
+    for (const Chunk& chunk : chunks) {
+      bool is_one_image = false;
+      for (const PlacedImage& image : chunk.sequence->images.placed) {
+        if (chunk.end <= image.begin() || chunk.begin >= image.end()) continue;
+        expect(image.features != nullptr, "no features");
+        expect(chunk.end >= image.end(), "ends in an image");
+        is_one_image |= chunk.begin >= image.begin() && chunk.end == image.end();
+      }
+      expect(chunk.end - chunk.begin <= budget || (is_one_image && budget > 0), "too many tokens");
+      budget -= chunk.end - chunk.begin;
+    }
+  }
+
+  void run_attention(const std::vector<Chunk>& chunks) {
+    for (std::size_t group = 0; group < tokens_.size(); ++group) {
+      for (const bool is_writing : {true, false}) {
+        for (const Chunk& chunk : chunks) {
+          const auto prefixes = prefixes_of(*chunk.sequence);
+          const int first = is_writing
+                                ? chunk.begin
+                                : limits_.cache.groups[group].reach.first_visible(chunk.begin);
+          for (int index = first; index < chunk.end; ++index) {
+            const BlockId block = chunk.sequence->cache.tables[group].ids.at(index / kBlockSize);
+            std::uint64_t& place = tokens_[group].at(block * kBlockSize + index % kBlockSize);
+            if (is_writing) place = prefixes[index + 1];
+            expect(place == prefixes[index + 1], "wrong keys");
+          }
+        }
+      }
+    }
+  }
+
+  void run_recurrence(const std::vector<Chunk>& chunks) {
+    std::map<BlockId, std::uint64_t> written;
+    std::set<BlockId> read_only;
+    for (const Chunk& chunk : chunks) {
+      expect(chunk.state.has_value() == !states_.empty(), "no state");
+      if (!chunk.state) continue;
+      const StateSpan& span = *chunk.state;
+      const auto prefixes = prefixes_of(*chunk.sequence);
+      expect((span.from ? states_.at(*span.from) : 1) == prefixes[chunk.begin], "wrong state");
+      if (span.from && span.from != span.to) read_only.insert(*span.from);
+      std::vector<StateSpan::Snapshot> writes = span.snapshots;
+      writes.push_back({span.num_tokens, span.to});
+      for (const auto& write : writes) {
+        expect(written.emplace(write.slot, prefixes[chunk.begin + write.num_tokens]).second,
+               "slot written twice");
+      }
+    }
+    for (const auto& [slot, prefix] : written) {
+      expect(!read_only.contains(slot), "slot read and written");
+      states_.at(slot) = prefix;
     }
   }
 
   SchedulerLimits limits_;
   RequestId last_id_ = 0;
-  std::vector<Digest> slots_ = std::vector<Digest>(product(limits_.num_blocks, kBlockSize));
+  std::vector<std::vector<std::uint64_t>> tokens_;  // for each group
+  std::vector<std::uint64_t> states_ = std::vector<std::uint64_t>(limits_.cache.num_slots);
 };
 
 TEST(Scheduler, ALongPromptIsChunkedAndDoesNotHoldUpDecoding) {
-  Driver driver({100, 8, 20});
-  driver.add(5, 10);
-  driver.add(40, 10, 1000);
+  Driver driver({full(100), 8, 20});
+  driver.add(count_up(5), 10);
+  driver.add(count_up(40, 1000), 10);
   EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 5}, Span{2, 0, 15}));
   EXPECT_THAT(driver.step(), ElementsAre(Span{1, 5, 6}, Span{2, 15, 34}));
   EXPECT_THAT(driver.step(), ElementsAre(Span{1, 6, 7}, Span{2, 34, 40}));
@@ -92,54 +216,142 @@ TEST(Scheduler, ALongPromptIsChunkedAndDoesNotHoldUpDecoding) {
 }
 
 TEST(Scheduler, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
-  Driver driver({100, 8, 512});
-  driver.add(40, 1);
-  driver.add(50, 1);
-  driver.add(32, 1);
+  Driver driver({full(100), 8, 512});
+  for (const int length : {40, 50, 32}) driver.add(count_up(length), 1);
   // The last token is always computed, since its logits are needed.
   EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 40}, Span{2, 32, 50}, Span{3, 16, 32}));
-  EXPECT_TRUE(driver.is_sound);
+  EXPECT_THAT(driver.faults, IsEmpty());
 }
 
 TEST(Scheduler, TheCacheGivesUpTheEndOfTheOldestPrefixFirst) {
-  Driver driver({7, 8, 512});
-  for (const int first_token : {0, 1000, 2000}) {
-    driver.add(first_token == 2000 ? 17 : 49, 1, first_token);
-    driver.run();
-  }
-  const RequestId again = driver.add(49, 1);
-  EXPECT_THAT(driver.step(), ElementsAre(Span{again, 32, 49}));
+  Driver driver({full(7), 8, 512});
+  driver.serve(count_up(49));
+  driver.serve(count_up(49, 1000));
+  driver.serve(count_up(17, 2000));
+  EXPECT_EQ(driver.serve(count_up(49)), 32);
 }
 
 TEST(Scheduler, PreemptionFallsOnTheYoungestAndRecomputesLittle) {
-  Driver driver({12, 8, 64, {}, false});
-  for (int i = 0; i < 6; ++i) driver.add(10, 150, i * 1000);
+  Driver driver({full(12), 8, 64, {}, false});
+  for (int i = 0; i < 6; ++i) driver.add(count_up(10, i * 1000), 150);
   driver.run();
   EXPECT_THAT(driver.finished, ElementsAre(1, 2, 3, 4, 5, 6));
   EXPECT_GT(driver.scheduler.num_preemptions(), 5);
   EXPECT_LT(driver.num_computed, 2 * 6 * 160);
-  EXPECT_TRUE(driver.is_sound);
+  EXPECT_THAT(driver.faults, IsEmpty());
 }
 
-TEST(Scheduler, AnyTrafficEndsWithEveryRequestServedAndEveryBlockBack) {
-  check_property(200, [] {
-    Driver driver({*between(6, 14), *between(1, 6), *between(1, 70), {}, *between(0, 3) > 0});
+TEST(Scheduler, ALowerPriorityGoesFirstAndIsPreemptedLast) {
+  Driver driver({full(12), 8, 20});
+  driver.add(count_up(40), 100, 5);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 20}));
+  driver.add(count_up(4, 1000), 140, 5);
+  driver.add(count_up(15, 2000), 140, -1);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{3, 0, 15}, Span{1, 20, 25}));
+  driver.run();
+  EXPECT_THAT(driver.finished, ElementsAre(3, 1, 2));
+  EXPECT_GT(driver.scheduler.num_preemptions(), 0);
+}
+
+TEST(Scheduler, ASequenceThatWaitsForItsMaskIsPassedOver) {
+  Driver driver({full(100), 8, 20});
+  driver.add(count_up(5), 10).is_constrained = true;
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 5}));
+  EXPECT_THAT(driver.step(), IsEmpty());
+  driver.add(count_up(3), 10);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{2, 0, 3}));
+  driver.supply();
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 5, 6}, Span{2, 3, 4}));
+}
+
+TEST(Scheduler, AnImageIsComputedWholeAndOnceForRequestsThatShareIt) {
+  Driver driver({full(100), 8, 20});
+  for (int i = 0; i < 2; ++i) Driver::add_whole_image(driver.add(count_up(50), 1), {3, 43}, 1);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 3}, Span{2, 0, 3}));
+  EXPECT_THAT(driver.step(), IsEmpty());
+  driver.supply();
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 3, 43}));
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 43, 50}, Span{2, 48, 50}));
+  EXPECT_THAT(driver.faults, IsEmpty());
+}
+
+TEST(Scheduler, LayersOfShortReachServeAndResumeASequenceFarLongerThanTheirBlocks) {
+  for (const Reach& reach : {Reach{.window = 40}, Reach{.chunk = 48}}) {
+    Driver driver({{{{{}, 100}, {reach, 6}}, 0, 32}, 8, 32});
+    EXPECT_EQ(driver.serve(count_up(1000)), 0);
+    EXPECT_EQ(driver.serve(count_up(1100)), 992);
+    EXPECT_EQ(driver.serve(count_up(500)), 0);
+    EXPECT_THAT(driver.faults, IsEmpty());
+  }
+}
+
+TEST(Scheduler, ASecondTurnResumesFromTheEndOfTheFirstOrOfItsPrompt) {
+  Driver driver({hybrid(8), 2, 64});
+  driver.serve(count_up(98), 60);
+  std::vector<TokenId> turn = count_up(98);
+  turn.resize(158, 7);
+  EXPECT_EQ(driver.serve(count_up(9, 1000, turn)), 144);
+  EXPECT_EQ(driver.serve(count_up(9, 1000, count_up(98))), 96);
+  EXPECT_EQ(driver.serve(count_up(9, 1000, count_up(95))), 80);
+  EXPECT_THAT(driver.faults, IsEmpty());
+}
+
+TEST(Scheduler, RequestsThatShareASystemPromptComeToShareASnapshot) {
+  Driver driver({hybrid(16), 8, 512});
+  for (int i = 1; i <= 4; ++i) driver.add(count_up(50, 1000 * i, count_up(70)), 1);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 120}, Span{2, 0, 120}));
+  EXPECT_THAT(driver.step(), ElementsAre(Span{3, 64, 120}, Span{4, 64, 120}));
+  EXPECT_THAT(driver.faults, IsEmpty());
+}
+
+// Little more than one sequence of 128 tokens needs.
+SchedulerLimits any_limits() {
+  SchedulerLimits limits{{}, *between(1, 6), *between(1, 70), {}, *between(0, 3) > 0};
+  CacheSize& cache = limits.cache;
+  cache.max_chunk_tokens = std::max(limits.max_num_batched_tokens, kLongestImage);
+  for (const Reach& reach :
+       {Reach{}, Reach{.window = *between(1, 40)}, Reach{.chunk = *between(1, 40)}}) {
+    if (*between(0, 2) == 0) continue;
+    cache.groups.push_back(
+        {reach, max_held_blocks(reach, 128, cache.max_chunk_tokens) + *between(0, 12)});
+  }
+  if (cache.groups.empty() || *between(0, 1) == 0) cache.num_slots = *between(2, 8);
+  return limits;
+}
+
+void add_any_request(Driver& driver) {
+  const auto prompt = count_up(*between(1, 30), 1000 * *between(0, 2), count_up(*between(0, 60)));
+  Sequence& sequence = driver.add(prompt, *between(1, 38), *between(0, 2));
+  sequence.is_constrained = *between(0, 3) == 0;
+  const TokenRange run = *between(0, 1) == 0 ? TokenRange{0, 20} : TokenRange{9, 9 + kLongestImage};
+  if (run.end <= sequence.num_tokens() && *between(0, 1) == 0) {
+    Driver::add_whole_image(sequence, run, *between(0, 1));
+  }
+}
+
+TEST(Scheduler, AnyTrafficEndsWithEveryRequestServedAndEverythingBack) {
+  std::uint64_t num_preemptions = 0;
+  check_property(300, [&] {
+    Driver driver(any_limits());
     std::size_t num_open = 0;
-    for (int event = *between(1, 40); event > 0; --event) {
-      const int kind = *between(0, 9);
-      if (kind < 4) {
-        driver.add(*between(1, 60), *between(1, 36), *between(0, 1));
+    for (int event = *between(1, 60); event > 0; --event) {
+      const int kind = *between(0, 39);
+      if (kind < 10) {
+        add_any_request(driver);
         ++num_open;
       }
-      if (kind == 4 && driver.scheduler.remove(*between(1, 10))) --num_open;
-      if (kind == 5) driver.scheduler.reset_prefix_cache();
-      if (kind > 5) driver.step();
+      if (kind >= 10 && kind < 13 && driver.scheduler.remove(*between(1, 10))) --num_open;
+      if (kind == 13) driver.scheduler.reset_prefix_cache();
+      if (kind == 14) num_open -= driver.fail_step();
+      if (kind >= 15 && kind < 22) driver.supply();
+      if (kind >= 22) driver.step();
     }
     driver.run();
-    RC_ASSERT(driver.is_sound);
+    RC_ASSERT(driver.faults == std::set<std::string>());
     RC_ASSERT(driver.finished.size() == num_open);
-    RC_ASSERT(driver.scheduler.num_used_blocks() == 0);
+    num_preemptions += driver.scheduler.num_preemptions();
   });
+  EXPECT_GT(num_preemptions, 100) << "the cases no longer reach preemption";
 }
 
 }  // namespace

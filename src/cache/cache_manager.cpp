@@ -1,0 +1,106 @@
+#include "cache/cache_manager.h"
+
+#include <algorithm>
+
+namespace graft {
+
+CacheManager::CacheManager(const CacheSize& size, bool caches_prefixes)
+    : caches_prefixes_(caches_prefixes) {
+  groups_.reserve(size.groups.size());
+  for (const auto& group : size.groups) groups_.emplace_back(group, size.max_chunk_tokens);
+  if (size.num_slots > 0) states_.emplace(size.num_slots);
+}
+
+void CacheManager::begin_step() {
+  if (states_) states_->begin_step();
+}
+
+CacheManager::Hit CacheManager::find(CacheHold& hold, std::span<const TokenId> tokens,
+                                     int most) const {
+  if (!caches_prefixes_) return {};
+  hold.keys.extend(tokens);
+  std::vector<bool> can_resume(most / kBlockSize + 1, true);
+  const auto longest = [&] {
+    while (!can_resume.back()) can_resume.pop_back();
+    return static_cast<int>(can_resume.size()) - 1;
+  };
+  for (const BlockGroup& group : groups_) group.rule_out(hold.keys.of_blocks, can_resume);
+  const int num_attention_blocks = longest();
+  if (states_) states_->rule_out(hold.keys.of_blocks, can_resume);
+  return {longest(), num_attention_blocks};
+}
+
+int CacheManager::count_cached(CacheHold& hold, std::span<const TokenId> tokens, int most) const {
+  return find(hold, tokens, most).num_blocks * kBlockSize;
+}
+
+std::optional<int> CacheManager::start(CacheHold& hold, std::span<const TokenId> tokens, int most,
+                                       int num_spare) {
+  const Hit hit = find(hold, tokens, most);
+  const auto keys = std::span<const Digest>(hold.keys.of_blocks).first(hit.num_blocks);
+  const auto num_tokens = static_cast<int>(tokens.size());
+  const auto has_room = [&](const BlockGroup& group) {
+    return group.has_room(keys, num_tokens, num_spare);
+  };
+  if (!std::ranges::all_of(groups_, has_room) || (states_ && !states_->has_room(keys))) {
+    return std::nullopt;
+  }
+  for (BlockGroup& group : groups_) hold.tables.push_back(group.resume(keys));
+  if (states_) hold.state = states_->resume(keys, hit.num_attention_blocks, num_tokens);
+  return hit.num_blocks * kBlockSize;
+}
+
+bool CacheManager::grow(CacheHold& hold, int num_computed, int num_tokens) {
+  for (std::size_t i = 0; i < groups_.size(); ++i) {
+    if (!groups_[i].grow(hold.tables[i], num_computed, num_tokens)) return false;
+  }
+  return true;
+}
+
+std::optional<StateSpan> CacheManager::advance(CacheHold& hold, std::span<const TokenId> tokens,
+                                               int begin, int end) {
+  if (caches_prefixes_) {
+    hold.keys.extend(tokens);
+    // Published before they are computed, so that requests that arrive together share their
+    // prefix: a step writes all of a layer's keys before it reads any.
+    for (std::size_t i = 0; i < groups_.size(); ++i) {
+      for (int block = begin / kBlockSize; block < end / kBlockSize; ++block) {
+        groups_[i].pool().publish(hold.tables[i].ids[block], hold.keys.of_blocks[block]);
+      }
+    }
+  }
+  if (!states_) return std::nullopt;
+  return states_->advance(*hold.state, hold.keys.of_blocks, begin, end);
+}
+
+void CacheManager::release(CacheHold& hold) {
+  for (std::size_t i = 0; i < hold.tables.size(); ++i) groups_[i].release(hold.tables[i]);
+  hold.tables.clear();
+  if (hold.state) states_->release(*hold.state);
+  hold.state.reset();
+}
+
+void CacheManager::forget(const CacheHold& hold) {
+  for (BlockPool* pool : pools()) {
+    for (const Digest& key : hold.keys.of_blocks) pool->unpublish(key);
+  }
+}
+
+void CacheManager::forget_all() {
+  for (BlockPool* pool : pools()) pool->unpublish_all();
+}
+
+std::vector<BlockPool*> CacheManager::pools() {
+  std::vector<BlockPool*> all;
+  if (states_) all.push_back(&states_->pool());
+  for (BlockGroup& group : groups_) all.push_back(&group.pool());
+  return all;
+}
+
+int CacheManager::num_held_blocks() const {
+  int total = 0;
+  for (const BlockGroup& group : groups_) total += group.pool().num_held();
+  return total;
+}
+
+}  // namespace graft

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "backend/operands.h"
+#include "base/arithmetic.h"
+
+namespace graft {
+
+// The most blocks that a sequence holds at once in layers of this reach, if no step computes more
+// than `max_chunk_tokens` of it.
+inline int max_held_blocks(const Reach& reach, int num_tokens, int max_chunk_tokens) {
+  const std::int64_t num_seen = reach.window.value_or(reach.chunk.value_or(num_tokens));
+  return static_cast<int>(std::min<std::int64_t>(
+      ceil_div(num_tokens, kBlockSize), ceil_div(num_seen - 1 + max_chunk_tokens, kBlockSize) + 1));
+}
+
+// What a model's cache costs. A group is the attention layers of one reach: a block's id stands for
+// a block in each of them. Likewise a slot's id stands for a state in each recurrent layer.
+struct CacheCosts {
+  struct Group {
+    Reach reach;
+    std::size_t block_bytes = 0;
+  };
+
+  std::vector<Group> groups;
+  std::size_t slot_bytes = 0;  // 0 without recurrent layers
+
+  // Of one sequence, without its slot.
+  [[nodiscard]] std::size_t max_held_bytes(int num_tokens, int max_chunk_tokens) const {
+    std::size_t total = 0;
+    for (const Group& group : groups) {
+      total += group.block_bytes * max_held_blocks(group.reach, num_tokens, max_chunk_tokens);
+    }
+    return total;
+  }
+};
+
+// How much of each kind a cache has. It must be enough for any one sequence, which with prefix
+// caching takes two slots: its own, and the snapshot that it starts from.
+struct CacheSize {
+  struct Group {
+    Reach reach;
+    int num_blocks = 0;
+  };
+
+  std::vector<Group> groups;
+  int num_slots = 0;
+  int max_chunk_tokens = 0;
+};
+
+}  // namespace graft

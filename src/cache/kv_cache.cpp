@@ -1,0 +1,40 @@
+#include "cache/kv_cache.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace graft {
+
+CacheSlot CachePlan::add(KvLayout layout, const Reach& reach) {
+  const auto group = static_cast<int>(std::ranges::find(reaches_, reach) - reaches_.begin());
+  if (group == std::ssize(reaches_)) reaches_.push_back(reach);
+  layout.type = type_;
+  stores_.push_back({std::move(layout), group});
+  return {static_cast<int>(stores_.size()) - 1, group};
+}
+
+int CachePlan::add_state(int num_floats) {
+  state_sizes_.push_back(num_floats);
+  return static_cast<int>(state_sizes_.size()) - 1;
+}
+
+CacheCosts CachePlan::costs(const Backend& backend) const {
+  CacheCosts costs;
+  for (const Reach& reach : reaches_) costs.groups.push_back({reach});
+  for (const Store& store : stores_) {
+    costs.groups[store.group].block_bytes += backend.kv_block_bytes(store.layout);
+  }
+  for (const int num_floats : state_sizes_) costs.slot_bytes += product(num_floats, sizeof(float));
+  return costs;
+}
+
+KvCache::KvCache(const CachePlan& plan, const Backend& backend, const CacheSize& size) {
+  for (const CachePlan::Store& store : plan.stores_) {
+    stores_.push_back(backend.make_kv_store(store.layout, size.groups[store.group].num_blocks));
+  }
+  for (const int num_floats : plan.state_sizes_) {
+    state_stores_.push_back(backend.make_state_store(num_floats, size.num_slots));
+  }
+}
+
+}  // namespace graft

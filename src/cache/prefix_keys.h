@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/operands.h"
+#include "base/digest.h"
+
+namespace graft {
+
+// A hash chain over a sequence. Key i covers all that shapes the cache up to the end of block i.
+struct PrefixKeys {
+  // Something other than a token's id that has an effect from that token on, such as an image.
+  struct Mark {
+    int index = 0;
+    Digest digest;
+  };
+
+  Digest root;  // what has an effect on every token
+  std::vector<Mark> marks;
+  std::vector<Digest> of_blocks;
+
+  // Adds the keys of the full blocks that have none yet.
+  void extend(std::span<const TokenId> tokens) {
+    while (of_blocks.size() < tokens.size() / kBlockSize) {
+      Digest key = of_blocks.empty() ? root : of_blocks.back();
+      for (const Mark& mark : marks) {
+        if (mark.index / kBlockSize != std::ssize(of_blocks)) continue;
+        key = key.with_value(mark.digest).with_value(mark.index);
+      }
+      const auto block = tokens.subspan(of_blocks.size() * kBlockSize, kBlockSize);
+      of_blocks.push_back(key.with_bytes(std::as_bytes(block)));
+    }
+  }
+};
+
+}  // namespace graft

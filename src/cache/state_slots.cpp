@@ -1,0 +1,71 @@
+#include "cache/state_slots.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace graft {
+namespace {
+
+// A chat's next turn may drop the last few tokens of this one's prompt, such as an opened
+// "<think>".
+constexpr int kUnsettledTokens = 8;
+
+}  // namespace
+
+void StateSlots::begin_step() {
+  for (auto* slots : {&being_written_, &being_read_}) {
+    for (const BlockId slot : *slots) pool_.release(slot);
+    slots->clear();
+  }
+}
+
+void StateSlots::rule_out(std::span<const Digest> keys, std::vector<bool>& can_resume) const {
+  for (std::size_t n = 1; n < can_resume.size(); ++n) {
+    can_resume[n] = can_resume[n] && pool_.find(keys[n - 1]);
+  }
+}
+
+bool StateSlots::has_room(std::span<const Digest> keys) const {
+  if (keys.empty()) return pool_.num_available() >= 1;
+  const BlockId snapshot = *pool_.find(keys.back());
+  return std::ranges::count(being_written_, snapshot) == 0 &&
+         pool_.num_available() >= (pool_.is_held(snapshot) ? 1 : 2);
+}
+
+StateHold StateSlots::resume(std::span<const Digest> keys, int num_shared_blocks, int num_tokens) {
+  StateHold hold{.landmarks = {num_shared_blocks, (num_tokens - kUnsettledTokens) / kBlockSize,
+                               (num_tokens - 1) / kBlockSize}};
+  if (!keys.empty()) {
+    hold.current = pool_.find(keys.back());
+    pool_.retain(*hold.current);
+  }
+  hold.own = pool_.allocate();
+  return hold;
+}
+
+void StateSlots::release(const StateHold& hold) {
+  if (hold.current && hold.current != hold.own) pool_.release(*hold.current);
+  pool_.release(hold.own);
+}
+
+StateSpan StateSlots::advance(StateHold& hold, std::span<const Digest> keys, int begin, int end) {
+  StateSpan span{.num_tokens = end - begin, .from = hold.current, .to = hold.own};
+  if (hold.current && hold.current != hold.own) being_read_.push_back(*hold.current);
+  hold.current = hold.own;
+
+  const int last = std::min(end / kBlockSize, static_cast<int>(keys.size()));
+  for (int n = begin / kBlockSize + 1; n <= last; ++n) {
+    const bool is_landmark = std::ranges::count(hold.landmarks, n) > 0;
+    if ((!is_landmark && n < last) || pool_.find(keys[n - 1])) continue;
+    if (hold.trailing) pool_.unpublish(*hold.trailing);
+    hold.trailing.reset();
+    if (pool_.num_available() == 0) break;
+    const BlockId slot = being_written_.emplace_back(pool_.allocate());
+    pool_.publish(slot, keys[n - 1]);
+    span.snapshots.push_back({n * kBlockSize - begin, slot});
+    if (!is_landmark) hold.trailing = keys[n - 1];
+  }
+  return span;
+}
+
+}  // namespace graft

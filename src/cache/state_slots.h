@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/block_pool.h"
+
+namespace graft {
+
+// One sequence's part in the slots. Places are counted in blocks.
+struct StateHold {
+  BlockId own = 0;
+  std::optional<BlockId> current;  // what the next token starts from: zeros, a snapshot, or `own`
+  std::vector<int> landmarks;      // where a snapshot is to stay
+  std::optional<Digest> trailing;  // the key of a snapshot that the next one replaces
+};
+
+// The states of recurrent layers: a slot for each running sequence, and snapshots in the others,
+// under the key of the block that they follow. A state is as large as thousands of tokens' keys and
+// values, so a sequence saves one only
+// - near the end of its prompt, for the same prompt or the next turn of a chat,
+// - where it parted from the prefix that attention layers had cached, for others that share as
+// much,
+// - and at the last block that it has filled, for a prompt that extends its output.
+class StateSlots {
+ public:
+  explicit StateSlots(int num_slots) : pool_(num_slots) {}
+
+  // Lets go of the snapshots that the previous step read and wrote.
+  void begin_step();
+
+  // As BlockGroup's. There is no room while the snapshot is yet to be written, as no step may read
+  // one that it writes. Attention layers alone could have resumed after `num_shared_blocks`.
+  void rule_out(std::span<const Digest> keys, std::vector<bool>& can_resume) const;
+  [[nodiscard]] bool has_room(std::span<const Digest> keys) const;
+  StateHold resume(std::span<const Digest> keys, int num_shared_blocks, int num_tokens);
+  void release(const StateHold& hold);
+
+  // What this step does with the slots to compute tokens [begin, end). Its first_row is not set.
+  StateSpan advance(StateHold& hold, std::span<const Digest> keys, int begin, int end);
+
+  BlockPool& pool() { return pool_; }
+  [[nodiscard]] const BlockPool& pool() const { return pool_; }
+
+ private:
+  BlockPool pool_;
+  // Held for the present step.
+  std::vector<BlockId> being_read_;
+  std::vector<BlockId> being_written_;
+};
+
+}  // namespace graft
