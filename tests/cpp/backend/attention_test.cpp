@@ -12,10 +12,11 @@ struct Heads {
   int num_heads;
   int num_kv_heads;
   int head_dim;
-  std::optional<int> window;
+  Reach reach;
 };
 
-const std::vector<Heads> kShapes = {{4, 1, 64, {}}, {2, 2, 20, {}}, {7, 1, 16, 37}, {2, 1, 80, 1}};
+const std::vector<Heads> kShapes = {
+    {4, 1, 64, {}}, {2, 2, 20, {.chunk = 45}}, {7, 1, 16, {37}}, {2, 1, 80, {1}}};
 
 // One sequence, whose keys and values F16 holds exactly, in scattered blocks.
 struct Problem {
@@ -46,15 +47,11 @@ struct Problem {
     Matrix out(q.rows, q.cols);
     for (int begin = 0; begin < q.rows; begin += chunk_tokens) {
       const int end = std::min(q.rows, begin + chunk_tokens);
-      const std::array sequences = {SequenceSpan{0, end - begin, begin, blocks}};
-      backend.attention({q.tensor().slice(begin, end),
-                         k.tensor().slice(begin, end),
-                         v.tensor().slice(begin, end),
-                         out.tensor().slice(begin, end),
-                         sequences,
-                         0.9F,
-                         {heads.window}},
-                        store);
+      const std::array sequences = {SequenceSpan{0, end - begin, begin, blocks, images}};
+      backend.attention(
+          {q.tensor().slice(begin, end), k.tensor().slice(begin, end), v.tensor().slice(begin, end),
+           out.tensor().slice(begin, end), sequences, 0.9F, heads.reach, true},
+          store);
     }
     return out;
   }
@@ -67,6 +64,7 @@ struct Problem {
   KvLayout layout;
   Matrix q, k, v;
   std::vector<BlockId> blocks;
+  std::vector<TokenRange> images;
 };
 
 float largest_difference(const Matrix& a, const Matrix& b) {
@@ -104,6 +102,19 @@ TEST_P(AttentionTest, GivesTheSameBitsHoweverASequenceIsCut) {
   }
 }
 
+TEST_P(AttentionTest, TheTokensOfAnImageSeeEachOtherWhereverTheStepsAroundItEnd) {
+  for (const Heads& heads : kShapes) {
+    Problem problem(heads, KvType::kAuto, 150, random_);
+    Matrix causal = problem.run(*tuned_, 150);
+    problem.images = {{3, 40}, {103, 139}};
+    Matrix whole = problem.run(*tuned_, 150);
+    EXPECT_LT(largest_difference(whole, problem.run(*reference_, 150)), 1e-5);
+    EXPECT_TRUE(same_bits(problem.run(*tuned_alone_, 50).tensor(), whole.tensor()));
+    EXPECT_NE(whole.at(3, 0), causal.at(3, 0));
+    EXPECT_TRUE(same_bits(whole.tensor().slice(39, 103), causal.tensor().slice(39, 103)));
+  }
+}
+
 TEST_P(AttentionTest, WhatABlockHeldBeforeDoesNotShow) {
   for (const KvType type : kKvTypes) {
     Problem problem(kShapes[0], type, 32, random_);
@@ -128,7 +139,7 @@ TEST_P(AttentionTest, AnEightBitCacheErrsByAtMostHalfAStep) {
   for (const auto& [type, half_step] :
        {std::pair(KvType::kFp8E4M3, 0x1p-4F), std::pair(KvType::kFp8E5M2, 0x1p-3F),
         std::pair(KvType::kInt8, 0.5F / 127)}) {
-    Problem problem({2, 2, 32, 1}, type, 20, random_);
+    Problem problem({2, 2, 32, {1}}, type, 20, random_);
     const float error = largest_difference(problem.run(*tuned_, 20), problem.v);
     EXPECT_LE(error, half_step);
     EXPECT_GT(error, half_step / 8);

@@ -42,6 +42,36 @@ TEST_P(RowwiseTest, SiluMatchesTheReferenceFarFromZeroToo) {
   }
 }
 
+TEST_P(RowwiseTest, OtherActivationsMatchTheReferenceAndKeepANaN) {
+  for (const Activation activation :
+       {Activation::kGelu, Activation::kGeluTanh, Activation::kSigmoid, Activation::kTanh}) {
+    Matrix x(3, 301, random_);
+    for (int i = 0; i < x.cols; ++i) x.at(1, i) *= 8;
+    for (int i = 0; i < x.cols; ++i) x.at(2, i) *= 1000;
+    x.at(0, 0) = NAN;
+    Matrix expected = x;
+    reference_->activate(expected.tensor(), activation, {});
+    tuned_->activate(x.tensor(), activation, {});
+    EXPECT_TRUE(std::isnan(x.at(0, 0)));
+    for (std::size_t i = 1; i < x.values.size(); ++i) {
+      ASSERT_NEAR(x.values[i], expected.values[i], 1e-6 * (1 + std::abs(expected.values[i])))
+          << static_cast<int>(activation);
+    }
+  }
+}
+
+TEST_P(RowwiseTest, ARouterBreaksTiesByTheLowerExpertAndPassesANaNOn) {
+  Matrix logits(2, 4);
+  logits.values = {0, std::log(3.0F), 0, -INFINITY, 1, 2, NAN, 3};
+  const Routing all = tuned_->route(logits.tensor(), 2, RouterScore::kSoftmax);
+  EXPECT_THAT(all.experts, ::testing::ElementsAre(1, 0, 0, 1));
+  EXPECT_FLOAT_EQ(all.weights[0], 0.6F);
+  EXPECT_TRUE(std::isnan(all.weights[2]));
+  EXPECT_FLOAT_EQ(tuned_->route(logits.tensor(), 2, RouterScore::kSoftmaxOfPicked).weights[1],
+                  0.25F);
+  EXPECT_FLOAT_EQ(tuned_->route(logits.tensor(), 2, RouterScore::kSigmoid).weights[1], 0.5F);
+}
+
 TEST_P(RowwiseTest, ExponentialsAndTheirSumMatchTheReference) {
   for (const int width : kWidths) {
     Matrix x(1, width, random_);
