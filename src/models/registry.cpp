@@ -45,19 +45,19 @@ const std::vector<Wrapper>& wrappers() {
   const std::vector<std::string_view> internvl = {"qwen2", "qwen3", "qwen3_moe", "llama",
                                                   "mistral"};
   static const std::vector<Wrapper> kWrappers = {
-      {"qwen3_5", {"qwen3_5_text"}, /*make_qwen3_5_vision*/ nullptr, {"visual"}},
-      {"qwen3_5_moe", {"qwen3_5_moe_text"}, /*make_qwen3_5_vision*/ nullptr, {"visual"}},
-      {"llama4", {"llama4_text"}, /*make_llama4_vision*/ nullptr, {"vision_model", "multi_modal_projector"}},
-      {"internvl_chat", internvl, /*make_internvl_chat_vision*/ nullptr, {"vision_model", "mlp1"}},
-      {"internvl", internvl, /*make_internvl_vision*/ nullptr, {"vision_tower", "multi_modal_projector"}, true},
+      {"qwen3_5", {"qwen3_5_text"}, make_qwen3_5_vision, {"visual"}},
+      {"qwen3_5_moe", {"qwen3_5_moe_text"}, make_qwen3_5_vision, {"visual"}},
+      {"llama4", {"llama4_text"}, make_llama4_vision, {"vision_model", "multi_modal_projector"}},
+      {"internvl_chat", internvl, make_internvl_chat_vision, {"vision_model", "mlp1"}},
+      {"internvl", internvl, make_internvl_vision, {"vision_tower", "multi_modal_projector"}, true},
       {"gemma3",
        {"gemma3_text"},
-       /*make_gemma3_vision*/ nullptr,
+       make_gemma3_vision,
        {"vision_tower", "multi_modal_projector"},
        true},
       {"gemma4",
        {"gemma4_text"},
-       /*make_gemma4_vision*/ nullptr,
+       make_gemma4_vision,
        {"vision_tower", "embed_vision"},
        true,
        {"audio_tower", "embed_audio"}},
@@ -112,7 +112,7 @@ std::unique_ptr<Vision> build_vision(const Wrapper& wrapper, const ModelParts& p
   const bool has_tower = std::ranges::any_of(wrapper.vision_trees, [&](const std::string& tree) {
     return is_stored(modules, tree) || is_stored(modules, "model." + tree);
   });
-  if (wrapper.make_vision != nullptr && has_tower && !parts.language_model_only) {
+  if (has_tower && !parts.language_model_only) {
     return wrapper.make_vision(
         {parts.config, modules, parts.folder, parts.mm_processor_kwargs, hidden_size});
   }

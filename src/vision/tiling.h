@@ -22,6 +22,8 @@ struct PatchShape {
 
   [[nodiscard]] int token_size() const { return patch_size * block_size; }
   [[nodiscard]] Size tile() const { return {tile_size, tile_size}; }
+  [[nodiscard]] int patches_per_token() const { return block_size * block_size; }
+  [[nodiscard]] int patches_per_tile() const { return (tile() / patch_size).area(); }
   [[nodiscard]] int tokens_per_tile() const { return (tile() / token_size()).area(); }
 };
 

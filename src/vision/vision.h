@@ -46,6 +46,8 @@ struct TilePass {
 
   [[nodiscard]] Size patch_grid() const { return tile->size / shape.patch_size; }
   [[nodiscard]] Rows rows(int count) const { return {backend, {{0, count, adapter}}}; }
+  [[nodiscard]] Rows patch_rows() const { return rows(patch_grid().area()); }
+  [[nodiscard]] Rows token_rows() const { return rows((tile->size / shape.token_size()).area()); }
 };
 
 // A family's processor, tower and projector. It holds no state.

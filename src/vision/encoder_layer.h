@@ -1,0 +1,96 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "layers/linear.h"
+#include "layers/norms.h"
+#include "layers/parameter.h"
+#include "vision/patches.h"
+#include "vision/tower_config.h"
+
+namespace graft {
+
+// What a checkpoint calls the parts of a layer.
+struct EncoderNames {
+  const char* attention_norm;
+  const char* attention;
+  const char* output;  // within the attention
+  const char* mlp_norm;
+  const char* fused_qkv = nullptr;  // in place of q_proj, k_proj and v_proj
+  const char* mlp_in = "mlp.fc1";
+  const char* mlp_out = "mlp.fc2";
+  // Factors for the channels of the two branches, where a tower has them.
+  const char* attention_scale = nullptr;
+  const char* mlp_scale = nullptr;
+};
+
+struct EncoderConfig {
+  EncoderNames names;
+  TowerSizes sizes;
+  Activation activation = Activation::kGelu;
+  float norm_eps = 1e-6F;
+  bool has_rms_norms = false;  // in place of LayerNorms
+  bool has_qkv_bias = true;
+  std::optional<float> qk_norm_eps;  // if set, q and k are RMS-normalized over all heads together
+};
+
+// second(activation(first(x)))
+class Mlp {
+ public:
+  Mlp(Linear first, Activation activation, Linear second)
+      : first_(first), activation_(activation), second_(second) {}
+
+  Tensor operator()(const Rows& rows, Tensor x) const {
+    const Tensor inner = first_(rows, x);
+    rows.backend->activate(inner, activation_, {});
+    return second_(rows, inner);
+  }
+
+ private:
+  Linear first_;
+  Activation activation_;
+  Linear second_;
+};
+
+// A vision transformer's layer: x += attention(norm x), then x += mlp(norm x).
+class EncoderLayer {
+ public:
+  EncoderLayer(const EncoderConfig& config, const WeightScope& scope);
+
+  // `rope` is null in a tower that has none.
+  void forward(const TilePass& pass, Tensor hidden, const PatchRope* rope = nullptr) const;
+
+ private:
+  using Norm = std::function<Tensor(const Rows&, Tensor)>;
+
+  static Norm make_norm(const EncoderConfig& config, const WeightScope& scope);
+  [[nodiscard]] std::array<Tensor, 3> project_qkv(const Rows& rows, Tensor x) const;
+  [[nodiscard]] Tensor attend(const TilePass& pass, Tensor x, const PatchRope* rope) const;
+
+  HeadShape heads_;
+  Norm attention_norm_;
+  std::vector<Linear> qkv_;  // one or three
+  std::optional<RmsNorm> q_norm_;
+  std::optional<RmsNorm> k_norm_;
+  Linear output_;
+  std::optional<Parameter> attention_scale_;
+  Norm mlp_norm_;
+  Mlp mlp_;
+  std::optional<Parameter> mlp_scale_;
+};
+
+// The layers are numbered under `scope`.
+template <class Layer = EncoderLayer, class LayerConfig>
+std::vector<Layer> make_layers(const LayerConfig& config, const WeightScope& scope) {
+  std::vector<Layer> layers;
+  layers.reserve(config.sizes.num_layers);
+  for (int index = 0; index < config.sizes.num_layers; ++index) {
+    layers.emplace_back(config, scope / index);
+  }
+  return layers;
+}
+
+}  // namespace graft

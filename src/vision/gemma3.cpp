@@ -1,0 +1,86 @@
+#include "layers/activation.h"
+#include "vision/encoder_layer.h"
+#include "vision/positions.h"
+
+namespace graft {
+namespace {
+
+constexpr EncoderNames kNames{.attention_norm = "layer_norm1",
+                              .attention = "self_attn",
+                              .output = "out_proj",
+                              .mlp_norm = "layer_norm2"};
+
+ImageTokens read_tokens(const Config& root) {
+  return {"<start_of_image>", "<image_soft_token>", root.find<int>("image_token_index"),
+          "<start_of_image>"};
+}
+
+Processor make_processor(const VisionParts& parts, const Config& config) {
+  PatchShape shape = read_fixed_shape(config, 224, read_patch_size(config, 16), 1);
+  const int patches_per_side = shape.tile_size / shape.patch_size;
+  const int tokens_per_side = read_square_side(parts.config, "mm_tokens_per_image", 256);
+  if (patches_per_side % tokens_per_side != 0) {
+    parts.config.fail("mm_tokens_per_image",
+                      "does not share out the tower's patches evenly. Correct it.");
+  }
+  shape.block_size = patches_per_side / tokens_per_side;
+  return {plan_gemma3, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
+}
+
+// SigLIP, and Gemma 3's projector.
+class Gemma3Vision final : public Vision {
+ public:
+  Gemma3Vision(const VisionParts& parts, const Config& config, const EncoderConfig& encoder,
+               const WeightScope& weights, const WeightScope& projector)
+      : Vision(read_tokens(parts.config), make_processor(parts, config)),
+        size_(encoder.sizes.hidden_size),
+        patch_embedding_(weights / "embeddings.patch_embedding", size_,
+                         PatchLayout().size(shape().patch_size), true),
+        positions_(weights / "embeddings.position_embedding", shape().patches_per_tile(), size_),
+        layers_(make_layers(encoder, weights / "encoder.layers")),
+        post_layernorm_(weights / "post_layernorm", size_, encoder.norm_eps),
+        mm_soft_emb_norm_(projector / "mm_soft_emb_norm", size_, encoder.norm_eps, true),
+        projection_(parts.modules.add_transposed((projector / "mm_input_projection_weight").name,
+                                                 parts.hidden_size, size_)) {}
+
+  [[nodiscard]] Tensor embed(const TilePass& pass) const override {
+    const Tensor hidden = patch_embedding_(pass.patch_rows(), cut_patches(pass));
+    pass.backend->add_to(hidden, all_rows(pass, positions_));
+    return hidden;
+  }
+
+  [[nodiscard]] int num_layers() const override { return static_cast<int>(layers_.size()); }
+  void run_layer(int index, const TilePass& pass, Tensor hidden) const override {
+    layers_[index].forward(pass, hidden);
+  }
+
+  [[nodiscard]] Tensor project(const TilePass& pass, Tensor hidden) const override {
+    const Tensor pooled = pool_blocks(pass, post_layernorm_(pass.patch_rows(), hidden));
+    return projection_(pass.token_rows(), mm_soft_emb_norm_(pass.token_rows(), pooled));
+  }
+
+ private:
+  int size_;
+  Linear patch_embedding_;
+  Embedding positions_;
+  std::vector<EncoderLayer> layers_;
+  LayerNorm post_layernorm_;
+  RmsNorm mm_soft_emb_norm_;
+  Linear projection_;
+};
+
+}  // namespace
+
+std::unique_ptr<Vision> make_gemma3_vision(const VisionParts& parts) {
+  const Config config = vision_config_of(parts.config);
+  const EncoderConfig encoder{kNames, read_tower_sizes(config, {768, 3072, 12, 12}),
+                              read_activation(config, "hidden_act", "gelu_pytorch_tanh"),
+                              static_cast<float>(config.get("layer_norm_eps", 1e-6))};
+  const WeightScope weights =
+      claim_tree(parts.modules, {"vision_tower.vision_model", "vision_tower"});
+  parts.modules.skip_tree((weights / "head").name, "Gemma 3 does not use SigLIP's pooling head");
+  return std::make_unique<Gemma3Vision>(parts, config, encoder, weights,
+                                        claim_tree(parts.modules, {"multi_modal_projector"}));
+}
+
+}  // namespace graft

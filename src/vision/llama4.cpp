@@ -1,0 +1,94 @@
+#include "vision/encoder_layer.h"
+#include "vision/positions.h"
+
+namespace graft {
+namespace {
+
+constexpr EncoderNames kNames{.attention_norm = "input_layernorm",
+                              .attention = "self_attn",
+                              .output = "o_proj",
+                              .mlp_norm = "post_attention_layernorm"};
+// transformers uses this and exact GELU, whatever norm_eps and hidden_act say.
+constexpr float kNormEps = 1e-5F;
+
+ImageTokens read_tokens(const Config& root) {
+  return {"<|image|>", "<|patch|>", root.find<int>("image_token_index"), "<|image|>"};
+}
+
+Processor make_processor(const VisionParts& parts, const Config& config) {
+  const PatchShape shape = read_fixed_shape(config, 448, read_patch_size(config, 14),
+                                            read_block_ratio(config, "pixel_shuffle_ratio"));
+  return {plan_llama4, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
+}
+
+Mlp make_adapter(const Config& config, const WeightScope& scope, int inputs) {
+  const int size = read_extent(config, "projector_output_dim", 4096);
+  return {
+      {scope / "fc1", size, inputs, false}, Activation::kGelu, {scope / "fc2", size, size, false}};
+}
+
+// The class token comes after the patches.
+class Llama4Vision final : public Vision {
+ public:
+  Llama4Vision(const VisionParts& parts, const Config& config, const TowerSizes& sizes,
+               const WeightScope& weights)
+      : Vision(read_tokens(parts.config), make_processor(parts, config)),
+        patch_embedding_(weights / "patch_embedding.linear", sizes.hidden_size,
+                         PatchLayout().size(shape().patch_size), false),
+        class_embedding_(weights / "class_embedding", {sizes.hidden_size}),
+        positions_(weights / "positional_embedding_vlm",
+                   {shape().patches_per_tile() + 1, sizes.hidden_size}),
+        layernorm_pre_(weights / "layernorm_pre", sizes.hidden_size, kNormEps),
+        rope_(config, 1e4, sizes.heads.head_dim, PatchRope::Form::kNeighbours,
+              parts.modules.backend()),
+        layers_(make_layers(EncoderConfig{kNames, sizes, Activation::kGelu, kNormEps},
+                            weights / "model.layers")),
+        layernorm_post_(weights / "layernorm_post", sizes.hidden_size, kNormEps),
+        adapter_(make_adapter(config, weights / "vision_adapter.mlp",
+                              sizes.hidden_size * shape().patches_per_token())),
+        projector_(claim_tree(parts.modules, {"multi_modal_projector"}) / "linear_1",
+                   parts.hidden_size, read_extent(config, "projector_output_dim", 4096), false) {}
+
+  [[nodiscard]] Tensor embed(const TilePass& pass) const override {
+    const Tensor hidden = all_rows(pass, positions_);
+    const int last = hidden.rows - 1;
+    pass.backend->add_to(hidden.slice(0, last),
+                         patch_embedding_(pass.patch_rows(), cut_patches(pass)));
+    class_embedding_.shift(pass.rows(1), hidden.slice(last, hidden.rows));
+    return layernorm_pre_(pass.rows(hidden.rows), hidden);
+  }
+
+  [[nodiscard]] int num_layers() const override { return static_cast<int>(layers_.size()); }
+  void run_layer(int index, const TilePass& pass, Tensor hidden) const override {
+    layers_[index].forward(pass, hidden, &rope_);
+  }
+
+  [[nodiscard]] Tensor project(const TilePass& pass, Tensor hidden) const override {
+    const Tensor patches = layernorm_post_(pass.patch_rows(), hidden.slice(0, hidden.rows - 1));
+    const Tensor adapted = adapter_(pass.token_rows(), join_blocks(pass, patches));
+    pass.backend->activate(adapted, Activation::kGelu, {});
+    return projector_(pass.token_rows(), adapted);
+  }
+
+ private:
+  Linear patch_embedding_;
+  Parameter class_embedding_;
+  PositionTable positions_;
+  LayerNorm layernorm_pre_;
+  PatchRope rope_;
+  std::vector<EncoderLayer> layers_;
+  LayerNorm layernorm_post_;
+  Mlp adapter_;
+  Linear projector_;
+};
+
+}  // namespace
+
+std::unique_ptr<Vision> make_llama4_vision(const VisionParts& parts) {
+  const Config config = vision_config_of(parts.config);
+  return std::make_unique<Llama4Vision>(parts, config,
+                                        read_tower_sizes(config, {768, 5632, 34, 16}),
+                                        claim_tree(parts.modules, {"vision_model"}));
+}
+
+}  // namespace graft
