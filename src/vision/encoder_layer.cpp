@@ -1,6 +1,7 @@
 #include "vision/encoder_layer.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "layers/whole_attention.h"
 
@@ -69,6 +70,12 @@ Tensor EncoderLayer::attend(const TilePass& pass, Tensor x, const PatchRope* rop
   if (rope != nullptr) rope->rotate(pass, q, k);
   const float scale = 1 / std::sqrt(static_cast<float>(heads_.head_dim));
   return output_(rows, attend_within(*pass.backend, q, k, v, heads_, x.rows, scale));
+}
+
+Tensor all_rows(const TilePass& pass, const Embedding& table) {
+  std::vector<TokenId> indexes(table.module().rows);
+  std::iota(indexes.begin(), indexes.end(), 0);
+  return table(pass.rows(table.module().rows), indexes);
 }
 
 }  // namespace graft

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "layers/embedding.h"
 #include "layers/linear.h"
 #include "layers/norms.h"
 #include "layers/parameter.h"
@@ -92,5 +93,12 @@ std::vector<Layer> make_layers(const LayerConfig& config, const WeightScope& sco
   }
   return layers;
 }
+
+// Learned positions that a checkpoint keeps as a bare tensor.
+inline Embedding bare_table(const WeightScope& scope, const Shape& shape) {
+  return Embedding(scope.table->add_table(scope.name, shape));
+}
+
+Tensor all_rows(const TilePass& pass, const Embedding& table);
 
 }  // namespace graft

@@ -1,6 +1,5 @@
 #include "layers/activation.h"
 #include "vision/encoder_layer.h"
-#include "vision/positions.h"
 
 namespace graft {
 namespace {

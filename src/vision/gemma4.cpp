@@ -3,7 +3,6 @@
 #include "layers/activation.h"
 #include "layers/whole_attention.h"
 #include "vision/encoder_layer.h"
-#include "vision/positions.h"
 
 namespace graft {
 namespace {
@@ -127,7 +126,8 @@ class Gemma4Vision final : public Vision {
         num_positions_(shape().tile_size / shape().patch_size),
         input_proj_(weights / "patch_embedder.input_proj", size_,
                     PatchLayout().size(shape().patch_size), false),
-        positions_(weights / "patch_embedder.position_embedding_table", {2, num_positions_, size_}),
+        positions_(bare_table(weights / "patch_embedder.position_embedding_table",
+                              {2, num_positions_, size_})),
         rope_(config, 100, tower.sizes.heads.head_dim, PatchRope::Form::kWithinHalves,
               parts.modules.backend()),
         layers_(make_layers<Gemma4Layer>(tower, weights / "encoder.layers")),
@@ -174,7 +174,7 @@ class Gemma4Vision final : public Vision {
   int size_;
   int num_positions_;
   Linear input_proj_;
-  PositionTable positions_;  // those of columns, then those of rows
+  Embedding positions_;  // those of columns, then those of rows
   PatchRope rope_;
   std::vector<Gemma4Layer> layers_;
   std::optional<Parameter> std_bias_;

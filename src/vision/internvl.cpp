@@ -2,7 +2,6 @@
 
 #include "layers/activation.h"
 #include "vision/encoder_layer.h"
-#include "vision/positions.h"
 
 namespace graft {
 namespace {
@@ -32,7 +31,8 @@ class InternVlVision final : public Vision {
         patch_embedding_(config.patch_embedding, size_, PatchLayout().size(shape().patch_size),
                          true),
         class_embedding_(config.class_embedding, {1, 1, size_}),
-        positions_(config.position_embedding, {1, shape().patches_per_tile() + 1, size_}),
+        positions_(
+            bare_table(config.position_embedding, {1, shape().patches_per_tile() + 1, size_})),
         layers_(make_layers(config.encoder, config.layers)),
         lists_blocks_by_column_(config.lists_blocks_by_column),
         projector_norm_(config.projector_norm, size_ * shape().patches_per_token(), 1e-5F),
@@ -67,7 +67,7 @@ class InternVlVision final : public Vision {
   int size_;
   Linear patch_embedding_;
   Parameter class_embedding_;
-  PositionTable positions_;
+  Embedding positions_;
   std::vector<EncoderLayer> layers_;
   std::optional<LayerNorm> final_norm_;
   bool lists_blocks_by_column_;

@@ -1,5 +1,4 @@
 #include "vision/encoder_layer.h"
-#include "vision/positions.h"
 
 namespace graft {
 namespace {
@@ -36,8 +35,8 @@ class Llama4Vision final : public Vision {
         patch_embedding_(weights / "patch_embedding.linear", sizes.hidden_size,
                          PatchLayout().size(shape().patch_size), false),
         class_embedding_(weights / "class_embedding", {sizes.hidden_size}),
-        positions_(weights / "positional_embedding_vlm",
-                   {shape().patches_per_tile() + 1, sizes.hidden_size}),
+        positions_(bare_table(weights / "positional_embedding_vlm",
+                              {shape().patches_per_tile() + 1, sizes.hidden_size})),
         layernorm_pre_(weights / "layernorm_pre", sizes.hidden_size, kNormEps),
         rope_(config, 1e4, sizes.heads.head_dim, PatchRope::Form::kNeighbours,
               parts.modules.backend()),
@@ -73,7 +72,7 @@ class Llama4Vision final : public Vision {
  private:
   Linear patch_embedding_;
   Parameter class_embedding_;
-  PositionTable positions_;
+  Embedding positions_;
   LayerNorm layernorm_pre_;
   PatchRope rope_;
   std::vector<EncoderLayer> layers_;
