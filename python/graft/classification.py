@@ -12,8 +12,10 @@ from graft.sampling_params import SamplingParams
 class Classification(Generation):
     """A generation whose one choice ends with no token, so it is run and aborted as the others."""
 
-    def __init__(self, model: Model, prompt: Prompt, *, use_activation: bool) -> None:
-        super().__init__(model, prompt, SamplingParams(max_tokens=1, detokenize=False))
+    def __init__(
+        self, model: Model, prompt: Prompt, *, use_activation: bool, priority: int = 0
+    ) -> None:
+        super().__init__(model, prompt, SamplingParams(max_tokens=1, detokenize=False), priority)
         self._use_activation = use_activation
         self._logits: list[float] = []
 

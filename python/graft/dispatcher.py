@@ -1,11 +1,13 @@
 """Hands the engine's outputs to the choices that they belong to."""
 
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 
 from graft import _core
 from graft.errors import InvalidRequestError
 from graft.generation import Choice, Generation
+from graft.structured.gate import Gate
 
 Listener = Callable[[Choice], None]
 
@@ -15,12 +17,14 @@ class Dispatcher:
 
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
+        self._gate = Gate(engine)
         self._open: dict[int, tuple[Choice, Listener]] = {}
 
     def submit(self, generations: Sequence[Generation], listener: Listener) -> list[int]:
         """Queues all choices or none. `listener` hears of each choice whenever it has changed."""
         requests = [request for one in generations for request in one.take_requests()]
         choices = [choice for generation in generations for choice in generation.choices]
+        now = time.monotonic()
         try:
             request_ids = self._engine.submit(requests)
         except _core.RequestError as error:
@@ -28,6 +32,9 @@ class Dispatcher:
             raise InvalidRequestError(str(error), field) from error
         for request_id, choice in zip(request_ids, choices, strict=True):
             self._open[request_id] = (choice, listener)
+            choice.stats.queued_ts = now
+            if choice.generation.rules:
+                self._gate.add(request_id, choice.generation)
         return request_ids
 
     def poll(self, timeout_seconds: float = 0.0) -> None:
@@ -39,8 +46,11 @@ class Dispatcher:
             choice.extend(output)
             if choice.finish_reason:
                 del self._open[request_id]
+                self._gate.remove(request_id)
                 if output.finish_reason is None:  # a stop string, which the engine cannot see
                     self._engine.abort(request_id)
+            elif choice.generation.rules:
+                self._gate.advance(request_id, output.token_ids)
             listener(choice)
 
     def abort(self, request_ids: Iterable[int]) -> None:
@@ -48,8 +58,9 @@ class Dispatcher:
         for request_id in request_ids:
             if request_id in self._open:
                 choice, listener = self._open.pop(request_id)
+                self._gate.remove(request_id)
                 self._engine.abort(request_id)
-                choice.finish("abort")
+                choice.abort()
                 listener(choice)
 
     def abort_all(self) -> None:

@@ -1,38 +1,60 @@
 """One prompt's samples, from the engine's token ids to text and logprobs."""
 
+import asyncio
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
 from graft import _core
+from graft.engine_sampling import engine_sampling, logprob_count
 from graft.errors import InvalidRequestError
 from graft.inputs import Prompt
 from graft.model import Model
-from graft.outputs import CompletionOutput, Logprob, PositionLogprobs
-from graft.sampling_params import SamplingParams
+from graft.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestStateStats
+from graft.repetition import RepetitionDetector
+from graft.sampling_params import SamplingParams, checked_integer
 from graft.text.detokenizer import Detokenizer
 from graft.text.stop_strings import StopStrings
 
-_FIELDS_PASSED_ON = (
-    "min_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
+if TYPE_CHECKING:
+    from graft.structured.rules import Rules
+
+# As far back as a reasoning parser looks for the start of the model's own turn.
+_ENDING_TOKENS = 8192
+
+# Hears of each change to a choice: its number of new tokens, and the seconds since its last ones.
+Observer = Callable[["Choice", int, float | None], None]
 
 
 class Generation:
     """A prompt and its `n` choices. Each choice is one request to the engine."""
 
-    def __init__(self, model: Model, prompt: Prompt, params: SamplingParams) -> None:
+    def __init__(
+        self,
+        model: Model,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int = 0,
+        markers: Collection[str] = (),
+    ) -> None:
+        """`markers` stay in the text even if they are special tokens, for a parser to find."""
         self._check_task(model)
         self.model = model
         self.prompt = prompt
         self.params = params
+        self.priority = checked_integer("priority", priority, -(2**63), 2**63 - 1)
+        self.markers = markers
+        self.arrival_time = time.time()
         self.num_cached_tokens = 0
         self.error: str | None = None
+        self.error_param: str | None = None  # set if the error is that field's fault
+        self.observer: Observer | None = None
         # The first choice alone scores the prompt. None until its first output.
         self._prompt_scores: list[_core.TokenLogprobs] | None = None
+        self._sampling = engine_sampling(model, params, len(prompt.token_ids))
+        self.rules = self._rules()
         self.choices = [Choice(self, index) for index in range(params.n)]
         self._requests = [self._engine_request(index) for index in range(params.n)]
 
@@ -44,13 +66,36 @@ class Generation:
     def awaits_prompt_logprobs(self) -> bool:
         return self.params.prompt_logprobs is not None and self._prompt_scores is None
 
+    @functools.cached_property
+    def prompt_ending(self) -> str:
+        """The text that the reply continues, with its special tokens."""
+        return self.model.tokenizer.decode(self.prompt.token_ids[-_ENDING_TOKENS:])
+
+    async def ready(self) -> None:
+        """Waits for the grammar, so that submitting does not block an event loop."""
+        if self.rules and self.rules.grammar:
+            # Other requests may be waiting for the same grammar, so it must not be cancelled.
+            await asyncio.shield(asyncio.wrap_future(self.rules.grammar))
+            self.rules.matcher()
+
     def take_requests(self) -> list[_core.Request]:
         """Gives the engine's requests, once. They keep the adapter alive, so they are not kept."""
+        if self.rules and self.rules.grammar:
+            self.rules.matcher()  # raises if the grammar is at fault
         requests, self._requests = self._requests, []
         if self.model.lease:
             for request in requests:
                 request.adapter = self.model.lease.adapter().handle
         return requests
+
+    def metrics(self) -> RequestStateStats:
+        """Those of the choice that began first, with the tokens and the end of all."""
+        each = [choice.stats for choice in self.choices]
+        return dataclasses.replace(
+            min(each, key=lambda stats: stats.first_token_ts or float("inf")),
+            num_generation_tokens=sum(choice.num_tokens for choice in self.choices),
+            last_token_ts=max(stats.last_token_ts for stats in each),
+        )
 
     def prompt_logprobs(self) -> list[PositionLogprobs | None] | None:
         if self.params.prompt_logprobs is None or self._prompt_scores is None:
@@ -64,7 +109,13 @@ class Generation:
     def describe(self, scores: _core.TokenLogprobs) -> PositionLogprobs:
         ids = [scores.token_id, *scores.top_token_ids]
         values = [scores.logprob, *scores.top_logprobs]
-        ranks = [scores.rank, *range(1, len(ids))]
+        ranks: list[int | None] = [scores.rank, *range(1, len(ids))]
+        asked = zip(self.params.logprob_token_ids or (), scores.chosen_logprobs, strict=False)
+        for token_id, value in asked:
+            if token_id != scores.token_id:
+                ids.append(token_id)
+                values.append(value)
+                ranks.append(None)
         text = self.model.tokenizer.token_text if self.params.detokenize else lambda _: None
         return {
             token_id: Logprob(value, rank, text(token_id))
@@ -77,49 +128,28 @@ class Generation:
                 "This adapter has a score head, so it cannot generate. Use classify.", "model"
             )
 
+    def _rules(self) -> "Rules | None":
+        if not self.params.structured_outputs and self.params.thinking_token_budget is None:
+            return None
+        from graft.structured.rules import Rules  # llguidance is loaded on first use
+
+        return Rules(self.model, self.params, self._sampling, lambda: self.prompt_ending)
+
     def _engine_request(self, index: int) -> _core.Request:
-        sampling = self._engine_sampling()
-        sampling.choice_index = index
-        if index == 0:
-            sampling.prompt_logprobs = self._logprob_count("prompt_logprobs")
         request = _core.Request()
         request.prompt_token_ids = self.prompt.token_ids
         request.cache_salt = self.prompt.cache_salt
-        request.sampling = sampling
+        request.images = list(self.prompt.images)
+        request.image_token_id = self.prompt.image_token_id
+        if self.model.args.scheduling_policy == "priority":  # vLLM too ignores it otherwise
+            request.priority = self.priority
+        request.is_constrained = self.rules is not None
+        self._sampling.choice_index = index
+        self._sampling.prompt_logprobs = (
+            None if index else logprob_count(self.model, self.params, "prompt_logprobs")
+        )
+        request.sampling = self._sampling  # a copy
         return request
-
-    def _engine_sampling(self) -> _core.SamplingParams:
-        params, sampling = self.params, _core.SamplingParams()
-        for name in _FIELDS_PASSED_ON:
-            setattr(sampling, name, getattr(params, name))
-        room = self.model.max_model_len - len(self.prompt.token_ids)
-        sampling.max_tokens = min(params.max_tokens or room, room)
-        sampling.min_tokens = min(params.min_tokens, room)
-        sampling.seed = None if params.seed is None else params.seed % 2**64
-        sampling.ignore_eos = bool(params.ignore_eos)
-        sampling.logit_bias = params.logit_bias or {}
-        sampling.allowed_token_ids = params.allowed_token_ids or []
-        sampling.logprobs = self._logprob_count("logprobs")
-        # The engine knows the end tokens of the model's configs, but not the tokenizer's.
-        eos = self.model.tokenizer.eos_token_id
-        stop_token_ids = list(params.stop_token_ids or [])
-        if not params.ignore_eos and eos is not None and eos < self.model.vocab_size:
-            stop_token_ids.append(eos)
-        sampling.stop_token_ids = stop_token_ids
-        return sampling
-
-    def _logprob_count(self, name: str) -> int | None:
-        asked: int | None = getattr(self.params, name)
-        if asked is None:
-            return None
-        count = self.model.vocab_size if asked == -1 else asked
-        if count > self.model.max_logprobs:
-            raise InvalidRequestError(
-                f"{name} asks for {count} candidates per token, but the most allowed is "
-                f"{self.model.max_logprobs}. Ask for fewer, or raise --max-logprobs.",
-                name,
-            )
-        return min(count, self.model.vocab_size)
 
 
 class Choice:
@@ -131,12 +161,18 @@ class Choice:
         self.index = index
         self.num_tokens = 0
         self.finish_reason: str | None = None
+        self.stats = RequestStateStats(arrival_time=generation.arrival_time)
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0
         self._detokenizer = Detokenizer(
-            generation.model.tokenizer, generation.prompt.token_ids, params.skip_special_tokens
+            generation.model.tokenizer,
+            generation.prompt.token_ids,
+            params.skip_special_tokens,
+            generation.markers,
         )
         self._stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        detection = params.repetition_detection
+        self._repetition = RepetitionDetector(detection) if detection else None
         # What take() has not handed out yet.
         self._text: list[str] = []
         self._token_ids: list[int] = []
@@ -155,17 +191,29 @@ class Choice:
                 self._add_closing_token(token_id)
             else:
                 self._add_text_of(token_id)
+                self._detect_repetition(token_id)
             if self.finish_reason:
                 break
-        if self.generation.params.logprobs is not None:
+        gap = self._record_time(output)
+        if self.generation.params.wants_logprobs:
             self._scores += output.logprobs[: self.num_tokens - num_before]
         if reason is not None and not self.finish_reason:
             if reason == _core.FinishReason.ERROR:
                 self.generation.error = output.error
-            self.finish(reason.name.lower())
+            # The engine knows a request whose grammar failed only as one that was aborted.
+            has_failed = reason == _core.FinishReason.ABORT and self.generation.error is not None
+            self.finish("error" if has_failed else reason.name.lower())
+        if observer := self.generation.observer:
+            observer(self, self.num_tokens - num_before, gap)
+
+    def abort(self) -> None:
+        self.finish("abort")
+        if observer := self.generation.observer:
+            observer(self, 0, None)
 
     def finish(self, reason: str) -> None:
-        self._add_text(self._detokenizer.flush())
+        if not self.finish_reason:
+            self._add_text(self._detokenizer.flush())
         if not self.finish_reason:
             self._text.append(self._stop_strings.flush())
             self.finish_reason = reason
@@ -173,7 +221,7 @@ class Choice:
     def take(self) -> CompletionOutput:
         """Everything since the last call: a stream's next piece, or the whole answer at once."""
         logprobs, cumulative = None, None
-        if self.generation.params.logprobs is not None:
+        if self.generation.params.wants_logprobs:
             logprobs = [self.generation.describe(scores) for scores in self._scores]
             for scores in self._scores:
                 self._cumulative_logprob += scores.logprob
@@ -189,6 +237,26 @@ class Choice:
         )
         self._text, self._token_ids, self._scores = [], [], []
         return output
+
+    def _record_time(self, output: _core.Output) -> float | None:
+        """Gives the time since the tokens before, if there were any."""
+        if not output.token_ids and not output.label_logits:
+            return None
+        stats, now = self.stats, time.monotonic()
+        previous, stats.last_token_ts = stats.last_token_ts, now
+        stats.num_generation_tokens = self.num_tokens
+        if previous:
+            return now - previous
+        stats.scheduled_ts = min(now, stats.queued_ts + output.queued_seconds)
+        stats.first_token_ts = now
+        stats.first_token_latency = time.time() - stats.arrival_time
+        return None
+
+    def _detect_repetition(self, token_id: int) -> None:
+        repeats = self._repetition and self._repetition.push(token_id)
+        if repeats and self.num_tokens >= self.generation.params.min_tokens:
+            self.finish("repetition")
+            self._stop_reason = self._stop_reason or "repetition_detected"
 
     def _add_closing_token(self, token_id: int) -> None:
         params = self.generation.params

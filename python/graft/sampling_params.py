@@ -16,7 +16,7 @@ INT32_MAX = 2**31 - 1
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
-MAX_BAD_WORDS = 1024
+MAX_BAD_WORDS = 256
 MAX_BAD_WORD_LENGTH = 256
 MAX_LOGPROB_TOKEN_IDS = 128
 MAX_PATTERN_SIZE = 1024
@@ -135,6 +135,10 @@ class SamplingParams:
     def from_optional(cls, **fields: Any) -> "SamplingParams":  # noqa: ANN401
         """None takes a field's default, except in max_tokens, where it has a meaning."""
         return cls(**{k: v for k, v in fields.items() if v is not None or k == "max_tokens"})
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None or bool(self.logprob_token_ids)
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

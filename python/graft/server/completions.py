@@ -3,8 +3,8 @@
 from graft.files import Json
 from graft.generation import Choice
 from graft.outputs import CompletionOutput, PositionLogprobs
-from graft.server.context import Target
 from graft.server.exchange import Exchange
+from graft.server.order import Order
 from graft.server.protocol import CompletionRequest, each_prompt
 
 
@@ -12,9 +12,9 @@ class CompletionExchange(Exchange):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, target: Target, request: CompletionRequest, header_id: str | None) -> None:
-        self._request = request
-        super().__init__(target, request, header_id)
+    def __init__(self, order: Order[CompletionRequest]) -> None:
+        super().__init__(order)
+        self._request = request = order.request
         # The engine always generates. For a request that only scores, one token is made and hidden.
         self._prompt_only = request.echo and request.max_tokens == 0
         self._text_offsets: dict[Choice, int] = {}
@@ -27,6 +27,7 @@ class CompletionExchange(Exchange):
             max_tokens=1 if self._prompt_only else request.max_tokens,
             logprobs=request.logprobs,
             prompt_logprobs=prompt_logprobs,
+            structured_outputs=request.constraint(),
         )
 
     def _whole_choice(self, choice: Choice, output: CompletionOutput) -> Json:

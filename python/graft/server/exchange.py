@@ -2,21 +2,23 @@
 
 import abc
 import time
-import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 from graft.errors import InvalidRequestError
 from graft.files import Json
 from graft.generation import Choice, Generation
 from graft.outputs import CompletionOutput
-from graft.prompts import make_prompt
-from graft.sampling_params import SamplingParams
-from graft.server.context import Target
+from graft.sampling_params import RepetitionDetectionParams, SamplingParams
 from graft.server.logprobs import LogprobWriter
-from graft.server.protocol import GenerationRequest, SamplingFields, StreamOptions
+from graft.server.order import MAX_SEQUENCES, Order
+from graft.server.protocol import GenerationRequest, ModelRequest, SamplingFields, StreamOptions
 
-MAX_SEQUENCES = 4096
+# vLLM writes these as null unless a feature that graft lacks is in use.
+_NULL_IN_REPLY = dict.fromkeys(
+    ("service_tier", "system_fingerprint", "kv_transfer_params", "ec_transfer_params", "metrics")
+)
+_NULL_IN_CHOICE = dict.fromkeys(("routed_experts", "weight_versions"))
 
 
 class Exchange(abc.ABC):
@@ -26,11 +28,13 @@ class Exchange(abc.ABC):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, target: Target, request: GenerationRequest, header_id: str | None) -> None:
+    def __init__(self, order: Order[GenerationRequest]) -> None:
+        target, request = order.target, order.request
+        self._order = order
         self._target = target
         self._common = request
         request.check_supported()
-        self._id = f"{self.id_prefix}-{header_id or request.request_id or uuid.uuid4().hex}"
+        self._id = f"{self.id_prefix}-{order.id}"
         self._created = int(time.time())
         as_ids = request.return_tokens_as_token_ids
         if as_ids is None:
@@ -47,8 +51,8 @@ class Exchange(abc.ABC):
 
     def reply(self) -> Json:
         """The whole reply, once every choice has finished."""
-        choices = [self._whole_choice(choice, choice.take()) for choice in self._indices]
-        rest = {"usage": self._total_usage(), "service_tier": None, "system_fingerprint": None}
+        choices = [self._whole_choice(one, one.take()) | _NULL_IN_CHOICE for one in self._indices]
+        rest = {"usage": self._total_usage()} | _NULL_IN_REPLY
         return self._frame(self.reply_object, choices) | rest
 
     def chunks(self, choice: Choice) -> list[Json]:
@@ -58,7 +62,7 @@ class Exchange(abc.ABC):
         chunks = self._chunks(choice, choice.take(), is_first)
         if self._running_usage:
             for chunk in chunks:
-                chunk["usage"] = usage_of(
+                chunk["usage"] = _token_counts(
                     len(choice.generation.prompt.token_ids), choice.num_tokens
                 )
         return chunks
@@ -80,11 +84,14 @@ class Exchange(abc.ABC):
         *,
         add_special_tokens: bool,
         max_tokens: int | None,
-        **fields: int | None,
+        markers: Collection[str] = (),
+        **fields: object,
     ) -> None:
         """Makes a generation of each prompt. `fields` are the route's own SamplingParams."""
         model, request = self._target.model, self._common
         given = {name: getattr(request, name) for name in SamplingFields.model_fields}
+        if detection := request.repetition_detection:
+            given["repetition_detection"] = RepetitionDetectionParams(**detection.model_dump())
         given |= {"max_tokens": max_tokens, **fields}
         given = {name: value for name, value in given.items() if value is not None}
         params = SamplingParams(**{"max_tokens": None, **model.defaults.values, **given})
@@ -99,15 +106,8 @@ class Exchange(abc.ABC):
             )
         truncation = request.truncation(model.max_model_len - (max_tokens or 1))
         for source in sources:
-            prompt = make_prompt(
-                model,
-                source,
-                add_special_tokens=add_special_tokens,
-                cache_salt=request.cache_salt,
-                truncation=truncation,
-                num_output_tokens=max_tokens or 1,
-            )
-            self.generations.append(Generation(model, prompt, params))
+            prompt = self._order.prompt(source, add_special_tokens, truncation, max_tokens or 1)
+            self.generations.append(Generation(model, prompt, params, request.priority, markers))
         choices = (choice for generation in self.generations for choice in generation.choices)
         self._indices = {choice: index for index, choice in enumerate(choices)}
 
@@ -136,16 +136,36 @@ class Exchange(abc.ABC):
         }
 
     def _total_usage(self) -> Json:
-        usage = usage_of(
-            sum(len(generation.prompt.token_ids) for generation in self.generations),
-            sum(choice.num_tokens for choice in self._indices),
-        )
-        details = {"cached_tokens": sum(g.num_cached_tokens for g in self.generations)}
-        wanted = self._target.args.enable_prompt_tokens_details
-        return usage | {"prompt_tokens_details": details if wanted else None}
+        usage = _usage_of(self.generations)
+        if self._target.args.enable_prompt_tokens_details:
+            cached = sum(generation.num_cached_tokens for generation in self.generations)
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return usage
 
 
-def usage_of(prompt_tokens: int, completion_tokens: int) -> Json:
+def list_reply(
+    id_prefix: str, order: Order[ModelRequest], generations: Sequence[Generation], items: list[Json]
+) -> Json:
+    """The reply of a route that gives one item for each prompt."""
+    return {
+        "id": f"{id_prefix}-{order.id}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": order.target.name,
+        "data": [{"index": index} | item for index, item in enumerate(items)],
+        "usage": _usage_of(generations),
+    }
+
+
+def _usage_of(generations: Sequence[Generation]) -> Json:
+    counts = _token_counts(
+        sum(len(generation.prompt.token_ids) for generation in generations),
+        sum(choice.num_tokens for generation in generations for choice in generation.choices),
+    )
+    return counts | {"prompt_tokens_details": None, "completion_tokens_details": None}
+
+
+def _token_counts(prompt_tokens: int, completion_tokens: int) -> Json:
     return {
         "prompt_tokens": prompt_tokens,
         "total_tokens": prompt_tokens + completion_tokens,

@@ -8,35 +8,26 @@ from graft.errors import InvalidRequestError
 from graft.files import Json
 from graft.prompts import Truncation
 from graft.sampling_params import INT32_MAX, checked_integer
+from graft.server.constraints import ConstraintFields
 
 # Fields that would change the answer and that graft lacks, with the values that ask for nothing.
 # Any other unknown field is ignored, as in vLLM.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "response_format": ({"type": "text"}, {"type": "text", "json_schema": None}),
-    "structured_outputs": (),
-    "structural_tag": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
     "use_beam_search": (False,),
     "best_of": (1,),
-    "bad_words": ([],),
     "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "repetition_detection": (),
-    "thinking_token_budget": (),
     "suffix": ("",),
     "prompt_embeds": (),
-    "priority": (0,),
-    "chat_template": (),
     "functions": ([],),
     "function_call": ("none",),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
-    "mm_processor_kwargs": ({},),
     "kv_transfer_params": ({},),
+    "ec_transfer_params": ({},),
+    "media_io_kwargs": ({},),
+    "watermarking": (False,),
+    "return_weight_versions": (False,),
     "vllm_xargs": ({},),
 }
 
@@ -52,8 +43,9 @@ _FAIL_FAST = Field(fail_fast=True)
 Strings = Annotated[list[str], _FAIL_FAST]
 TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
 Objects = Annotated[list[Json], _FAIL_FAST]
+_TokenIdLists = Annotated[list[TokenIds], _FAIL_FAST]
 Prompts = Annotated[
-    str | TokenIds | Strings | Annotated[list[TokenIds], _FAIL_FAST],
+    str | TokenIds | Strings | _TokenIdLists,
     _one_of("a string, a list of token ids, or a list of either"),
 ]
 
@@ -63,6 +55,12 @@ def each_prompt(name: str, given: Prompts) -> list[str | list[int]]:
         raise InvalidRequestError(f"{name} is an empty list. Send at least one prompt.", name)
     is_single = isinstance(given, str) or isinstance(given[0], int)
     return cast("list[str | list[int]]", [given] if is_single else given)
+
+
+class RepetitionDetection(BaseModel):
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
 
 
 class StreamOptions(BaseModel):
@@ -92,16 +90,23 @@ class SamplingFields(BaseModel):
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: TokenIds | None = None
+    bad_words: Strings | None = None
+    thinking_token_budget: int | None = None
 
 
 class ModelRequest(BaseModel):
-    """The fields of every route that runs the model."""
+    """The fields of every route that names a model."""
 
     model: str | None = None
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
     request_id: str | None = None
+    priority: int = 0
+
+
+class PromptRequest(ModelRequest):
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     def truncation(self, room: int) -> Truncation | None:
         size = self.truncate_prompt_tokens
@@ -113,7 +118,7 @@ class ModelRequest(BaseModel):
         return Truncation(size, self.truncation_side)
 
 
-class GenerationRequest(ModelRequest, SamplingFields):
+class GenerationRequest(PromptRequest, SamplingFields, ConstraintFields):
     model_config = ConfigDict(extra="allow")
 
     stream: bool = False
@@ -121,6 +126,7 @@ class GenerationRequest(ModelRequest, SamplingFields):
     echo: bool = False
     return_tokens_as_token_ids: bool | None = None
     return_token_ids: bool = False
+    repetition_detection: RepetitionDetection | None = None
 
     def check_supported(self) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -140,44 +146,71 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = None
     add_special_tokens: bool = True
 
+    def check_supported(self) -> None:
+        super().check_supported()
+        if self.logprob_token_ids and self.logprobs is None:
+            raise InvalidRequestError("logprob_token_ids needs logprobs.", "logprob_token_ids")
 
-class ChatRequest(GenerationRequest):
+
+class Conversation(BaseModel):
+    """The fields of every route that takes messages."""
+
+    messages: Objects | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
+    documents: Objects | None = None
+    tools: Objects | None = None
+    mm_processor_kwargs: Json = {}
+
+
+class ChatRequest(GenerationRequest, Conversation):
     messages: Objects
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     add_special_tokens: bool = False
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: Json = {}
-    reasoning_effort: str | None = None
-    documents: Objects | None = None
-    tools: Objects | None = None
-    tool_choice: Annotated[str | Json, _one_of("a string or an object")] = "auto"
+    tool_choice: Annotated[str | Json | None, _one_of("a string or an object")] = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    return_prompt_text: bool = False
 
     def check_supported(self) -> None:
         super().check_supported()
-        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
-            raise InvalidRequestError(
-                'tool_choice must be "none": graft shows tools to the model, but does not parse '
-                'tool calls. With tools, the default is "auto".',
-                "tool_choice",
-            )
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        for name in ("top_logprobs", "logprob_token_ids"):
+            if getattr(self, name) and not self.logprobs:
+                raise InvalidRequestError(f"{name} needs logprobs to be true.", name)
 
 
-class ClassifyRequest(ModelRequest):
+class ClassifyRequest(PromptRequest, Conversation):
     input: Prompts | None = None
-    messages: Objects | None = None
     use_activation: bool = True
     add_special_tokens: bool | None = None  # true for `input`, false for `messages`
     add_generation_prompt: bool = False
-    continue_final_message: bool = False
-    chat_template_kwargs: Json = {}
     # A classifier is trained on the start of a text that is too long.
     truncation_side: Literal["left", "right"] = "right"
+
+
+class ScoringRequest(ModelRequest):
+    query: Annotated[str | TokenIds, _one_of("a string or a list of token ids")]
+    items: Annotated[Strings | _TokenIdLists, _one_of("a list of strings or of token id lists")]
+    label_token_ids: TokenIds
+    apply_softmax: bool = True
+    item_first: bool = False
+    add_special_tokens: bool = True
+
+
+class TokenizeRequest(ModelRequest, Conversation):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # true for `prompt`, false for `messages`
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: TokenIds
 
 
 class UnloadRequest(BaseModel):

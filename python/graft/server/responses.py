@@ -3,7 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -12,18 +13,27 @@ from graft.adapters.residency import Lease
 from graft.async_engine import Job
 from graft.errors import EngineStoppedError
 from graft.files import Json
-from graft.generation import Choice
-from graft.server.classify import ClassifyExchange
+from graft.generation import Choice, Generation
 from graft.server.context import Context, Target
 from graft.server.errors import ApiError, as_api_error
 from graft.server.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 
-AnyExchange = Exchange | ClassifyExchange
+
+class AnyExchange(Protocol):
+    """One request and its reply. The constructor raises whatever is wrong with the request."""
+
+    @property
+    def generations(self) -> Sequence[Generation]: ...
+
+    def reply(self) -> Json:
+        """Once every generation has finished."""
+
 
 # ASCII only: some clients split a stream at U+2028 and the other Unicode line breaks.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_INLINE_TOKENS = 1024
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -88,9 +98,15 @@ async def _whole_reply(exchange: AnyExchange, job: Job) -> Response:
         return JsonResponse(exchange.reply())
 
     # Logprobs can run to megabytes, and other requests must not wait while they are written.
-    params = exchange.generations[0].params
-    is_small = params.logprobs is None and params.prompt_logprobs is None
+    each_params = [generation.params for generation in exchange.generations]
+    is_small = all(not p.wants_logprobs and p.prompt_logprobs is None for p in each_params)
+    # So can the tokens of a text, and reading calls from a long reply takes time.
+    is_small = is_small and 0 < sum(map(_num_tokens, exchange.generations)) < _INLINE_TOKENS
     return build() if is_small else await asyncio.to_thread(build)
+
+
+def _num_tokens(generation: Generation) -> int:
+    return sum(choice.num_tokens or 1 for choice in generation.choices)
 
 
 async def _stream(exchange: Exchange, job: Job, send: Send) -> None:
@@ -126,6 +142,8 @@ def _events(chunks: Iterable[Json]) -> bytes:
 def _raise_if_failed(choices: Iterable[Choice]) -> None:
     for choice in choices:
         if choice.finish_reason == "error":
+            if param := choice.generation.error_param:
+                raise ApiError(400, "BadRequestError", choice.generation.error or "", param)
             logger.error("A request failed: %s", choice.generation.error)
             raise ApiError(500, "InternalServerError", choice.generation.error or "")
         if choice.finish_reason == "abort":

@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,15 +15,21 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: "Tokenizer", prompt_token_ids: Sequence[int], skip_special_tokens: bool
+        self,
+        tokenizer: "Tokenizer",
+        prompt_token_ids: Sequence[int],
+        skip_special_tokens: bool,
+        markers: Collection[str] = (),
     ) -> None:
+        """The special tokens among `markers` are never skipped: a parser waits for them."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
+        self._markers = {tokenizer.special_ids_by_text.get(marker) for marker in markers}
         self._at_start = all(token_id in self._skipped for token_id in prompt_token_ids)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token_id: int) -> str:
-        if token_id in self._skipped:
+        if token_id in self._skipped and token_id not in self._markers:
             return ""
         data = self._tokenizer.token_bytes(token_id)
         if self._at_start and data:

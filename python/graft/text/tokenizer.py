@@ -28,6 +28,9 @@ class Tokenizer:
         self._backend.encode_special_tokens = config.flag("split_special_tokens", False)
         added = self._backend.get_added_tokens_decoder()
         self.special_token_ids = frozenset(i for i, token in added.items() if token.special)
+        self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
+        self.special_ids_by_text = {self.added_tokens[i]: i for i in self.special_token_ids}
+        self.settings = config.settings | {"tokenizer_class": config.tokenizer_class}
         self.bos_token = self.special_tokens_map.get("bos_token")
         self.eos_token = self.special_tokens_map.get("eos_token")
         self.bos_token_id = self._id_of(self.bos_token)
@@ -46,6 +49,25 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return self._prefix + ids + self._suffix if add_special_tokens else ids
+
+    def encode_within_text(self, text: str) -> list[int]:
+        """The tokens of a text that follows other text, so with no space put before it."""
+        # SentencePiece adds a space at the start of a text, but not after a line break.
+        for lead in ("", "\n"):
+            token_ids, rest = self.encode(lead + text, False), text.encode()
+            start = len(token_ids)
+            while rest and start and rest.endswith(last := self.token_bytes(token_ids[start - 1])):
+                start, rest = start - 1, rest.removesuffix(last)
+            if not rest:
+                return token_ids[start:]
+        return self.encode(text, False)  # a normalizer has changed the text
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab(with_added_tokens=True))
+
+    def convert_ids_to_tokens(self, token_ids: Sequence[int]) -> list[str | None]:
+        """As the vocabulary writes them."""
+        return list(map(self._backend.id_to_token, token_ids))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text: str = self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)

@@ -56,6 +56,17 @@ def test_added_tokens_are_read_and_written_for_their_adapter_alone(served, name)
         assert served.http.post("/v1/completions", json=body).status_code == 400
 
 
+def test_grammars_and_tokenizer_routes_know_the_added_tokens(served):
+    fields = {"prompt": "a", "guided_regex": "[<|>new]{7}", "seed": 1}
+    own = served.complete(model="whole", logit_bias={NEW_ID: 100}, return_token_ids=True, **fields)
+    assert (own["text"], own["token_ids"][0]) == (NEW_TOKEN, NEW_ID)
+    assert len(served.complete(model="base", **fields)["text"]) == 7
+    tokens = served.http.post("/tokenize", json={"model": "whole", "prompt": NEW_TOKEN}).json()
+    assert tokens["tokens"][-1] == NEW_ID
+    text = served.http.post("/detokenize", json={"model": "whole", "tokens": [NEW_ID]}).json()
+    assert text == {"prompt": NEW_TOKEN}
+
+
 def test_each_adapter_has_its_own_template_or_else_the_models(served):
     def chat_ids(name):
         return prompt_ids(served, "chat/completions", name, messages=MESSAGES)

@@ -1,8 +1,13 @@
 import itertools
+import math
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import LLAMA, Server, edited_copy, reference_cases
+
+from graft.structured import trial
 
 CASES = reference_cases("llama")
 PROMPT = CASES[0]["prompt"]
@@ -20,7 +25,7 @@ def joined(events, index=0):
             key: [item for piece in pieces for item in piece["logprobs"][key]]
             for key in whole["logprobs"]
         }
-    return whole
+    return whole | {"routed_experts": None, "weight_versions": None}
 
 
 def test_the_openai_client_gets_each_adapters_answer(server):
@@ -103,6 +108,69 @@ def test_a_stop_token_is_counted_but_not_shown(server, spelling):
     choice = server.complete(**body, stop_token_ids=[token])
     assert (choice["text"], choice["stop_reason"]) == (text.partition(text[5])[0], token)
     assert choice["token_ids"][-1] == token
+
+
+def test_a_character_of_four_tokens_is_sent_whole_or_replaced(server):
+    def texts(**fields):
+        events = server.stream("completions", **FIXED | {"guided_choice": ["🦜"]} | fields)
+        return [choice["text"] for event in events for choice in event["choices"] if choice["text"]]
+
+    assert texts(max_tokens=4) == ["🦜"]
+    assert texts(max_tokens=3) == ["\ufffd"]
+
+
+def test_bad_words_are_never_completed(server, spelling):
+    body, text = spelling
+    tokenizer = server.model.tokenizer
+    pairs = (text[i : i + 2] for i in range(5, 100))
+    word = next(pair for pair in pairs if len(tokenizer.encode(pair, False)) == 2)
+    without = server.complete(**body, bad_words=[word])["text"]
+    assert word not in without
+    assert without.startswith(text[: text.index(word[0]) + 1])
+    (spaced,) = tokenizer.encode(" the", False)
+    eager = FIXED | {"logit_bias": {spaced: 100}}
+    assert spaced in server.complete(**eager)["token_ids"]
+    assert spaced not in server.complete(**eager, bad_words=["the"])["token_ids"]
+
+
+def test_a_reply_that_repeats_itself_is_ended(server):
+    detection = {"max_pattern_size": 2, "min_count": 3}
+    choice = server.complete(**FIXED, allowed_token_ids=[64], repetition_detection=detection)
+    assert (choice["text"], choice["finish_reason"]) == ("aaa", "repetition")
+
+
+def test_chosen_logprobs_and_scores_are_those_of_the_whole_distribution(server):
+    body = FIXED | {"max_tokens": 1, "return_tokens_as_token_ids": True}
+    top = server.complete(**body, logprobs=20)["logprobs"]["top_logprobs"][0]
+    best, *_, first, second = top
+    labels = [int(name.removeprefix("token_id:")) for name in (first, second)]
+    chosen = server.complete(**body, logprobs=1, logprob_token_ids=labels)["logprobs"]
+    assert chosen["top_logprobs"] == [{name: top[name] for name in (best, first, second)}]
+
+    def scores(**fields):
+        fields = {"query": PROMPT[:2], "items": [PROMPT[2:]], "label_token_ids": labels} | fields
+        return [
+            one["score"]
+            for one in server.http.post("/generative_scoring", json=fields).json()["data"]
+        ]
+
+    p, q = math.exp(top[first]), math.exp(top[second])
+    assert scores() == [pytest.approx(p / (p + q))]
+    assert scores(apply_softmax=False) == [p]
+    assert scores(query=PROMPT[2:], items=[PROMPT[:2]] * 2, item_first=True) == scores() * 2
+    assert scores(model="llama-r8") != scores()
+
+
+def test_a_grammar_that_is_compiling_holds_up_no_other_request(server, monkeypatch):
+    started, release = threading.Event(), threading.Event()
+    monkeypatch.setattr(trial, "is_within_limits", lambda _: started.set() or release.wait(60))
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(server.complete, prompt="a", guided_choice=["slow"])
+        assert started.wait(60)
+        assert server.complete(**FIXED, max_tokens=2)["token_ids"] == CASES[0]["greedy"][:2]
+        assert not slow.done()
+        release.set()
+        assert slow.result()["text"] == "slow"
 
 
 def test_echo_scores_a_prompt_as_lm_eval_reads_it(server):

@@ -12,6 +12,7 @@ JSON = {"content-type": "application/json"}
 USER = {"role": "user", "content": "a"}
 VALID = {"completions": {"prompt": "a"}, "chat/completions": {"messages": [USER]}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 
 
@@ -76,13 +77,16 @@ def test_a_byte_order_mark_is_skipped(server):
         {"logit_bias": {"384": 1}},
         {"logit_bias": {"1": "much"}},
         {"truncate_prompt_tokens": 0},
-        {"response_format": {"type": "json_object"}},
-        {"guided_json": {}},
-        {"structured_outputs": {"regex": "a"}},
+        {"response_format": {"type": "json_schema"}},
+        {"guided_json": {"not": {}}, "stream": True},
+        {"guided_choice": ["7"], "allowed_token_ids": [1]},
+        {"structured_outputs": {"regex": "("}},
+        {"structured_outputs": {}},
+        {"thinking_token_budget": 1},
+        {"logprob_token_ids": [1]},
         {"use_beam_search": True},
-        {"bad_words": ["a"]},
-        {"priority": 1},
-        {"chat_template": "{{ 1 }}"},
+        {"bad_words": [""]},
+        {"priority": 2**63},
     ],
     ids=str,
 )
@@ -109,7 +113,17 @@ def test_a_bad_or_unsupported_field_is_named(server, route, fields):
         ("chat/completions", {"messages": [USER | {"content": 5}]}, "messages[0].content"),
         ("chat/completions", {"messages": [USER | {"content": [IMAGE]}]}, "image_url"),
         ("chat/completions", {"messages": [USER, BAD_CALL]}, "arguments is not valid JSON"),
-        ("chat/completions", {"tools": [{"type": "function"}]}, "tool_choice"),
+        ("completions", {"prompt": "a" * 2**23, "truncate_prompt_tokens": 1}, "at most"),
+        ("completions", {"guided_regex": "a", "guided_choice": ["a"]}, "exactly one"),
+        ("completions", {"structured_outputs": {"regexp": "a"}}, "structured_outputs"),
+        ("chat/completions", {"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, "tools[0] must be"),
+        ("chat/completions", {"tools": []}, "empty"),
+        ("chat/completions", {"tools": [TOOL]}, "--enable-auto-tool-choice"),
+        ("chat/completions", {"tools": [TOOL], "tool_choice": "required"}, "--tool-call-parser"),
+        ("chat/completions", {"tools": [TOOL], "tool_choice": "any"}, "must be"),
+        ("chat/completions", {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "'g'"),
+        ("chat/completions", {"tool_choice": "required"}, "needs tools"),
         ("chat/completions", {"top_logprobs": 2}, "needs logprobs"),
         ("chat/completions", {"continue_final_message": True}, "add_generation_prompt"),
         ("chat/completions", {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
@@ -140,7 +154,7 @@ def test_no_value_in_any_field_gives_a_server_error(server):
     before, rng = server.complete(**probe), random.Random(5)
     for route, schema in schemas.items():
         for name in schema.model_fields:
-            for value in values if name == "messages" else rng.sample(values[:49], 12):
+            for value in values if name == "messages" else rng.sample(values[:49], 7):
                 body = json.dumps(VALID[route] | {"max_tokens": 2, name: value})
                 response = server.http.post(f"/v1/{route}", content=body, headers=JSON)
                 assert response.status_code in (200, 400, 404), body

@@ -1,0 +1,101 @@
+"""Compiles constraints on threads of its own, and keeps the latest for each tokenizer."""
+
+import json
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from graft.structured import gbnf, lark, tags, trial
+from graft.structured.params import Constraint
+from graft.structured.vocabulary import build_vocabulary
+from graft.text.tokenizer import Tokenizer
+
+# A matcher at the start of its grammar, to be copied and never advanced; or why there is none.
+Compiled = Future[LLMatcher | str]
+
+_NUM_KEPT = 32
+_MAX_CAUSE_LENGTH = 300
+
+_threads = ThreadPoolExecutor(4, "graft-grammar")
+_compilers = weakref.WeakKeyDictionary[Tokenizer, dict[int, "_Compiler"]]()
+_lock = threading.Lock()
+
+
+def compile_constraint(
+    constraint: Constraint, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]
+) -> Compiled:
+    """Returns at once. Adapters that share a tokenizer may differ in `vocab_size`."""
+    with _lock:
+        by_size = _compilers.setdefault(tokenizer, {})
+        compiler = by_size.setdefault(vocab_size, _Compiler(vocab_size, eos_token_ids))
+        return compiler.compile(constraint, tokenizer)
+
+
+def brief_cause(message: str) -> str:
+    """llguidance's messages go on to quote the grammar, which may be long."""
+    lines = message.strip().splitlines() or [""]
+    reasons = [line.removeprefix("error: ") for line in lines[1:] if line.startswith("error: ")]
+    return " ".join([lines[0][:_MAX_CAUSE_LENGTH], *reasons[:1]]).rstrip(".")
+
+
+class _Compiler:
+    def __init__(self, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        self._vocab_size = vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary_lock = threading.Lock()
+        self._kept = OrderedDict[Constraint, Compiled]()
+
+    def compile(self, constraint: Constraint, tokenizer: Tokenizer) -> Compiled:
+        found = self._kept.pop(constraint, None)
+        if found is None or (found.done() and found.exception()):
+            found = _threads.submit(self._compile, constraint, tokenizer)
+        self._kept[constraint] = found
+        if len(self._kept) > _NUM_KEPT:
+            self._kept.popitem(last=False)
+        return found
+
+    def _compile(self, constraint: Constraint, tokenizer: Tokenizer) -> LLMatcher | str:
+        try:
+            grammar = LLMatcher.grammar_from_lark(_to_lark(constraint, tokenizer))
+        except json.JSONDecodeError as error:
+            return f"it is not valid JSON: {error}"
+        except (ValueError, RecursionError) as error:
+            return brief_cause(str(error))
+        if not trial.is_within_limits(grammar):
+            return (
+                f"it is too deep, or takes over {trial.MAX_SECONDS} seconds to compile. Simplify it"
+            )
+        with self._vocabulary_lock:
+            if self._vocabulary is None:
+                self._vocabulary = build_vocabulary(
+                    tokenizer, self._vocab_size, self._eos_token_ids
+                )
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # fails if nothing at all can match
+        # A warning means that a part of the grammar would be passed over.
+        causes = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
+        return brief_cause(causes[0]) if causes else matcher
+
+
+def _to_lark(constraint: Constraint, tokenizer: Tokenizer) -> str:
+    text = constraint.text
+    match constraint.kind:
+        case "json":
+            return f"start: {lark.json_value(json.loads(text), constraint)}"
+        case "json_object":
+            return f"start: {lark.json_value({'type': 'object'}, constraint)}"
+        case "regex":
+            return f"start: {lark.regex(text)}"
+        case "choice":
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, json.loads(text)))}"
+        case "structural_tag":
+            return tags.to_lark(json.loads(text), constraint, tokenizer.special_ids_by_text)
+        case _:
+            text = text.removeprefix("\ufeff")
+            return gbnf.to_lark(text) if gbnf.is_gbnf(text) else text

@@ -1,0 +1,76 @@
+"""The pieces of llguidance's Lark dialect that every kind of constraint is written with."""
+
+import copy
+import json
+from collections.abc import Iterator
+
+from graft.files import Json
+from graft.structured.params import Constraint
+
+# Enough for any indentation. Without a bound, a weak model writes blanks until max_tokens.
+_WHITESPACE = r"[ \t\r\n]{1,64}"
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_OF_OBJECTS = {"properties", "patternProperties", "required", "minProperties", "enum", "const"}
+
+
+class GrammarError(ValueError):
+    """The cause, written to follow the name of the request's field and a colon."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def regex(pattern: str) -> str:
+    """As in JSON Schema, \\d and \\w are ASCII."""
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def json_value(schema: object, style: Constraint | None = None) -> str:
+    """What matches `schema`. A keyword that llguidance lacks makes it fail to compile."""
+    if schema is True:
+        schema = {}
+    if not isinstance(schema, dict):
+        raise GrammarError("a JSON schema must be an object")
+    options: Json = {"whitespace_pattern": _WHITESPACE}
+    if style and style.disable_any_whitespace:
+        options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    elif style and style.whitespace_pattern is not None:
+        options = {"whitespace_pattern": style.whitespace_pattern}
+    schema = copy.deepcopy(schema)
+    parts = list(_parts(schema))
+    # As in vLLM, no properties are made up beside those listed. Where schemas are combined that
+    # could change what is valid, so it takes a request.
+    if (style and style.disable_additional_properties) or not any(map(_combines, parts)):
+        for part in filter(_lists_its_properties, parts):
+            part.setdefault("additionalProperties", False)
+    return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
+
+
+def _parts(schema: object) -> Iterator[Json]:
+    """A schema and all that it holds."""
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _parts(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in _SCHEMAS:
+                yield from _parts(value)
+            elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+                yield from _parts(list(value.values()))
+
+
+def _combines(schema: Json) -> bool:
+    keys = schema.keys()
+    return bool(keys & {"allOf", "oneOf"} or (keys & {"anyOf", "$ref"} and keys & _OF_OBJECTS))
+
+
+def _lists_its_properties(schema: Json) -> bool:
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or "minProperties" in schema:
+        return False
+    return all(isinstance(name, str) and name in listed for name in required)

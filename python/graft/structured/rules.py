@@ -1,0 +1,81 @@
+"""What the samples of one constrained prompt share."""
+
+from collections.abc import Callable, Iterable
+
+from llguidance import LLMatcher
+
+from graft import _core
+from graft.errors import InvalidRequestError
+from graft.model import Model
+from graft.sampling_params import SamplingParams
+from graft.structured.compiler import Compiled, compile_constraint
+from graft.structured.thinking import Thinking
+
+
+class Rules:
+    """Starts to compile the grammar. A set of tokens is an integer with a bit for each token."""
+
+    def __init__(
+        self,
+        model: Model,
+        params: SamplingParams,
+        sampling: _core.SamplingParams,
+        prompt_ending: Callable[[], str],
+    ) -> None:
+        structure = params.structured_outputs
+        self.param = structure.param if structure else "thinking_token_budget"
+        self.tokenizer = model.tokenizer
+        self.vocab_size = model.vocab_size
+        self.min_tokens = params.min_tokens
+        self._budget = params.thinking_token_budget
+        self._reasoning = model.reasoning
+        if self._budget is not None and not self._reasoning:
+            raise InvalidRequestError(
+                "thinking_token_budget needs to know where reasoning ends. Set --reasoning-parser.",
+                "thinking_token_budget",
+            )
+        self._phase = self._reasoning.phase_after(prompt_ending()) if self._reasoning else "closed"
+
+        listed = [self.tokenizer.eos_token_id, *model.engine.info.eos_token_ids]
+        eos = [i for i in listed if i is not None and i < self.vocab_size]
+        self.eos = self._set(eos)
+        self.ends = self.eos | self._set(sampling.stop_token_ids)
+        self.everything = (1 << self.vocab_size) - 1
+        banned = self._set(word[0] for word in sampling.bad_words if len(word) == 1)
+        self.allowed = (self._set(sampling.allowed_token_ids) or self.everything) & ~banned
+
+        self.grammar: Compiled | None = None
+        if structure and not eos:
+            raise InvalidRequestError(self.failure("the model has no end token"), self.param)
+        if structure:
+            constraint = structure.constraint
+            self.grammar = compile_constraint(constraint, self.tokenizer, self.vocab_size, eos)
+
+    def matcher(self) -> LLMatcher:
+        """Waits until the grammar is compiled. The result is shared, so advance only a copy."""
+        assert self.grammar
+        result = self.grammar.result()
+        if isinstance(result, str):
+            raise InvalidRequestError(self.failure(result), self.param)
+        return result
+
+    def new_thinking(self) -> Thinking | None:
+        if not self._reasoning or self._phase == "closed":
+            return None
+        return Thinking(
+            self._reasoning,
+            self._phase,
+            self.tokenizer,
+            self._budget,
+            has_grammar=self.grammar is not None,
+        )
+
+    def failure(self, cause: str) -> str:
+        return f"{self.param} cannot be enforced: {cause}."
+
+    def _set(self, token_ids: Iterable[int]) -> int:
+        bits = bytearray(-(-self.vocab_size // 8))
+        for token_id in token_ids:
+            if token_id < self.vocab_size:
+                bits[token_id // 8] |= 1 << token_id % 8
+        return int.from_bytes(bits, "little")
