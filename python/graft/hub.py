@@ -18,6 +18,7 @@ _MODEL_CONFIGS = [
     "generation_config.json",
     "quantize_config.json",
     "quant_config.json",
+    "quantization_config.json",
     "hf_quant_config.json",
     "preprocessor_config.json",
     "processor_config.json",

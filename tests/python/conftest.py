@@ -4,13 +4,13 @@ import pytest
 
 # Set before huggingface_hub is imported: no test may reach a real hub.
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ.pop("VLLM_API_KEY", None)
-os.environ.pop("VLLM_ALLOW_RUNTIME_LORA_UPDATING", None)
-os.environ.pop("VLLM_LORA_RESOLVER_CACHE_DIR", None)
 
 from support import ADAPTERS, LLAMA, Server
 
 from graft import LLM
+
+for variable in [name for name in os.environ if name.startswith("VLLM_")]:
+    del os.environ[variable]
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from graft.cli import parse_args
 from graft.engine_args import EngineArgs
@@ -30,6 +31,7 @@ TOKENIZERS = FIXTURES / "tokenizers"
 LLAMA = MODELS / "llama"
 GRAFT = [sys.executable, "-m", "graft"]
 LOOPBACK = ["--host", "127.0.0.1", "--port", "0"]
+QUIET = ["--disable-uvicorn-access-log", "--disable-log-stats"]
 # Only a bound on how long a broken build takes to fail.
 PATIENCE_SECONDS = 60
 # Half a million tokens, one sequence at a time: far more than any test waits for.
@@ -94,7 +96,7 @@ class Server:
         add_adapters(self.model, server_args)
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.address = listener.getsockname()
-        url = f"http://127.0.0.1:{self.address[1]}"
+        self.url = url = f"http://127.0.0.1:{self.address[1]}"
         self.http = httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{url}/v1",
@@ -131,6 +133,19 @@ class Server:
         return stream_events(response.text)
 
 
+def scrape(server):
+    """Gives a function that sums the series of a name which have the given labels."""
+    text = server.http.get("/metrics").text
+    samples = [one for family in text_string_to_metric_families(text) for one in family.samples]
+
+    def total(name, **labels):
+        found = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+        return sum(found) if found else None
+
+    total.samples = samples
+    return total
+
+
 def stream_events(text):
     *events, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
@@ -159,12 +174,17 @@ def run_graft(*words, **environment):
 @contextlib.contextmanager
 def serve_process(model, *flags, **environment):
     """Runs `graft serve`, and gives its process, its URL and its log up to that point."""
-    command = [*GRAFT, "serve", str(model), *LOOPBACK, "--disable-uvicorn-access-log", *flags]
+    with server_process([*GRAFT, "serve", model, *LOOPBACK, *QUIET, *flags], environment) as parts:
+        yield parts
+
+
+@contextlib.contextmanager
+def server_process(command, environment):
     env = os.environ | environment
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             log = ""
-            while not (match := re.search(r" at (http://\S+)\n", log)):
+            while not (match := re.search(r"Serving .* at (\S+)\n", log)):
                 line = process.stderr.readline()
                 assert line, log
                 log += line

@@ -1,9 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
+from support import LLAMA
 
 from graft import EngineArgs, OptionError, _core
 from graft.cli import parse_args
+from graft.model import load_model
 
 
 def from_flags(flags):
@@ -78,3 +81,38 @@ def test_load_format_may_ask_for_bitsandbytes():
     ):
         with pytest.raises(OptionError, match="load_format"):
             EngineArgs("m", **arguments)
+
+
+def test_options_that_the_engine_reads_as_json_or_from_the_environment(monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "4")
+    args = from_flags(
+        "--hf-overrides.a 1 --mm-processor-kwargs.b 2 --limit-mm-per-prompt.image 0 "
+        "--scheduling-policy priority --logprobs-mode raw_logits --expert-lora-layout rank_major"
+    )
+    wanted = {
+        "hf_overrides": '{"a": 1}',
+        "mm_processor_kwargs": '{"b": 2}',
+        "language_model_only": True,
+        "scheduling_policy": "priority",
+        "logprobs_mode": "raw_logits",
+        "expert_lora_layout": "rank_major",
+        "allow_long_max_model_len": True,
+        "kv_cache_memory_bytes": 4 * 2**30,
+    }
+    options = args.engine_options(Path("folder"))
+    assert {name: getattr(options, name) for name in wanted} == wanted
+
+
+def test_the_engine_is_sized_by_the_cpus_that_it_is_bound_to(monkeypatch):
+    allowed = os.sched_getaffinity(0)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", f"{min(allowed)}|9990-9999")
+    assert load_model(EngineArgs(LLAMA)).engine.info.num_threads == 1
+    assert os.sched_getaffinity(0) == allowed
+
+
+@pytest.mark.parametrize("name", ["VLLM_CPU_KVCACHE_SPACE", "VLLM_CPU_OMP_THREADS_BIND"])
+def test_a_bad_variable_is_named(monkeypatch, name):
+    monkeypatch.setenv(name, "lots")
+    with pytest.raises(OptionError, match=name):
+        load_model(EngineArgs(LLAMA))

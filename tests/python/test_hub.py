@@ -1,6 +1,9 @@
 """huggingface_hub reads its environment once, so each case runs in a process of its own."""
 
+import os
 import socket
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -8,8 +11,13 @@ from stub_hub import TOKEN, StubHub, files_of
 from support import ADAPTERS, LLAMA, LOOPBACK, MODELS, reference_cases, run_graft, serve_process
 
 UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/model.onnx", "original/model.safetensors"]
+UNNEEDED += ["modeling.py", "tokenization.py"]
 DUPLICATES = ["consolidated.safetensors", "vocab.json", "merges.txt", "adapter_model.bin"]
 CLUTTER = dict.fromkeys(UNNEEDED + DUPLICATES, b"never read")
+WITH_IMAGES = files_of(MODELS / "gemma4") | {
+    name: name.encode()
+    for name in ("preprocessor_config.json", "chat_template.json", "chat_template.jinja")
+}
 
 
 @pytest.fixture
@@ -18,6 +26,7 @@ def hub():
         "gated/llama": {"main": CLUTTER | files_of(LLAMA)},
         "gated/adapter": {"main": CLUTTER | files_of(ADAPTERS / "llama-r8")},
         "open/sharded": {"main": CLUTTER, "v2": CLUTTER | files_of(MODELS / "qwen2")},
+        "open/vision": {"main": CLUTTER | WITH_IMAGES},
     }
     with StubHub(repos) as stub:
         yield stub
@@ -52,6 +61,17 @@ def test_a_revision_of_a_sharded_model_goes_to_the_download_dir(hub, environment
     with serve_process("open/sharded", *flags, **environment):
         assert sorted(hub.downloads) == sorted(files_of(MODELS / "qwen2"))
     assert len(list(tmp_path.glob("own/*/snapshots/*/*.safetensors"))) == 3
+
+
+def test_processors_and_templates_are_fetched_and_a_size_is_known_before(hub, environment):
+    code = (
+        "from graft.hub import Hub; hub, name = Hub(), 'open/vision';"
+        "print(hub.snapshot(name).size('model.safetensors'));"
+        "hub.model(name); hub.tokenizer(name)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
+    assert int(printed) == len(WITH_IMAGES["model.safetensors"])
+    assert sorted(hub.downloads) == sorted(WITH_IMAGES)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ from graft.options import (
     switch,
 )
 from graft.parsers import TOOL_FORMATS
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -205,5 +208,7 @@ def _resolver_folder(allows_updates: bool) -> str | None:
     """The folder of vLLM's resolver. Without a list of plug-ins, vLLM loads them all."""
     plugins = os.environ.get("VLLM_PLUGINS")
     names = [name.strip() for name in (plugins or "").split(",")]
+    if "lora_hf_hub_resolver" in names:
+        logger.warning("graft has no lora_hf_hub_resolver. Use --lora-modules or --lora-dir.")
     is_on = allows_updates if plugins is None else "lora_filesystem_resolver" in names
     return os.environ.get("VLLM_LORA_RESOLVER_CACHE_DIR") if is_on else None

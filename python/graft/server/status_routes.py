@@ -52,7 +52,7 @@ def _check_health(context: Context) -> None:
     engine, limit = context.model.engine, context.args.max_step_seconds
     if failure := engine.failure():
         raise EngineStoppedError(failure)
-    if (seconds := getattr(engine.stats(), "step_seconds_so_far", 0)) > limit:
+    if (seconds := engine.stats().step_seconds_so_far) > limit:
         raise EngineStoppedError(
             f"The engine has been in one step for {seconds:.0f} seconds. Restart the server, or "
             "raise --max-step-seconds if its steps take that long."

@@ -53,13 +53,21 @@ def test_a_queued_request_dies_with_its_connection(narrow, stream):
 
 def test_health_answers_while_many_requests_are_open(narrow):
     with contextlib.ExitStack() as connections:
-        for index in range(200):
-            body = ENDLESS | {"n": 5, "stream": index % 2 == 0}
+        for index in range(500):
+            body = ENDLESS | {"n": 2, "stream": index % 2 == 0}
             connections.enter_context(open_request(narrow.address, **body))
         wait_until(lambda: num_open(narrow.engine) > 800)
         assert narrow.http.get("/health").status_code == 200
-        assert num_open(narrow.engine) > 400
+        assert narrow.http.get("/load").json()["server_load"] > 400
     wait_until_idle(narrow.engine)
+
+
+def test_health_fails_while_a_step_is_stalled():
+    """Every step counts as stalled here, so the probe need only meet one."""
+    with Server(LLAMA, "--max-step-seconds", "0") as server:
+        with open_request(server.address, **ENDLESS):
+            wait_until(lambda: "--max-step-seconds" in server.http.get("/health").text)
+        wait_until(lambda: server.http.get("/health").status_code == 200)
 
 
 def test_concurrent_requests_equal_the_same_alone(server):
