@@ -1,6 +1,8 @@
 """Serve quantized language models with many LoRA adapters on a CPU."""
 
 from graft._core import __version__
+from graft.engine.arg_utils import AsyncEngineArgs
+from graft.engine.async_llm_engine import AsyncLLM, AsyncLLMEngine
 from graft.engine_args import EngineArgs
 from graft.errors import (
     AdapterError,
@@ -11,7 +13,7 @@ from graft.errors import (
     InvalidRequestError,
     OptionError,
 )
-from graft.inputs import TextPrompt, TokensPrompt
+from graft.inputs import PromptType, TextPrompt, TokensPrompt
 from graft.llm import LLM
 from graft.lora import LoRARequest
 from graft.outputs import (
@@ -22,11 +24,14 @@ from graft.outputs import (
     RequestOutput,
 )
 from graft.pooling_params import PoolingParams
-from graft.sampling_params import SamplingParams
+from graft.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
     "AdapterError",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "CheckpointError",
     "ClassificationOutput",
     "ClassificationRequestOutput",
@@ -40,8 +45,11 @@ __all__ = [
     "Logprob",
     "OptionError",
     "PoolingParams",
+    "PromptType",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "__version__",

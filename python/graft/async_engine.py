@@ -57,7 +57,7 @@ class Job:
 
 
 class AsyncEngine:
-    """Belongs to the event loop that first submits to it."""
+    """Belongs to the event loop that submits to it, for as long as that loop runs."""
 
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
@@ -70,14 +70,28 @@ class AsyncEngine:
         """`on_end` is called when the engine is done with them, however slow their reader is."""
         if failure := self._engine.failure():
             raise EngineStoppedError(failure)
-        if self._loop is None:
-            self._loop = asyncio.get_running_loop()
-            self._loop.add_reader(self._engine.output_fd, self._dispatcher.poll)
+        self._attach(asyncio.get_running_loop())
         return Job(self._dispatcher, generations, on_end, streamed=streamed)
 
     def close(self) -> None:
         """Ends every open job as aborted, and stops the engine."""
-        if self._loop is not None:
-            self._loop.remove_reader(self._engine.output_fd)
+        self._detach()
         self._dispatcher.abort_all()
         self._engine.stop()
+
+    def _attach(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop is self._loop:
+            return
+        if self._loop is not None and self._loop.is_running():
+            raise RuntimeError(
+                "This engine serves another event loop, which is still running. Send requests to "
+                "that loop with asyncio.run_coroutine_threadsafe."
+            )
+        self._detach()
+        self._loop = loop
+        loop.add_reader(self._engine.output_fd, self._dispatcher.poll)
+
+    def _detach(self) -> None:
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.remove_reader(self._engine.output_fd)
+        self._loop = None

@@ -1,33 +1,29 @@
 """Offline generation, with vLLM's calls."""
 
 import contextlib
-import dataclasses
 import itertools
-import logging
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from graft.classification import Classification
 from graft.dispatcher import Dispatcher
+from graft.engine import calls
+from graft.engine.handle import EngineHandle
+from graft.engine.interrupts import deferred_interrupts
+from graft.engine.progress import Progress, UseTqdm
 from graft.engine_args import EngineArgs
-from graft.errors import EngineStoppedError, InvalidRequestError, brief
+from graft.errors import EngineStoppedError, InvalidRequestError
 from graft.generation import Choice, Generation
 from graft.inputs import Prompt, PromptType
-from graft.lora import LoRARequest
+from graft.lora.registry import LoRARegistry
+from graft.lora.request import LoRARequest
 from graft.model import Model, load_model
 from graft.outputs import ClassificationRequestOutput, RequestOutput
 from graft.pooling_params import PoolingParams
-from graft.prompts import make_prompt
 from graft.sampling_params import SamplingParams
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
-
-    from graft.text.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
+from graft.tokenizers import ModelTokenizer, is_batch
 
 _T = TypeVar("_T")
 _G = TypeVar("_G", bound=Generation)
@@ -45,28 +41,33 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:  # noqa: ANN401
         self._model = load_model(EngineArgs(model, **engine_args))
         self._dispatcher = Dispatcher(self._model.engine)
+        self._loras = LoRARegistry(self._model.adapters)
         self._request_counter = itertools.count()
         self._lock = threading.Lock()
+        self.llm_engine = EngineHandle(self._model, self._loras)
+        self.model_config = self.llm_engine.model_config
 
     def generate(
         self,
         prompts: PromptType | Sequence[PromptType],
         sampling_params: ParamsArgument = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         lora_request: LoRAArgument = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Runs all prompts together and returns their outputs in order.
 
-        `sampling_params` and `lora_request` are one for all prompts, or a list with one for each.
+        The other arguments are one for all prompts, or a list with one for each.
         """
-        return self._generate(_each(prompts), _prompt, sampling_params, lora_request, use_tqdm)
+        given = _each(prompts)
+        return self._generate(given, _prompt, sampling_params, lora_request, use_tqdm, priority)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: ParamsArgument = None,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         lora_request: LoRAArgument = None,
         chat_template: str | None = None,
         *,
@@ -74,24 +75,29 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As generate(), for one conversation or a list of them."""
 
-        def render(model: Model, conversation: Conversation) -> Prompt:
+        def render(model: Model, conversation: Conversation, params: SamplingParams) -> Prompt:
             template = model.chat_template
             if chat_template is not None:
                 template = template.overridden(chat_template)
+            images = model.images.of_messages(conversation, mm_processor_kwargs)
             text = template.render(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
                 variables=chat_template_kwargs,
+                image_tokens=model.images.tokens,
+                content_format=chat_template_content_format,
             )
-            return make_prompt(model, text, add_special_tokens=False)
+            fields = {"prompt": text}
+            return calls.to_prompt(model, fields, images, params, add_special_tokens=False)
 
-        is_batch = len(messages) > 0 and isinstance(messages[0], list | tuple)
-        conversations: Any = messages if is_batch else [messages]
+        conversations: Any = messages if is_batch(messages) else [messages]
         return self._generate(conversations, render, sampling_params, lora_request, use_tqdm)
 
     def classify(
@@ -99,7 +105,7 @@ class LLM:
         prompts: PromptType | Sequence[PromptType],
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         lora_request: LoRAArgument = None,
     ) -> list[ClassificationRequestOutput]:
         """Scores each prompt with the score head of its adapter."""
@@ -109,24 +115,15 @@ class LLM:
         )
 
         def prepare(model: Model, index: int) -> Classification:
-            prompt = _prompt(model, given[index], num_output_tokens=0)
+            prompt = _prompt(model, given[index], None)
             activated = each_params[index].use_activation is not False
             return Classification(model, prompt, use_activation=activated)
 
         each_lora = _one_per_prompt("lora_request", lora_request, len(given))
-        return [
-            ClassificationRequestOutput(
-                request_id=self._next_id(one),
-                outputs=one.output(),
-                prompt_token_ids=one.prompt.token_ids,
-                num_cached_tokens=one.num_cached_tokens,
-                finished=True,
-            )
-            for one in self._run(prepare, each_lora, use_tqdm)
-        ]
+        return list(map(self._classified, self._run(prepare, each_lora, use_tqdm)))
 
-    def get_tokenizer(self) -> "Tokenizer":
-        return self._model.tokenizer
+    def get_tokenizer(self) -> ModelTokenizer:
+        return self.llm_engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the model's generation config."""
@@ -139,38 +136,40 @@ class LLM:
     def _generate(
         self,
         given: Sequence[_T],
-        to_prompt: Callable[[Model, _T], Prompt],
+        to_prompt: Callable[[Model, _T, SamplingParams], Prompt],
         params: ParamsArgument,
         loras: LoRAArgument,
-        use_tqdm: bool,
+        use_tqdm: UseTqdm,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
         each_params: list[SamplingParams] = _one_per_prompt("sampling_params", params, len(given))
         each_lora: list[LoRARequest | None] = _one_per_prompt("lora_request", loras, len(given))
+        priorities: list[int] = _one_per_prompt("priority", priority or 0, len(given))
 
         def prepare(model: Model, index: int) -> Generation:
-            # replace() checks the fields again: they may have been assigned since construction.
-            checked = dataclasses.replace(each_params[index])
-            return Generation(model, to_prompt(model, given[index]), checked)
+            checked = calls.checked(each_params[index])
+            prompt = to_prompt(model, given[index], checked)
+            return Generation(model, prompt, checked, priorities[index])
 
         return list(map(self._output, self._run(prepare, each_lora, use_tqdm), each_lora))
 
     def _run(
-        self, prepare: Callable[[Model, int], _G], loras: list[LoRARequest | None], use_tqdm: bool
+        self,
+        prepare: Callable[[Model, int], _G],
+        loras: list[LoRARequest | None],
+        use_tqdm: UseTqdm,
     ) -> list[_G]:
         """Runs every prompt: in one round, or in several if their adapters exceed the budget."""
-        from tqdm.auto import tqdm
-
         pending = list(dict.fromkeys(loras))
         done: dict[int, _G] = {}
-        bar = tqdm(total=len(loras), desc="Processed prompts", disable=not use_tqdm)
-        with bar, self._lock:
+        with self._lock, contextlib.closing(Progress(use_tqdm, len(loras))) as progress:
             while pending:
                 with contextlib.ExitStack() as leases:
                     models = self._lease_what_fits(pending, leases)
                     ready = {i: prepare(models[x], i) for i, x in enumerate(loras) if x in models}
-                    self._run_to_end(list(ready.values()), bar)
+                    self._run_to_end(list(ready.values()), progress)
                 done |= ready
                 del pending[: len(models)]
         return [done[index] for index in range(len(loras))]
@@ -183,46 +182,48 @@ class LLM:
             if lora is None:
                 models[lora] = self._model
                 continue
-            lease = leases.enter_context(self._model.adapters.lease_requested(lora))
+            lease = leases.enter_context(self._loras.lease(lora))
             if models and not lease.is_admitted:
                 lease.release()
                 break
             models[lora] = self._model.with_adapter(lease)
         return models
 
-    def _run_to_end(self, generations: list[Generation], bar: "tqdm[Any]") -> None:
+    def _run_to_end(self, generations: list[Generation], progress: Progress) -> None:
         unfinished = set(generations)
 
         def on_change(choice: Choice) -> None:
             if choice.finish_reason and choice.generation.finished:
                 unfinished.discard(choice.generation)
-                bar.update(choice.finish_reason != "abort")
+                if choice.finish_reason != "abort":
+                    progress.add(choice.generation)
 
-        try:
-            self._dispatcher.submit(generations, on_change)
-            while unfinished:
-                self._dispatcher.poll(_POLL_SECONDS)
-                if failure := self._model.engine.failure():
-                    raise EngineStoppedError(failure)
-        finally:
-            self._dispatcher.abort_all()
-
-    def _next_id(self, generation: Generation) -> str:
-        request_id = str(next(self._request_counter))
-        if generation.error is not None:
-            logger.error("Request %s failed: %s", request_id, generation.error)
-        return request_id
+        with deferred_interrupts() as allow_interrupt:
+            try:
+                self._dispatcher.submit(generations, on_change)
+                while unfinished:
+                    allow_interrupt()
+                    self._dispatcher.poll(_POLL_SECONDS)
+                    if failure := self._model.engine.failure():
+                        raise EngineStoppedError(failure)
+            finally:
+                self._dispatcher.abort_all()
 
     def _output(self, generation: Generation, lora: LoRARequest | None) -> RequestOutput:
-        return RequestOutput(
-            request_id=self._next_id(generation),
-            prompt=generation.prompt.text,
-            prompt_token_ids=generation.prompt.token_ids,
-            prompt_logprobs=generation.prompt_logprobs(),
-            outputs=[choice.take() for choice in generation.choices],
+        samples = [choice.take() for choice in generation.choices]
+        output = calls.request_output(str(next(self._request_counter)), generation, lora, samples)
+        output.prompt_logprobs = generation.prompt_logprobs()
+        return output
+
+    def _classified(self, one: Classification) -> ClassificationRequestOutput:
+        request_id = str(next(self._request_counter))
+        calls.log_failure(request_id, one)
+        return ClassificationRequestOutput(
+            request_id=request_id,
+            outputs=one.output(),
+            prompt_token_ids=one.prompt.token_ids,
+            num_cached_tokens=one.num_cached_tokens,
             finished=True,
-            lora_request=lora,
-            num_cached_tokens=generation.num_cached_tokens,
         )
 
 
@@ -230,26 +231,10 @@ def _each(prompts: PromptType | Sequence[PromptType]) -> list[PromptType]:
     return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
 
 
-def _prompt(model: Model, given: object, num_output_tokens: int = 1) -> Prompt:
-    fields = {"prompt": given} if isinstance(given, str) else given
-    if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
-        raise InvalidRequestError(
-            "A prompt is a string, {'prompt': text} or {'prompt_token_ids': ids}, not "
-            f"{brief(given)}.",
-            "prompt",
-        )
-    for key in fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-        if fields[key] is not None:
-            raise InvalidRequestError(f"{key} is not supported in a prompt.", key)
-    ids = fields.get("prompt_token_ids")
-    source: Any = fields.get("prompt") if ids is None else ids
-    return make_prompt(
-        model,
-        source,
-        add_special_tokens=True,
-        cache_salt=fields.get("cache_salt"),
-        num_output_tokens=num_output_tokens,
-    )
+def _prompt(model: Model, given: object, params: SamplingParams | None) -> Prompt:
+    fields = calls.prompt_fields(given)
+    images = model.images.of_data(*calls.image_arguments(fields))
+    return calls.to_prompt(model, fields, images, params)
 
 
 def _one_per_prompt(name: str, given: _T | Sequence[_T], num_prompts: int) -> list[_T]:

@@ -1,10 +1,14 @@
+import functools
+import io
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 from support import (
@@ -17,8 +21,10 @@ from support import (
     wait_until,
     wait_until_idle,
 )
+from tqdm import tqdm
 
 from graft import LLM, CheckpointError, LoRARequest, OptionError, SamplingParams
+from graft.tokenizers import get_tokenizer
 
 R8, R64, QV = (
     LoRARequest(name, i, ADAPTERS / name)
@@ -60,6 +66,54 @@ def test_outputs_come_in_order_with_vllms_fields(llm, capsys):
     assert sample.cumulative_logprob == pytest.approx(sum(one.logprob for one in chosen))
     assert (sample.finish_reason, sample.stop_reason) == ("length", None)
     assert llm.generate([]) == []
+
+
+def test_a_program_may_bring_its_own_progress_bar(llm):
+    screen = io.StringIO()
+    llm.generate(["One", "Two"], GREEDY, use_tqdm=functools.partial(tqdm, file=screen))
+    assert re.search(r"2/2 .* tokens/s: [\d.]+ in, [\d.]+ out", screen.getvalue())
+
+
+def test_the_tokenizer_applies_the_chat_template(llm):
+    tokenizer, conversation = llm.get_tokenizer(), [{"role": "user", "content": "Hi"}]
+    (output,) = llm.chat(conversation, GREEDY)
+    apply = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True)
+    assert apply(conversation, tokenize=False) == output.prompt
+    assert apply([conversation] * 2) == [output.prompt_token_ids] * 2
+    assert tokenizer.decode(tokenizer.bos_token_id) == tokenizer.bos_token
+
+
+def test_what_only_transformers_has_is_asked_of_it(llm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(AttributeError, match=r"no pad_token_id\. Install transformers"):
+        _ = llm.get_tokenizer().pad_token_id
+    with pytest.raises(ImportError, match="Install transformers"):
+        get_tokenizer(LLAMA)
+
+
+@pytest.mark.parametrize(("size", "kept"), [(5, 5), (-1, 1024 - 8)])
+def test_truncation_keeps_the_end_of_a_prompt(llm, size, kept):
+    (prompt,) = random_prompts(4, 1, 1100, 1100)
+    params = SamplingParams(max_tokens=8, truncate_prompt_tokens=size)
+    assert run(llm, prompt, params).prompt_token_ids == prompt["prompt_token_ids"][-kept:]
+
+
+def test_lower_priorities_go_first():
+    llm = LLM(LLAMA, max_num_seqs=1, scheduling_policy="priority")
+    outputs = llm.generate(["a", "b", "c"], GREEDY, priority=[2, -1, 1])
+    outputs.sort(key=lambda output: output.metrics.scheduled_ts)
+    assert [output.prompt for output in outputs] == ["b", "c", "a"]
+
+
+def test_adapters_are_managed_through_the_engine():
+    llm = LLM(LLAMA, max_cpu_loras=1)
+    engine = llm.llm_engine
+    assert engine.add_lora(R8)
+    assert engine.pin_lora(1)
+    llm.generate(["a"] * 3, GREEDY, lora_request=[R64, R8, QV])
+    assert engine.list_loras() == {1, 3}
+    assert engine.remove_lora(1)
+    assert engine.list_loras() == {3}
 
 
 def test_a_chat_prompt_has_exactly_one_bos(llm):
@@ -146,6 +200,24 @@ def test_preemption_and_one_adapter_slot_change_nothing(cold):
     got, wanted = (one.generate(prompts, params, lora_request=loras) for one in (tight, cold))
     assert [output.outputs for output in got] == [output.outputs for output in wanted]
     assert tight._model.engine.stats().num_preemptions > 0
+
+
+def test_ctrl_c_just_as_the_engine_takes_a_batch_leaves_nothing_running():
+    llm = LLM(LLAMA, max_num_seqs=1)
+    engine = llm._model.engine
+
+    def submit(requests):
+        request_ids = engine.submit(requests)
+        signal.raise_signal(signal.SIGINT)
+        return request_ids
+
+    llm._dispatcher._engine = mock.Mock(wraps=engine, submit=submit)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(["a"] * 500, SamplingParams(max_tokens=1000, ignore_eos=True))
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    wait_until_idle(engine)
+    assert engine.stats().num_generated_tokens < 250_000
 
 
 def test_ctrl_c_aborts_the_batch_and_leaves_the_llm_usable(cold):

@@ -1,0 +1,1 @@
+"""The engines of the Python API, where vLLM has them."""

@@ -1,0 +1,24 @@
+"""What programs read from vLLM's `model_config`."""
+
+import os
+from dataclasses import dataclass
+
+from graft.model import Model
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model: str
+    tokenizer: str
+    max_model_len: int
+    max_logprobs: int
+    vocab_size: int
+
+    @classmethod
+    def of(cls, model: Model) -> "ModelConfig":
+        name = os.fspath(model.args.model)
+        tokenizer = os.fspath(model.args.tokenizer or name)
+        return cls(name, tokenizer, model.max_model_len, model.max_logprobs, model.vocab_size)
+
+    def get_vocab_size(self) -> int:
+        return self.vocab_size

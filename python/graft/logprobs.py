@@ -1,0 +1,5 @@
+"""Logprob, where vLLM has it."""
+
+from graft.outputs import Logprob
+
+__all__ = ["Logprob"]

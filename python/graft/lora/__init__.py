@@ -1,0 +1,5 @@
+"""Adapters as the Python API names them."""
+
+from graft.lora.request import LoRARequest
+
+__all__ = ["LoRARequest"]

@@ -1,0 +1,1 @@
+"""What lm-eval takes from vLLM's package of this name."""

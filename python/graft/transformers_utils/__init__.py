@@ -1,0 +1,1 @@
+"""vLLM's older import path for get_tokenizer."""
