@@ -1,0 +1,1 @@
+"""What the commands as-vllm, chat and run-batch are made of."""
