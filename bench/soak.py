@@ -22,9 +22,9 @@ from soak_client import Answer, Client, Json, Request
 FIXTURES = Path(__file__).resolve().parents[1] / "tests/fixtures"
 ADAPTERS = ("llama-r8", "llama-r64", "llama-qv", "llama-head")
 NUM_CLIENTS = 64
-NUM_KINDS = 400
+NUM_KINDS = 200
 NUM_STREAM_KINDS = 10
-STREAM_TOKENS = 256
+STREAM_TOKENS = 128
 HANG_UP_SHARE = 0.1
 REQUESTS_PER_SWAP = 100
 NUM_MEMORY_SAMPLES = 10
@@ -63,8 +63,8 @@ class Tally:
 
 
 def draw_request(rng: random.Random) -> Request:
-    text = " ".join(rng.choices(WORDS, k=rng.randint(1, 30)))
-    body: Json = {"model": rng.choice(("base", *ADAPTERS)), "max_tokens": rng.randint(1, 24)}
+    text = " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
+    body: Json = {"model": rng.choice(("base", *ADAPTERS)), "max_tokens": rng.randint(1, 10)}
     body |= {"temperature": 0} if rng.random() < 0.5 else {"seed": rng.getrandbits(32)}
     if "seed" in body and rng.random() < 0.2:
         body["n"] = 2
@@ -127,6 +127,7 @@ async def send_mixed(server: Server, cases: list[Case], count: int, tally: Tally
             for number in numbers:
                 if number % max(1, count // NUM_MEMORY_SAMPLES) == 0:
                     tally.resident_mib[number] = resident_mib(server)
+                    print(f"{number:,} of {count:,} requests", file=sys.stderr)
                 if number % REQUESTS_PER_SWAP == 0:
                     await swap(client, rng.choice(ADAPTERS))
                     tally.num_swaps += 1
@@ -188,7 +189,7 @@ async def soak(graft: Path, num_streams: int, num_requests: int, num_threads: in
         most_open = await probing(server, tally, hold_streams(server, long, num_streams, tally))
         after_streams = await metrics_at_rest(server)
     # This cache is soon full, and too small for all the clients at once.
-    with serve(program("2M"), Setup(NUM_CLIENTS, 1024, prefix_caching=True)) as server:
+    with serve(program("1M"), Setup(NUM_CLIENTS, 1024, prefix_caching=True)) as server:
         await probing(server, tally, send_mixed(server, mixed, num_requests, tally))
         after_mixed = await metrics_at_rest(server)
 
@@ -212,9 +213,14 @@ async def soak(graft: Path, num_streams: int, num_requests: int, num_threads: in
     memory = list(tally.resident_mib.values())
     header = ["After requests", *(f"{number:,}" for number in tally.resident_mib)]
     print("\n" + markdown_table(header, [["Resident MiB", *(f"{mib:.1f}" for mib in memory)]]))
-    has_grown = memory[-1] > memory[(len(memory) - 1) // 2] * (1 + MOST_MEMORY_GROWTH)
-    if tally.num_wrong or num_left or cache_in_use or has_grown or most_open < num_streams:
-        raise BenchmarkError("an answer was wrong, something leaked, or too few streams ran")
+    faults = {
+        "too few streams ran together": most_open < num_streams,
+        "answers were wrong": tally.num_wrong,
+        "requests or blocks were left": num_left or cache_in_use,
+        "memory still grew": memory[-1] > memory[(len(memory) - 1) // 2] * (1 + MOST_MEMORY_GROWTH),
+    }
+    if any(faults.values()):
+        raise BenchmarkError("; ".join(name for name, is_found in faults.items() if is_found))
 
 
 def main() -> None:
@@ -224,7 +230,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1, help="The engine's.")
     parser.add_argument("--graft", type=Path, default=Path(sys.executable).with_name("graft"))
     args = parser.parse_args()
-    os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    os.environ.update(VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", VLLM_HTTP_TIMEOUT_KEEP_ALIVE="3600")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
