@@ -1,4 +1,4 @@
-"""Writes the random model as a Hugging Face checkpoint, and its adapters as PEFT folders."""
+"""Writes the random models as Hugging Face checkpoints, and adapters as PEFT folders."""
 
 import json
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import shape
 from numpy.typing import NDArray
+from qwen_shapes import Coded, Shape
 from safetensors.numpy import save_file
 from vocabulary import BOS, EOS, Vocabulary
 
@@ -77,6 +78,18 @@ FORMATS = {
     ),
 }
 
+W4A16 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 4, "strategy": "group", "group_size": GROUP_SIZE},
+        }
+    },
+    "ignore": ["lm_head", "re:.*mlp.gate$"],
+}
+
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
@@ -96,6 +109,40 @@ def write_checkpoint(folder: Path, form: Format, vocabulary: Vocabulary) -> None
         tensors |= {f"{module}.{part}": tensor for part, tensor in form.encode(weight).items()}
     write_tensors(folder / "model.safetensors", tensors)
     write_json(folder / "config.json", CONFIG | {"quantization_config": form.quantization_config})
+    write_tokenizer(folder, vocabulary)
+
+
+def coded_tensors(name: str, weight: Coded) -> Tensors:
+    """A table in float16, or a projection as W4A16."""
+    codes = weight.codes()
+    if weight.bits != 4:
+        return {name: ((np.arange(256) - weight.zero) * weight.scale).astype(np.float16)[codes]}
+    outputs, inputs = weight.shape
+    return {
+        f"{name}_packed": (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32),
+        f"{name}_scale": np.full((outputs, inputs // GROUP_SIZE), weight.scale, np.float16),
+        f"{name}_shape": np.array(weight.shape),
+    }
+
+
+def write_coded_checkpoint(folder: Path, model: Shape, vocabulary: Vocabulary) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors: Tensors = {}
+    for weight in model.weights():
+        if isinstance(weight.value, np.ndarray):
+            tensors[weight.name] = weight.value.astype(np.float16)
+            continue
+        parts = weight.value if isinstance(weight.value, list) else [weight.value]
+        for index, part in enumerate(parts):
+            tensors |= coded_tensors(weight.name.format(index), part)
+    write_tensors(folder / "model.safetensors", tensors)
+    ids = {"bos_token_id": vocabulary.bos_id, "eos_token_id": vocabulary.eos_id}
+    storage = {"dtype": "float16", "quantization_config": W4A16}
+    write_json(folder / "config.json", model.config | ids | storage)
+    write_tokenizer(folder, vocabulary)
+
+
+def write_tokenizer(folder: Path, vocabulary: Vocabulary) -> None:
     vocabulary.tokenizer().save(str(folder / "tokenizer.json"))
     write_json(
         folder / "tokenizer_config.json",

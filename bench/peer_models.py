@@ -1,22 +1,26 @@
-"""Writes the same random model and adapters as GGUF files, for llama.cpp."""
+"""Writes the same random models and adapters as GGUF files, for llama.cpp."""
 
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 import shape
+from checkpoints import CONFIG
+from numpy.typing import NDArray
+from qwen_shapes import Coded, Config, Shape
 from vocabulary import Vocabulary
 
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.NUM_LAYERS)
 
 
 @contextmanager
-def gguf_file(path: Path) -> Iterator[gguf.GGUFWriter]:
-    writer = gguf.GGUFWriter(path, "llama")
+def gguf_file(path: Path, architecture: str = "llama") -> Iterator[gguf.GGUFWriter]:
+    writer = gguf.GGUFWriter(path, architecture)
     yield writer
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -37,15 +41,17 @@ def in_rope_order(module: str, rows: shape.Floats) -> shape.Floats:
     )
 
 
-def add_shape(writer: gguf.GGUFWriter) -> None:
-    writer.add_block_count(shape.NUM_LAYERS)
-    writer.add_embedding_length(shape.HIDDEN_SIZE)
-    writer.add_feed_forward_length(shape.INTERMEDIATE_SIZE)
-    writer.add_head_count(shape.NUM_HEADS)
-    writer.add_head_count_kv(shape.NUM_KV_HEADS)
-    writer.add_context_length(shape.MAX_POSITIONS)
-    writer.add_rope_freq_base(shape.ROPE_THETA)
-    writer.add_layer_norm_rms_eps(shape.RMS_NORM_EPS)
+def add_shape(writer: gguf.GGUFWriter, config: Config) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
@@ -57,14 +63,14 @@ def add_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
         + [gguf.TokenType.CONTROL] * len(vocabulary.special_tokens)
     )
     writer.add_token_merges([" ".join(pair) for pair in vocabulary.merges])
-    writer.add_bos_token_id(shape.BOS_ID)
-    writer.add_eos_token_id(shape.EOS_ID)
+    writer.add_bos_token_id(vocabulary.bos_id)
+    writer.add_eos_token_id(vocabulary.eos_id)
     writer.add_add_bos_token(False)
 
 
 def write_f16(path: Path, vocabulary: Vocabulary) -> None:
     with gguf_file(path) as writer:
-        add_shape(writer)
+        add_shape(writer, CONFIG)
         add_vocabulary(writer, vocabulary)
         writer.add_tensor(weight_name(shape.EMBEDDING), shape.embedding().astype(np.float16))
         for module, weight in shape.norms():
@@ -83,6 +89,43 @@ def write_models(folder: Path, peer: Path, types: Sequence[str], vocabulary: Voc
             result = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if result.returncode != 0:
                 raise SystemExit(f"llama-quantize failed on {name}:\n{result.stderr[-2000:]}")
+
+
+def blocks(weight: Coded) -> NDArray[np.uint8]:
+    """Returns [outputs, bytes] in Q4_0, or in Q6_K, which a Q4_0 file has for its head."""
+
+    def in_each(count: int, values: NDArray[Any]) -> NDArray[np.uint8]:
+        return np.tile(values.view(np.uint8), (count, 1))
+
+    scale = np.array([weight.scale], np.float16)
+    if weight.bits == 4:
+        codes = weight.codes().reshape(-1, 2, 16)
+        fields = [in_each(len(codes), scale), codes[:, 0] | codes[:, 1] << 4]
+    else:
+        codes = weight.codes().reshape(-1, 2, 4, 32)
+        low = codes[:, :, :2] & 15 | codes[:, :, 2:] << 4
+        high = np.bitwise_or.reduce([codes[:, :, i] >> 4 << 2 * i for i in range(4)])
+        fields = [low.reshape(-1, 128), high.reshape(-1, 64)]
+        fields += [in_each(len(codes), np.ones(16, np.int8)), in_each(len(codes), scale)]
+    return np.concatenate(fields, axis=1).reshape(weight.shape[0], -1)
+
+
+def write_coded_model(path: Path, model: Shape, vocabulary: Vocabulary) -> None:
+    types = {4: gguf.GGMLQuantizationType.Q4_0, 6: gguf.GGMLQuantizationType.Q6_K}
+    with gguf_file(path, model.gguf_architecture) as writer:
+        add_shape(writer, model.config)
+        for key, setting in model.gguf_settings.items():
+            add = writer.add_array if isinstance(setting, list) else writer.add_uint32
+            add(f"{model.gguf_architecture}.{key}", setting)
+        add_vocabulary(writer, vocabulary)
+        for weight in model.weights():
+            name, value = weight.gguf_name, weight.value
+            if isinstance(value, Coded):
+                writer.add_tensor(name, blocks(value), raw_dtype=types[value.bits])
+            elif isinstance(value, list):
+                writer.add_tensor(name, np.stack(list(map(blocks, value))), raw_dtype=types[4])
+            else:
+                writer.add_tensor(name, value if weight.gguf_value is None else weight.gguf_value)
 
 
 def write_adapter(path: Path, index: int) -> None:

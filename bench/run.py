@@ -9,11 +9,16 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
+import shape
+from qwen_shapes import SHAPES
 from report import GRAFT, PEER, Report
 from servers import BenchmarkError, Graft, Peer, Program, Server, Setup, serve
 from workloads import START, WORKLOADS, warm_up
+
+WITH_ADAPTERS = {"mixed", "shared"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -21,18 +26,28 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("models", type=Path, help="the folder that make_models.py wrote")
     add("--peer", type=Path, help="llama.cpp's binaries; without it graft runs alone")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--shape", choices=[shape.NAME, *SHAPES], default=shape.NAME)
+    add("--workloads", nargs="+", choices=WORKLOADS)
     add("--rounds", type=int, default=5)
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--json", type=Path, help="where to write every round's figures")
     add("--graft", type=Path, default=Path(sys.executable).with_name("graft"), help="the program")
-    add("--format", default="awq", help="graft's checkpoint in the models folder")
+    add("--format", help="graft's checkpoint in the models folder: awq, or w4a16 for Qwen")
     add("--peer-type", default="Q4_0", help="llama.cpp's model in the models folder")
     add("--graft-flags", default="", help="more flags, as in --graft-flags='--no-int8-rounding'")
     add("--peer-flags", default="", help="more flags, which override the workload's")
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
+    is_llama = arguments.shape == shape.NAME
+    arguments.format = arguments.format or ("awq" if is_llama else "w4a16")
+    arguments.workloads = arguments.workloads or list(
+        WORKLOADS if is_llama else ("base", "prefill")
+    )
+    if not is_llama:
+        arguments.models /= arguments.shape
+        if names := WITH_ADAPTERS.intersection(arguments.workloads):
+            parser.error(f"--workloads {min(names)} needs adapters, which only {shape.NAME} has")
     return arguments
 
 
@@ -99,7 +114,9 @@ def run_workloads(report: Report, arguments: argparse.Namespace) -> None:
     by_setup: dict[Setup, list[str]] = {}
     for name, workload in WORKLOADS.items():
         if name in arguments.workloads:
-            by_setup.setdefault(workload.setup, []).append(name)
+            has_adapters = arguments.shape == shape.NAME
+            setup = workload.setup if has_adapters else replace(workload.setup, num_adapters=0)
+            by_setup.setdefault(setup, []).append(name)
     for setup, workloads in by_setup.items():
         run = run_on_fresh_servers if setup == START else run_on_shared_servers
         run(report, programs, setup, workloads, arguments.rounds)

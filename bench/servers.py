@@ -84,6 +84,8 @@ class Peer(Program):
         flags += ["--offline", "--cache-ram", 0, "--fit", "off", "--no-warmup"]
         # Mapped weights would stay resident beside their repacked copies.
         flags += ["--load-mode", "none", *setup.peer_flags]
+        if not setup.prefix_caching:
+            flags += ["--ctx-checkpoints", 0]  # or it splits prompts to save recurrent states
         for index in range(setup.num_adapters):
             flags += ["--lora", self.model.parent / f"{adapter_name(index)}.gguf"]
         return flags

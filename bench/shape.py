@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
+NAME = "llama-3.2-1b"
 NUM_LAYERS = 16
 HIDDEN_SIZE = 2048
 INTERMEDIATE_SIZE = 8192

@@ -1,12 +1,12 @@
-"""A made-up byte-level BPE vocabulary as large as Llama 3's, so that loading it costs the same."""
+"""A made-up byte-level BPE vocabulary of the model's size, so that loading it costs the same."""
 
 import random
 from dataclasses import dataclass
 
-from shape import BOS_ID, VOCAB_SIZE
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-NUM_MERGES = 280_000
+NUM_SPECIAL_TOKENS = 256
+MERGES_PER_TOKEN = 280_000 / 128_000  # as in Llama 3
 SPACE = "\u0120"  # as byte-level BPE spells it
 BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
 
@@ -16,6 +16,14 @@ class Vocabulary:
     tokens: list[str]
     special_tokens: list[str]
     merges: list[tuple[str, str]]
+
+    @property
+    def bos_id(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def eos_id(self) -> int:
+        return self.bos_id + 1
 
     def tokenizer(self) -> Tokenizer:
         ids = {token: index for index, token in enumerate(self.tokens)}
@@ -37,13 +45,14 @@ def word_pieces(rng: random.Random, count: int) -> list[str]:
     return sorted(list(pieces)[:count], key=len)
 
 
-def make_vocabulary() -> Vocabulary:
+def make_vocabulary(size: int) -> Vocabulary:
     rng = random.Random(0)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    pieces = word_pieces(rng, BOS_ID - len(alphabet))
+    num_tokens = size - NUM_SPECIAL_TOKENS
+    pieces = word_pieces(rng, num_tokens - len(alphabet))
     # As in Llama 3, a token can be merged in more than one way.
     others = [(piece[:i], piece[i:]) for piece in pieces for i in range(1, len(piece) - 1)]
     merges = [(piece[:-1], piece[-1]) for piece in pieces]
-    merges += rng.sample(others, NUM_MERGES - len(merges))
-    reserved = [f"<|reserved_special_token_{i}|>" for i in range(VOCAB_SIZE - BOS_ID - 2)]
+    merges += rng.sample(others, round(MERGES_PER_TOKEN * num_tokens) - len(merges))
+    reserved = [f"<|reserved_special_token_{i}|>" for i in range(NUM_SPECIAL_TOKENS - 2)]
     return Vocabulary(alphabet + pieces, [BOS, EOS, *reserved], merges)

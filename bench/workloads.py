@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from servers import BenchmarkError, Server, Setup
-from shape import BOS_ID, NUM_ADAPTERS
+from shape import NUM_ADAPTERS
 
+PROMPT_TOKENS = range(256, 12_000)  # in every shape's vocabulary
 BURST_REQUESTS = 16
 BURST_PROMPT = 128
 BURST_OUTPUT = 64
@@ -51,7 +52,7 @@ class Workload:
 
 
 def random_prompt(rng: random.Random, length: int) -> list[int]:
-    return [rng.randrange(256, BOS_ID) for _ in range(length)]
+    return [rng.choice(PROMPT_TOKENS) for _ in range(length)]
 
 
 def deep_prompt() -> list[int]:
