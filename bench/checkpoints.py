@@ -118,8 +118,9 @@ def coded_tensors(name: str, weight: Coded) -> Tensors:
     if weight.bits != 4:
         return {name: ((np.arange(256) - weight.zero) * weight.scale).astype(np.float16)[codes]}
     outputs, inputs = weight.shape
+    pairs = codes.view(np.uint16)
     return {
-        f"{name}_packed": (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32),
+        f"{name}_packed": (pairs | pairs >> 4).astype(np.uint8).view(np.int32),
         f"{name}_scale": np.full((outputs, inputs // GROUP_SIZE), weight.scale, np.float16),
         f"{name}_shape": np.array(weight.shape),
     }

@@ -30,9 +30,11 @@ class Coded:
         return 2.0 ** round(np.log2(self.deviation * 3**0.5 / self.zero))
 
     def codes(self) -> NDArray[np.uint8]:
-        """Leaves out 0. With a mean other than `zero`, all tokens would pick the same experts."""
+        """Their mean is `zero`. With any other, all tokens would pick the same experts."""
         random = np.random.default_rng(zlib.crc32(self.seed.encode()))
-        return random.integers(1, 2 * self.zero, self.shape, dtype=np.uint8)
+        words = random.bit_generator.random_raw(self.shape[0] * self.shape[1] // 8)
+        codes = words.view(np.uint8).reshape(self.shape) & 2 * self.zero - 1
+        return codes + (codes == 0) * np.uint8(self.zero)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ namespace {
 std::vector<std::string> expectation_names() {
   std::vector<std::string> names;
   for (const auto& file : std::filesystem::directory_iterator(fixture("expected"))) {
-    names.push_back(file.path().stem());
+    if (file.is_regular_file()) names.push_back(file.path().stem());
   }
   std::ranges::sort(names);
   return names;
