@@ -2,20 +2,14 @@
 
 import base64
 
+import numpy as np
 import pytest
-from repack import FORMATS, narrowed, read_tensors, repack, write_tensors
+from repack import narrowed, read_tensors, repack, write_tensors
 from support import ADAPTERS, FIXTURES, MODELS, edited_copy, read_json
 
 from graft import LLM, LoRARequest, SamplingParams
 
-
-def expectations(folder):
-    return {path.stem: read_json(path) for path in sorted((FIXTURES / folder).glob("*.json"))}
-
-
-STORED = expectations("expected")
-REPACKED = expectations("expected/repacked")
-WITH_IMAGES = expectations("expected/images")
+EXPECTED = FIXTURES / "expected"
 # (largest, mean) error of a logprob. In float32 only the order of sums differs. The fast path
 # rounds the cache to 16 bits, and a quantized model's activations to 8.
 FLOAT32 = (1e-3, 1e-4)
@@ -78,36 +72,54 @@ def check(folder, dtype, cases):
         assert sum(errors) / len(errors) <= mean, case["adapter"]
 
 
-def check_in_form(expected, form, dtype, tmp_path):
+def each_form(folder):
+    """One test for each file and each format that its cases have."""
+    tests = []
+    for path in sorted((EXPECTED / folder).glob("*.json")):
+        expected = read_json(path)
+        for form in dict.fromkeys(case.get("form") for case in expected["cases"]):
+            tests.append(pytest.param(expected, form, id=f"{path.stem}-{form or 'stored'}"))
+    return pytest.mark.parametrize(("expected", "form"), tests)
+
+
+def cases_in(form, expected):
+    return [case for case in expected["cases"] if case.get("form") == form]
+
+
+def check_file(expected, form, dtype, tmp_path):
     folder = MODELS / expected["model"]
     if form:
         repack(folder, tmp_path, form)
-    cases = [case for case in expected["cases"] if case["form"] == form]
-    check(tmp_path if form else folder, dtype, cases)
-
-
-@on_both_paths
-@pytest.mark.parametrize("name", STORED)
-def test_matches_transformers_and_peft(name, dtype, tmp_path):
-    expected = STORED[name]
-    folder = MODELS / expected["model"]
-    if expected["config"]:
+        folder = tmp_path
+    elif expected.get("config"):
         folder = edited_copy(folder, tmp_path, {"config.json": expected["config"]})
-    check(folder, dtype, expected["cases"])
+    check(folder, dtype, cases_in(form, expected))
 
 
 @on_both_paths
-@pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("name", REPACKED)
-def test_every_family_in_every_form_takes_an_adapter(name, form, dtype, tmp_path):
-    check_in_form(REPACKED[name], form, dtype, tmp_path)
+@each_form("")
+def test_matches_transformers_and_peft(expected, form, dtype, tmp_path):
+    check_file(expected, form, dtype, tmp_path)
 
 
 @on_both_paths
-@pytest.mark.parametrize("form", [None, *FORMATS])
-@pytest.mark.parametrize("name", WITH_IMAGES)
-def test_images_give_the_processors_tokens_and_the_models_logprobs(name, form, dtype, tmp_path):
-    check_in_form(WITH_IMAGES[name], form, dtype, tmp_path)
+@each_form("repacked")
+def test_every_family_in_every_form_takes_an_adapter(expected, form, dtype, tmp_path):
+    check_file(expected, form, dtype, tmp_path)
+
+
+@on_both_paths
+@each_form("images")
+def test_images_give_the_processors_tokens_and_the_same_logprobs(expected, form, dtype, tmp_path):
+    check_file(expected, form, dtype, tmp_path)
+
+
+def check_with_tensors(file, edit, tmp_path):
+    expected = read_json(EXPECTED / f"{file}.json")
+    folder = edited_copy(MODELS / expected["model"], tmp_path, {})
+    tensors = {name: narrowed(value) for name, value in read_tensors(folder).items()}
+    write_tensors(folder / "model.safetensors", edit(tensors))
+    check(folder, "float32", cases_in(None, expected))
 
 
 IN_MEMORY = {
@@ -118,21 +130,35 @@ IN_MEMORY = {
 
 
 @pytest.mark.parametrize(
-    ("name", "prefixes"),
+    ("file", "prefixes"),
     [
-        ("gemma3", {"vision_tower.": "vision_tower.vision_model."}),
-        ("gemma3", IN_MEMORY),
-        ("internvl-hf", IN_MEMORY),
+        ("images/gemma3", {"vision_tower.": "vision_tower.vision_model."}),
+        ("images/gemma3", IN_MEMORY),
+        ("images/internvl-hf", IN_MEMORY),
         ("qwen3.5-text", {"model.": "model.language_model."}),
     ],
 )
-def test_tensors_may_have_the_prefixes_of_other_versions_of_transformers(name, prefixes, tmp_path):
+def test_tensors_may_have_the_prefixes_of_other_versions_of_transformers(file, prefixes, tmp_path):
     def renamed(key):
         old = next((prefix for prefix in prefixes if key.startswith(prefix)), "")
         return prefixes.get(old, "") + key.removeprefix(old)
 
-    folder = edited_copy(MODELS / name, tmp_path, {})
-    tensors = {renamed(key): narrowed(value) for key, value in read_tensors(folder).items()}
-    write_tensors(folder / "model.safetensors", tensors)
-    cases = (WITH_IMAGES.get(name) or STORED[name])["cases"]
-    check(folder, "float32", [case for case in cases if not case.get("form")])
+    check_with_tensors(file, lambda old: {renamed(key): old[key] for key in old}, tmp_path)
+
+
+SHARED_KV = "model.language_model.layers.3.self_attn"
+
+
+@pytest.mark.parametrize(
+    ("file", "unused"),
+    [
+        ("qwen3.5", {"mtp.fc.weight": (64, 128), "mtp.norm.weight": (64,)}),
+        ("gemma4", {f"{SHARED_KV}.k_proj.weight": (32, 64), f"{SHARED_KV}.k_norm.weight": (32,)}),
+        ("gemma4", {"model.embed_audio.embedding_projection.weight": (64, 16)}),
+    ],
+)
+def test_tensors_that_publishers_store_and_transformers_ignores_change_nothing(
+    file, unused, tmp_path
+):
+    ones = {name: np.ones(shape, np.float32) for name, shape in unused.items()}
+    check_with_tensors(file, lambda tensors: tensors | ones, tmp_path)
