@@ -50,7 +50,7 @@ class ChatExchange(Exchange):
 
     def _whole_choice(self, choice: Choice, output: CompletionOutput) -> Json:
         message = self._writer(choice).whole(output.text)
-        if self._echoed:
+        if self._echoed or self._tool_use.is_forced:
             message["content"] = self._echoed + (message["content"] or "")
         message = {"role": self._role} | message | _NULL_IN_MESSAGE
         return self._piece(choice, output) | {"message": message}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import ClassVar
 
+from graft._core import __version__
 from graft.errors import InvalidRequestError
 from graft.files import Json
 from graft.generation import Choice, Generation
@@ -16,8 +17,9 @@ from graft.server.protocol import GenerationRequest, ModelRequest, SamplingField
 
 # vLLM writes these as null unless a feature that graft lacks is in use.
 _NULL_IN_REPLY = dict.fromkeys(
-    ("service_tier", "system_fingerprint", "kv_transfer_params", "ec_transfer_params", "metrics")
+    ("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics")
 )
+_NULL_IN_DETAILS = dict.fromkeys(("created_cache_tokens", "multimodal_tokens"))
 _NULL_IN_CHOICE = dict.fromkeys(("routed_experts", "weight_versions"))
 
 
@@ -52,7 +54,7 @@ class Exchange(abc.ABC):
     def reply(self) -> Json:
         """The whole reply, once every choice has finished."""
         choices = [self._whole_choice(one, one.take()) | _NULL_IN_CHOICE for one in self._indices]
-        rest = {"usage": self._total_usage()} | _NULL_IN_REPLY
+        rest = self._totals() | _NULL_IN_REPLY
         return self._frame(self.reply_object, choices) | rest
 
     def chunks(self, choice: Choice) -> list[Json]:
@@ -70,7 +72,7 @@ class Exchange(abc.ABC):
     def closing_chunks(self) -> list[Json]:
         if not self._closing_usage:
             return []
-        return [self._frame(self.chunk_object, []) | {"usage": self._total_usage()}]
+        return [self._frame(self.chunk_object, []) | self._totals()]
 
     @abc.abstractmethod
     def _whole_choice(self, choice: Choice, output: CompletionOutput) -> Json: ...
@@ -135,12 +137,12 @@ class Exchange(abc.ABC):
             "prompt_token_ids": generation.prompt.token_ids if wants_ids else None,
         }
 
-    def _total_usage(self) -> Json:
+    def _totals(self) -> Json:
         usage = _usage_of(self.generations)
         if self._target.args.enable_prompt_tokens_details:
             cached = sum(generation.num_cached_tokens for generation in self.generations)
-            usage["prompt_tokens_details"] = {"cached_tokens": cached}
-        return usage
+            usage["prompt_tokens_details"] = {"cached_tokens": cached} | _NULL_IN_DETAILS
+        return {"usage": usage, "system_fingerprint": f"graft-{__version__}"}
 
 
 def list_reply(

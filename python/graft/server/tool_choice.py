@@ -19,6 +19,7 @@ class ToolUse:
     format: ToolFormat | None = None  # None if the reply holds no calls
     tools: list[Json] = field(default_factory=list)
     finish_reason: str = "tool_calls"  # of a reply that ends with a call made
+    is_forced: bool = False
 
 
 def tool_use(target: Target, request: ChatRequest) -> ToolUse:
@@ -51,9 +52,10 @@ def tool_use(target: Target, request: ChatRequest) -> ToolUse:
         raise _invalid_choice(f"forces a call, so {constraint.param} cannot be met. Send only one")
     if name is None:
         required = calls.required_calls(functions, is_single=not request.parallel_tool_calls)
-        return ToolUse(required, REQUIRED_FORMAT, request.tools)
+        return ToolUse(required, REQUIRED_FORMAT, request.tools, is_forced=True)
     # As in OpenAI's API, a call that the request chose is an ordinary end.
-    return ToolUse(calls.named_call(functions[name]), named_format(name), request.tools, "stop")
+    named = calls.named_call(functions[name])
+    return ToolUse(named, named_format(name), request.tools, "stop", is_forced=True)
 
 
 def _functions(tools: list[Json]) -> dict[str, Json]:

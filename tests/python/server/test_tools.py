@@ -140,7 +140,7 @@ def test_required_and_named_calls_fit_their_schemas(served, seed):
         served, tools=TOOLS, tool_choice="required", seed=seed, parallel_tool_calls=False
     )
     ((name, arguments),) = calls_of(required)
-    assert (required.finish_reason, required.message.content) == ("tool_calls", None)
+    assert (required.finish_reason, required.message.content) == ("tool_calls", "")
     assert (
         Weather.model_validate_json(arguments) if name == "weather" else not json.loads(arguments)
     )
