@@ -1,0 +1,1 @@
+"""`graft compare`: how far two set-ups differ on the same prompts."""

@@ -1,0 +1,71 @@
+"""Figures over prompts, each with its uncertainty."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.int64]
+Statistic = Callable[[Indexes], float]  # of some of the prompts; NaN if they do not define it
+
+_NUM_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure and its 95% bootstrap interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Floats) -> "Estimate":
+        """From what bootstrap() gives."""
+        low, high = np.nanpercentile(values[1:], [2.5, 97.5])
+        return cls(float(values[0]), float(low), float(high))
+
+    def shown(self, form: str) -> str:
+        return f"{self.value:{form}} ({self.interval(form)})"
+
+    def interval(self, form: str) -> str:
+        return f"{self.low:{form}} to {self.high:{form}}"
+
+
+def bootstrap(statistic: Statistic, num_prompts: int) -> Floats:
+    """Its value on all prompts, and then on each resample. Every call draws the same ones."""
+    generator = np.random.default_rng(0)
+    draws = (generator.integers(num_prompts, size=num_prompts) for _ in range(_NUM_RESAMPLES))
+    return np.array([statistic(np.arange(num_prompts)), *map(statistic, draws)])
+
+
+def log_odds(logprobs: Floats) -> Floats:
+    """Of each label against the others, [prompts, labels]. Unlike probabilities, they never tie."""
+    others = [np.delete(logprobs, label, axis=1) for label in range(logprobs.shape[1])]
+    return np.subtract(
+        logprobs, np.stack([np.logaddexp.reduce(rest, axis=1) for rest in others], axis=1)
+    )
+
+
+def auroc(scores: Floats, truths: Indexes) -> float:
+    """The mean, over the labels that occur, of the area for each one against the rest."""
+    labels = set(truths.tolist())
+    if len(labels) < 2:
+        return float("nan")
+    return sum(_area(scores[:, label], truths == label) for label in labels) / len(labels)
+
+
+def roc_curve(scores: Floats, is_positive: NDArray[np.bool_]) -> list[tuple[float, float]]:
+    """The rates of false and true positives at each threshold."""
+    thresholds = np.unique(scores)[::-1]
+    groups = [np.sort(scores[~is_positive]), np.sort(scores[is_positive])]
+    false, true = (1 - np.searchsorted(group, thresholds) / len(group) for group in groups)
+    return [(0.0, 0.0), *zip(false.tolist(), true.tolist(), strict=True)]
+
+
+def _area(scores: Floats, is_positive: NDArray[np.bool_]) -> float:
+    negatives, positives = np.sort(scores[~is_positive]), scores[is_positive]
+    below, not_above = negatives.searchsorted(positives), negatives.searchsorted(positives, "right")
+    return int((below + not_above).sum()) / (2 * len(positives) * len(negatives))
