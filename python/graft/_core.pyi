@@ -209,3 +209,73 @@ class Engine:
     def failure(self) -> str | None: ...
     def reset_prefix_cache(self) -> None: ...
     def stop(self) -> None: ...
+
+class Fault(enum.Enum):
+    OTHER = ...
+    MISSING_FILE = ...
+    TRUNCATED_FILE = ...
+    CORRUPT_FILE = ...
+    INVALID_CONFIG = ...
+    UNSUPPORTED = ...
+    MISSING_TENSOR = ...
+    EXTRA_TENSOR = ...
+    CONFIG_MISMATCH = ...
+    INVALID_TENSOR = ...
+    NOT_FINITE = ...
+    GPTQ_VERSION = ...
+
+class Problem:
+    fault: Fault
+    subject: str
+    message: str
+    count: int
+
+class FormatGroup:
+    format: str
+    modules: list[str]
+    num_parameters: int
+
+class SkippedTensors:
+    reason: str
+    names: list[str]
+
+class AdapterFacts:
+    problems: list[Problem]
+    rank: int
+    lora_modules: list[str]
+    replaced_modules: list[str]
+    is_untrained: bool
+    invocation_tokens: list[int]
+    warnings: list[str]
+
+class CheckpointFacts:
+    problems: list[Problem]
+    model_type: str
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: list[int]
+    formats: list[FormatGroup]
+    skipped: list[SkippedTensors]
+    assumed: list[str]
+    config_json: str
+    stored_head: str
+    head_equals_embedding: bool | None
+    may_be_rescaled: bool
+    is_awq: bool
+    stored_bytes: int
+    sequence_bytes: int
+    available_bytes: int
+    adapters: list[AdapterFacts]
+
+class PathAgreement:
+    instruction_set: str
+    errors: list[float]
+    first_departure: int | None
+    kl: float
+
+def inspect_checkpoint(
+    options: EngineOptions, adapters: Sequence[os.PathLike[str]], reads_values: bool
+) -> CheckpointFacts: ...
+def compare_paths(
+    options: EngineOptions, tokens: Sequence[int], adapter: os.PathLike[str] | None = None
+) -> PathAgreement: ...

@@ -15,6 +15,9 @@
 #include "graft/engine.h"
 
 namespace graft {
+
+void bind_inspection(nanobind::module_& module);  // in inspect.cpp
+
 namespace {
 
 namespace nb = nanobind;
@@ -315,4 +318,5 @@ NB_MODULE(_core, module) {
   graft::bind_requests(module);
   graft::bind_outputs(module);
   graft::bind_engine(module);
+  graft::bind_inspection(module);
 }

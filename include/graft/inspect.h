@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/engine.h"
+
+// What `graft check` learns of a checkpoint and its adapters without serving them.
+
+namespace graft {
+
+// The first error of its kind, and how many there are.
+struct Problem {
+  Fault fault = Fault::kOther;
+  std::string subject;
+  std::string message;
+  int count = 1;
+};
+
+struct FormatGroup {
+  std::string format;  // such as "AWQ 4-bit, groups of 128"
+  std::vector<std::string> modules;
+  std::uint64_t num_parameters = 0;
+};
+
+struct SkippedTensors {
+  std::string reason;  // follows "because"
+  std::vector<std::string> names;
+};
+
+struct AdapterFacts {
+  std::vector<Problem> problems;  // if there are any, nothing else is set
+  int rank = 0;                   // the largest of any module
+  std::vector<std::string> lora_modules;
+  std::vector<std::string> replaced_modules;  // in whole or in part
+  bool is_untrained = false;               // it has LoRA, and A or B is all zeros in every module
+  std::vector<TokenId> invocation_tokens;  // of an aLoRA
+  std::vector<std::string> warnings;
+};
+
+struct CheckpointFacts {
+  std::vector<Problem> problems;
+  // Empty if a problem kept the model from being laid out. Nothing below is set then.
+  std::string model_type;
+  int vocab_size = 0;
+  int max_model_len = 0;
+  std::vector<TokenId> eos_token_ids;
+  std::vector<FormatGroup> formats;  // the largest first
+  std::vector<SkippedTensors> skipped;
+  std::vector<std::string> assumed;  // such as "rope_theta = 10000"
+  std::string config_json;           // with any overrides applied
+
+  std::string stored_head;  // its name, or empty if the model shares its embeddings
+  // Unset unless values were read and a head is stored.
+  std::optional<bool> head_equals_embedding;
+  bool may_be_rescaled = false;
+  bool is_awq = false;
+
+  std::size_t stored_bytes = 0;     // of the tensors that are used
+  std::size_t sequence_bytes = 0;   // the cache for one sequence of max_model_len
+  std::size_t available_bytes = 0;  // to this process
+
+  std::vector<AdapterFacts> adapters;
+};
+
+// Unlike a load, goes on after a bad module. Without `reads_values` it reads the checkpoint's
+// configs and tensor headers alone, so the rest of each file may be a hole. Throws OptionError.
+CheckpointFacts inspect_checkpoint(const EngineOptions& options,
+                                   const std::vector<std::filesystem::path>& adapters,
+                                   bool reads_values);
+
+// Each stage of the fast path is given the reference's input, so an error is that stage's own.
+struct PathAgreement {
+  std::string instruction_set;
+  // For the embedding, each layer, and the head: the error as a share of what the stage adds,
+  // capped at 1 for each token and averaged over them.
+  std::vector<double> errors;
+  std::optional<int> first_departure;  // the first of those that rounding cannot explain
+  double kl = 0;                       // of the whole fast path from the reference, in nats a token
+};
+
+// Runs `tokens` on the reference and then on the fast path, with one model in memory at a time.
+// `adapter` is a PEFT folder. Throws as Engine's constructor and load_adapter do.
+PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
+                            const std::optional<std::filesystem::path>& adapter = {});
+
+}  // namespace graft

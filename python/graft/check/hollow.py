@@ -1,0 +1,38 @@
+"""Stands in for a hub model without its weights: sparse files that hold only their headers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from graft.errors import HubError
+from graft.hub import Snapshot
+
+_NUM_CONNECTIONS = 16
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000  # as in safetensors
+
+
+def write_hollow_copy(snapshot: Snapshot, folder: Path) -> None:
+    """Each file keeps its true size, so one that was cut short on the hub shows here too."""
+    for config in snapshot.folder.glob("*.json"):
+        (folder / config.name).symlink_to(config.absolute())
+
+    def hollow_out(name: str) -> None:
+        size = snapshot.size(name)
+        start = snapshot.read(name, 0, min(_LENGTH_BYTES, size))
+        header_bytes = int.from_bytes(start, "little")
+        if header_bytes <= min(_MAX_HEADER_BYTES, size - _LENGTH_BYTES):
+            start += snapshot.read(name, _LENGTH_BYTES, header_bytes)
+        try:
+            with (folder / name).open("xb") as file:
+                file.write(start)
+                file.truncate(size)
+        except OSError as error:
+            raise HubError(
+                f"{name}: cannot be stood in for by a sparse file in {folder.parent}: "
+                f"{error.strerror}. Point TMPDIR at another file system."
+            ) from error
+
+    # The engine refuses an index that names anything but a file beside it.
+    names = [name for name in snapshot.weight_files() if Path(name).name == name]
+    with ThreadPoolExecutor(_NUM_CONNECTIONS, "graft-fetch") as pool:
+        list(pool.map(hollow_out, names))
