@@ -117,7 +117,7 @@ PromptImages take_images(Request& request, const Model& model, const Vision& vis
   if (!model.sees_whole_images()) return images;
   for (const PlacedImage& placed : images.placed) {
     for (const TokenRange& run : placed.runs) {
-      require(run.end - run.begin <= kMaxWholeImageTokens, "images", run.end - run.begin,
+      require(run.end - run.begin <= kMaxWholeImageTokens, "images: each", run.end - run.begin,
               fmt::format("at most {} tokens in a row", kMaxWholeImageTokens));
       images.whole.push_back(run);
     }

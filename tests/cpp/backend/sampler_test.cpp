@@ -106,6 +106,62 @@ TEST_P(SamplerTest, LogprobsAreTheModelsOwnWhateverIsFiltered) {
   EXPECT_EQ(token.top_logprobs[3], -INFINITY);
 }
 
+TEST_P(SamplerTest, EachModeScoresAtItsOwnStepAndAllAfterTheMask) {
+  const std::vector<float> logits = {9, 3, 2, 1, 0};
+  const std::vector<std::uint32_t> all_but_first = {0b11110};
+  params_ = {.temperature = 0.5F,
+             .top_k = 2,
+             .logit_bias = {{3, 3.0F}},
+             .logprob_token_ids = {3, 1, 2, 0}};
+  op_.mask = all_but_first;
+  op_.num_top_logprobs = 1;
+  const auto expect = [&](LogprobsMode mode, std::vector<float> values, double total, int best) {
+    op_.logprobs_mode = mode;
+    const TokenLogprobs token = sampler_.sample(logits, op_).token;
+    for (float& value : values) value -= static_cast<float>(std::log(total));
+    EXPECT_THAT(token.chosen_logprobs, ::testing::Pointwise(::testing::FloatNear(1e-6F), values));
+    EXPECT_THAT(token.top_token_ids, ElementsAre(best));
+  };
+  const float never = -INFINITY;
+  expect({false, true}, {1, 3, 2, never}, 1, 1);
+  expect({false, false}, {1, 3, 2, never}, std::exp(3) + std::exp(2) + std::exp(1) + 1, 1);
+  expect({true, true}, {8, 6, never, never}, 1, 3);
+  expect({true, false}, {8, 6, never, never}, std::exp(8) + std::exp(6), 3);
+  params_.top_p = 0.5F;
+  expect({true, true}, {8, never, never, never}, 1, 3);
+  params_.temperature = 0;
+  expect({true, true}, {4, 3, 2, never}, 1, 3);
+  // A chance too small for a float is not one that was filtered out.
+  params_ = {.temperature = 1.0F / 64, .logprob_token_ids = {4}};
+  expect({true, false}, {-192}, 1, 1);
+}
+
+TEST_P(SamplerTest, AMaskAllowsItsBitsAndNothingBeyondThem) {
+  std::vector<float> rising(70);
+  std::iota(rising.begin(), rising.end(), 0.0F);
+  params_.temperature = 0;
+  using Words = std::vector<std::uint32_t>;
+  for (const auto& [words, best] : {std::pair(Words{1U << 31}, 31), std::pair(Words{1, 2}, 33),
+                                    std::pair(Words{0, 0, ~0U, ~0U}, 69)}) {
+    op_.mask = words;
+    EXPECT_EQ(draw(rising), best);
+  }
+  const Words none = {0};
+  op_.mask = none;
+  EXPECT_EQ(sampler_.sample(rising, op_).status, Sampled::Status::kNothingAllowed);
+}
+
+TEST_P(SamplerTest, ABadWordIsBannedOnlyWhereTheOutputWouldCompleteIt) {
+  const std::vector<float> logits = {0, 1, 2, 3};
+  const std::vector<TokenId> tokens = {0, 1, 0};
+  params_ = {.temperature = 0, .logit_bias = {{3, 100.0F}}, .bad_words = {{3}, {0, 1, 2}}};
+  op_.prompt = std::span(tokens).first(2);
+  for (const int length : {0, 1, 2, 3}) {
+    op_.output = std::span(tokens).first(length);
+    EXPECT_EQ(draw(logits), length == 2 ? 1 : 2) << length;
+  }
+}
+
 TEST_P(SamplerTest, AskingForMoreLogprobsChangesNone) {
   const auto logits = random_floats(1000, random_);
   op_.num_top_logprobs = 3;

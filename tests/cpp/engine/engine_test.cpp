@@ -51,6 +51,8 @@ TEST_F(EngineTest, ThePrefixCacheKeepsAdaptersAndSaltsApart) {
   EXPECT_EQ(run(salted).num_cached_tokens, 64);
   engine_.reset_prefix_cache();
   EXPECT_EQ(run(salted).num_cached_tokens, 0);
+  EXPECT_EQ(engine_.stats().num_prefix_queries, 7 * 70);
+  EXPECT_EQ(engine_.stats().num_prefix_hits, 2 * 64);
 }
 
 TEST_F(EngineTest, AnAdapterReplacedUnderItsPathDoesNotMeetItsOldCache) {
@@ -88,6 +90,11 @@ TEST_F(EngineTest, ABadRequestNamesItsFieldAndQueuesNothing) {
       {{{5}, {.logit_bias = {{-4, 1.0F}}}}, "logit_bias"},
       {{{5}, {.allowed_token_ids = {100000}}}, "allowed_token_ids"},
       {{{5}, {.logprobs = -1}}, "logprobs"},
+      {{{5}, {.bad_words = {{5}, {}}}}, "bad_words"},
+      {{{5}, {.bad_words = {{5, 100000}}}}, "bad_words"},
+      {{{5}, {.logprob_token_ids = {-1}}}, "logprob_token_ids"},
+      {{.prompt_token_ids = {5}, .priority = 1}, "--scheduling-policy priority"},
+      {{.prompt_token_ids = {5}, .images = {nullptr}}, "vision tower"},
       {{{5}, {}, Engine(options_).load_adapter(kAdapterA)}, "adapter"},
   };
   for (const auto& bad : cases) {
@@ -166,6 +173,76 @@ TEST_F(EngineTest, SeveralThreadsMayGenerateAndLoadAtOnce) {
       }
     });
   }
+}
+
+// Runs constrained requests to their ends, allowing only even ids, and joins their outputs.
+std::vector<Output> run_with_even_masks(Engine& engine, const std::vector<Request>& requests) {
+  const std::vector<std::uint32_t> even(engine.info().vocab_size / 32 + 1, 0x55555555);
+  const std::vector<RequestId> ids = engine.submit(requests);
+  for (const RequestId id : ids) engine.allow_tokens(id, even);
+  std::vector<Output> joined(ids.size());
+  for (std::size_t num_open = ids.size(); num_open > 0;) {
+    for (const Output& output : engine.poll(1min)) {
+      Output& whole = joined.at(output.request_id - ids.front());
+      std::ranges::copy(output.token_ids, std::back_inserter(whole.token_ids));
+      std::ranges::copy(output.logprobs, std::back_inserter(whole.logprobs));
+      whole.finish_reason = output.finish_reason;
+      num_open -= output.finish_reason ? 1 : 0;
+      engine.allow_tokens(output.request_id, even);
+    }
+  }
+  return joined;
+}
+
+TEST(Constraints, MasksActAsAllowedIdsDoAndSurvivePreemption) {
+  EngineOptions options = options_for("llama");
+  options.logprobs_mode = "processed_logprobs";
+  Engine roomy(options);
+  options.kv_cache_memory_bytes = roomy.info().kv_cache_bytes / roomy.info().num_blocks * 8;
+  Engine tight(options);
+  std::vector<Request> masked;
+  std::vector<Request> listed;
+  for (int i = 0; i < 4; ++i) {
+    masked.emplace_back(make_request(10, 100, i)).is_constrained = true;
+    auto& allowed = listed.emplace_back(make_request(10, 100, i)).sampling.allowed_token_ids;
+    for (TokenId id = 0; id < roomy.info().vocab_size; id += 2) allowed.push_back(id);
+  }
+  EXPECT_TRUE(
+      std::ranges::equal(run_with_even_masks(tight, masked), roomy.generate(listed), same_answer));
+  EXPECT_GT(tight.stats().num_preemptions, 0);
+}
+
+TEST_F(EngineTest, ARequestWithoutItsMaskIsComputedButHoldsUpNobody) {
+  const Request free = make_request(20, 5);
+  Request gated = free;
+  gated.is_constrained = true;
+  EXPECT_THROW(run(gated), RequestError);
+  const std::vector<RequestId> ids = engine_.submit({gated, gated, gated});
+  EXPECT_EQ(run(make_request(3, 4, 1)).token_ids.size(), 4);
+  EXPECT_EQ(engine_.stats().num_computed_tokens, 20 + 4 + 4 + 6);
+  EXPECT_TRUE(engine_.poll().empty());
+  while (engine_.stats().step_seconds_so_far > 0) std::this_thread::yield();
+
+  engine_.allow_tokens(ids[0], {0});
+  EXPECT_THAT(wait_for(engine_, ids[0]).error, ::testing::HasSubstr("No token is left"));
+  engine_.abort(ids[1]);
+  EXPECT_EQ(wait_for(engine_, ids[1]).finish_reason, FinishReason::kAbort);
+  for (const RequestId id : ids) engine_.allow_tokens(id, {});
+  while (engine_.stats().num_running > 0) std::this_thread::yield();
+  EXPECT_EQ(run(free).token_ids.back(), wait_for(engine_, ids[2]).token_ids.back());
+  EXPECT_EQ(engine_.stats().num_used_blocks, 0);
+}
+
+TEST(Priorities, TheLowestStartsFirst) {
+  EngineOptions options = options_for("llama");
+  options.scheduling_policy = "priority";
+  options.max_num_seqs = 1;
+  std::vector requests(3, make_request(20, 1));
+  requests[1].priority = -1;
+  const std::vector<Output> outputs = Engine(options).generate(requests);
+  // Only the first to run finds nothing in the cache.
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(outputs[i].num_cached_tokens, i == 1 ? 0 : 16);
+  EXPECT_GT(outputs[2].queued_seconds, 0);
 }
 
 // Enough work that the last request is still waiting when the test acts.

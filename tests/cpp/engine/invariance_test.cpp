@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <map>
 
 #include "backend/cpu/instruction_sets.h"
+#include "engine/pictures.h"
 #include "support/engines.h"
 #include "support/properties.h"
 
@@ -23,13 +25,27 @@ const std::vector<Scene> kScenes = {
     {"qwen3", "fp8_e5m2", {"qwen3-r4"}},
 };
 
-// A request, and its adapter's folder or nothing.
+const std::vector<Scene> kFamilyScenes = {
+    {"qwen3-moe", "auto", {"qwen3-moe-all", "qwen3-moe-fused"}},
+    {"qwen3.5", "auto", {"qwen3.5-all", "qwen3.5-gates", "qwen3.5-dora-norms"}},
+    {"qwen3.5-awq", "int8", {"qwen3.5-qkv"}},
+    {"qwen3.5-moe-gptq", "auto", {"qwen3.5-moe-all"}},
+    {"llama4", "auto", {"llama4-all"}},
+    {"internvl-hf", "auto", {"internvl-hf-all"}},
+    {"internvl-fp8", "auto", {"internvl-chat-all"}},
+    {"gemma3", "fp8", {"gemma3-all"}},
+    {"gemma4", "auto", {"gemma4-all"}},
+    {"gemma4-moe", "auto", {"gemma4-moe-all"}},
+};
+
+// A request, its adapter's folder or nothing, and the pictures to put into its prompt.
 struct Job {
   Request request;
   std::filesystem::path adapter;
+  std::vector<int> pictures;
 };
 
-Job any_job(const Scene& scene) {
+Job any_job(const Scene& scene, bool may_show_pictures = false) {
   // With two kinds of prompt, many share a prefix.
   const bool is_long = *between(0, 5) == 0;
   Job job{make_request(is_long ? *between(110, 140) : *between(1, 36),
@@ -43,17 +59,29 @@ Job any_job(const Scene& scene) {
     sampling.seed = *between(0, 3);
   }
   const int adapter = *between(-1, static_cast<int>(scene.adapters.size()) - 1);
+  if (may_show_pictures && !is_long) {
+    job.pictures.resize(*between(0, 2));
+    for (int& picture : job.pictures) picture = *between(0, 1);
+  }
   if (adapter >= 0) job.adapter = fixture("adapters") / scene.adapters[adapter];
   return job;
 }
 
-std::size_t block_bytes(const EngineOptions& options) {
-  const Engine engine(options);
-  return engine.info().kv_cache_bytes / engine.info().num_blocks;
+// What the longest sequence needs, and a few more blocks and recurrent states.
+std::size_t tight_cache_bytes(EngineOptions options, int num_more_blocks, int num_more_states) {
+  options.max_num_seqs = 1;
+  const auto measure = [&](bool caches_prefixes) {
+    options.enable_prefix_caching = caches_prefixes;
+    return Engine(options).info().kv_cache_bytes;
+  };
+  const std::size_t with_one_state = measure(false);
+  const std::size_t state_bytes = (measure(true) - with_one_state) / 17;
+  const std::size_t block_bytes = (with_one_state - state_bytes) / (*options.max_model_len / 16);
+  return with_one_state + num_more_blocks * block_bytes + num_more_states * state_bytes;
 }
 
 EngineOptions any_load_settings(EngineOptions options) {
-  options.kv_cache_memory_bytes = block_bytes(options) * (kMaxLength / 16 + *between(0, 2));
+  options.kv_cache_memory_bytes = tight_cache_bytes(options, *between(0, 2), *between(3, 8));
   options.num_threads = *between(1, 4);
   options.max_num_batched_tokens = *between(0, 1) == 0 ? *between(1, 12) : *between(13, 300);
   options.max_num_seqs = *between(3, 8);
@@ -67,7 +95,9 @@ std::vector<Output> run_together(Engine& engine, const std::vector<Job>& jobs) {
   std::vector<Request> requests;
   for (const Job& job : jobs) {
     if (!adapters.contains(job.adapter)) adapters[job.adapter] = engine.load_adapter(job.adapter);
-    requests.emplace_back(job.request).adapter = adapters[job.adapter];
+    Request& request = requests.emplace_back(job.request);
+    request.adapter = adapters[job.adapter];
+    for (const int picture : job.pictures) insert_picture(engine, picture, request);
   }
   return engine.generate(requests);
 }
@@ -134,6 +164,56 @@ TEST_P(Invariance, ARequestRepeatsAloneAndAmongThirtyOneOthers) {
       ASSERT_TRUE(same_answer(run_together(engine, {jobs[i]})[0], among[i]));
   }
 }
+
+class FamilyInvariance : public ::testing::TestWithParam<Scene> {};
+
+TEST_P(FamilyInvariance, EveryRequestEqualsItselfAloneWithNoCache) {
+  EngineOptions options = options_for(GetParam().model);
+  options.max_model_len = kMaxLength;
+  options.kv_cache_dtype = GetParam().kv_cache_dtype;
+  options.enable_prefix_caching = false;
+  Engine alone(options);
+  int num_cached_tokens = 0;
+  check_property(2, [&] {
+    std::vector<Job> jobs(6);
+    for (Job& job : jobs) job = any_job(GetParam(), alone.info().image_tokens.has_value());
+    EngineOptions loaded = any_load_settings(options);
+    loaded.enable_prefix_caching = true;
+    Engine engine(loaded);
+    const std::vector<Output> together = run_together(engine, jobs);
+    for (std::size_t i = jobs.size(); i-- > 0;) {
+      const Output cold = run_together(alone, {jobs[i]}).front();
+      const Output warm = run_together(engine, {jobs[i]}).front();
+      RC_ASSERT(same_answer(together[i], cold));
+      RC_ASSERT(same_answer(warm, cold));
+      num_cached_tokens += together[i].num_cached_tokens + warm.num_cached_tokens;
+    }
+    RC_ASSERT(engine.stats().num_used_blocks == 0);
+  });
+  EXPECT_GT(num_cached_tokens, 0) << "the cases no longer reach the prefix cache";
+}
+
+TEST_P(FamilyInvariance, NeitherPreemptionNorStepsSmallerThanAnImageChangeAnAnswer) {
+  EngineOptions options = options_for(GetParam().model);
+  options.max_model_len = 192;
+  Engine roomy(options);
+  options.kv_cache_memory_bytes = tight_cache_bytes(options, 0, 3);
+  options.max_num_batched_tokens = 7;
+  Engine tight(options);
+  std::vector<Job> jobs = {{make_request(5, 192)}, {make_request(5, 192, 1)}};
+  if (roomy.info().image_tokens) jobs[1].pictures = {0};
+  const std::vector<Output> expected = run_together(roomy, jobs);
+  EXPECT_TRUE(std::ranges::equal(run_together(tight, jobs), expected, same_answer));
+  EXPECT_GT(tight.stats().num_preemptions, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Of, FamilyInvariance, ::testing::ValuesIn(kFamilyScenes),
+                         [](const auto& scene) {
+                           std::string name = scene.param.model;
+                           std::ranges::replace_if(
+                               name, [](char c) { return c == '.' || c == '-'; }, '_');
+                           return name;
+                         });
 
 INSTANTIATE_TEST_SUITE_P(On, Invariance, ::testing::ValuesIn(backend_names()),
                          [](const auto& backend) { return backend.param; });

@@ -28,6 +28,23 @@ class LoadingTest : public ::testing::Test {
   TempFolder model_{"models/llama"};
 };
 
+TEST_F(LoadingTest, OverridesPatchTheConfig) {
+  EngineOptions patched = options();
+  patched.hf_overrides = R"({"max_position_embeddings": 48})";
+  EXPECT_EQ(Engine(patched).info().max_model_len, 48);
+}
+
+TEST_F(LoadingTest, AnUnknownChoiceNamesItsFlag) {
+  for (const auto& bad : {std::pair(&EngineOptions::scheduling_policy, "--scheduling-policy"),
+                          std::pair(&EngineOptions::logprobs_mode, "--logprobs-mode"),
+                          std::pair(&EngineOptions::hf_overrides, "--hf-overrides"),
+                          std::pair(&EngineOptions::expert_lora_layout, "--expert-lora-layout")}) {
+    EngineOptions wrong = options();
+    wrong.*bad.first = "other";
+    EXPECT_THAT([&] { const Engine engine(wrong); }, throws_with<OptionError>(bad.second));
+  }
+}
+
 TEST_F(LoadingTest, AMissingTensorIsNamed) {
   for (const char* name : {"model.layers.1.mlp.up_proj.weight", "model.norm.weight"}) {
     remove(name);
@@ -73,7 +90,7 @@ TEST_F(LoadingTest, AConfigThatCannotBeHonouredNamesItsKeyOrTensor) {
   const std::string sound = model_.read("config.json");
   const std::vector<std::pair<const char*, const char*>> cases = {
       {R"({"model_type": "falcon"})", "falcon"},
-      {R"({"hidden_act": "gelu"})", "hidden_act"},
+      {R"({"hidden_act": "mish"})", "hidden_act"},
       {R"({"hidden_size": "128"})", "hidden_size"},
       {R"({"num_attention_heads": 0})", "num_attention_heads"},
       {R"({"num_key_value_heads": 3})", "num_key_value_heads"},

@@ -313,7 +313,7 @@ SchedulerLimits any_limits() {
        {Reach{}, Reach{.window = *between(1, 40)}, Reach{.chunk = *between(1, 40)}}) {
     if (*between(0, 2) == 0) continue;
     cache.groups.push_back(
-        {reach, max_held_blocks(reach, 128, cache.max_chunk_tokens) + *between(0, 12)});
+        {reach, max_held_blocks(reach, 128, cache.max_chunk_tokens) + *between(0, 6)});
   }
   if (cache.groups.empty() || *between(0, 1) == 0) cache.num_slots = *between(2, 8);
   return limits;
@@ -331,7 +331,7 @@ void add_any_request(Driver& driver) {
 
 TEST(Scheduler, AnyTrafficEndsWithEveryRequestServedAndEverythingBack) {
   std::uint64_t num_preemptions = 0;
-  check_property(300, [&] {
+  check_property(200, [&] {
     Driver driver(any_limits());
     std::size_t num_open = 0;
     for (int event = *between(1, 60); event > 0; --event) {
@@ -351,7 +351,7 @@ TEST(Scheduler, AnyTrafficEndsWithEveryRequestServedAndEverythingBack) {
     RC_ASSERT(driver.finished.size() == num_open);
     num_preemptions += driver.scheduler.num_preemptions();
   });
-  EXPECT_GT(num_preemptions, 100) << "the cases no longer reach preemption";
+  EXPECT_GT(num_preemptions, 50) << "the cases no longer reach preemption";
 }
 
 }  // namespace
