@@ -2,9 +2,10 @@ import asyncio
 import logging
 
 import pytest
-from support import ADAPTERS, LLAMA, PATIENCE_SECONDS, wait_until_idle
+from PIL import Image
+from support import ADAPTERS, FIXTURES, LLAMA, MODELS, PATIENCE_SECONDS, wait_until_idle
 
-from graft import AdapterError, EngineStoppedError, InvalidRequestError, SamplingParams
+from graft import LLM, AdapterError, EngineStoppedError, InvalidRequestError, SamplingParams
 from graft.engine.arg_utils import AsyncEngineArgs
 from graft.engine.async_llm_engine import AsyncLLMEngine
 from graft.lora.request import LoRARequest
@@ -126,6 +127,22 @@ def test_adapters_are_added_pinned_and_removed_by_id(llm, caplog):
         assert await engine.list_loras() == set()
 
     run(main())
+
+
+def test_images_reach_the_model_as_they_do_in_a_chat():
+    model, picture = MODELS / "qwen3.5", Image.open(FIXTURES / "images/tiny.png")
+    llm, engine = LLM(model), AsyncLLMEngine(AsyncEngineArgs(model))
+    turns = [{"role": "user", "content": [{"type": "image_pil", "image_pil": picture}]}]
+    text = llm.get_tokenizer().apply_chat_template(
+        turns, tokenize=False, add_generation_prompt=True
+    )
+    prompt = {"prompt": text, "multi_modal_data": {"image": picture}}
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=0)
+    (wanted,) = llm.chat(turns, params)
+    assert llm.generate(prompt, params)[0].outputs == wanted.outputs
+    assert run(collect(engine.generate(prompt, params, "id")))[-1].outputs == wanted.outputs
+    prompt["multi_modal_data"]["image"] = picture.rotate(180)
+    assert llm.generate(prompt, params)[0].outputs != wanted.outputs
 
 
 def test_an_urgent_request_overtakes_the_queue():
