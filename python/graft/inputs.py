@@ -1,7 +1,5 @@
 """The forms that a prompt may take."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict

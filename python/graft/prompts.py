@@ -1,7 +1,5 @@
 """The one path from text or ids to a prompt that fits the model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal

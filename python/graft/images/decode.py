@@ -1,6 +1,8 @@
 """Image files and objects as upright 8-bit RGB."""
 
+import contextlib
 import io
+import threading
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
@@ -10,6 +12,8 @@ from graft.images.limits import Color, ImageError, ImageLimits
 # Pillow knows many more, some of which run other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _MAX_ASPECT = 200
+# Pillow reads an opened file lazily, and several requests at once may bring the same object.
+_CALLERS_IMAGES = threading.Lock()
 _TURN_OF_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -26,8 +30,9 @@ def decode(source: object, limits: ImageLimits) -> Image.Image:
     try:
         image = _open(source, limits)
         _check_size(*image.size, limits)
-        image.load()
-        return _upright(_flatten(image, limits.background), image)
+        with _CALLERS_IMAGES if image is source else contextlib.nullcontext():
+            image.load()
+            return _upright(_flatten(image, limits.background), image)
     except ImageError:
         raise
     except UnidentifiedImageError as error:

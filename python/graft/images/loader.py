@@ -1,7 +1,5 @@
 """Turns the images of one request into the engine's."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import json
@@ -98,13 +96,13 @@ class ImageLoader:
         return images
 
     def _refusal(self, count: int) -> str | None:
-        if self._is_switched_off:
-            return "--language-model-only left out the vision tower. Send only text."
         if count > self._limits.max_count:
             return (
                 f"a prompt may hold at most {self._limits.max_count}, and this one has {count}. "
                 "Send fewer, or raise --limit-mm-per-prompt."
             )
+        if self._is_switched_off:
+            return "--language-model-only left out the vision tower. Send only text."
         return None if self.tokens else "this model has no vision tower. Send only text."
 
     @functools.cached_property

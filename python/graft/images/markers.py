@@ -1,7 +1,5 @@
 """Puts each image's tokens in the place of its marker in a prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 

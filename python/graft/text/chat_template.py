@@ -1,7 +1,5 @@
 """Renders a conversation into the prompt that transformers' apply_chat_template gives."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -84,11 +82,12 @@ class ChatTemplate:
         for message in conversation:
             if count_images(message["content"]) and image_tokens is None:
                 raise InvalidRequestError("This model takes no image_url parts.", "messages")
-            wants_parts = content_format == "openai" or (
-                content_format == "auto" and self._wants_parts(source, message, image_tokens)
-            )
-            content = message["content"]
-            message["content"] = _parts(content) if wants_parts else _string(content, image_tokens)
+            if content_format == "auto":
+                message["content"] = self._readable_content(source, message, image_tokens)
+            elif content_format == "string":
+                message["content"] = _string(message["content"], image_tokens)
+            else:
+                message["content"] = _parts(message["content"])
         if continue_final_message:
             _mark_end(conversation[-1])
         context = {"tools": tools, "documents": documents, **(variables or {})}
@@ -119,15 +118,20 @@ class ChatTemplate:
         own = {"messages": messages, "add_generation_prompt": generation_prompt}
         return compile_template(source).render({**self._special_tokens, **rest, **own})
 
-    def _wants_parts(self, source: str, message: Json, tokens: _core.ImageTokens | None) -> bool:
-        """Content stays as it was sent, unless the template reads only the other form."""
+    def _readable_content(
+        self, source: str, message: Json, tokens: _core.ImageTokens | None
+    ) -> str | list[Json]:
+        """The content as it was sent, unless the template reads only the other form."""
+        content: str | list[Json] = message["content"]
         role = message["role"] if message["role"] in _PROBE_ROLES else "user"
-        if tokens and count_images(message["content"]):
+        if tokens and count_images(content):
             marks_images = tokens.marker in self._probe(source, "user", "image")
-            return marks_images and self._reads(source, "user", "parts")
-        if isinstance(message["content"], str) and self._reads(source, role, "string"):
-            return False
-        return self._reads(source, role, "parts")
+            if marks_images and self._reads(source, "user", "parts"):
+                return content
+            content = _string(content, tokens)
+        if isinstance(content, str) and self._reads(source, role, "string"):
+            return content
+        return _parts(content) if self._reads(source, role, "parts") else content_text(content)
 
     def _reads(self, source: str, role: str, form: str) -> bool:
         """The template must print the texts, and not Python's notation for the list."""

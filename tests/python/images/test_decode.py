@@ -2,6 +2,7 @@ import io
 import random
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -111,6 +112,14 @@ def test_exif_turns_the_image(form, orientation):
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
     assert expected.size == ((6, 10) if 5 <= orientation <= 8 else (10, 6))
     np.testing.assert_array_equal(pixels(file), expected)
+
+
+def test_requests_may_share_an_image_that_is_not_read_yet():
+    expected = np.random.default_rng(0).integers(0, 256, (400, 400, 3), np.uint8)
+    shared = Image.open(io.BytesIO(saved(Image.fromarray(expected), "PNG")))
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(pixels, [shared] * 4):
+            np.testing.assert_array_equal(found, expected)
 
 
 def test_damaged_exif_is_ignored():
