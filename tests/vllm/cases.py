@@ -212,7 +212,7 @@ EXPECTED = {
     r"^(detokenize, bad token|scoring, bad length) \.status: 200": "nothing is dropped silently",
     r", guided_choice": "the old names are enforced",
     r"error\.param: (None|'body\.\w+') in vLLM": "param is always the field's name",
-    r"(no prompt|no messages|tokenize, bad body) \.body\.error\.type": "the type of a missing field",
+    r"(no prompt|no messages|tokenize, bad body) \.body\.error\.type": "a missing field's type",
     r"^bad (route|method) \.body\.(detail|error):": "an unknown route gets the usual error body",
     r"details\.created_cache_tokens": "usage has no counts beyond cached_tokens",
     r"(top_logprobs|chosen logprobs).*top_logprobs\[\]\.bytes": "bytes are the token's own",

@@ -19,6 +19,7 @@ Compiled = Future[LLMatcher | str]
 
 _NUM_KEPT = 32
 _MAX_CAUSE_LENGTH = 300
+_SHORT_CHOICE_LENGTH = 8192
 
 _threads = ThreadPoolExecutor(4, "graft-grammar")
 _compilers = weakref.WeakKeyDictionary[Tokenizer, dict[int, "_Compiler"]]()
@@ -61,20 +62,20 @@ class _Compiler:
 
     def _compile(self, constraint: Constraint, tokenizer: Tokenizer) -> LLMatcher | str:
         try:
-            grammar = LLMatcher.grammar_from_lark(_to_lark(constraint, tokenizer))
+            text, is_gbnf = _grammar_text(constraint, tokenizer)
+            # Short lists are harmless, and often differ from one request to the next.
+            if constraint.kind != "choice" or len(text) > _SHORT_CHOICE_LENGTH:
+                text = trial.tried(text, is_gbnf, self._vocab_size, tokenizer.special_ids_by_text)
         except json.JSONDecodeError as error:
             return f"it is not valid JSON: {error}"
         except (ValueError, RecursionError) as error:
             return brief_cause(str(error))
-        if not trial.is_within_limits(grammar):
-            return (
-                f"it is too deep, or takes over {trial.MAX_SECONDS} seconds to compile. Simplify it"
-            )
         with self._vocabulary_lock:
             if self._vocabulary is None:
                 self._vocabulary = build_vocabulary(
                     tokenizer, self._vocab_size, self._eos_token_ids
                 )
+        grammar = LLMatcher.grammar_from_lark(text)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # fails if nothing at all can match
@@ -83,19 +84,18 @@ class _Compiler:
         return brief_cause(causes[0]) if causes else matcher
 
 
-def _to_lark(constraint: Constraint, tokenizer: Tokenizer) -> str:
-    text = constraint.text
-    match constraint.kind:
-        case "json":
-            return f"start: {lark.json_value(json.loads(text), constraint)}"
-        case "json_object":
-            return f"start: {lark.json_value({'type': 'object'}, constraint)}"
-        case "regex":
-            return f"start: {lark.regex(text)}"
-        case "choice":
-            return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, json.loads(text)))}"
-        case "structural_tag":
-            return tags.to_lark(json.loads(text), constraint, tokenizer.special_ids_by_text)
-        case _:
-            text = text.removeprefix("\ufeff")
-            return gbnf.to_lark(text) if gbnf.is_gbnf(text) else text
+def _grammar_text(constraint: Constraint, tokenizer: Tokenizer) -> tuple[str, bool]:
+    """The text, and whether it is GBNF. Otherwise it is Lark."""
+    kind = constraint.kind
+    if kind == "regex":
+        return f"start: {lark.regex(constraint.text)}", False
+    text = constraint.text.removeprefix("\ufeff")  # it may have been read from a file
+    if kind == "grammar":
+        return (gbnf.normalized(text), True) if gbnf.is_gbnf(text) else (text, False)
+    value = json.loads(text)
+    if kind == "choice":
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, value))}", False
+    if kind == "structural_tag":
+        return tags.to_lark(value, constraint, tokenizer.special_ids_by_text), False
+    schema = {"type": "object"} if kind == "json_object" else value
+    return f"start: {lark.json_value(schema, constraint)}", False

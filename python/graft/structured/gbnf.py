@@ -1,15 +1,13 @@
-"""GBNF, the notation of llama.cpp and vLLM, as Lark."""
+"""GBNF, the notation of llama.cpp and vLLM, made fit for llguidance's converter to Lark."""
 
 import re
 
-from llguidance.gbnf_to_lark import gbnf_to_lark
-
 from graft.structured.lark import GrammarError
 
-_RULE_START = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
+_RULE_START = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _TOKEN = re.compile(
     r"""(?P<gap>(?:\s|\#.*)+)
-      | (?P<quoted>"(?:\\.|[^"\\])*" | \[(?:\\.|[^\]\\])*\])
+      | (?P<quoted>"(?:\\.|[^"\\])*"? | \[(?:\\.|[^\]\\])*\]?)
       | (?P<name>[^\W\d][\w-]*)(?P<defined>\s*::=)?
       | (?P<other>\{[\d,\s]*\}|.)""",
     re.VERBOSE,
@@ -21,8 +19,8 @@ def is_gbnf(text: str) -> bool:
     return _RULE_START.search(text.replace("\r", "\n")) is not None
 
 
-def to_lark(text: str) -> str:
-    """Rewrites what llguidance's converter misreads, and leaves the rest to it.
+def normalized(text: str) -> str:
+    """Rewrites the layouts, names and escapes that the converter misreads.
 
     The converter never makes its first rule one lexeme, and separate lexemes are matched greedily.
     So root is moved one level down, where a grammar without recursion becomes one exact regex.
@@ -45,10 +43,7 @@ def to_lark(text: str) -> str:
     rules = _TOKEN.sub(rewrite, text)
     if missing := sorted({"root", *names} - defined):
         raise GrammarError(f"the grammar has no rule named {missing[0]!r}")
-    try:
-        return gbnf_to_lark(f"root ::= {names['root']}\n{rules}\n")
-    except Exception as error:  # the converter raises the base class
-        raise GrammarError(f"the grammar is not valid GBNF: {error}") from error
+    return f"root ::= {names['root']}\n{rules}\n"
 
 
 def _unescaped(escape: re.Match[str]) -> str:

@@ -70,15 +70,19 @@ class StructuredOutputsParams:
         object.__setattr__(self, "constraint", constraint)
 
     def _text(self, value: object) -> str:
+        """Stops at the limit: an object that holds one part many times can be far over it."""
+        encoder, text = json.JSONEncoder(ensure_ascii=False), ""
         try:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for piece in [value] if isinstance(value, str) else encoder.iterencode(value):
+                text += piece
+                if len(text) > MAX_CONSTRAINT_CHARACTERS:
+                    break
             text.encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise self._invalid(f"cannot be written as JSON in UTF-8: {error}") from error
         if len(text) > MAX_CONSTRAINT_CHARACTERS:
             raise self._invalid(
-                f"has {len(text)} characters, but the most allowed is {MAX_CONSTRAINT_CHARACTERS}. "
-                "Shorten it"
+                f"is too long: the most allowed is {MAX_CONSTRAINT_CHARACTERS} characters"
             )
         return text
 

@@ -170,6 +170,8 @@ def chain(length):
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
         ({"json": chain(6000)}, "too deep"),  # would overflow llguidance's stack
+        ({"grammar": f"start: <[381]> <|eot_id|> %json {json.dumps(chain(6000))}"}, "too deep"),
+        ({"grammar": 'root ::= ("a"'}, "not valid GBNF"),
         ({"grammar": "root ::= a"}, "no rule named 'a'"),
         ({"grammar": 'start: %json {"not": {}, "x-guidance": {"lenient": true}}'}, '"not"'),
         ({"structural_tag": {"structures": [CALL], "triggers": ["["]}}, "none of the triggers"),
