@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # As far back as a reasoning parser looks for the start of the model's own turn.
 _ENDING_TOKENS = 8192
+# How the engine begins the one error of a running request that is the request's own fault.
+_NOTHING_ALLOWED = "No token is left"
 
 # Hears of each change to a choice: its number of new tokens, and the seconds since its last ones.
 Observer = Callable[["Choice", int, float | None], None]
@@ -105,6 +107,11 @@ class Generation:
     def record_prefill(self, output: _core.Output) -> None:
         self.num_cached_tokens = output.num_cached_tokens
         self._prompt_scores = output.prompt_logprobs
+
+    def record_error(self, message: str) -> None:
+        self.error = message
+        if message.startswith(_NOTHING_ALLOWED):
+            self.error_param = "allowed_token_ids" if self.params.allowed_token_ids else "bad_words"
 
     def describe(self, scores: _core.TokenLogprobs) -> PositionLogprobs:
         ids = [scores.token_id, *scores.top_token_ids]
@@ -199,7 +206,7 @@ class Choice:
             self._scores += output.logprobs[: self.num_tokens - num_before]
         if reason is not None and not self.finish_reason:
             if reason == _core.FinishReason.ERROR:
-                self.generation.error = output.error
+                self.generation.record_error(output.error)
             # The engine knows a request whose grammar failed only as one that was aborted.
             has_failed = reason == _core.FinishReason.ABORT and self.generation.error is not None
             self.finish("error" if has_failed else reason.name.lower())

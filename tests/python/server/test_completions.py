@@ -206,6 +206,13 @@ def test_neither_more_logprobs_nor_filters_change_a_value(server):
     assert list(few["top_logprobs"][0].items()) == list(many["top_logprobs"][0].items())[:5]
 
 
+def test_candidates_that_a_filter_removed_have_the_floor():
+    with Server(LLAMA, "--logprobs-mode", "processed_logprobs") as server:
+        body = FIXED | {"max_tokens": 1, "temperature": 1, "return_tokens_as_token_ids": True}
+        (top,) = server.complete(**body, logprobs=5, top_k=1)["logprobs"]["top_logprobs"]
+    assert list(top.values()) == [0, *[-9999.0] * 4]
+
+
 def test_cached_tokens_are_reported_per_salt(server):
     def cached(salt):
         usage = server.post("completions", prompt=[7] * 300, max_tokens=1, cache_salt=salt)["usage"]

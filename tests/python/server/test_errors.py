@@ -74,6 +74,7 @@ def test_a_byte_order_mark_is_skipped(server):
         {"stream_options": {"include_usage": True}},
         {"stop_token_ids": [-1]},
         {"allowed_token_ids": [384], "stream": True},
+        {"allowed_token_ids": [383], "min_tokens": 1},
         {"logit_bias": {"384": 1}},
         {"logit_bias": {"1": "much"}},
         {"truncate_prompt_tokens": 0},
