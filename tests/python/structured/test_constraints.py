@@ -7,7 +7,7 @@ import weakref
 
 import jsonschema
 import pytest
-from support import TOKENIZERS, read_json, tokenizer_folder, wait_until_idle
+from support import TOKENIZERS, read_json, tokenizer_folder, wait_until, wait_until_idle
 
 from graft import InvalidRequestError, SamplingParams
 from graft.sampling_params import GuidedDecodingParams, StructuredOutputsParams
@@ -235,5 +235,4 @@ def test_forced_text_gains_no_space_and_its_grammar_dies_with_the_tokenizer(name
     assert written.decode() == text
     alive = weakref.ref(tokenizer)
     del tokenizer
-    gc.collect()
-    assert alive() is None
+    wait_until(lambda: gc.collect() >= 0 and alive() is None)  # the compiling thread lets go last
