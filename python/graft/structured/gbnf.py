@@ -6,7 +6,7 @@ from graft.structured.lark import GrammarError
 
 _RULE_START = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _TOKEN = re.compile(
-    r"""(?P<gap>(?:\s|\#.*)+)
+    r"""(?P<gap>(?:\s|\#[^\r\n]*)+)
       | (?P<quoted>"(?:\\.|[^"\\])*"? | \[(?:\\.|[^\]\\])*\]?)
       | (?P<name>[^\W\d][\w-]*)(?P<defined>\s*::=)?
       | (?P<other>\{[\d,\s]*\}|.)""",

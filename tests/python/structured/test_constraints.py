@@ -111,6 +111,7 @@ def text_tag(begin, end):
         ),
         ({"grammar": SQL}, ["SELECT b from xz"], ["SELECT c from x", "SELECT a from "]),
         ({"grammar": "\ufeff" + SQL.replace("\n", "\r\n")}, ["SELECT a from y"], [""]),
+        ({"grammar": SQL.replace("\n", "\r")}, ["SELECT a from y"], [""]),
         ({"grammar": 'root ::= start "s"\nstart ::= [a-z]+'}, ["cats"], ["cat"]),
         ({"grammar": r'root ::= "\u00e9#" [\u0041\-\]] .'}, ["é#A\n", "é#-x", "é#]x"], ["é#Bx"]),
         ({"grammar": 'root ::= "[" root{0,2} "]"'}, ["[[][[]]]"], ["[[][][]]"]),
