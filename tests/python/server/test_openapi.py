@@ -1,0 +1,79 @@
+"""Requests that schemathesis derives from the server's own description get no 5xx.
+
+For a longer run, set GRAFT_FUZZ_EXAMPLES.
+"""
+
+import os
+
+import hypothesis
+import hypothesis.configuration
+import pytest
+import schemathesis
+from support import ADAPTERS, LLAMA, ROOT, Server, wait_until_idle
+
+hypothesis.configuration.set_hypothesis_home_dir(ROOT / ".cache/hypothesis")
+
+NUM_EXAMPLES = int(os.environ.get("GRAFT_FUZZ_EXAMPLES", "4"))
+CHAT = {"messages": [{"role": "user", "content": "a"}]}
+VALID = {
+    "/v1/completions": {"prompt": "a", "max_tokens": 2},
+    "/v1/chat/completions": CHAT | {"max_tokens": 2},
+    "/classify": {"input": "a"},
+    "/generative_scoring": {"query": "a", "items": ["b"], "label_token_ids": [1, 2]},
+    "/tokenize": {"prompt": "a"},
+    "/detokenize": {"tokens": [1]},
+    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": str(ADAPTERS / "llama-qv")},
+    "/v1/unload_lora_adapter": {"lora_name": "a"},
+}
+
+
+@pytest.fixture(scope="module")
+def target():
+    """A text model, so no image URL is ever fetched."""
+    flags = ["--max-model-len", "128", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+        server = Server(LLAMA, *flags, "--trust-request-chat-template", "--reasoning-parser=qwen3")
+    with server:
+        yield server, server.http.get("/openapi.json").json()
+        wait_until_idle(server.engine)
+        assert server.http.get("/health").status_code == 200
+
+
+def test_every_route_with_a_body_is_tried(target):
+    paths = target[1]["paths"]
+    assert {path for path in paths if "requestBody" in paths[path].get("post", {})} == set(VALID)
+
+
+@pytest.mark.parametrize("mode", schemathesis.GenerationMode, ids=lambda mode: mode.value)
+@pytest.mark.parametrize("path", VALID)
+def test_no_request_gets_a_server_error(target, path, mode):
+    server, description = target
+    operation = schemathesis.openapi.from_dict(description)[path]["POST"]
+
+    def check(body):
+        if "lora_path" in body:
+            body = body | {
+                "lora_path": VALID["/v1/load_lora_adapter"]["lora_path"]
+            }  # no stray read
+        response = server.http.post(path, json=body)
+        assert response.status_code < 500, response.text
+        assert 'data: {"error"' not in response.text
+
+    @hypothesis.settings(
+        max_examples=NUM_EXAMPLES,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(operation.as_strategy(generation_mode=mode))
+    def run(case):
+        if isinstance(case.body, dict):  # test_errors.py has the bodies that are no object
+            check(case.body)
+            # The first bad field hides the rest, so each also goes alone in a sound request.
+            for name, value in case.body.items():
+                check(VALID[path] | {name: value})
+
+    run()
