@@ -52,7 +52,7 @@ def screen(capsys, caplog):
 def check(screen):
     def run(*words):
         status, text = screen(*words, "--json")
-        report = json.loads(text)
+        report = json.loads(text, parse_constant=pytest.fail)
         assert status == (report["verdict"] == "error")
         return report
 
@@ -208,7 +208,7 @@ def test_finite_weights_that_overflow(check, tmp_path):
     assert found(check(tmp_path)) == [("output-not-finite", str(tmp_path))]
 
 
-def test_keys_too_large_for_the_fast_cache_depart_at_their_layer(check, tmp_path):
+def test_values_too_large_for_the_fast_cache_depart_at_their_layer(check, tmp_path):
     tensors = read_tensors(LLAMA)
     tensors["model.layers.1.self_attn.v_proj.weight"] *= 2.0**24
     tensors["model.layers.1.self_attn.o_proj.weight"] /= 2.0**24
@@ -233,11 +233,16 @@ def test_internvl_needs_the_flag_beside_its_decoder(check, tmp_path):
     assert ("head-tying", "llm_config.tie_word_embeddings") in found(report)
 
 
-def test_settings_that_vllm_reads_otherwise(check, tmp_path):
+def test_settings_that_vllm_reads_otherwise(check, tmp_path, monkeypatch):
+    monkeypatch.setattr("repack.FP8_BLOCK", (128, 128))
     repack(LLAMA, tmp_path / "fp8", "fp8")
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    folder = with_config(tmp_path / "fp8", tmp_path / "dynamic", rope_parameters=rope)
-    assert found(check(folder, "--static")) == [("servers-differ", "rope_parameters")]
+    unstated = {"weight_block_size": None}
+    folder = with_config(tmp_path / "fp8", tmp_path / "edited", unstated, rope_parameters=rope)
+    assert found(check(folder, "--static")) == [
+        ("servers-differ", "quantization_config.weight_block_size"),
+        ("servers-differ", "rope_parameters"),
+    ]
 
 
 def mislabelled_gptq(source, folder):
@@ -304,7 +309,8 @@ def test_every_kind_of_adapter_in_a_folder_is_tried(check, tmp_path):
 
 def test_static_fetches_only_headers_from_a_hub(tmp_path):
     files = files_of(AWQ)
-    cut = files | {WEIGHTS: files[WEIGHTS][:-1]}
+    cut = files | {"4bit.safetensors": files[WEIGHTS][:-1]}
+    del cut[WEIGHTS]
     with StubHub({"o/sound": {"main": files}, "o/cut": {"main": cut}}) as hub:
         sound, broken = (
             run_graft("check", name, "--static", **hub.environment(tmp_path))
@@ -312,9 +318,9 @@ def test_static_fetches_only_headers_from_a_hub(tmp_path):
         )
     assert (sound.returncode, broken.returncode) == (0, 1), sound.stdout + sound.stderr
     assert sound.stdout.startswith("PASS  o/sound: nothing is wrong")
-    assert "truncated-file: model.safetensors" in broken.stdout
+    assert "truncated-file: 4bit.safetensors" in broken.stdout
     assert "graft-check-" not in broken.stdout
-    assert WEIGHTS not in hub.downloads
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     header_end = 8 + int.from_bytes(files[WEIGHTS][:8], "little")
     assert sum(size for _, size in hub.ranges) == 2 * header_end
 

@@ -47,7 +47,9 @@ class StrictHandler(http.server.BaseHTTPRequestHandler):
             return self.reply(200, {"choices": [{"logprobs": None}]})
         yes = TABLE[body["prompt"]][1 + (body["model"] == "b")]
         top = {" no": math.log(1 - yes), " yes": math.log(yes)}
-        return self.reply(200, {"choices": [{"logprobs": {"top_logprobs": [top]}}]})
+        count = min(body["max_tokens"], 3)
+        logprobs = {"tokens": [" yes"] * count, "top_logprobs": [top] * count}
+        return self.reply(200, {"choices": [{"logprobs": logprobs}]})
 
     def reply(self, status, value):
         self.send_response(status if self.headers["Authorization"] == "Bearer key" else 401)
@@ -188,8 +190,9 @@ def test_unequal_prompts_are_pointed_out(compare):
     assert "read 1 prompt differently" in result["notes"][0]
 
 
-def test_a_strict_server_is_asked_again_without_ids(compare, stub_url):
-    assert compare(["p1"], LLAMA, stub_url)["prompts"][0]["b"]["text"] == " yes"
+def test_a_reply_counts_only_while_it_is_greedy(compare, stub_url):
+    result = compare(["p1", "p5"], stub_url, stub_url)  # which always says yes
+    assert [prompt["num_positions"] for prompt in result["prompts"]] == [3, 1]
 
 
 @pytest.mark.parametrize(

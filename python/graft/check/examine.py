@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -174,7 +175,8 @@ class _Examination:
         stages = ["embedding", *(f"layer {i}" for i in range(len(agreement.errors) - 2)), "head"]
         errors = dict(zip(stages, agreement.errors, strict=True))
         first = None if agreement.first_departure is None else stages[agreement.first_departure]
-        self._report.fast_path = FastPath(agreement.instruction_set, agreement.kl, errors, first)
+        kl = agreement.kl if math.isfinite(agreement.kl) else None
+        self._report.fast_path = FastPath(agreement.instruction_set, kl, errors, first)
         if first:
             message = (
                 f"Given the same input as the reference, the {agreement.instruction_set} kernels "

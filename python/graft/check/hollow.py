@@ -33,6 +33,20 @@ def write_hollow_copy(snapshot: Snapshot, folder: Path) -> None:
             ) from error
 
     # The engine refuses an index that names anything but a file beside it.
-    names = [name for name in snapshot.weight_files() if Path(name).name == name]
+    names = [name for name in _weight_files(snapshot) if Path(name).name == name]
     with ThreadPoolExecutor(_NUM_CONNECTIONS, "graft-fetch") as pool:
         list(pool.map(hollow_out, names))
+
+
+def _weight_files(snapshot: Snapshot) -> list[str]:
+    """Older quantizers gave their one file a name of their own, and wrote no index."""
+    from huggingface_hub import list_repo_files
+
+    names = snapshot.weight_files()
+    if names != ["model.safetensors"]:
+        return names
+    try:
+        listed = list_repo_files(snapshot.name, revision=snapshot.commit, token=snapshot.token)
+    except Exception:  # offline, or a failure that reading the file reports better
+        return names
+    return names if names[0] in listed else [n for n in listed if n.endswith(".safetensors")]

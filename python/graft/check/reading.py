@@ -26,7 +26,7 @@ TEXT = (
 _REQUEST = [{"role": "user", "content": "Describe a day at a small bakery."}]
 _TOP_K = 64
 # A loss above this share of that of guessing is near chance. A perplexity of 1,000 is 0.59 of it
-# with 128,000 tokens, and the smallest sound models stay below 0.35.
+# with 128,000 tokens, and a sound model of 135M parameters at 4 bits has 0.24.
 _NEAR_CHANCE_SHARE = 0.6
 
 

@@ -48,7 +48,7 @@ class Sense:
 @dataclass(frozen=True)
 class FastPath:
     instruction_set: str
-    kl: float
+    kl: float | None  # None if either path's output is not finite
     errors: dict[str, float]  # by stage, as a share of what the stage adds
     first_departure: str | None
 

@@ -84,7 +84,7 @@ def _fast_path(path: FastPath) -> str:
         state = (
             f"agrees with the reference: no layer is off by over {max(path.errors.values()):.1%}"
         )
-    return f"{path.instruction_set} {state}; KL {path.kl:.2g}"
+    return f"{path.instruction_set} {state}" + ("" if path.kl is None else f"; KL {path.kl:.2g}")
 
 
 def _binding(adapter: Adapter) -> str:

@@ -9,6 +9,8 @@ from graft.text.tokenizer import Tokenizer
 # Embeddings are padded to a round size, by a few hundred rows.
 _MAX_PADDING_SHARE = 0.05
 _MAX_PADDING_ROWS = 256
+# Sound models exist whose tokenizer was given a few more tokens than their embeddings.
+_MAX_STRAY_TOKENS = 16
 
 
 def vocabulary_findings(
@@ -25,12 +27,12 @@ def vocabulary_findings(
     ids = set(tokenizer.vocabulary().values())
     sizes = f"The tokenizer has {counted(len(ids), 'token')} and the embeddings {num_rows:,}"
     beyond = sorted(token_id for token_id in ids if token_id >= num_rows)
-    plain = [token_id for token_id in beyond if token_id not in tokenizer.special_token_ids]
     plain_ends = [i for i in eos_token_ids if not _may_end_a_reply(tokenizer, i, ids)]
     if beyond:
-        example = quoted(tokenizer.token_text((plain or beyond)[0]))
+        example = quoted(tokenizer.token_text(beyond[0]))
         cause = f"{sizes}, so a prompt with {example} cannot be served."
-        yield finding("tokenizer-mismatch" if plain else "tokenizer-doubtful", cause)
+        is_wrong = len(set(beyond) - tokenizer.special_token_ids) > _MAX_STRAY_TOKENS
+        yield finding("tokenizer-mismatch" if is_wrong else "tokenizer-doubtful", cause)
     elif num_rows - len(ids) > max(_MAX_PADDING_SHARE * num_rows, _MAX_PADDING_ROWS):
         yield finding("tokenizer-doubtful", f"{sizes}, which is more than padding explains.")
     elif plain_ends:

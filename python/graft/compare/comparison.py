@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +28,11 @@ class Reply:
     text: str
     label: str | None = None
     log_odds: list[float] | None = None  # of each label against the others
+
+    @property
+    def confidence(self) -> float:
+        """The share that its label has of all the labels' probability."""
+        return 1 / (1 + math.exp(-max(self.log_odds or [math.inf])))
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,9 @@ def compare(a: SetUp, b: SetUp, question: Question) -> Comparison:
 
 def _collect(side: str, set_up: SetUp, question: Question) -> list[Answer]:
     total = len(question.examples)
-    answers = dict(tqdm(set_up.answer(question), side, total, leave=False, unit="prompt"))
+    pause = 0.1 if sys.stderr.isatty() else 30  # a log keeps every update
+    bar = tqdm(set_up.answer(question), side, total, leave=False, unit="prompt", mininterval=pause)
+    answers = dict(bar)
     return [answers[index] for index in range(total)]
 
 

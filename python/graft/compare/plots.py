@@ -69,8 +69,8 @@ def _kl_histogram(prompts: Sequence[PromptResult]) -> Plot:
     decades = range(math.floor(min(exponents)), math.floor(max(exponents)) + 2)
     return Plot(
         "KL by prompt",
-        f"A long tail to the right means that a few prompts bear the damage. Values below "
-        f"{_SMALLEST_KL:.6f} are drawn there.",
+        "A long tail to the right means that a few prompts bear the damage."
+        + " The first bar also holds all lower values." * any(p.kl < _SMALLEST_KL for p in prompts),
         Axis("KL, nats a token", [(d, f"{10.0**d:g}" if d > -4 else f"1e{d}") for d in decades]),
         Axis.covering("Prompts", 0, max(counts.values()), min_step=1),
         bars=[(i / _BINS_PER_DECADE, (i + 1) / _BINS_PER_DECADE, n) for i, n in counts.items()],

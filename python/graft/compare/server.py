@@ -45,6 +45,10 @@ class Server:
             raise OptionError(f"The server's URL or --api-key is not valid: {error}") from error
         self._url = str(base.copy_with(userinfo=b"", query=None))
         self._tokenizer = tokenizer
+        # vLLM's own fields. It would otherwise take a penalty from the model's generation config.
+        self._extras: Json = {"repetition_penalty": 1}
+        if tokenizer:
+            self._extras["return_tokens_as_token_ids"] = True
         self.head_labels: list[str] = []
         self._model = self._find_model(model)
         self.description = f"{self._model} at {self._url}"
@@ -53,8 +57,8 @@ class Server:
         first, *rest = question.examples
         try:
             yield 0, self._ask(first, question)
-        except RefusedError:  # perhaps only for the field that asks for ids
-            self._tokenizer = None
+        except RefusedError:  # perhaps only for the fields that OpenAI lacks
+            self._extras = {}
             yield 0, self._ask(first, question)
         pool = ThreadPoolExecutor(_NUM_CONNECTIONS, "graft-compare")
         try:
@@ -81,8 +85,7 @@ class Server:
 
     def _ask(self, example: Example, question: Question) -> Answer:
         body: Json = {"model": self._model, "temperature": 0, "max_tokens": question.max_tokens}
-        if self._tokenizer:
-            body["return_tokens_as_token_ids"] = True
+        body |= self._extras
         if example.messages:
             route = "chat/completions"
             body |= {"messages": example.messages, "logprobs": True, "top_logprobs": question.top_k}
@@ -105,18 +108,25 @@ class Server:
             ) from error
 
     def _positions(self, logprobs: Json) -> list[Position]:
+        """Up to the first token that is not the likeliest, after which the reply is not greedy."""
         if "content" in logprobs:
+            chosen = [(step["token"], step.get("bytes")) for step in logprobs["content"]]
             tops = [step["top_logprobs"] for step in logprobs["content"]]
             steps = [[(c["token"], c.get("bytes"), c["logprob"]) for c in top] for top in tops]
         else:
+            chosen = [(token, None) for token in logprobs.get("tokens", ())]
             tops = logprobs["top_logprobs"]
             steps = [[(token, None, logprob) for token, logprob in top.items()] for top in tops]
         if not all(steps) or any(math.isnan(each[2]) for step in steps for each in step):
             raise ValueError("a position has no numbers")
-        return [
+        positions = [
             Position.of((self._bytes_of(*token), max(logprob, _FLOOR)) for *token, logprob in step)
             for step in steps
         ]
+        for count, (position, token) in enumerate(zip(positions, chosen, strict=False), 1):
+            if position.tokens[0] != self._bytes_of(*token):
+                return positions[:count]
+        return positions
 
     def _bytes_of(self, token: str, spelt: list[int] | None) -> bytes:
         if self._tokenizer and (match := _TOKEN_ID.fullmatch(token)):

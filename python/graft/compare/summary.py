@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graft.compare.comparison import Comparison, PromptResult
+from graft.compare.comparison import Comparison, PromptResult, Reply
 from graft.compare.gates import Gate
 from graft.screen import columns, counted, hanging, quoted, styled
 
@@ -12,13 +12,13 @@ _NUM_WORST = 3
 def headline(result: Comparison) -> str:
     total = len(result.prompts)
     if result.num_flips is not None:
-        start = f"B picks another label than A for {result.num_flips:,} of"
+        start = f"The label flips for {result.num_flips:,} of"
     else:
-        start = f"B replies otherwise than A to {total - result.num_same_replies:,} of"
+        start = f"The replies differ for {total - result.num_same_replies:,} of"
     sentence = f"{start} {counted(total, 'prompt')}."
     if auroc := result.auroc:
         is_noise = auroc.change.low <= 0 <= auroc.change.high
-        ending = "within chance" if is_noise else "more than chance explains"
+        ending = "within the noise" if is_noise else "beyond the noise"
         return f"{sentence} AUROC goes from {auroc.a.value:.3f} to {auroc.b.value:.3f}, {ending}."
     return f"{sentence} KL is {result.kl.value:{kl_form(result)}} nats a token."
 
@@ -69,8 +69,14 @@ def for_terminal(result: Comparison, gates: Sequence[Gate]) -> str:
 
 def _prompt_lines(prompt: PromptResult) -> list[str]:
     first = hanging(f"{f'#{prompt.number}':<7}", f"KL {prompt.kl:.3g}  {quoted(prompt.prompt, 70)}")
-    replies = [f"A {quoted(prompt.a.text, 76)}", f"B {quoted(prompt.b.text, 76)}"]
+    replies = [f"A {_reply(prompt.a)}", f"B {_reply(prompt.b)}"]
     if prompt.true_label is not None:
         replies.append(f"truth {quoted(prompt.true_label)}")
     rows = ["   ".join(replies)] if sum(map(len, replies)) < 76 else replies
     return first + [line for row in rows for line in hanging(" " * 7, row)]
+
+
+def _reply(reply: Reply) -> str:
+    if reply.label is None:
+        return quoted(reply.text, 76)
+    return f"{quoted(reply.label)} {reply.confidence:.0%}"
