@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
 
     output = Output(args.output_file, args.input_file, args.output_tmp_dir)
     lines = read_lines(read_input(args.input_file))
+    if not lines:  # as after a failed export, which must not cost the earlier results
+        raise OptionError("The input holds no request. Check --input-file.")
     with explained("write", str(output.journal_path)):
         output.journal_path.parent.mkdir(parents=True, exist_ok=True)
         journal = Journal(output.journal_path, _settings(args))

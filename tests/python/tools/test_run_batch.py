@@ -8,9 +8,11 @@ import threading
 
 import httpx
 import pytest
-from support import ADAPTERS, GRAFT, LLAMA, PATIENCE_SECONDS, run_graft, wait_until
+from support import ADAPTERS, GRAFT, LLAMA, PATIENCE_SECONDS, run_graft, wait_until, write_files
 
 from graft import OptionError
+from graft.cli import parse_args
+from graft.commands import run_batch
 from graft.tools.batch_files import Output
 from graft.tools.batch_input import read_lines
 from graft.tools.batch_journal import Journal
@@ -115,6 +117,14 @@ def test_results_and_other_files_are_never_overwritten(tmp_path):
         Journal(path, {})
     with pytest.raises(OptionError, match="is the input file"):
         Output(str(path), str(tmp_path / "x/../journal"), None)
+
+
+def test_an_empty_input_leaves_the_earlier_output(tmp_path):
+    write_files(tmp_path, {"in": "\n", "out": "earlier"})
+    args = parse_args(["run-batch", "-i", f"{tmp_path}/in", "-o", f"{tmp_path}/out", *MODEL])
+    with pytest.raises(OptionError, match="holds no request"):
+        run_batch.run(args)
+    assert (tmp_path / "out").read_text() == "earlier"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
