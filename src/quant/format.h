@@ -24,7 +24,7 @@ struct Format {
 
   // What the producer quantizes as one matrix, where it stores experts fused.
   enum class Fusing : std::uint8_t {
-    kEachProjection,  // gate and up apart, [outputs, inputs] in every family, and then joins them
+    kEachProjection,  // gate and up apart, and then joins them
     kEachExpert,
     kAllExperts,
   };

@@ -170,21 +170,19 @@ std::optional<Restatement> restate_fused(const Expert& expert, const std::string
     Shape shape = {module.num_experts, found.spec.rows, found.spec.cols};
     if (module.is_transposed) std::swap(shape[1], shape[2]);
     first.require_shape(shape);
+  } else if (module.is_transposed && fusing != Fusing::kEachExpert) {
+    first.fail(
+        "is fused, transposed and quantized, which in this format leaves its scales along no axis "
+        "that graft can rely on. Use a copy of the model whose experts are stored one by one.",
+        Fault::kUnsupported);
   } else if (fusing == Fusing::kAllExperts) {
-    if (module.is_transposed) {
-      first.fail(
-          "is quantized in blocks along the experts' outputs, and graft reads only blocks along "
-          "inputs. Use a copy of the model whose experts are stored one by one.",
-          Fault::kUnsupported);
-    }
     found.stack = {expert.index, module.num_experts};
     return found;
   }
   for (Piece& piece : found.pieces) {
     narrow_to_expert(piece, expert);
-    const bool turns = module.is_transposed && piece.view.shape.size() == 2 &&
-                       (is_plain || fusing != Fusing::kEachProjection || piece.whole->name == name);
-    if (turns) piece.columns = {0, piece.view.shape[1]};
+    if (module.is_transposed && piece.view.shape.size() == 2)
+      piece.columns = {0, piece.view.shape[1]};
   }
   if (expert.num_parts == 2 &&
       (is_plain || (fusing == Fusing::kEachProjection && was_joined(found)))) {

@@ -72,6 +72,10 @@ class WeightReader::Impl {
         rounding_(resolve_quantization_flag(flag, format_)),
         ledger_(ledger) {
     if (format_) skip_kv_scales(ledger);
+    // llm-compressor leaves such a tensor beside the experts that it fuses.
+    for (const StoredTensor* tensor : ledger.with_prefix("")) {
+      if (tensor->bytes.empty()) ledger.skip(tensor->name, "it is empty");
+    }
   }
 
   [[nodiscard]] bool is_quantized() const {

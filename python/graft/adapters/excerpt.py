@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graft import _core
@@ -16,6 +18,9 @@ from graft.hub import Snapshot
 _NUM_CONNECTIONS = 8
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 _PLAIN_TYPES = ("F16", "BF16", "F32")
+_CLASS_PREFIX = re.compile(r"^((model|language_model)\.)+")
+_MODULE = re.compile(r"(?P<name>.*?)\.(weight\b.*|[^.]*)")
+_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)")
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,12 @@ class _Tensor:
         if len(self.shape) < 2 or num_rows >= self.shape[0]:
             return self
         shape, size = [num_rows, *self.shape[1:]], self.size_bytes // self.shape[0] * num_rows
-        return _Tensor(self.name, self.dtype, shape, self.file, self.offset_bytes, size)
+        return replace(self, shape=shape, size_bytes=size)
+
+    def expert(self, index: int, name: str) -> "_Tensor":
+        size = self.size_bytes // self.shape[0]
+        offset = self.offset_bytes + index * size
+        return replace(self, name=name, shape=self.shape[1:], offset_bytes=offset, size_bytes=size)
 
 
 def write_excerpt(snapshot: Snapshot, parts: Sequence[_core.OriginalPart], folder: Path) -> None:
@@ -77,15 +87,38 @@ def _tensor(name: str, entry: Json, file: str, data_offset: int) -> _Tensor:
 
 def _select(tensors: list[_Tensor], parts: Sequence[_core.OriginalPart]) -> list[_Tensor]:
     """Leading rows of a plain weight. A quantized one cannot be cut, so all of its module."""
+    by_name = {_common_name(tensor.name): tensor for tensor in tensors}
+    by_module = defaultdict(list)
+    for name, tensor in by_name.items():
+        if (module := _MODULE.fullmatch(name)) and not name.endswith(".bias"):
+            by_module[module["name"]].append(tensor)
     selected: dict[str, _Tensor] = {}
     for part in parts:
-        prefix = f"{part.module.removeprefix('model.')}."
-        spellings = (prefix, f"model.{prefix}", f"model.model.{prefix}")
-        own = [t for t in tensors if t.name.startswith(spellings) and not t.name.endswith(".bias")]
+        name = _common_name(part.module)
+        own = by_module.get(name) or _unfused(name, by_name)
         if len(own) == 1 and own[0].dtype in _PLAIN_TYPES:
             own = [own[0].leading_rows(part.num_rows)]
         selected |= {tensor.name: tensor for tensor in own}
     return list(selected.values())
+
+
+def _common_name(name: str) -> str:
+    """The same whichever class saved the model."""
+    name = _CLASS_PREFIX.sub("", name).replace(".moe.experts.", ".experts.")
+    return name.replace("vision_tower.vision_model.", "vision_tower.")
+
+
+def _unfused(module: str, by_name: dict[str, _Tensor]) -> list[_Tensor]:
+    """An expert's gate or down, as the leading rows of its share of a plain fused tensor."""
+    expert = _EXPERT.fullmatch(module)
+    # Llama 4 stores the transposes, whose leading rows are spread over all of the file.
+    if not expert or expert["experts"].endswith("feed_forward.experts"):
+        return []
+    parameter = {"gate_proj": "gate_up_proj"}.get(expert["projection"], expert["projection"])
+    fused, index = by_name.get(f"{expert['experts']}.{parameter}"), int(expert["index"])
+    if not fused or fused.dtype not in _PLAIN_TYPES or len(fused.shape) != 3:
+        return []
+    return [fused.expert(index, f"{module}.weight")] if index < fused.shape[0] else []
 
 
 def _lay_out(tensors: list[_Tensor]) -> tuple[bytes, list[int]]:

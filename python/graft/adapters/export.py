@@ -29,6 +29,9 @@ def export_moved_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
     handle = engine.load_adapter(source, rebasing.scales)
     if rebasing.is_doubtful:
         raise AdapterError(f"{adapter!r} cannot be moved: {rebasing.reason}.")
+    for warning in handle.warnings:
+        if "could not be fitted" in warning:
+            raise AdapterError(f"{adapter!r} cannot be moved whole. {warning}")
     with _staged(output) as folder:
         copied = files_in(source, COMPANIONS)
         if rebasing.scales and handle.is_moved:

@@ -105,6 +105,25 @@ TEST(Config, TellsAbsentFromNullAndRecordsWhatItAssumed) {
   EXPECT_THAT(config.assumed_values(), ElementsAre("inner.c = 5"));
 }
 
+TEST(Config, TheLaterOfTwoEqualKeysWinsInThePlaceOfTheFirst) {
+  const Config config = Config::parse(R"({"a": {"x": 1}, "b": [[1], {"a": 3}], "a": 2})", "c.json");
+  EXPECT_THAT(config.keys(), ElementsAre("a", "b"));
+  EXPECT_EQ(config.require<int>("a"), 2);
+}
+
+TEST(Config, APatchChangesNestedConfigsByKeyAndReplacesOtherValues) {
+  const Config config =
+      Config::parse(R"({"text_config": {"a": 1, "b": 2, "rope_scaling": {"c": 3}}})", "c.json");
+  const Config text =
+      config.patched(R"({"text_config": {"b": null, "rope_scaling": {"d": 4}}})", "--flag")
+          .child("text_config")
+          .value();
+  EXPECT_EQ(text.require<int>("a"), 1);
+  EXPECT_TRUE(text.contains("b") && !text.has("b"));
+  EXPECT_THAT(text.child("rope_scaling").value().keys(), ElementsAre("d"));
+  EXPECT_THAT([&] { (void)config.patched("[1]", "--flag"); }, throws_with<OptionError>("--flag"));
+}
+
 TEST(Config, ErrorsNameTheFileTheKeyAndTheValue) {
   const Config inner =
       Config::parse(R"({"inner": {"n": 1.5, "big": 1e12}})", "c.json").child("inner").value();

@@ -125,7 +125,6 @@ TEST_F(AdapterFiles, AConfigThatCannotBeHonouredIsRefusedByField) {
       {"dora", R"({"init_lora_weights": "astra"})", "init_lora_weights"},
       {"dora", R"({"init_lora_weights": "loftq"})", "init_lora_weights"},
       {"dora", R"({"layer_replication": [[0, 2], [1, 2]]})", "layer_replication"},
-      {"dora", R"({"target_parameters": ["experts.down_proj"]})", "target_parameters"},
       {"dora", R"({"kasa_config": {"beta": 1}})", "kasa_config"},
       {"dora", R"({"arrow_config": {"top_k": 1}})", "arrow_config"},
       {"dora", R"({"alora_invocation_tokens": [1]})", "use_dora"},

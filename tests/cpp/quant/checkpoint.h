@@ -23,16 +23,20 @@ struct Checkpoint {
                    std::move(tensors), flag) {}
 
   Checkpoint(const std::filesystem::path& folder, const Config& config,
-             std::vector<StoredTensor> tensors, const std::string& flag)
-      : ledger(folder.string(), std::move(tensors)), reader(folder, config, flag, ledger) {}
+             std::vector<StoredTensor> tensors, const std::string& flag, bool has_values = true)
+      : ledger(folder.string(), std::move(tensors), has_values),
+        reader(folder, config, flag, ledger) {}
 
   // A linear layer's weights, row-major.
   [[nodiscard]] std::vector<float> values(const std::string& module, int rows, int cols) const {
-    const CanonicalWeight weight =
-        reader.read({module, ModuleSpec::Role::kLinear, rows, cols}).weight;
-    std::vector<float> all(product(rows, cols));
-    for (int n = 0; n < rows; ++n)
-      dequantize_row(weight, n, std::span(all).subspan(product(n, cols)));
+    return values({module, ModuleSpec::Role::kLinear, rows, cols});
+  }
+
+  [[nodiscard]] std::vector<float> values(const ModuleSpec& module) const {
+    const CanonicalWeight weight = reader.read(module).weight;
+    std::vector<float> all(product(module.rows, module.cols));
+    for (int n = 0; n < module.rows; ++n)
+      dequantize_row(weight, n, std::span(all).subspan(product(n, module.cols)));
     return all;
   }
 

@@ -20,13 +20,12 @@ constexpr const char* kKeys = "model.layers.0.self_attn.k_proj";
 // A few modules that a real tool quantized, and what that tool makes of them.
 class Sample {
  public:
-  explicit Sample(const std::string& recipe)
-      : folder_(fixture("quantized") / recipe),
-        expected_(Config::read(folder_ / "expected.json")) {}
+  explicit Sample(const std::string& recipe, const char* kind = "quantized")
+      : folder_(fixture(kind) / recipe), expected_(Config::read(folder_ / "expected.json")) {}
 
-  static std::vector<std::string> recipes() {
+  static std::vector<std::string> recipes(const char* kind = "quantized") {
     std::vector<std::string> names;
-    for (const auto& entry : std::filesystem::directory_iterator(fixture("quantized"))) {
+    for (const auto& entry : std::filesystem::directory_iterator(fixture(kind))) {
       names.push_back(entry.path().filename());
     }
     std::ranges::sort(names);
@@ -38,12 +37,12 @@ class Sample {
   [[nodiscard]] std::vector<StoredTensor> tensors() const { return map_model_tensors(folder_); }
 
   // Loads `tensors` in place of the folder's, as a model would.
-  void load(std::vector<StoredTensor> tensors) const {
-    Checkpoint checkpoint(folder_, Config::read(folder_ / "config.json"), std::move(tensors), "");
+  void load(std::vector<StoredTensor> tensors, bool has_values = true) const {
+    Checkpoint checkpoint(folder_, Config::read(folder_ / "config.json"), std::move(tensors), "",
+                          has_values);
     (void)checkpoint.reader.read_kv_scales(kAttention, 1);
     for (const Json& each : expected_.json()["cases"]) {
-      (void)checkpoint.reader.read(
-          {each["module"], ModuleSpec::Role::kLinear, each["shape"][0], each["shape"][1]});
+      (void)checkpoint.reader.read(spec_of(each));
     }
     checkpoint.ledger.require_balanced("");
   }
@@ -51,7 +50,7 @@ class Sample {
   void expect_values(const Checkpoint& checkpoint) const {
     for (const Json& each : expected_.json()["cases"]) {
       SCOPED_TRACE(each["module"]);
-      const auto values = checkpoint.values(each["module"], each["shape"][0], each["shape"][1]);
+      const auto values = checkpoint.values(spec_of(each));
       expect_samples(values, each["samples"]);
       expect_row_sums(values, each["row_sums"]);
     }
@@ -60,6 +59,14 @@ class Sample {
  private:
   // Tools multiply the same two or three factors in other orders: a few float32 roundings apart.
   static constexpr double kRelativeError = 3e-7;
+
+  [[nodiscard]] ModuleSpec spec_of(const Json& one) const {
+    return {.name = one["module"],
+            .rows = one["shape"][0],
+            .cols = one["shape"][1],
+            .num_experts = expected_.get("num_experts", 0),
+            .is_transposed = expected_.get("is_transposed", false)};
+  }
 
   void expect_samples(const std::vector<float>& values, const std::vector<double>& samples) const {
     const std::size_t stride = expected_.require<int>("stride");
@@ -301,6 +308,130 @@ TEST(RealTools, NestedConfigsAreFound) {
 TEST(RealTools, RoundingAtLoadGivesTheToolsOwnNf4) {
   const Sample sample("bnb-nf4");
   sample.expect_values(Checkpoint(fixture("quantized/plain"), "bitsandbytes"));
+}
+
+TEST(Experts, EqualTheToolsOwnDequantizationAndUseEveryTensor) {
+  for (const std::string& recipe : Sample::recipes("experts")) {
+    SCOPED_TRACE(recipe);
+    const Sample sample(recipe, "experts");
+    sample.expect_values(Checkpoint(sample.folder()));
+    EXPECT_NO_THROW(sample.load(sample.tensors()));
+    EXPECT_NO_THROW(sample.load(sample.tensors(), false));
+  }
+}
+
+TEST(Experts, ATensorThatIsCutOrExtraIsAnError) {
+  for (const std::string& recipe : Sample::recipes("experts")) {
+    const Sample sample(recipe, "experts");
+    const std::vector<StoredTensor> sound = sample.tensors();
+    for (std::size_t i = 0; i < sound.size(); ++i) {
+      SCOPED_TRACE(recipe + " " + sound[i].name);
+      std::vector<StoredTensor> tensors = sound;
+      tensors.push_back(make_tensor(sound[i].name + "_bias", DType::kF32, {1}, std::vector{1.0F}));
+      EXPECT_THAT([&] { sample.load(tensors); }, throws_with<CheckpointError>("_bias"));
+      if (sound[i].shape.size() != 3) continue;
+      tensors.pop_back();
+      tensors[i].bytes = sound[i].bytes.first(sound[i].bytes.size() / 2);
+      tensors[i].shape[0] = 1;
+      EXPECT_THAT([&] { sample.load(tensors); }, throws_with<CheckpointError>("_proj"));
+    }
+  }
+}
+
+constexpr const char* kExperts = "model.layers.0.experts";
+
+// Checks that expert 1 of 2 has a recipe's k_proj as its gate and up, once `rename` has made each
+// tensor of that module one of the experts'.
+void expect_gate_and_up(const std::string& recipe, bool is_transposed,
+                        const std::function<StoredTensor(StoredTensor, std::string)>& rename,
+                        std::string_view patch = "{}") {
+  SCOPED_TRACE(recipe);
+  const Patched folder(recipe, patch);
+  std::vector<StoredTensor> tensors;
+  for (const StoredTensor& tensor : Sample(recipe).tensors()) {
+    if (!tensor.name.starts_with(kKeys) || tensor.name.ends_with("k_scale")) continue;
+    if (!tensor.name.ends_with(".bias")) {
+      tensors.push_back(rename(tensor, tensor.name.substr(std::strlen(kKeys) + 1)));
+    }
+  }
+  const Checkpoint experts(folder.path(), Config::read(folder.path() / "config.json"), tensors, "");
+  std::vector<float> values;
+  for (const char* projection : {"gate_proj", "up_proj"}) {
+    std::ranges::copy(experts.values({.name = fmt::format("{}.1.{}", kExperts, projection),
+                                      .rows = 32,
+                                      .cols = 192,
+                                      .num_experts = 2,
+                                      .is_transposed = is_transposed}),
+                      std::back_inserter(values));
+  }
+  EXPECT_EQ(values, Checkpoint(Sample(recipe).folder()).values(kKeys, 64, 192));
+  EXPECT_NO_THROW(experts.ledger.require_balanced(""));
+}
+
+TEST(Experts, GateAndUpMayBeOneModuleInAnyFormat) {
+  for (const char* recipe : {"awq-gemm", "gptq-4-act-order", "gptq-3-asym", "ct-w4a16-asym",
+                             "ct-nvfp4", "bnb-nf4", "bnb-int8", "modelopt-mxfp8"}) {
+    expect_gate_and_up(recipe, false, [](StoredTensor tensor, const std::string& suffix) {
+      tensor.name = "model.layers.0.moe.experts.1.gate_up_proj." + suffix;
+      return tensor;
+    });
+  }
+}
+
+// A matrix as the second of two, after one of zeros. Anything else serves both.
+StoredTensor stacked(const std::string& name, const StoredTensor& tensor, bool is_transposed) {
+  if (tensor.shape.size() != 2) return make_tensor(name, tensor.dtype, tensor.shape, tensor.bytes);
+  const std::size_t rows = tensor.shape[0];
+  const std::size_t cols = tensor.shape[1];
+  const std::size_t size = size_of(tensor.dtype);
+  std::vector<std::byte> bytes(2 * tensor.bytes.size());
+  for (std::size_t i = 0; i < rows * cols; ++i) {
+    const std::size_t place = rows * cols + (is_transposed ? i % cols * rows + i / cols : i);
+    std::memcpy(&bytes[place * size], &tensor.bytes[i * size], size);
+  }
+  return make_tensor(name, tensor.dtype,
+                     {2, tensor.shape[is_transposed ? 1 : 0], tensor.shape[is_transposed ? 0 : 1]},
+                     bytes);
+}
+
+// Real tools' codes and scales, laid out as the sources of these producers say.
+TEST(Experts, AreReadAsModelOptAndFbgemmAndScriptsFuseThem) {
+  const auto fused = [](bool is_transposed, bool drops_weight) {
+    return [=](const StoredTensor& tensor, std::string suffix) {
+      const bool drops = suffix == "weight" || (drops_weight && suffix.starts_with("weight"));
+      suffix = drops ? suffix.substr(std::strlen("weight")) : "_" + suffix;
+      return stacked(fmt::format("{}.gate_up_proj{}", kExperts, suffix), tensor, is_transposed);
+    };
+  };
+  expect_gate_and_up("modelopt-nvfp4", true, fused(true, false));
+  expect_gate_and_up("modelopt-fp8-kv", true, fused(true, false));
+  expect_gate_and_up("ct-fp8-dynamic", true, fused(true, true),
+                     R"({"quant_method": "fbgemm_fp8"})");
+  expect_gate_and_up("ct-w4a16", false, fused(false, true));
+  EXPECT_THAT([&] { expect_gate_and_up("ct-w4a16", true, fused(true, true)); },
+              throws_with<CheckpointError>("transposed", "one by one"));
+}
+
+TEST(RealTools, PerModuleSettingsMayUseAnotherClassesPrefix) {
+  const std::vector<std::array<std::string, 2>> cases = {
+      {"gptq-dynamic", R"({"dynamic": {"+:.*\\.k_proj": null,
+          "+:model\\.language_model\\..*k_proj": {"bits": 8, "group_size": 32}}})"},
+      {"auto-round-sym", R"({"extra_config": {"k_proj": null,
+          "model.language_model.layers.0.self_attn.k_proj": {"bits": 8, "group_size": 32}}})"},
+      {"ct-w4a16", R"({"config_groups": {"FP8": ["Linear"],
+          "group_0": {"targets": ["re:model\\.language_model\\."]}}})"},
+  };
+  for (const auto& [recipe, patch] : cases) {
+    SCOPED_TRACE(recipe);
+    const Patched folder(recipe, patch);
+    std::vector<StoredTensor> tensors = Sample(recipe).tensors();
+    for (StoredTensor& tensor : tensors) tensor.name = "language_model." + tensor.name;
+    const Config config =
+        Config::parse(R"({"llm_config": )" + folder.read("config.json") + "}", "config.json");
+    const Checkpoint wrapped(folder.path(), config, tensors, "");
+    EXPECT_EQ(wrapped.values(std::string("language_model.") + kKeys, 64, 192),
+              Checkpoint(Sample(recipe).folder()).values(kKeys, 64, 192));
+  }
 }
 
 }  // namespace

@@ -209,7 +209,23 @@ TEST(AtLoad, LeavesEmbeddingsAndTheHeadAlone) {
   EXPECT_FALSE(checkpoint.reader.read({"m", Role::kLinear, 1, 2}).weight.is_dense());
 }
 
+TEST(AtLoad, RoundsFusedExpertsButNotWhatIsToStayDense) {
+  const Checkpoint checkpoint(
+      "null", {floats("e.gate_up_proj", {2, 2, 1}, {1, 2, 3, 4}), floats("m.weight", {1, 1}, {1})},
+      "fp8");
+  const ModuleSpec up = {.name = "e.1.up_proj", .rows = 1, .cols = 1, .num_experts = 2};
+  EXPECT_FALSE(checkpoint.reader.read(up).weight.is_dense());
+  EXPECT_THAT(checkpoint.values(up), ElementsAre(::testing::FloatEq(4)));
+  EXPECT_TRUE(checkpoint.reader.read({.name = "m", .rows = 1, .cols = 1, .stays_dense = true})
+                  .weight.is_dense());
+}
+
 constexpr const char* kFp8 = R"({"quant_method": "fp8"})";
+
+TEST(KvScales, AreSkippedInALayerWithNoCache) {
+  const Checkpoint checkpoint(kFp8, {floats("visual.blocks.0.attn.k_scale", {}, {2})});
+  EXPECT_NO_THROW(checkpoint.ledger.require_balanced(""));
+}
 
 TEST(KvScales, AreFoundUnderEachToolsName) {
   for (const auto& [key, value] : {std::pair{"a.k_scale", "a.v_scale"},
