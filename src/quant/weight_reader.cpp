@@ -103,6 +103,8 @@ class WeightReader::Impl {
 
   void release(const ModuleSpec& spec) const {
     if (const std::optional<Restatement> restated = restate(spec, ledger_, fusing())) {
+      // The pieces of a stack hold every expert, and its format has released this one's share.
+      if (restated->stack.count > 1) return;
       for (const Restatement::Piece& piece : restated->pieces) piece.view.release();
     } else {
       for (const StoredTensor* tensor : ledger_.with_prefix(spec.name + ".")) tensor->release();
