@@ -92,8 +92,11 @@ class Assigner {
  private:
   [[noreturn]] void refuse_unknown(const StoredTensor& tensor, const AdapterKey& key) const {
     const bool is_lora = key.part == Part::kLoraA || key.part == Part::kLoraB;
-    if (is_lora && (model_.find(key.module + ".weight") != nullptr ||
-                    adapter_.config.targets_parameter_of(key.module))) {
+    const auto is_parameter = [&](std::string_view name) {
+      return model_.find(fmt::format("{}.{}", key.module, leaf_of(name))) != nullptr;
+    };
+    if (is_lora && (is_parameter("weight") ||
+                    std::ranges::any_of(adapter_.config.target_parameters(), is_parameter))) {
       tensor.fail(
           "is LoRA on a parameter that belongs to no linear layer, patch embedding or expert, "
           "which graft does not apply. Merge the adapter into the model with PEFT, and serve that.",

@@ -8,7 +8,6 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
-#include "checkpoint/module_names.h"
 
 namespace graft {
 namespace {
@@ -212,12 +211,6 @@ bool PeftConfig::targets_parameter(std::string_view parameter) const {
   for_each_tail(parameter,
                 [&](std::string_view tail) { is_target |= target_parameters_.contains(tail); });
   return is_target;
-}
-
-bool PeftConfig::targets_parameter_of(std::string_view module) const {
-  return std::ranges::any_of(target_parameters_, [&](const std::string& target) {
-    return !parent_of(target).empty() && module.ends_with(parent_of(target));
-  });
 }
 
 std::optional<std::vector<int>> PeftConfig::trained_tokens(std::string_view module,

@@ -33,9 +33,11 @@ class PeftConfig {
 
   // Whether modules_to_save makes PEFT train a copy of the module, or of one that holds it.
   [[nodiscard]] bool copies(std::string_view module) const;
-  // Whether target_parameters names the parameter, or any of the module's own.
+  // Whether target_parameters names the parameter, whole or by what follows a dot.
   [[nodiscard]] bool targets_parameter(std::string_view parameter) const;
-  [[nodiscard]] bool targets_parameter_of(std::string_view module) const;
+  [[nodiscard]] const std::set<std::string, std::less<>>& target_parameters() const {
+    return target_parameters_;
+  }
   // The tokens whose rows are trained in a module. A bare list is for the input embedding.
   [[nodiscard]] std::optional<std::vector<int>> trained_tokens(std::string_view module,
                                                                bool is_embedding) const;

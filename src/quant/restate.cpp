@@ -111,7 +111,7 @@ struct Expert {
   int part;
 };
 
-// What has no axis for the experts serves them all.
+// A single number, a shape or an order of inputs may serve all the experts.
 void narrow_to_expert(Piece& piece, const Expert& expert) {
   const Shape& shape = piece.whole->shape;
   const int num_experts = expert.module.num_experts;
@@ -119,7 +119,12 @@ void narrow_to_expert(Piece& piece, const Expert& expert) {
     if (shape[0] == 3) piece.view = slice(piece.view, 1, 2);
     return;
   }
-  if (shape.empty() || shape[0] != num_experts) return;
+  if (piece.whole->num_elements() == 1 || (piece.suffix.ends_with("g_idx") && shape.size() == 1)) {
+    return;
+  }
+  Shape expected = shape;
+  expected[0] = num_experts;
+  piece.whole->require_shape(expected);
   piece.view = slice(piece.view, expert.index);
   const bool has_one_for_each_part =
       piece.suffix != "weight_shape" && shape == Shape{num_experts, expert.num_parts};

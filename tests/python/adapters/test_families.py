@@ -166,25 +166,25 @@ def with_zeros(*names):
         ("experts-patterns", without(r"experts\.lora_B"), {}, "half of a LoRA"),
         (
             "experts-patterns",
-            with_zeros("model.layers.1.mlp.experts.lora_A.weight"),
+            with_zeros("model.layers.0.mlp.experts.lora_A.weight"),
             {},
             "neither gate_up_proj nor down_proj",
         ),
         (
             "experts-patterns",
-            with_zeros("model.layers.1.mlp.experts.0.up_proj.lora_A.weight"),
+            with_zeros("model.layers.0.mlp.experts.0.up_proj.lora_A.weight"),
             {},
             "different claims",
         ),
         (
             "experts-patterns",
-            with_zeros("model.layers.1.mlp.experts.5.up_proj.lora_A.weight"),
+            with_zeros("model.layers.0.mlp.experts.5.up_proj.lora_A.weight"),
             {},
             "matches no module",
         ),
         (
             "deltanet-saved",
-            with_zeros("model.layers.1.linear_attn.conv1d.lora_A.weight"),
+            with_zeros("model.layers.0.linear_attn.conv1d.lora_A.weight"),
             {},
             "LoRA on a parameter",
         ),
@@ -281,6 +281,7 @@ def rescaled(model, folder):
 def test_a_moved_adapter_and_its_export_do_what_peft_did_on_the_original(tmp_path, name, model):
     source, case = case_of(name, model)
     original, served = MODELS / case["model"], rescaled(case["model"], tmp_path / "served")
+    source = rewritten(source, tmp_path / "float32")
     engine, export = engine_for(served), tmp_path / "export"
     export.mkdir()
     scales = engine.fit_channel_scales(original)
