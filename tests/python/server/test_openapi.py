@@ -15,6 +15,7 @@ hypothesis.configuration.set_hypothesis_home_dir(ROOT / ".cache/hypothesis")
 
 NUM_EXAMPLES = int(os.environ.get("GRAFT_FUZZ_EXAMPLES", "4"))
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
+ADAPTER = {"lora_path": str(ADAPTERS / "llama-qv")}
 VALID = {
     "/v1/completions": {"prompt": "a", "max_tokens": 2},
     "/v1/chat/completions": CHAT | {"max_tokens": 2},
@@ -22,7 +23,7 @@ VALID = {
     "/generative_scoring": {"query": "a", "items": ["b"], "label_token_ids": [1, 2]},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [1]},
-    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": str(ADAPTERS / "llama-qv")},
+    "/v1/load_lora_adapter": ADAPTER | {"lora_name": "a"},
     "/v1/unload_lora_adapter": {"lora_name": "a"},
 }
 
@@ -52,10 +53,8 @@ def test_no_request_gets_a_server_error(target, path, mode):
     operation = schemathesis.openapi.from_dict(description)[path]["POST"]
 
     def check(body):
-        if "lora_path" in body:
-            body = body | {
-                "lora_path": VALID["/v1/load_lora_adapter"]["lora_path"]
-            }  # no stray read
+        if "lora_path" in body:  # the server must not be sent to read other folders
+            body = body | ADAPTER
         response = server.http.post(path, json=body)
         assert response.status_code < 500, response.text
         assert 'data: {"error"' not in response.text
