@@ -2,17 +2,19 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import os
 import random
 import re
 import resource
 import sys
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import uvloop
 from markdown_table import markdown_table
@@ -52,7 +54,7 @@ class Tally:
     num_wrong: int = 0
     num_hung_up: int = 0
     num_swaps: int = 0
-    slowest_probe_seconds: float = 0.0
+    probe_seconds: list[float] = field(default_factory=list)
     resident_mib: dict[int, float] = field(default_factory=dict)  # by the requests sent so far
 
     def check(self, case: Case, answer: Answer) -> None:
@@ -143,16 +145,25 @@ async def swap(client: Client, name: str) -> None:
     await client.call(Request("/v1/load_lora_adapter", body))
 
 
-async def probing(server: Server, tally: Tally, work: Awaitable[Any]) -> Any:  # noqa: ANN401
-    task = asyncio.ensure_future(work)
-    with Client(server.port) as client:
-        while not task.done():
+@contextlib.contextmanager
+def probing(server: Server, tally: Tally) -> Iterator[None]:
+    """From a thread, so that the clients do not delay it, and with a new connection each time."""
+    is_over = threading.Event()
+
+    def probe() -> None:
+        while not is_over.wait(0.5):
             start = time.perf_counter()
-            await client.call(Request("/health"))
-            seconds = time.perf_counter() - start
-            tally.slowest_probe_seconds = max(tally.slowest_probe_seconds, seconds)
-            await asyncio.wait([task], timeout=0.5)
-    return task.result()
+            if not server.is_ready():
+                raise BenchmarkError("/health failed")
+            tally.probe_seconds.append(time.perf_counter() - start)
+
+    with ThreadPoolExecutor(1) as pool:
+        prober = pool.submit(probe)
+        try:
+            yield
+        finally:
+            is_over.set()
+        prober.result()
 
 
 async def metrics_at_rest(server: Server) -> Callable[[str], float]:
@@ -173,24 +184,28 @@ def resident_mib(server: Server) -> float:
 
 
 async def soak(graft: Path, num_streams: int, num_requests: int, num_threads: int) -> None:
-    def program(cache_size: str) -> Graft:
+    def program(cache_size: str, step_tokens: int = 256) -> Graft:
         flags = ["--kv-cache-memory-bytes", cache_size, "--disable-uvicorn-access-log"]
         flags += [
             "--lora-modules",
             *(f"{name}={FIXTURES / 'adapters' / name}" for name in ADAPTERS),
         ]
+        flags += ["--max-num-batched-tokens", str(step_tokens)]
         return Graft(graft, FIXTURES / "models/llama", num_threads, flags)
 
     rng, tally = random.Random(0), Tally()
     with serve(program("8M"), Setup(2, 1024)) as server:
         long = await ask_one_at_a_time(server, list(map(long_request, range(NUM_STREAM_KINDS))))
         mixed = await ask_one_at_a_time(server, [draw_request(rng) for _ in range(NUM_KINDS)])
-    with serve(program("256M"), Setup(num_streams, 1024, prefix_caching=True)) as server:
-        most_open = await probing(server, tally, hold_streams(server, long, num_streams, tally))
+    wide = program("256M", step_tokens=4 * num_streams)
+    with serve(wide, Setup(num_streams, 1024, prefix_caching=True)) as server:
+        with probing(server, tally):
+            most_open = await hold_streams(server, long, num_streams, tally)
         after_streams = await metrics_at_rest(server)
     # This cache is soon full, and too small for all the clients at once.
     with serve(program("1M"), Setup(NUM_CLIENTS, 1024, prefix_caching=True)) as server:
-        await probing(server, tally, send_mixed(server, mixed, num_requests, tally))
+        with probing(server, tally):
+            await send_mixed(server, mixed, num_requests, tally)
         after_mixed = await metrics_at_rest(server)
 
     gauges = ("load", "vllm:num_requests_running", "vllm:num_requests_waiting")
@@ -207,7 +222,7 @@ async def soak(graft: Path, num_streams: int, num_requests: int, num_threads: in
         "Preemptions": after_mixed("vllm:num_preemptions_total"),
         "Requests still open at the end": num_left,
         "Share of the cache still in use": cache_in_use,
-        "Slowest /health, ms": round(1000 * tally.slowest_probe_seconds),
+        "Slowest /health, ms": round(1000 * max(tally.probe_seconds, default=0)),
     }
     print(markdown_table(["", "Result"], [[name, f"{x:,g}"] for name, x in figures.items()]))
     memory = list(tally.resident_mib.values())

@@ -22,6 +22,7 @@ from graft.server.stats_log import log_stats
 
 logger = logging.getLogger(__name__)
 
+_ACCEPTS_PER_TURN = 128
 # For replies that a client is too slow to read when the server ends.
 _SHUTDOWN_GRACE_SECONDS = 2
 _SIGNAL_POLL_SECONDS = 0.1
@@ -60,6 +61,12 @@ class HttpServer(uvicorn.Server):
         logging_stats = asyncio.create_task(log_stats(model.engine))
         await super().main_loop()
         logging_stats.cancel()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvloop accepts one connection from each socket in a turn of the loop, and turns are long
+        # under load. With one socket, a probe would wait a turn for each connection before it.
+        copies = [one.dup() for one in sockets or [] for _ in range(_ACCEPTS_PER_TURN)]
+        await super().startup(copies or None)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn stops listening, and then waits for as long as any request is open.

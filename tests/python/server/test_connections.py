@@ -1,8 +1,11 @@
+import asyncio
 import contextlib
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import uvloop
 from support import (
     ADAPTERS,
     ENDLESS,
@@ -14,7 +17,10 @@ from support import (
     wait_until_idle,
 )
 
-from graft import __version__
+from graft import EngineArgs, __version__
+from graft.model import load_model
+from graft.server.args import ServerArgs
+from graft.server.http import HttpServer
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +66,26 @@ def test_health_answers_while_many_requests_are_open(narrow):
         assert narrow.http.get("/health").status_code == 200
         assert narrow.http.get("/load").json()["server_load"] > 400
     wait_until_idle(narrow.engine)
+
+
+def test_a_burst_of_connections_is_accepted_in_few_turns_of_the_loop():
+    async def count_turns():
+        server = HttpServer(load_model(EngineArgs(LLAMA)), ServerArgs("base"))
+        with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as clients:
+            serving = asyncio.create_task(server.serve([listener]))
+            while not server.started:
+                await asyncio.sleep(0)
+            for _ in range(100):
+                clients.enter_context(socket.create_connection(listener.getsockname()))
+            turns = 0
+            while len(server.server_state.connections) < 100:
+                await asyncio.sleep(0)
+                turns += 1
+            server.should_exit = True
+            await serving
+        return turns
+
+    assert uvloop.run(count_turns()) < 10
 
 
 def test_health_fails_while_a_step_is_stalled():
