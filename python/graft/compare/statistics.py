@@ -44,9 +44,8 @@ def bootstrap(statistic: Statistic, num_prompts: int) -> Floats:
 def log_odds(logprobs: Floats) -> Floats:
     """Of each label against the others, [prompts, labels]. Unlike probabilities, they never tie."""
     others = [np.delete(logprobs, label, axis=1) for label in range(logprobs.shape[1])]
-    return np.subtract(
-        logprobs, np.stack([np.logaddexp.reduce(rest, axis=1) for rest in others], axis=1)
-    )
+    totals: Floats = np.stack([np.logaddexp.reduce(rest, axis=1) for rest in others], axis=1)
+    return logprobs - totals
 
 
 def auroc(scores: Floats, truths: Indexes) -> float:

@@ -24,7 +24,8 @@ def headline(result: Comparison) -> str:
 
 
 def kl_form(result: Comparison) -> str:
-    return ".1e" if 0 < result.kl.value < 0.005 else ".3f"
+    kl = result.kl.value
+    return ".1e" if 0 < kl < 0.001 else ".4f" if 0 < kl < 0.01 else ".3f"
 
 
 def method(result: Comparison) -> str:
