@@ -11,7 +11,7 @@ import pydantic
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from graft.errors import InvalidRequestError
 from graft.generation import Generation
@@ -27,6 +27,7 @@ _INLINE_BODY_BYTES = 4096
 # Larger bodies take turns on one thread. So they hold up no others, and the memory that their
 # tokenizing and decoding takes does not add up.
 _HUGE_BODY_BYTES = 2**20
+_REQUESTS_PER_TURN = 64
 _MAX_ID_CHARACTERS = 1024  # each chunk of a stream repeats the id
 
 
@@ -65,6 +66,7 @@ class Routes:
         self.operations: list[Operation] = []
         self._traffic = traffic
         self._huge_bodies = ThreadPoolExecutor(1, "graft-huge-body")
+        self._turns = asyncio.Semaphore(_REQUESTS_PER_TURN)
 
     def get(
         self,
@@ -89,17 +91,28 @@ class Routes:
         handler: Callable[[Call[_Fields]], Awaitable[Response]],
     ) -> None:
         async def serve(request: Request, send: Send) -> None:
+            async def send_in_turn(message: Message) -> None:
+                await send(message)
+                if message.get("more_body"):
+                    await self._take_turn()
+
             with self._traffic.admit() as visit:
+                await self._take_turn()
                 fields, lane = await self._read(request, schema, visit)
                 request_id = _request_id(request, fields)
                 visit.identify(request_id, getattr(fields, "model", None))
                 response = await handler(Call(fields, request_id, lane, visit))
-                await response(request.scope, request.receive, send)
+                await response(request.scope, request.receive, send_in_turn)
 
         self.operations.append(Operation("POST", path, summary, schema, serve))
 
     def for_starlette(self) -> list[Route]:
         return [Route(one.path, one, methods=[one.method]) for one in self.operations]
+
+    async def _take_turn(self) -> None:
+        """Lets few requests work in one turn of the event loop. A probe waits several turns."""
+        async with self._turns:
+            await asyncio.sleep(0)
 
     async def _read(
         self, request: Request, schema: type[_Fields], visit: Visit
