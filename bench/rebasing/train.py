@@ -1,4 +1,4 @@
-"""Trains the one-token classifier with PEFT. Writes DIR/adapter and DIR/held-out.json."""
+"""Trains the one-token classifier with PEFT. Writes DIR/adapter and DIR/held-out.jsonl."""
 
 import argparse
 import json
@@ -62,12 +62,8 @@ def main() -> None:
     training, held_out = split()
     rows = [(tokenizer.encode(e.prompt), answer_ids[e.is_negative]) for e in training]
     train(rows).save_pretrained(folder / "adapter")
-    task = {
-        "answer_ids": answer_ids,
-        "prompts": [tokenizer.encode(example.prompt) for example in held_out],
-        "labels": [example.is_negative for example in held_out],
-    }
-    (folder / "held-out.json").write_text(json.dumps(task))
+    lines = (json.dumps({"prompt": e.prompt, "label": e.is_negative}) + "\n" for e in held_out)
+    (folder / "held-out.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":
