@@ -8,6 +8,7 @@ option(GRAFT_BUILD_PYTHON "Build the Python module" OFF)
 option(GRAFT_BUILD_TESTS "Build the C++ tests" OFF)
 option(GRAFT_BUILD_BENCHMARKS "Build the kernel benchmarks" OFF)
 option(GRAFT_BUILD_FUZZERS "Build the libFuzzer targets (needs Clang)" OFF)
+option(GRAFT_MPI "Build tensor parallelism, if Open MPI, hwloc and cereal are installed" ON)
 option(GRAFT_LINK_FMT "Link fmt; its headers alone need no library, but compile far slower" ON)
 set(GRAFT_SANITIZE "" CACHE STRING "The value of -fsanitize, such as address,undefined or thread")
 
@@ -40,7 +41,7 @@ target_compile_options(graft_internal INTERFACE -Wall -Wextra -Wshadow -Wno-miss
 target_link_libraries(graft_internal INTERFACE ${GRAFT_FMT} nlohmann_json::nlohmann_json graft_xxhash)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/(python|backend/cpu/kernels)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/src/(python|ranks|ranks/program|backend/cpu/kernels)/[^/]*$")
 add_library(graft STATIC ${sources})
 add_library(graft::graft ALIAS graft)
 target_compile_features(graft PUBLIC cxx_std_20)
@@ -59,6 +60,7 @@ endif()
 
 include(cmake/kernels.cmake)
 include(cmake/install.cmake)
+include(cmake/ranks.cmake)
 
 if(GRAFT_BUILD_PYTHON)
   add_subdirectory(src/python)

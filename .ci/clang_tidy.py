@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 CLANG_TIDY = "clang-tidy-14"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "graft-clang-tidy"
 # Files that the build leaves out, such as the examples, are checked with the flags of this one.
-DEFAULT_SOURCE = ROOT / "src/engine/engine.cpp"
+DEFAULT_SOURCE = ROOT / "src/api/engine.cpp"
 # Assertions are checked too, and how fmt is linked does not matter.
 DROPPED = ("-DNDEBUG", "-DFMT_")
 

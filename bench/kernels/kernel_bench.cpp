@@ -55,7 +55,7 @@ void linear(benchmark::State& state, Form form, int group_size) {
     LinearOp& op = ops.emplace_back(LinearOp{make(base, WeightUse::kLayer), out});
     for (int i = 0; i < num_adapters; ++i) {
       op.segments.push_back({tokens * i / num_adapters, tokens * (i + 1) / num_adapters,
-                             make(a, WeightUse::kAdapter), make(b, WeightUse::kAdapter), 1.0F});
+                             make(a, WeightUse::kAdapterA), make(b, WeightUse::kAdapterB), 1.0F});
     }
     if (num_adapters == 0) op.segments.push_back({0, tokens});
   }

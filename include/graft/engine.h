@@ -63,6 +63,13 @@ struct EngineOptions {
   std::string mm_processor_kwargs;
   // How adapters for fused experts are laid out. Empty: as their files tell.
   std::string expert_lora_layout;
+  // Above 1, that many processes share the model through MPI. num_threads and
+  // kv_cache_memory_bytes are then each one's.
+  int tensor_parallel_size = 1;
+  // Open MPI's list of machines for them, with this one first. Empty: all run here.
+  std::filesystem::path hostfile;
+  // What each of them runs. Empty: graft-rank, from the PATH.
+  std::filesystem::path rank_program;
 };
 
 // What was loaded and how the engine was sized. Fixed at start.
@@ -107,6 +114,9 @@ struct EngineStats {
   std::uint64_t num_prefix_hits = 0;
   // How long the step in progress has run, as of now. 0 while the engine is idle.
   double step_seconds_so_far = 0.0;
+  // With several ranks: how often they have exchanged results, and the size of all their parts.
+  std::uint64_t num_gathers = 0;
+  std::uint64_t num_gathered_bytes = 0;
 };
 
 // A model and a step loop that runs it on threads of its own. Every method may be called from any

@@ -40,6 +40,9 @@ class EngineOptions:
     language_model_only: bool
     mm_processor_kwargs: str
     expert_lora_layout: str
+    tensor_parallel_size: int
+    hostfile: str | os.PathLike[str]
+    rank_program: str | os.PathLike[str]
     def __init__(self) -> None: ...
 
 class EngineInfo:
@@ -70,6 +73,8 @@ class EngineStats:
     num_preemptions: int
     num_prefix_queries: int
     num_prefix_hits: int
+    num_gathers: int
+    num_gathered_bytes: int
     step_seconds_so_far: float
 
 class Adapter:

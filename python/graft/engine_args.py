@@ -81,8 +81,8 @@ class EngineArgs(Options):
     seed: int | None = option(
         int, "Seed for requests that bring none.", limits=(0, 2**64 - 1), metavar="N"
     )
-    tensor_parallel_size: int | None = refused(
-        "It can only be 1: one process uses every core.", int, default=1, short="-tp"
+    tensor_parallel_size: int | None = count(
+        "Processes that share the model, through MPI.", high=256, default=1, short="-tp"
     )
 
     enable_lora: bool | None = option(bool, "Adapters are allowed unless this is turned off.")
@@ -133,6 +133,9 @@ class EngineArgs(Options):
         str,
         "How adapters store fused experts, where their files cannot tell.",
         choices=("rank_major", "grouped_by_expert"),
+    )
+    hostfile: str | os.PathLike[str] | None = option(
+        str, "Open MPI's list of machines for --tensor-parallel-size.", metavar="FILE"
     )
     language_model_only: bool = switch("Skip the vision tower, and refuse images.")
     limit_mm_per_prompt: dict[str, Any] | None = option(
@@ -240,6 +243,7 @@ class EngineArgs(Options):
     def engine_options(self, folder: Path) -> _core.EngineOptions:
         values = vars(self) | {
             "model": folder,
+            "rank_program": Path(_core.__file__).with_name("graft-rank"),
             "kv_cache_memory_bytes": self.kv_cache_memory_bytes or _cache_bytes_of_environment(),
             "allow_long_max_model_len": is_switched_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
         }

@@ -52,8 +52,8 @@ class KvStore : public Resource {};
 // Numbered slots, each of which holds one sequence's state in one recurrent layer.
 class StateStore : public Resource {};
 
-// What a weight is for, which decides how a backend may round it.
-enum class WeightUse : std::uint8_t { kLayer, kHead, kAdapter };
+// What a weight is for, which decides how a backend may round and share it.
+enum class WeightUse : std::uint8_t { kLayer, kHead, kAdapterA, kAdapterB };
 
 // Time, row and column. For text all three are equal.
 using Position = std::array<int, 3>;

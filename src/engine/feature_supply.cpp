@@ -47,13 +47,15 @@ void FeatureSupply::run_stage(std::span<Sequence* const> lacking) {
   if (!job_ || std::ranges::none_of(lacking, awaits_job)) {
     Sequence* first = lacking.front();
     const PlacedImage& image = *next_image(first);
-    job_ = Job{image.key, first->adapter,
-               ImageEncoder(*vision_, image.image, first->adapter_at(image.begin()))};
+    const LoraAdapter* adapter = first->adapter_at(image.begin());
+    job_ = Job{image.key, first->adapter, ImageEncoder(*vision_, image.image, adapter)};
+    if (followers_ != nullptr) followers_->begin_image(*image.image, adapter);
   }
   job_->awaited_by.clear();
   for (Sequence* sequence : lacking) {
     if (awaits_job(sequence)) job_->awaited_by.push_back(sequence->id);
   }
+  if (followers_ != nullptr) followers_->run_image_stage();
   job_->encoder.run_stage(backend_);
   if (!job_->encoder.is_done()) return;
 

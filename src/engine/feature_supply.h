@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/followers.h"
 #include "engine/sequence.h"
 #include "vision/vision.h"
 
@@ -21,9 +22,9 @@ class FeatureSupply {
   // image cost the whole tower for its last few tokens, this much of the latest features is kept.
   static constexpr std::size_t kRecentBytes = std::size_t{64} << 20;
 
-  // `vision` may be null if no sequence has images.
-  FeatureSupply(const Vision* vision, Backend& backend, bool keeps_recent)
-      : vision_(vision), backend_(backend), keeps_recent_(keeps_recent) {}
+  // `vision` may be null if no sequence has images, and `followers` if there are none.
+  FeatureSupply(const Vision* vision, Backend& backend, bool keeps_recent, Followers* followers)
+      : vision_(vision), backend_(backend), keeps_recent_(keeps_recent), followers_(followers) {}
 
   // Hands out recent features, and runs a stage for those who lack theirs. Returns whether there
   // was anything to do.
@@ -51,6 +52,7 @@ class FeatureSupply {
   const Vision* vision_;
   Backend& backend_;
   bool keeps_recent_;
+  Followers* followers_;
   std::optional<Job> job_;
   std::list<std::pair<Digest, Features>> recent_;  // the latest first
 };

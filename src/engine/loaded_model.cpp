@@ -44,11 +44,15 @@ std::vector<TokenId> read_eos_token_ids(const fs::path& folder, const Config& co
 }
 
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const WeightReader& reader,
-                                        ThreadPool& pool, const cpu::KernelTable* kernels) {
-  if (wants_reference_backend(options)) return make_reference_backend(pool);
-  return make_cpu_backend(
-      pool, kernels != nullptr ? *kernels : cpu::choose_kernels(options.instruction_set),
-      options.int8_rounding && reader.is_quantized());
+                                        ThreadPool& pool, const LoadSettings& settings) {
+  const cpu::KernelTable* kernels = settings.kernels;
+  auto backend =
+      wants_reference_backend(options)
+          ? make_reference_backend(pool)
+          : make_cpu_backend(
+                pool, kernels != nullptr ? *kernels : cpu::choose_kernels(options.instruction_set),
+                options.int8_rounding && reader.is_quantized());
+  return settings.wrap_backend ? settings.wrap_backend(std::move(backend)) : std::move(backend);
 }
 
 }  // namespace
@@ -60,8 +64,8 @@ LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::si
       make_model_(find_family(config_)),
       ledger_(options.model.string(), map_model_tensors(options.model), !settings.headers_only),
       reader_(options.model, config_, options.quantization, ledger_),
-      backend_(choose_backend(options, reader_, pool, settings.kernels)),
-      modules_(ledger_, reader_, *backend_),
+      backend_(choose_backend(options, reader_, pool, settings)),
+      modules_(ledger_, reader_, *backend_, settings.identity),
       cache_plan_(kv_type_of(options)),
       model_(make_model_({config_, modules_, cache_plan_, options.model,
                           options.language_model_only, options.mm_processor_kwargs})) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -13,10 +14,12 @@ namespace cpu {
 struct KernelTable;
 }
 
-// For looking into a checkpoint, as opposed to serving it.
+// For looking into a checkpoint, or holding a share of it, as opposed to serving it whole.
 struct LoadSettings {
   bool headers_only = false;  // declares the modules, but neither loads matrices nor balances
   const cpu::KernelTable* kernels = nullptr;  // in place of the options' instruction set
+  std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)> wrap_backend;
+  Digest identity = Digest::random();  // the module table's
 };
 
 // A checkpoint made ready to run: the files, the backend that suits them, and the model over both.

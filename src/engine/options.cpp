@@ -28,6 +28,7 @@ void check_options(const EngineOptions& options) {
   require_count("max-loras", options.max_loras, 1);
   require_count("max-lora-rank", options.max_lora_rank, 1);
   require_count("num-threads", options.num_threads, 1, 1024);
+  require_count("tensor-parallel-size", options.tensor_parallel_size, 1, 256);
   wants_reference_backend(options);
   kv_type_of(options);
   wants_priorities(options);

@@ -61,6 +61,11 @@ void Outbox::reserve(std::span<const RequestId> ids) {
   for (const RequestId id : ids) reserved_.try_emplace(id);
 }
 
+void Outbox::cancel(std::span<const RequestId> reserved_ids) {
+  const std::lock_guard lock(mutex_);
+  for (const RequestId id : reserved_ids) reserved_.erase(id);
+}
+
 Output Outbox::take_finished(RequestId id) {
   std::unique_lock lock(mutex_);
   posted_.wait(lock, [&] { return reserved_.at(id).finish_reason.has_value(); });

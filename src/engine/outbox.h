@@ -28,6 +28,7 @@ class Outbox {
 
   // Keeps these requests' outputs from take(), for take_finished() to wait for.
   void reserve(std::span<const RequestId> ids);
+  void cancel(std::span<const RequestId> reserved_ids);
   Output take_finished(RequestId id);
 
  private:

@@ -98,12 +98,14 @@ std::vector<Prediction> Runner::run(std::vector<Chunk> chunks) {
   std::vector<Wanted> wanted;
   for (const Chunk& chunk : chunks) append(chunk, step, wanted);
   append_features(chunks, step);
+  if (followers_ != nullptr) followers_->forward(step);
   const Tensor hidden = model_.forward(step);
 
   std::vector<Prediction> predictions;
   for_each_slice(wanted, [&](std::span<const Wanted> slice, int first) {
     Rows rows{&backend_};
     for (const Wanted& row : slice) rows.append(1, row.sequence->adapter_at(row.index));
+    if (followers_ != nullptr) followers_->logits(rows, first);
     predict(slice, model_.logits(rows, hidden.slice(first, first + rows.count())), predictions);
   });
   return predictions;

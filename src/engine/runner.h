@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cache/kv_cache.h"
+#include "engine/followers.h"
 #include "engine/sequence.h"
 #include "models/model.h"
 
@@ -25,9 +26,17 @@ struct Prediction {
 // Turns the scheduler's chunks into forward passes, and their logits into tokens.
 class Runner {
  public:
-  // The references must outlive the runner.
-  Runner(const Model& model, Backend& backend, KvCache cache, LogprobsMode logprobs_mode)
-      : model_(model), backend_(backend), cache_(std::move(cache)), logprobs_mode_(logprobs_mode) {}
+  // The references must outlive the runner, as must `followers` unless it is null.
+  Runner(const Model& model, Backend& backend, KvCache cache, LogprobsMode logprobs_mode,
+         Followers* followers)
+      : model_(model),
+        backend_(backend),
+        cache_(std::move(cache)),
+        logprobs_mode_(logprobs_mode),
+        followers_(followers) {}
+
+  // Whether a step can be given up halfway. Followers would be left waiting in the middle of it.
+  [[nodiscard]] bool can_give_up() const { return followers_ == nullptr; }
 
   // Computes the chunks in one pass. A sequence's predictions come together and in order. A
   // constrained one gets held_logits in place of its next token, so its mask can be made meanwhile.
@@ -57,6 +66,7 @@ class Runner {
   Backend& backend_;
   KvCache cache_;
   LogprobsMode logprobs_mode_;
+  Followers* followers_;
 };
 
 }  // namespace graft

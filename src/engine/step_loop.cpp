@@ -139,6 +139,7 @@ bool StepLoop::step() {
   try {
     predictions = runner_.run(chunks);
   } catch (const std::bad_alloc&) {
+    if (!runner_.can_give_up()) throw;
     for (const Chunk& chunk : chunks) end(chunk.sequence->id, FinishReason::kError, kOutOfMemory);
     // Blocks were published, and may have been taken, that now will not be filled.
     scheduler_.start_over();
@@ -154,6 +155,7 @@ bool StepLoop::supply_features() {
   try {
     return features_.work_for(scheduler_.running());
   } catch (const std::bad_alloc&) {
+    if (!runner_.can_give_up()) throw;
     for (const RequestId id : features_.cancel()) end(id, FinishReason::kError, kOutOfMemory);
     return true;
   }

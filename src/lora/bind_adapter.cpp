@@ -152,13 +152,13 @@ class Binder {
     const StoredTensor& a = use(change, "A", change.lora_a.value());
     digest_ = digest_.with_value(change.scale);
     ModuleOverride& out = override_of(change);
-    out.lora_b = make_weight(use(change, "B", change.lora_b.value()), WeightUse::kAdapter);
+    out.lora_b = make_weight(use(change, "B", change.lora_b.value()), WeightUse::kAdapterB);
     if (change.is_embedding()) {
       out.lora_table = make_table(transposed(a, change.scale));
     } else {
       // A fused expert's gate and up, which are neighbours, share their A.
       if (last_a_.first == nullptr || !is_same_view(a, *last_a_.first))
-        last_a_ = {&a, make_weight(a, WeightUse::kAdapter)};
+        last_a_ = {&a, make_weight(a, WeightUse::kAdapterA)};
       out.lora_a = last_a_.second;
       out.scale = change.scale;
     }

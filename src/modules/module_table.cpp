@@ -62,8 +62,9 @@ auto find_enclosing(const Trees& trees, std::string_view name) {
 
 }  // namespace
 
-ModuleTable::ModuleTable(Ledger& ledger, const WeightReader& reader, const Backend& backend)
-    : ledger_(ledger), reader_(reader), backend_(backend) {}
+ModuleTable::ModuleTable(Ledger& ledger, const WeightReader& reader, const Backend& backend,
+                         const Digest& identity)
+    : ledger_(ledger), reader_(reader), backend_(backend), identity_(identity) {}
 
 Module& ModuleTable::add(const std::string& name, Module::Kind kind, int rows, int cols) {
   Module& module = modules_.emplace_back();

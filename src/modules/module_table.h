@@ -84,7 +84,8 @@ struct Fold {
 class ModuleTable {
  public:
   // All three must outlive the table.
-  ModuleTable(Ledger& ledger, const WeightReader& reader, const Backend& backend);
+  ModuleTable(Ledger& ledger, const WeightReader& reader, const Backend& backend,
+              const Digest& identity = Digest::random());
 
   // The weight may be a convolution's, [rows, ...], whose other axes multiply to `cols`.
   const Module& add_linear(const std::string& name, int rows, int cols, bool has_bias);
@@ -140,7 +141,7 @@ class ModuleTable {
   // Names the checkpoint in any process, from a sample of each tensor. Set by load_matrices().
   [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
 
-  // Differs from that of every other table.
+  // Differs from that of every other table, but for the other ranks' shares of the same model.
   [[nodiscard]] const Digest& identity() const { return identity_; }
 
   [[nodiscard]] Ledger& ledger() const { return ledger_; }
@@ -170,7 +171,7 @@ class ModuleTable {
   const Module* token_embedding_ = nullptr;
   std::vector<Fold> folds_;
   std::string fingerprint_;
-  Digest identity_ = Digest::random();
+  Digest identity_;
 };
 
 // A place in the checkpoint's tree of names.

@@ -8,3 +8,5 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP ${binding_sources})
 target_link_libraries(_core PRIVATE graft)
 target_compile_definitions(_core PRIVATE GRAFT_VERSION="${PROJECT_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION graft COMPONENT python)
+
+add_custom_target(python_package DEPENDS _core $<TARGET_NAME_IF_EXISTS:graft-rank>)

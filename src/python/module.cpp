@@ -85,7 +85,10 @@ void bind_settings(nb::module_& module) {
       .def_rw("allow_long_max_model_len", &EngineOptions::allow_long_max_model_len)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
       .def_rw("mm_processor_kwargs", &EngineOptions::mm_processor_kwargs)
-      .def_rw("expert_lora_layout", &EngineOptions::expert_lora_layout);
+      .def_rw("expert_lora_layout", &EngineOptions::expert_lora_layout)
+      .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
+      .def_rw("hostfile", &EngineOptions::hostfile)
+      .def_rw("rank_program", &EngineOptions::rank_program);
 
   nb::class_<EngineInfo>(module, "EngineInfo")
       .def_ro("model_type", &EngineInfo::model_type)
@@ -115,6 +118,8 @@ void bind_settings(nb::module_& module) {
       .def_ro("num_preemptions", &EngineStats::num_preemptions)
       .def_ro("num_prefix_queries", &EngineStats::num_prefix_queries)
       .def_ro("num_prefix_hits", &EngineStats::num_prefix_hits)
+      .def_ro("num_gathers", &EngineStats::num_gathers)
+      .def_ro("num_gathered_bytes", &EngineStats::num_gathered_bytes)
       .def_ro("step_seconds_so_far", &EngineStats::step_seconds_so_far);
 }
 

@@ -61,7 +61,7 @@ def test_python_takes_what_the_flags_take():
         {"max_num_seqs": 2**31},
         {"num_threads": 1.0},
         {"seed": -1},
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
         {"enable_prefix_caching": "no"},
         {"quantization": 8},
     ],

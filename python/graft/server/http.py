@@ -11,6 +11,7 @@ from types import FrameType
 import uvicorn
 
 from graft.async_engine import AsyncEngine
+from graft.errors import EngineStoppedError
 from graft.model import Model
 from graft.server.app import create_app
 from graft.server.args import ServerArgs
@@ -26,12 +27,15 @@ _ACCEPTS_PER_TURN = 128
 # For replies that a client is too slow to read when the server ends.
 _SHUTDOWN_GRACE_SECONDS = 2
 _SIGNAL_POLL_SECONDS = 0.1
+# For open requests and probes to hear why the server is about to end.
+_FAILURE_NOTICE_SECONDS = 2
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, model: Model, args: ServerArgs) -> None:
         self._context = Context(model, AsyncEngine(model.engine), args)
         self._drain_deadline = 0.0
+        self.failure: str | None = None
         metrics = Metrics(self._context)
         config = uvicorn.Config(
             guarded(create_app(self._context, metrics), args, metrics),
@@ -53,6 +57,15 @@ class HttpServer(uvicorn.Server):
         drains = sig == signal.SIGTERM and not self.should_exit
         self._drain_deadline = time.monotonic() + self._context.args.shutdown_timeout * drains
         self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        """A job that has lost a rank is gone for good, so the server ends too, for a restart."""
+        model = self._context.model
+        if (model.args.tensor_parallel_size or 1) > 1 and (failure := model.engine.failure()):
+            self.failure = failure
+            await asyncio.sleep(_FAILURE_NOTICE_SECONDS)
+            return True
+        return await super().on_tick(counter)
 
     async def main_loop(self) -> None:
         model = self._context.model
@@ -95,3 +108,5 @@ def run_http_server(model: Model, args: ServerArgs, listener: socket.socket, add
     gc.freeze()
     logger.info("Serving %r at %s", args.served_model_names[0], address)
     server.run([listener])
+    if server.failure:
+        raise EngineStoppedError(server.failure)

@@ -210,7 +210,7 @@ class _EngineCollector(Collector):
         yield _gauge("num_requests_running", "Sequences in steps.", labels, stats.num_running)
         yield _gauge("num_requests_waiting", "Sequences queued.", labels, stats.num_waiting)
         yield _counter("num_preemptions", "Sequences set back.", labels, stats.num_preemptions)
-        usage = stats.num_used_blocks / info.num_blocks
+        usage = stats.num_used_blocks / max(1, info.num_blocks)
         # Routers still read the names that vLLM had before.
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             yield _gauge(name, "Share of the KV cache in use, from 0 to 1.", labels, usage)

@@ -13,7 +13,7 @@ INTERVAL_SECONDS = 10.0
 
 
 async def log_stats(engine: _core.Engine) -> NoReturn:
-    num_blocks = engine.info.num_blocks
+    num_blocks = max(1, engine.info.num_blocks)
     while True:
         before, start = engine.stats(), time.monotonic()
         await asyncio.sleep(INTERVAL_SECONDS)

@@ -46,11 +46,14 @@ class HostBackend : public Backend {
   void rotate(Tensor x, const Rotation& rotation, Tensor angles) final;
   Routing route(Tensor logits, int num_picks, RouterScore score) final;
   void convolve(const ConvOp& op, StateStore& store) final;
-  void delta_rule(const DeltaOp& op, StateStore& store) final;
+  void delta_rule(const DeltaOp& op, StateStore& store) override;
   std::vector<Sampled> sample(Tensor logits, std::span<const SampleOp> ops) final;
 
  protected:
   HostBackend(ThreadPool& pool, LogitsMath math, DeltaKernel delta_kernel);
+  // With the threads and kernels of another.
+  explicit HostBackend(const HostBackend* like)
+      : pool_(like->pool_), samplers_(like->samplers_), delta_kernel_(like->delta_kernel_) {}
 
   ThreadPool& pool() { return pool_; }
 

@@ -5,8 +5,7 @@
 namespace graft {
 
 HostStateStore::HostStateStore(int num_floats, int num_slots)
-    : num_floats_(num_floats),
-      num_slots_(num_slots),
+    : num_slots_(num_slots),
       memory_(product(num_floats, num_slots + 1, sizeof(float)), Buffer::Pages::kHuge) {}
 
 void HostStateStore::convolve(const ConvOp& op, std::span<const float> taps, ThreadPool& pool,
@@ -20,6 +19,7 @@ void HostStateStore::convolve(const ConvOp& op, std::span<const float> taps, Thr
     for (int c = 0; c < channels; ++c) by_tap.row(tap)[c] = taps[product(c, width) + tap];
   }
 
+  const std::size_t size = product(width - 1, channels);
   const int num_parts = ceil_div(channels, kChannelsPerTask);
   pool.run(static_cast<int>(op.sequences.size()) * num_parts, [&](int task, int /*thread*/) {
     const StateSpan& sequence = op.sequences[task / num_parts];
@@ -27,7 +27,7 @@ void HostStateStore::convolve(const ConvOp& op, std::span<const float> taps, Thr
     const int count = std::min(kChannelsPerTask, channels - first);
     // Rows count from the oldest that the state holds.
     const auto input = [&](int row) {
-      return first + (row < width - 1 ? state(sequence.from) + product(row, channels)
+      return first + (row < width - 1 ? state(sequence.from, size) + product(row, channels)
                                       : op.x.row(sequence.first_row + row - (width - 1)));
     };
     for (int token = 0; token < sequence.num_tokens; ++token) {
@@ -41,7 +41,8 @@ void HostStateStore::convolve(const ConvOp& op, std::span<const float> taps, Thr
     }
     const auto save = [&](int num_tokens, BlockId slot) {
       for (int row = 0; row < width - 1; ++row) {
-        std::copy_n(input(num_tokens + row), count, state(slot) + product(row, channels) + first);
+        std::copy_n(input(num_tokens + row), count,
+                    state(slot, size) + product(row, channels) + first);
       }
     };
     for (const auto& snapshot : sequence.snapshots) save(snapshot.num_tokens, snapshot.slot);
@@ -59,11 +60,11 @@ void HostStateStore::delta_rule(const DeltaOp& op, Tensor decays, Tensor strengt
     const int head = task % heads;
     const std::size_t key_column = product(head / (heads / shape.num_key_heads), shape.key_dim);
     const std::size_t value_column = product(head, shape.value_dim);
-    const float* from = state(sequence.from) + head * head_floats;
+    const float* from = state(sequence.from, shape.state_size()) + head * head_floats;
     int done = 0;
     const auto advance = [&](int num_tokens, BlockId slot) {
       const int row = sequence.first_row + done;
-      float* to = state(slot) + head * head_floats;
+      float* to = state(slot, shape.state_size()) + head * head_floats;
       if (num_tokens == done) {
         std::copy_n(from, head_floats, to);
       } else {

@@ -20,12 +20,12 @@ class HostStateStore final : public StateStore {
                   ThreadPool& pool);
 
  private:
-  // The slot after the last is never written, and stands for no state.
-  [[nodiscard]] float* state(std::optional<BlockId> slot) const {
-    return memory_.as<float>() + product(slot.value_or(num_slots_), num_floats_);
+  // The slot after the last is never written, and stands for no state. An op may use less than the
+  // store has room for, and then leaves the end of it untouched.
+  [[nodiscard]] float* state(std::optional<BlockId> slot, std::size_t num_floats) const {
+    return memory_.as<float>() + slot.value_or(num_slots_) * num_floats;
   }
 
-  int num_floats_;
   int num_slots_;
   Buffer memory_;
 };

@@ -234,8 +234,8 @@ class AdaptedLayers {
 
   void add_layer(Form form, int outputs, const Grouping& grouping) {
     const auto adapted = [&](int begin, int end, Form type, int rank) {
-      return LinearSegment{begin, end, make(type, rank, kInputs, WeightUse::kAdapter),
-                           make(type, outputs, rank, WeightUse::kAdapter), 0.5F};
+      return LinearSegment{begin, end, make(type, rank, kInputs, WeightUse::kAdapterA),
+                           make(type, outputs, rank, WeightUse::kAdapterB), 0.5F};
     };
     LinearOp op{make(form, outputs, kInputs, WeightUse::kLayer, grouping)};
     op.segments = {{0, 3},

@@ -8,7 +8,7 @@ from vllm import LLM, SamplingParams, TokensPrompt
 
 model, prompts = sys.argv[1], [TokensPrompt(prompt_token_ids=p) for p in json.loads(sys.argv[2])]
 llm = LLM(
-    model=model, tensor_parallel_size=1, quantization="fp8", max_model_len=8192, enforce_eager=False
+    model=model, tensor_parallel_size=4, quantization="fp8", max_model_len=8192, enforce_eager=False
 )
 greedy = SamplingParams(temperature=0, max_tokens=8)
 alone = [llm.generate(prompt, greedy)[0].outputs[0].text for prompt in prompts]

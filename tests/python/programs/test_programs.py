@@ -35,7 +35,7 @@ from support import (
     stream_events,
 )
 
-from graft import LLM, OptionError, SamplingParams
+from graft import LLM, SamplingParams
 
 HERE = Path(__file__).parent
 R8 = ADAPTERS / "llama-r8"
@@ -187,8 +187,6 @@ def test_the_fp8_evaluator(tmp_path):
     errors = [abs(got - want) for got, want in zip(whole, case["prompt_logprobs"], strict=True)]
     # The reference is not quantized. Gibberish would be off by the logits' deviation of 2.5.
     assert sum(errors) / len(errors) < 0.5
-    with pytest.raises(OptionError, match="tensor_parallel_size"):
-        LLM(model=model, tensor_parallel_size=4, quantization="fp8")
 
 
 @pytest.mark.parametrize("base", ["internvl-fp8", "internvl-bnb8-mlp1"])

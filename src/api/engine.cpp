@@ -1,0 +1,112 @@
+#include "graft/engine.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <utility>
+
+#include "engine/local_engine.h"
+#include "engine/options.h"
+#include "ranks/remote_engine.h"
+
+namespace graft {
+
+class Engine::Impl {
+ public:
+  explicit Impl(const EngineOptions& options) {
+    check_options(options);
+    core = options.tensor_parallel_size > 1
+               ? make_remote_engine(options, outbox)
+               : make_local_engine(options, probe_process_limits(), outbox);
+  }
+
+  std::vector<RequestId> take_ids(std::size_t count) {
+    std::vector<RequestId> ids(count);
+    std::iota(ids.begin(), ids.end(), next_id_.fetch_add(count));
+    return ids;
+  }
+
+  Outbox outbox;
+  std::unique_ptr<EngineCore> core;
+
+ private:
+  std::atomic<RequestId> next_id_ = 1;
+};
+
+Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+
+Engine::~Engine() = default;
+
+const EngineInfo& Engine::info() const { return impl_->core->info(); }
+
+std::shared_ptr<const Adapter> Engine::load_adapter(const std::filesystem::path& folder,
+                                                    const ChannelScales* scales) const {
+  return impl_->core->load_adapter(folder, scales);
+}
+
+std::shared_ptr<const Adapter> Engine::write_moved_adapter(
+    const std::filesystem::path& folder, const ChannelScales& scales,
+    const std::filesystem::path& out, const std::string& base_model_name) const {
+  return impl_->core->write_moved_adapter(folder, scales, out, base_model_name);
+}
+
+ChannelScales Engine::fit_channel_scales(const std::filesystem::path& original) const {
+  return impl_->core->fit_channel_scales(original);
+}
+
+std::vector<OriginalPart> Engine::original_parts() const { return impl_->core->original_parts(); }
+
+ChannelScales Engine::load_channel_scales(const std::filesystem::path& file) const {
+  return impl_->core->load_channel_scales(file);
+}
+
+std::shared_ptr<const Image> Engine::prepare_image(const Pixels& pixels,
+                                                   const std::string& mm_processor_kwargs) const {
+  return impl_->core->prepare_image(pixels, mm_processor_kwargs);
+}
+
+std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
+  std::vector<RequestId> ids = impl_->take_ids(requests.size());
+  impl_->core->submit(std::move(requests), ids.empty() ? 0 : ids.front());
+  return ids;
+}
+
+std::vector<Output> Engine::generate(std::vector<Request> requests) {
+  if (std::ranges::any_of(requests, &Request::is_constrained)) {
+    throw RequestError("is_constrained needs a mask for each token. Use submit() and poll().");
+  }
+  const std::vector<RequestId> ids = impl_->take_ids(requests.size());
+  impl_->outbox.reserve(ids);
+  try {
+    impl_->core->submit(std::move(requests), ids.empty() ? 0 : ids.front());
+  } catch (...) {
+    impl_->outbox.cancel(ids);
+    throw;
+  }
+  std::vector<Output> outputs;
+  outputs.reserve(ids.size());
+  for (const RequestId id : ids) outputs.push_back(impl_->outbox.take_finished(id));
+  return outputs;
+}
+
+void Engine::allow_tokens(RequestId id, std::vector<std::uint32_t> mask) {
+  impl_->core->allow_tokens(id, std::move(mask));
+}
+
+void Engine::abort(RequestId id) { impl_->core->abort(id); }
+
+std::vector<Output> Engine::poll(std::chrono::milliseconds timeout) {
+  return impl_->outbox.take(timeout);
+}
+
+int Engine::output_fd() const { return impl_->outbox.fd(); }
+
+EngineStats Engine::stats() const { return impl_->core->stats(); }
+
+std::optional<std::string> Engine::failure() const { return impl_->core->failure(); }
+
+void Engine::reset_prefix_cache() { impl_->core->reset_prefix_cache(); }
+
+void Engine::stop() { impl_->core->stop(); }
+
+}  // namespace graft

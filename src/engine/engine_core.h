@@ -1,0 +1,40 @@
+#pragma once
+
+#include "graft/engine.h"
+
+namespace graft {
+
+// What stands behind an Engine: a model in this process, or a job of several. The methods are
+// Engine's of the same names. Outputs go to an Outbox that the core was made with.
+class EngineCore {
+ public:
+  EngineCore() = default;
+  EngineCore(const EngineCore&) = delete;
+  EngineCore& operator=(const EngineCore&) = delete;
+  virtual ~EngineCore() = default;
+
+  [[nodiscard]] virtual const EngineInfo& info() const = 0;
+
+  virtual std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder,
+                                                      const ChannelScales* scales) = 0;
+  virtual std::shared_ptr<const Adapter> write_moved_adapter(
+      const std::filesystem::path& folder, const ChannelScales& scales,
+      const std::filesystem::path& out, const std::string& base_model_name) = 0;
+  virtual ChannelScales fit_channel_scales(const std::filesystem::path& original) = 0;
+  virtual std::vector<OriginalPart> original_parts() = 0;
+  virtual ChannelScales load_channel_scales(const std::filesystem::path& file) = 0;
+  virtual std::shared_ptr<const Image> prepare_image(const Pixels& pixels,
+                                                     const std::string& mm_processor_kwargs) = 0;
+
+  // The requests' ids count up from `first_id`.
+  virtual void submit(std::vector<Request> requests, RequestId first_id) = 0;
+  virtual void allow_tokens(RequestId id, std::vector<std::uint32_t> mask) = 0;
+  virtual void abort(RequestId id) = 0;
+  virtual void reset_prefix_cache() = 0;
+  virtual void stop() = 0;
+
+  [[nodiscard]] virtual EngineStats stats() const = 0;
+  [[nodiscard]] virtual std::optional<std::string> failure() const = 0;
+};
+
+}  // namespace graft

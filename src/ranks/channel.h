@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace graft {
+
+// Whole messages over a Unix socket, between the front end and rank 0.
+class Channel {
+ public:
+  // Both give a socket, and throw std::system_error.
+  static int listen_at(const std::filesystem::path& path);
+  static int connect_to(const std::filesystem::path& path);
+
+  explicit Channel(int connected_socket) : socket_(connected_socket) {}
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel();
+
+  // From any thread. A message to a peer that has gone is dropped.
+  void send(std::string_view message);
+  // From one thread. Nothing once either side has hung up.
+  [[nodiscard]] std::optional<std::string> receive() const;
+
+  void hang_up() const;
+  void wait_for_hang_up() const;
+
+ private:
+  bool read_exactly(void* out, std::size_t size_bytes) const;
+
+  int socket_;
+  std::mutex send_mutex_;
+};
+
+}  // namespace graft

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "engine/followers.h"
+#include "ranks/program/orders.h"
+#include "ranks/program/peers.h"
+
+namespace graft {
+
+// Rank 0's hold on the other ranks.
+class Leader final : public Followers {
+ public:
+  // Sets them loading the model.
+  Leader(const Peers& peers, const EngineOptions& options, const Digest& identity);
+
+  void agree(const EngineInfo& info, MemoryFacts& facts) override;
+  void make_cache(const CacheSize& size) override;
+  void forward(const Step& step) override;
+  void logits(const Rows& rows, int first_row) override;
+  void begin_image(const TiledImage& image, const LoraAdapter* adapter) override;
+  void run_image_stage() override;
+
+  // Has all load the adapter that this rank has loaded from `source`, and keep it for as long as
+  // the result lives. If any fails, none keeps it. From any thread.
+  std::shared_ptr<const Adapter> share(std::shared_ptr<const Adapter> own,
+                                       const AdapterSource& source);
+
+ private:
+  void drop(AdapterId id);
+  [[nodiscard]] AdapterId id_of(const LoraAdapter* adapter) const;
+  [[nodiscard]] SentRows to_send(const Rows& rows) const;
+
+  const Peers& peers_;
+  std::mutex load_mutex_;  // guards the next, and the reports
+  AdapterId last_id_ = 0;
+  mutable std::mutex ids_mutex_;
+  std::map<const LoraAdapter*, AdapterId> ids_;
+};
+
+}  // namespace graft

@@ -1,0 +1,29 @@
+#include <unistd.h>
+
+#include <cstdio>
+#include <exception>
+
+#include "ranks/program/placement.h"
+#include "ranks/program/roles.h"
+
+// graft-rank SOCKET: one rank of a job. An engine starts it through mpirun.
+int main(int argc, char** argv) {
+  if (argc != 2) {
+    std::fputs("graft starts this program itself. Use graft serve --tensor-parallel-size N.\n",
+               stderr);
+    return 2;
+  }
+  // Nothing is unwound, since threads go on using what the roles hold.
+  std::set_terminate([] {
+    try {
+      if (const auto thrown = std::current_exception()) std::rethrow_exception(thrown);
+    } catch (const std::exception& exception) {
+      std::fprintf(stderr, "graft-rank: %s\n", exception.what());
+    }
+    _exit(1);
+  });
+  graft::Peers peers;
+  const graft::ProcessLimits limits = graft::take_share_of_machine(peers);
+  if (peers.rank() == 0) graft::serve_front_end(peers, limits, argv[1]);
+  graft::follow(peers, limits);
+}

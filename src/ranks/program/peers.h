@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace graft {
+
+// This process among the ranks of its job. All of graft's use of MPI is here. A failure of MPI ends
+// the job. Waiting starts by spinning, and sleeps for longer the longer it has lasted.
+class Peers {
+ public:
+  // Messages of one kind from one rank arrive in order. One thread receives each kind.
+  enum class Kind : std::uint8_t { kStep, kAdapter, kReport };
+
+  Peers();
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  // The same among the ranks on this machine.
+  [[nodiscard]] int local_rank() const { return local_rank_; }
+  [[nodiscard]] int local_size() const { return local_size_; }
+  // Such as "Rank 2, on node-b".
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+  void send(int to, Kind kind, std::string_view message) const;
+  void send_to_others(Kind kind, std::string_view message) const;
+  [[nodiscard]] std::string receive(int from, Kind kind) const;
+
+  // `values` has each rank's part in turn, of counts[rank] floats. This one's is filled before, and
+  // all are after.
+  void all_gather(float* values, std::span<const int> counts);
+
+  // Totals since start. The bytes are those of all parts.
+  [[nodiscard]] std::uint64_t num_gathers() const { return num_gathers_; }
+  [[nodiscard]] std::uint64_t num_gathered_bytes() const { return num_gathered_bytes_; }
+
+ private:
+  int rank_ = 0;
+  int size_ = 0;
+  int local_rank_ = 0;
+  int local_size_ = 0;
+  std::string name_;
+  std::atomic<std::uint64_t> num_gathers_ = 0;
+  std::atomic<std::uint64_t> num_gathered_bytes_ = 0;
+};
+
+}  // namespace graft

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+
+#include "base/process_limits.h"
+#include "engine/loaded_model.h"
+#include "ranks/program/peers.h"
+#include "ranks/program/sharded_backend.h"
+
+// What a rank does. Neither role returns: mpirun ends all ranks by a signal.
+
+namespace graft {
+
+// Rank 0 schedules, for the front end that listens at `address`.
+[[noreturn]] void serve_front_end(Peers& peers, const ProcessLimits& limits,
+                                  const std::filesystem::path& address);
+
+// The others compute what it tells them to.
+[[noreturn]] void follow(Peers& peers, const ProcessLimits& limits);
+
+// With one `identity`, equal adapters have equal digests on all ranks.
+inline LoadSettings settings_for_a_share(Peers& peers, const Digest& identity) {
+  return {.wrap_backend =
+              [&peers](std::unique_ptr<Backend> local) {
+                return make_sharded_backend(std::move(local), peers);
+              },
+          .identity = identity};
+}
+
+}  // namespace graft
