@@ -16,6 +16,9 @@ extern const KernelTable kKernels;
 namespace avx2 {
 extern const KernelTable kKernels;
 }
+namespace skylake {
+extern const KernelTable kKernels;
+}
 namespace avx512 {
 extern const KernelTable kKernels;
 }
@@ -28,12 +31,13 @@ std::vector<const KernelTable*> supported_kernels() {
 #ifdef __x86_64__
   // Every CPU with AVX2 and FMA also has F16C.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 =
-      has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni");
+  const bool has_skylake = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                           __builtin_cpu_supports("avx512bw") &&
+                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_avx512 = has_skylake && __builtin_cpu_supports("avx512vnni");
   if (has_avx512 && __builtin_cpu_supports("avx512bf16")) tables.push_back(&avx512_bf16::kKernels);
   if (has_avx512) tables.push_back(&avx512::kKernels);
+  if (has_skylake) tables.push_back(&skylake::kKernels);
   if (has_avx2) tables.push_back(&avx2::kKernels);
 #endif
   tables.push_back(&portable::kKernels);

@@ -1,9 +1,11 @@
 #pragma once
 
-// AVX-512 F, BW, DQ, VL and VNNI, with or without BF16. simd_generic.h says what each function
-// does.
+// AVX-512 F, BW, DQ and VL, with or without VNNI and BF16. simd_generic.h and simd_portable.h say
+// what each function does.
 #define GRAFT_LANES 16
+#ifdef __AVX512VNNI__
 #define GRAFT_HAS_INT8_DOT
+#endif
 #ifdef __AVX512BF16__
 #define GRAFT_HAS_BF16_DOT
 #endif
@@ -48,13 +50,37 @@ GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
   return _mm512_maskz_permutexvar_ps(kAllLanes, as<__m512i>(indexes), load<F32>(table));
 }
 
-// The two dot products are assembly because GCC spills the accumulators around their intrinsics.
+// The sums are assembly because GCC spills the accumulators around their intrinsics.
 
+#ifdef GRAFT_HAS_INT8_DOT
 // Adds to each lane the products of its four unsigned bytes of `a` and signed bytes of `b`.
 GRAFT_INLINE I32 add_int8_dot(I32 sums, U8 a, I8 b) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
 }
+#else
+GRAFT_INLINE U16 add_pairs(U16 sums, U8 a, I8 b) {
+  U16 products;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+  return sums;
+}
+
+GRAFT_INLINE I32 sum_neighbours(I16 a) {
+  return as<I32>(_mm512_madd_epi16(as<__m512i>(a), _mm512_set1_epi16(1)));
+}
+
+GRAFT_INLINE U8 magnitudes(I8 a) { return as<U8>(_mm512_abs_epi8(as<__m512i>(a))); }
+
+GRAFT_INLINE I32 add_signed_quads(I32 sums, U8 magnitude, I8 sign, I8 b) {
+  const auto x = as<__m512i>(b);
+  const __m512i signed_x =
+      _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(as<__m512i>(sign)), __m512i{}, x);
+  const I32 products =
+      sum_neighbours(as<I16>(_mm512_maddubs_epi16(as<__m512i>(magnitude), signed_x)));
+  asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
+  return sums;
+}
+#endif
 
 #ifdef GRAFT_HAS_BF16_DOT
 // Adds to each lane the products of the two BF16 values that `a` and `b` each hold there.
