@@ -1,12 +1,14 @@
 """Runs clang-tidy over every C++ file in the repository, given a configured build folder.
 
-Nearly all of clang-tidy's time goes into the libraries' headers. A file that passed is therefore
-remembered, by the hash of its preprocessed text, and not checked again until that changes.
+Nearly all of clang-tidy's time goes into the libraries' headers. Files that the build compiles as
+one unit are therefore checked as one, and a unit that passed is remembered, by the hash of its
+preprocessed text, and not checked again until that changes.
 """
 
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -47,7 +49,7 @@ def check(source: Path, flags: list[str]) -> bool:
     stamp = PASSED / hashlib.sha256(key).hexdigest()
     if text and stamp.exists():
         return True
-    command = [CLANG_TIDY, "--quiet", source, "--", *flags]
+    command = [CLANG_TIDY, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", source, "--", *flags]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(f"{source}:\n{result.stdout}{result.stderr}", flush=True)
@@ -59,13 +61,15 @@ def check(source: Path, flags: list[str]) -> bool:
 def main() -> int:
     flags = read_flags(Path(sys.argv[1]))
     names = subprocess.check_output(["git", "ls-files", "*.cpp"], cwd=ROOT, text=True).splitlines()
-    sources = [ROOT / name for name in names]
+    units = [source for source in flags if source.name.startswith("unity_")]
+    joined = {name for unit in units for name in re.findall('#include "(.*)"', unit.read_text())}
+    sources = units + [ROOT / name for name in names if str(ROOT / name) not in joined]
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(
             pool.map(check, sources, (flags.get(s, flags[DEFAULT_SOURCE]) for s in sources))
         )
-    print(f"clang-tidy: {sum(results)} of {len(sources)} files are clean")
+    print(f"clang-tidy: {sum(results)} of {len(sources)} units are clean")
     return 0 if all(results) else 1
 
 

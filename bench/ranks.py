@@ -93,9 +93,8 @@ def traffic(model: Path) -> None:
         with serve(Graft(GRAFT, model, 1, flags), Setup(1, 256, 1)) as server:
             parts = (event["choices"][0]["logprobs"] for _, event in server.stream(body))
             replies.append([top for part in parts for top in part["top_logprobs"]])
-    print(
-        f"A server over it gives one process's {len(replies[0])} logprobs: {replies[0] == replies[1]}"
-    )
+    alone, split = replies
+    print(f"A server over it gives one process's logprobs, all {len(alone)}: {alone == split}")
 
 
 def write_hollow_8b(folder: Path) -> None:

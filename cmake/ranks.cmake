@@ -16,14 +16,15 @@ endif()
 
 file(GLOB front_sources CONFIGURE_DEPENDS ${ranks_dir}/*.cpp)
 list(REMOVE_ITEM front_sources ${ranks_dir}/without_mpi.cpp)
-target_sources(graft PRIVATE ${front_sources})
-target_include_directories(graft SYSTEM PRIVATE ${CEREAL_INCLUDE_DIR})
+graft_add_folder(ranks ${front_sources})
+target_include_directories(graft_ranks SYSTEM PRIVATE ${CEREAL_INCLUDE_DIR})
 
 file(GLOB program_sources CONFIGURE_DEPENDS ${ranks_dir}/program/*.cpp)
 add_executable(graft-rank ${program_sources})
 target_include_directories(graft-rank SYSTEM PRIVATE ${CEREAL_INCLUDE_DIR} ${HWLOC_INCLUDE_DIR})
 target_link_libraries(graft-rank PRIVATE graft graft_internal MPI::MPI_CXX ${HWLOC_LIBRARY})
-set_target_properties(graft-rank PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(graft-rank PROPERTIES
+  INSTALL_RPATH_USE_LINK_PATH ON UNITY_BUILD ${GRAFT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 install(TARGETS graft-rank RUNTIME COMPONENT library)
 if(GRAFT_BUILD_PYTHON)
   install(TARGETS graft-rank RUNTIME DESTINATION graft COMPONENT python)

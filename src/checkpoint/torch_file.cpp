@@ -17,7 +17,7 @@ namespace {
 
 using Kind = Pickled::Kind;
 
-constexpr std::size_t kMaxNameBytes = 1024;
+constexpr std::size_t kMaxTorchNameBytes = 1024;
 constexpr std::size_t kMaxDimensions = 8;
 constexpr std::size_t kMaxTensors = 100'000;
 constexpr std::string_view kSaveAgain = "Save it again as safetensors, with save_pretrained.";
@@ -130,7 +130,7 @@ class TorchFile {
   std::span<const std::byte> find_storage(const Pickled& id, StoredTensor& tensor) const {
     require(id.kind == Kind::kPersistentId && id.arguments->items.size() == 5, tensor);
     const auto dtype = dtype_of_storage(*id.arguments->items[1]);
-    const std::string_view key = id.arguments->items[2]->text.substr(0, kMaxNameBytes);
+    const std::string_view key = id.arguments->items[2]->text.substr(0, kMaxTorchNameBytes);
     const auto storage = member(fmt::format("data/{}", key));
     require(dtype && storage, tensor, "has no data in the file");
     tensor.dtype = dtype.value();
@@ -140,7 +140,8 @@ class TorchFile {
   // `value` is _rebuild_tensor_v2(storage, offset, shape, strides, requires_grad, hooks), which may
   // be the first argument of _rebuild_parameter.
   StoredTensor read_tensor(const Pickled& key, const Pickled& value) {
-    if (key.kind != Kind::kText || key.text.size() > kMaxNameBytes) fail("a key is not a name");
+    if (key.kind != Kind::kText || key.text.size() > kMaxTorchNameBytes)
+      fail("a key is not a name");
     StoredTensor tensor{.name = std::string(key.text), .file = file_};
     const Pickled* call = &value;
     if (call->kind == Kind::kCall && is_rebuild(*call->callee, "_rebuild_parameter")) {

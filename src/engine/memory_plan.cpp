@@ -75,7 +75,7 @@ std::vector<CacheSize::Group> share_blocks(const MemoryFacts& facts, std::size_t
   return groups;
 }
 
-std::optional<std::string> check_length(const EngineOptions& options, int max_positions) {
+std::optional<std::string> check_model_length(const EngineOptions& options, int max_positions) {
   if (options.max_model_len.value_or(0) <= max_positions) return std::nullopt;
   const std::string problem =
       fmt::format("--max-model-len is {}, but the model's config allows {} positions.",
@@ -92,7 +92,7 @@ MemoryPlan plan_memory(const EngineOptions& options, const MemoryFacts& facts) {
   MemoryPlan plan{.max_model_len = options.max_model_len.value_or(facts.max_positions),
                   .max_num_seqs = options.max_num_seqs,
                   .cache = {.max_chunk_tokens = facts.max_chunk_tokens},
-                  .warning = check_length(options, facts.max_positions)};
+                  .warning = check_model_length(options, facts.max_positions)};
   const int length = plan.max_model_len;
   const std::size_t needed = facts.cache.max_held_bytes(length, facts.max_chunk_tokens);
   const std::size_t sequence_bytes = needed + fewest_slots(options) * facts.cache.slot_bytes;

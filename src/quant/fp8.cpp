@@ -30,23 +30,23 @@ Block block_by_shape(const ModuleTensors& module, const StoredTensor* scale) {
   return scale->num_elements() == product(module.rows()) ? Block::channel() : kUsualBlock;
 }
 
-GroupScales take_scales(ModuleTensors& module, std::string_view name, Block block) {
+GroupScales take_fp8_scales(ModuleTensors& module, std::string_view name, Block block) {
   return take_block_scales(module, name, block,
                            {DType::kF32, DType::kBF16, DType::kF16, DType::kF8E8M0, DType::kU8});
 }
 
-Form read_module(ModuleTensors& module, const Fp8Config& config) {
+Form read_fp8_module(ModuleTensors& module, const Fp8Config& config) {
   const std::string_view name = scale_name(module, config);
   const StoredTensor* weight = module.find("weight");
   if (config.has_fp4_modules && weight != nullptr && weight->dtype != DType::kF8E4M3) {
     module.expect_format("MXFP4");
     CodebookForm form = take_e2m1_codes(module, "weight");
-    form.scales = take_scales(module, name, Block::group(32));
+    form.scales = take_fp8_scales(module, name, Block::group(32));
     return form;
   }
   const Block block = config.block.value_or(block_by_shape(module, module.find(name)));
   module.expect_format("FP8, " + block.describe());
-  Fp8Form form{take_fp8_codes(module), take_scales(module, name, block)};
+  Fp8Form form{take_fp8_codes(module), take_fp8_scales(module, name, block)};
   if (config.scales_divide) {
     for (float& scale : form.scales.values) scale = 1 / scale;
   }
@@ -75,7 +75,7 @@ Format fp8_format(const FormatConfig& config) {
                       scales_divide(main)};
   return {.names = {is_fbgemm ? "fbgemm_fp8" : "fp8"},
           .companions = {"weight_scale", "weight_scale_inv", "scale"},
-          .read = [fp8](ModuleTensors& module) { return read_module(module, fp8); },
+          .read = [fp8](ModuleTensors& module) { return read_fp8_module(module, fp8); },
           .rescaling = Format::Rescaling::kNever};
 }
 

@@ -42,8 +42,8 @@ void require_version(const StoredTensor& qzeros, const std::vector<std::uint8_t>
       Fault::kGptqVersion);
 }
 
-std::vector<std::uint8_t> take_zeros(ModuleTensors& module, const IntScheme& scheme, DType word,
-                                     GptqVersion version) {
+std::vector<std::uint8_t> take_gptq_zeros(ModuleTensors& module, const IntScheme& scheme,
+                                          DType word, GptqVersion version) {
   const int rows = module.rows();
   const int num_groups = ceil_div(module.cols(), scheme.group.cols);
   const StoredTensor& qzeros =
@@ -109,7 +109,7 @@ AffineIntForm read_gptq(ModuleTensors& module, const IntScheme& scheme, GptqVers
   }
   const StoredTensor& qweight = take_qweight(module, scheme.bits, version);
   AffineIntForm form{.scales = take_scales_by_group(module, scheme.group),
-                     .zeros = take_zeros(module, scheme, qweight.dtype, version)};
+                     .zeros = take_gptq_zeros(module, scheme, qweight.dtype, version)};
   if (module.find("g_idx") || (scheme.has_act_order && scheme.group.cols < module.cols())) {
     assign_groups(module.take("g_idx", {DType::kI32}, {module.cols()}), form.scales);
   }

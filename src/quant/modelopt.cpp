@@ -50,7 +50,7 @@ Layout layout_by_tensors(const ModuleTensors& module) {
   return scale->num_elements() == 1 ? Layout::kFp8 : Layout::kFp8Channel;
 }
 
-Form read_module(ModuleTensors& module, const ModelOptConfig& config) {
+Form read_modelopt_module(ModuleTensors& module, const ModelOptConfig& config) {
   if (config.layouts.empty()) {
     module.fail(
         "is quantized, but the config's 'quant_algo' names no algorithm. Check that the config "
@@ -111,7 +111,7 @@ Format modelopt_format(const FormatConfig& config) {
   if (modelopt.layouts.contains(Layout::kMxfp8)) names.emplace_back("modelopt_mxfp8");
   return {names,
           {"weight_scale", "weight_scale_2"},
-          [modelopt](ModuleTensors& module) { return read_module(module, modelopt); },
+          [modelopt](ModuleTensors& module) { return read_modelopt_module(module, modelopt); },
           has_fp8_kv_scales(settings)};
 }
 

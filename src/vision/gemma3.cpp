@@ -4,17 +4,17 @@
 namespace graft {
 namespace {
 
-constexpr EncoderNames kNames{.attention_norm = "layer_norm1",
-                              .attention = "self_attn",
-                              .output = "out_proj",
-                              .mlp_norm = "layer_norm2"};
+constexpr EncoderNames kGemma3Names{.attention_norm = "layer_norm1",
+                                    .attention = "self_attn",
+                                    .output = "out_proj",
+                                    .mlp_norm = "layer_norm2"};
 
-ImageTokens read_tokens(const Config& root) {
+ImageTokens read_gemma3_tokens(const Config& root) {
   return {"<start_of_image>", "<image_soft_token>", root.find<int>("image_token_index"),
           "<start_of_image>"};
 }
 
-Processor make_processor(const VisionParts& parts, const Config& config) {
+Processor make_gemma3_processor(const VisionParts& parts, const Config& config) {
   PatchShape shape = read_fixed_shape(config, 224, read_patch_size(config, 16), 1);
   const int patches_per_side = shape.tile_size / shape.patch_size;
   const int tokens_per_side = read_square_side(parts.config, "mm_tokens_per_image", 256);
@@ -31,7 +31,7 @@ class Gemma3Vision final : public Vision {
  public:
   Gemma3Vision(const VisionParts& parts, const Config& config, const EncoderConfig& encoder,
                const WeightScope& weights, const WeightScope& projector)
-      : Vision(read_tokens(parts.config), make_processor(parts, config)),
+      : Vision(read_gemma3_tokens(parts.config), make_gemma3_processor(parts, config)),
         size_(encoder.sizes.hidden_size),
         patch_embedding_(weights / "embeddings.patch_embedding", size_,
                          PatchLayout().size(shape().patch_size), true),
@@ -72,7 +72,7 @@ class Gemma3Vision final : public Vision {
 
 std::unique_ptr<Vision> make_gemma3_vision(const VisionParts& parts) {
   const Config config = vision_config_of(parts.config);
-  const EncoderConfig encoder{kNames, read_tower_sizes(config, {768, 3072, 12, 12}),
+  const EncoderConfig encoder{kGemma3Names, read_tower_sizes(config, {768, 3072, 12, 12}),
                               read_activation(config, "hidden_act", "gelu_pytorch_tanh"),
                               static_cast<float>(config.get("layer_norm_eps", 1e-6))};
   const WeightScope weights =

@@ -108,7 +108,7 @@ class Gemma4Layer {
   RmsNorm post_feedforward_layernorm_;
 };
 
-Processor make_processor(const VisionParts& parts, const Config& config) {
+Processor make_gemma4_processor(const VisionParts& parts, const Config& config) {
   const int patch_size = read_patch_size(config, 16);
   const PatchShape shape{patch_size, read_block_size(config, "pooling_kernel_size", 3),
                          patch_size * read_extent(config, "position_embedding_size", 10240)};
@@ -121,7 +121,7 @@ class Gemma4Vision final : public Vision {
   Gemma4Vision(const VisionParts& parts, const Config& config, const Gemma4Config& tower,
                const WeightScope& weights)
       : Vision({"<|image|>", "<|image|>", parts.config.find<int>("image_token_id"), "<|image|>"},
-               make_processor(parts, config)),
+               make_gemma4_processor(parts, config)),
         size_(tower.sizes.hidden_size),
         num_positions_(shape().tile_size / shape().patch_size),
         input_proj_(weights / "patch_embedder.input_proj", size_,

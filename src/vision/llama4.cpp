@@ -3,18 +3,18 @@
 namespace graft {
 namespace {
 
-constexpr EncoderNames kNames{.attention_norm = "input_layernorm",
-                              .attention = "self_attn",
-                              .output = "o_proj",
-                              .mlp_norm = "post_attention_layernorm"};
+constexpr EncoderNames kLlama4Names{.attention_norm = "input_layernorm",
+                                    .attention = "self_attn",
+                                    .output = "o_proj",
+                                    .mlp_norm = "post_attention_layernorm"};
 // transformers uses this and exact GELU, whatever norm_eps and hidden_act say.
 constexpr float kNormEps = 1e-5F;
 
-ImageTokens read_tokens(const Config& root) {
+ImageTokens read_llama4_tokens(const Config& root) {
   return {"<|image|>", "<|patch|>", root.find<int>("image_token_index"), "<|image|>"};
 }
 
-Processor make_processor(const VisionParts& parts, const Config& config) {
+Processor make_llama4_processor(const VisionParts& parts, const Config& config) {
   const PatchShape shape = read_fixed_shape(config, 448, read_patch_size(config, 14),
                                             read_block_ratio(config, "pixel_shuffle_ratio"));
   return {plan_llama4, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
@@ -31,7 +31,7 @@ class Llama4Vision final : public Vision {
  public:
   Llama4Vision(const VisionParts& parts, const Config& config, const TowerSizes& sizes,
                const WeightScope& weights)
-      : Vision(read_tokens(parts.config), make_processor(parts, config)),
+      : Vision(read_llama4_tokens(parts.config), make_llama4_processor(parts, config)),
         patch_embedding_(weights / "patch_embedding.linear", sizes.hidden_size,
                          PatchLayout().size(shape().patch_size), false),
         class_embedding_(weights / "class_embedding", {sizes.hidden_size}),
@@ -40,7 +40,7 @@ class Llama4Vision final : public Vision {
         layernorm_pre_(weights / "layernorm_pre", sizes.hidden_size, kNormEps),
         rope_(config, 1e4, sizes.heads.head_dim, PatchRope::Form::kNeighbours,
               parts.modules.backend()),
-        layers_(make_layers(EncoderConfig{kNames, sizes, Activation::kGelu, kNormEps},
+        layers_(make_layers(EncoderConfig{kLlama4Names, sizes, Activation::kGelu, kNormEps},
                             weights / "model.layers")),
         layernorm_post_(weights / "layernorm_post", sizes.hidden_size, kNormEps),
         adapter_(make_adapter(config, weights / "vision_adapter.mlp",

@@ -4,20 +4,20 @@
 namespace graft {
 namespace {
 
-constexpr EncoderNames kNames{.attention_norm = "norm1",
-                              .attention = "attn",
-                              .output = "proj",
-                              .mlp_norm = "norm2",
-                              .fused_qkv = "qkv",
-                              .mlp_in = "mlp.linear_fc1",
-                              .mlp_out = "mlp.linear_fc2"};
+constexpr EncoderNames kQwenNames{.attention_norm = "norm1",
+                                  .attention = "attn",
+                                  .output = "proj",
+                                  .mlp_norm = "norm2",
+                                  .fused_qkv = "qkv",
+                                  .mlp_in = "mlp.linear_fc1",
+                                  .mlp_out = "mlp.linear_fc2"};
 
-ImageTokens read_tokens(const Config& root) {
+ImageTokens read_qwen3_5_tokens(const Config& root) {
   return {"<|image_pad|>", "<|image_pad|>", root.find<int>("image_token_id"),
           "<|vision_start|><|image_pad|><|vision_end|>"};
 }
 
-Processor make_processor(const VisionParts& parts, const Config& config) {
+Processor make_qwen3_5_processor(const VisionParts& parts, const Config& config) {
   const PatchShape shape{read_patch_size(config, 16),
                          read_block_size(config, "spatial_merge_size", 2)};
   return {plan_qwen3_5, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
@@ -28,7 +28,7 @@ class Qwen35Vision final : public Vision {
  public:
   Qwen35Vision(const VisionParts& parts, const Config& config, const TowerSizes& sizes,
                const WeightScope& weights)
-      : Vision(read_tokens(parts.config), make_processor(parts, config)),
+      : Vision(read_qwen3_5_tokens(parts.config), make_qwen3_5_processor(parts, config)),
         layout_{read_block_size(config, "temporal_patch_size", 2)},
         table_side_(read_square_side(config, "num_position_embeddings", 2304)),
         patch_embed_(weights / "patch_embed.proj", sizes.hidden_size,
@@ -37,7 +37,7 @@ class Qwen35Vision final : public Vision {
         rope_(config, 1e4, sizes.heads.head_dim, PatchRope::Form::kAcrossHalves,
               parts.modules.backend()),
         blocks_(
-            make_layers(EncoderConfig{kNames, sizes,
+            make_layers(EncoderConfig{kQwenNames, sizes,
                                       read_activation(config, "hidden_act", "gelu_pytorch_tanh")},
                         weights / "blocks")),
         merger_norm_(weights / "merger.norm", sizes.hidden_size, 1e-6F),

@@ -6,14 +6,14 @@ namespace graft::test {
 namespace {
 
 // Widths of whole strips, of single vectors and of a part of one.
-constexpr std::array kShapes = {DeltaShape{1, 1, 16, 64}, DeltaShape{2, 6, 7, 85}};
+constexpr std::array kDeltaShapes = {DeltaShape{1, 1, 16, 64}, DeltaShape{2, 6, 7, 85}};
 constexpr int kTokens = 23;
 constexpr int kConvWidth = 4;
 
 // One sequence through a convolution and then the delta rule, in four slots.
-class Problem {
+class Recurrence {
  public:
-  Problem(const DeltaShape& shape, Random& random)
+  Recurrence(const DeltaShape& shape, Random& random)
       : shape_(shape),
         x_(kTokens, shape.qkv_size(), random),
         a_(kTokens, shape.num_value_heads, random),
@@ -63,8 +63,8 @@ bool same_rows(Matrix a, Matrix& b, int begin, int end) {
 using RecurrentTest = KernelTest;
 
 TEST_P(RecurrentTest, MatchesTheReference) {
-  for (const DeltaShape& shape : kShapes) {
-    Problem problem(shape, random_);
+  for (const DeltaShape& shape : kDeltaShapes) {
+    Recurrence problem(shape, random_);
     problem.start(*reference_);
     const Matrix expected = problem.run({0, kTokens});
     problem.start(*tuned_);
@@ -77,8 +77,8 @@ TEST_P(RecurrentTest, MatchesTheReference) {
 }
 
 TEST_P(RecurrentTest, GivesTheSameBitsTokenByTokenAndFromASnapshot) {
-  for (const DeltaShape& shape : kShapes) {
-    Problem problem(shape, random_);
+  for (const DeltaShape& shape : kDeltaShapes) {
+    Recurrence problem(shape, random_);
     problem.start(*tuned_);
     Matrix whole = problem.run({0, kTokens, {}, 0, {{2, 1}, {11, 2}, {kTokens, 3}}});
     for (int again = 0; again < 2; ++again) {
@@ -97,7 +97,7 @@ TEST_P(RecurrentTest, GivesTheSameBitsTokenByTokenAndFromASnapshot) {
 }
 
 TEST_P(RecurrentTest, WhatASlotHeldBeforeDoesNotShow) {
-  Problem problem(kShapes[0], random_);
+  Recurrence problem(kDeltaShapes[0], random_);
   problem.start(*tuned_);
   problem.poison(false);
   Matrix clean = problem.run({0, 2});
