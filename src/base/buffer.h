@@ -5,8 +5,8 @@
 
 namespace graft {
 
-// Zeroed, page-aligned memory straight from the system. A page costs nothing until it is touched,
-// and all of them go back to the system with the buffer.
+// Zeroed memory, aligned to a cache line. Unless it is small it comes straight from the system: a
+// page costs nothing until it is touched, and all of them go back with the buffer.
 class Buffer {
  public:
   enum class Pages {
