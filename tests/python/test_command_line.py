@@ -118,7 +118,7 @@ def test_flags_for_gpus_are_accepted_and_listed():
         ("--kv-transfer-config.kv_role both", "--kv-transfer-config"),
         ("--lora-target-modules q_proj", "--lora-target-modules"),
         ("--rope-scaling {}", "hf_overrides"),
-        ("-tp 0", "--tensor-parallel-size"),
+        ("-tp 0", "tensor_parallel_size"),
         ("--convert embed", "convert must be auto, none or classify"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--structured-outputs-config.reasoning_parser nobody", "qwen3"),
