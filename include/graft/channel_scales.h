@@ -25,8 +25,8 @@ struct ChannelScales {
   Verdict verdict = Verdict::kUnchanged;
   std::string summary;     // a sentence for a log
   std::string checkpoint;  // its EngineInfo::fingerprint
-  // s, by the name of the module whose outputs were divided. A module whose s could not be fitted has
-  // an empty list. There are no others unless kRescaled.
+  // s, by the name of the module whose outputs were divided. A module whose s could not be fitted
+  // has an empty list. There are no others unless kRescaled.
   std::map<std::string, std::vector<float>> by_module;
 
   // Replaces `file` in one step, for Engine::load_channel_scales. Throws AdapterError.

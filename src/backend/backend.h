@@ -92,6 +92,14 @@ class Backend {
   // Applies several linear layers, each to all of x or to some of its rows.
   virtual void linear(Tensor x, std::span<const LinearOp> ops) = 0;
 
+  // gate = activation(gate) * up, once `ops` have filled both between them. What `up` holds after
+  // that is unspecified.
+  virtual void gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
+                            Activation activation) {
+    linear(x, ops);
+    activate(gate, activation, up);
+  }
+
   // out = weight * x / sqrt(mean(x^2) + eps), for each row. `out` may be `x`.
   virtual void rms_norm(Tensor x, const Vector& weight, float eps, Tensor out) = 0;
 

@@ -82,8 +82,7 @@ Tensor Experts::operator()(const Rows& rows, Tensor x, const Routing& routing) c
     plan_linear(*experts_[i].down, group.rows, group.first_row, group.share_of(grouped), narrow);
   }
   backend.mix_rows(x, sources, input_weights, grouped);
-  backend.linear(grouped, widen);
-  backend.activate(gate, config_.activation, up);
+  backend.gated_linear(grouped, widen, gate, up, config_.activation);
   backend.linear(gate, narrow);
   backend.mix_rows(grouped, places,
                    config_.weighs_inputs ? std::vector<float>(num_picks, 1.0F) : routing.weights,

@@ -22,8 +22,12 @@ class GatedMlp final : public FeedForward {
   }
 
   Tensor operator()(const Rows& rows, Tensor x) const override {
-    const auto [gate, up] = apply_together(rows, x, gate_proj_, up_proj_);
-    rows.backend->activate(gate, activation_, up);
+    const Tensor gate = rows.allocate(gate_proj_.module().rows);
+    const Tensor up = rows.allocate(gate.cols);
+    std::vector<LinearOp> ops;
+    plan_linear(gate_proj_.module(), rows, 0, gate, ops);
+    plan_linear(up_proj_.module(), rows, 0, up, ops);
+    rows.backend->gated_linear(x, ops, gate, up, activation_);
     return down_proj_(rows, gate);
   }
 

@@ -9,7 +9,7 @@ namespace {
 
 // The older rope_scaling is for the full layers alone, and overrides the newer object key by key.
 Config full_rope_object(const Config& config) {
-  const Config object = rope_object_for(config, "full_attention", "{}");
+  Config object = rope_object_for(config, "full_attention", "{}");
   if (config.is_blank("rope_scaling")) return object;
   const Config scaling = find_rope_object(config);
   return object.keys().empty() ? scaling : object.patched(scaling.json().dump(), "rope_scaling");

@@ -120,9 +120,9 @@ class Follower {
     static_cast<void>(model_.logits(rows, hidden_.slice(first_row, first_row + rows.count())));
   }
 
-  void begin_image(SentImage sent) {
+  void begin_image(const SentImage& sent) {
     Tiling tiling{.values = sent.values};
-    for (auto& [size, rgb] : sent.tiles) tiling.tiles.emplace_back(size).rgb = std::move(rgb);
+    for (const auto& [size, rgb] : sent.tiles) tiling.tiles.emplace_back(size).rgb = rgb;
     held_for_image_.clear();
     encoder_.emplace(*model_.vision(),
                      std::make_shared<const TiledImage>(std::move(tiling), Digest()),

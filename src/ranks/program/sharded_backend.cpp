@@ -1,6 +1,7 @@
 #include "ranks/program/sharded_backend.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -163,32 +164,29 @@ class ShardedBackend final : public HostBackend {
   void linear(Tensor x, std::span<const LinearOp> ops) override {
     const Arena::Scope scope(arena());
     std::vector<Split> splits;
-    for (const LinearOp& op : ops) {
-      splits.push_back(split(
-          op.out, [&](int rank) { return share_of_outputs(op.out.cols, rank, peers_.size()); }));
-    }
+    for (const LinearOp& op : ops) splits.push_back(split_outputs(op.out));
     const Gather gather(std::move(splits), peers_, arena());
+    own_linear(x, ops, [&](std::size_t index) { return gather.own(index); });
+    gather.run(
+        [&](std::size_t index, int first, Tensor part) { place(part, first, ops[index].out); });
+  }
 
-    // Gains and biases are applied on the way out of the buffer.
-    std::vector<LinearOp> own_ops;
-    for (std::size_t i = 0; i < ops.size(); ++i) {
-      if (gather.own(i).cols == 0) continue;
-      LinearOp& own = own_ops.emplace_back(
-          LinearOp{own_part(ops[i].weight), gather.own(i), {}, ops[i].first_row});
-      for (const LinearSegment& segment : ops[i].segments) {
-        own.segments.push_back({segment.begin, segment.end, own_part(segment.lora_a),
-                                own_part(segment.lora_b), segment.scale});
-      }
-    }
-    local_->linear(x, own_ops);
-    gather.run([&](std::size_t i, int first, Tensor part) {
-      for_each_row(part, [&](int row) {
-        const auto segment =
-            std::ranges::upper_bound(ops[i].segments, row, {}, &LinearSegment::end);
-        apply_gain_and_bias(*segment, first, {part.row(row), product(part.cols)},
-                            ops[i].out.row(row) + first);
-      });
+  // Each rank has the same columns of both, so only their product has to travel.
+  void gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
+                    Activation activation) override {
+    const Arena::Scope scope(arena());
+    const Gather gather({split_outputs(gate)}, peers_, arena());
+    const Tensor own_gate = gather.own(0);
+    const Tensor own_up = allocate(own_gate.rows, own_gate.cols);
+    own_linear(x, ops, [&](std::size_t index) {
+      const Tensor out = ops[index].out;
+      const bool is_gate =
+          std::less_equal<>()(gate.data, out.data) && std::less<>()(out.data, gate.row(gate.rows));
+      const auto first = static_cast<int>((out.data - (is_gate ? gate : up).data) / out.cols);
+      return (is_gate ? own_gate : own_up).slice(first, first + out.rows);
     });
+    if (own_gate.cols > 0) activate(own_gate, activation, own_up);
+    gather_into(gather, gate);
   }
 
   void attention(const AttentionOp& op, KvStore& kv_store) override {
@@ -265,6 +263,37 @@ class ShardedBackend final : public HostBackend {
     return made;
   }
 
+  [[nodiscard]] Split split_outputs(Tensor whole) const {
+    return split(whole,
+                 [&](int rank) { return share_of_outputs(whole.cols, rank, peers_.size()); });
+  }
+
+  // Computes this rank's columns of each op into out_of(its index).
+  template <class OutOf>
+  void own_linear(Tensor x, std::span<const LinearOp> ops, const OutOf& out_of) {
+    std::vector<LinearOp> own_ops;
+    for (std::size_t i = 0; i < ops.size(); ++i) {
+      if (own_part(ops[i].weight) == nullptr) continue;
+      LinearOp& own =
+          own_ops.emplace_back(LinearOp{own_part(ops[i].weight), out_of(i), {}, ops[i].first_row});
+      for (const LinearSegment& segment : ops[i].segments) {
+        own.segments.push_back({segment.begin, segment.end, own_part(segment.lora_a),
+                                own_part(segment.lora_b), segment.scale});
+      }
+    }
+    local_->linear(x, own_ops);
+    // Gains and biases are whole vectors, of which the local backend would take the first values.
+    for (std::size_t i = 0; i < ops.size(); ++i) {
+      const Tensor out = out_of(i);
+      const int first = share_of_outputs(ops[i].out.cols, peers_.rank(), peers_.size()).first;
+      for (const LinearSegment& segment : ops[i].segments) {
+        for (int row = segment.begin; row < segment.end; ++row) {
+          apply_gain_and_bias(segment, first, {out.row(row), product(out.cols)}, out.row(row));
+        }
+      }
+    }
+  }
+
   // Some columns of x, side by side in a new tensor.
   Tensor columns(Tensor x, std::initializer_list<Share> shares) {
     int width = 0;
@@ -278,11 +307,13 @@ class ShardedBackend final : public HostBackend {
     return out;
   }
 
+  void place(Tensor part, int first_column, Tensor out) {
+    for_each_row(
+        part, [&](int row) { std::copy_n(part.row(row), part.cols, out.row(row) + first_column); });
+  }
+
   void gather_into(const Gather& gather, Tensor out) {
-    gather.run([&](std::size_t /*index*/, int first, Tensor part) {
-      for_each_row(part,
-                   [&](int row) { std::copy_n(part.row(row), part.cols, out.row(row) + first); });
-    });
+    gather.run([&](std::size_t /*index*/, int first, Tensor part) { place(part, first, out); });
   }
 
   std::unique_ptr<Backend> local_;
