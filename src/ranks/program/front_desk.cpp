@@ -20,10 +20,12 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-// This rank runs beside the front end, so its parent is mpirun itself.
+// This rank runs beside the front end, so its first parent is mpirun itself.
+const pid_t kLauncher = getppid();
+
 [[noreturn]] void end_job() {
   static std::once_flag asked;
-  std::call_once(asked, [] { kill(getppid(), SIGTERM); });
+  if (getppid() == kLauncher) std::call_once(asked, [] { kill(kLauncher, SIGTERM); });
   std::this_thread::sleep_for(2s);
   _exit(1);
 }

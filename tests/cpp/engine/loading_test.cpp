@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cstdlib>
+#include <tuple>
 
 #include "engine/memory_plan.h"
 #include "support/engines.h"
@@ -32,6 +34,40 @@ TEST_F(LoadingTest, OverridesPatchTheConfig) {
   EngineOptions patched = options();
   patched.hf_overrides = R"({"max_position_embeddings": 48})";
   EXPECT_EQ(Engine(patched).info().max_model_len, 48);
+}
+
+TEST_F(LoadingTest, RanksWithoutMpiGiveTheCommandThatInstallsIt) {
+  EngineOptions split = options();
+  split.tensor_parallel_size = 2;
+  const std::string path = std::getenv("PATH");
+  setenv("PATH", model_.path().c_str(), 1);
+  EXPECT_THAT([&] { const Engine engine(split); }, throws_with<OptionError>("apt-get install"));
+  setenv("PATH", path.c_str(), 1);
+}
+
+TEST(Families, AConfigThatCannotBeHonouredNamesItsKey) {
+  const std::vector<std::tuple<std::string, const char*, const char*>> cases = {
+      {"qwen3-moe", R"({"num_experts_per_tok": 999})", "num_experts_per_tok"},
+      {"qwen3.5-text", R"({"linear_num_key_heads": 7})", "linear_num_key_heads"},
+      {"qwen3.5-text", R"({"rope_parameters": {"mrope_section": [1]}})", "mrope_section"},
+      {"qwen3.5-text", R"({"layer_types": ["full_attention"]})", "layer_types"},
+      {"llama4-text", R"({"no_rope_layers": [1]})", "no_rope_layers"},
+      {"gemma3-text", R"({"use_bidirectional_attention": true})", "use_bidirectional_attention"},
+      {"gemma3-text", R"({"final_logit_softcapping": 0})", "final_logit_softcapping"},
+      {"gemma4", R"({"text_config": {"use_bidirectional_attention": "all"}})", "must be causal"},
+      {"gemma4", R"({"text_config": {"num_kv_shared_layers": 99}})", "num_kv_shared_layers"},
+      {"gemma4", R"({"text_config": {"vocab_size_per_layer_input": 8}})", "below vocab_size"},
+      {"gemma4", R"({"text_config": {"per_layer_config": {"0": {"sliding_window": 4}}}})",
+       "cannot differ by layer"},
+      {"internvl-chat", R"({"llm_config": {"model_type": "internlm2"}})", "internlm2"},
+  };
+  for (const auto& [model, patch, words] : cases) {
+    const TempFolder folder("models/" + model);
+    folder.patch_json("config.json", patch);
+    EXPECT_THAT([&] { const Engine engine(options_for(folder.path())); },
+                throws_with<CheckpointError>(words))
+        << patch;
+  }
 }
 
 TEST_F(LoadingTest, AnUnknownChoiceNamesItsFlag) {
