@@ -5,6 +5,8 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
 if(GRAFT_SANITIZE STREQUAL "thread")
   # The other tests start no threads that these do not, and compiling them is most of the job.
   list(FILTER test_sources INCLUDE REGEX "/tests/cpp/(base|engine|support)/")
+  # Nor does the sweep over families, which would be most of its running time.
+  set(test_filter --gtest_filter=-Of/FamilyInvariance.*)
 endif()
 add_executable(graft_tests ${test_sources})
 target_include_directories(graft_tests PRIVATE .)
@@ -29,7 +31,7 @@ endif()
 # One process for each test would spend its time starting, so ctest runs a few shards.
 set(num_shards 4)
 foreach(shard RANGE 1 ${num_shards})
-  add_test(NAME unit_${shard} COMMAND graft_tests --gtest_brief=1)
+  add_test(NAME unit_${shard} COMMAND graft_tests --gtest_brief=1 ${test_filter})
   math(EXPR index "${shard} - 1")
   set_tests_properties(unit_${shard} PROPERTIES LABELS unit TIMEOUT 1200
     ENVIRONMENT "GTEST_TOTAL_SHARDS=${num_shards};GTEST_SHARD_INDEX=${index}")
