@@ -5,8 +5,8 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
 if(GRAFT_SANITIZE STREQUAL "thread")
   # The other tests start no threads that these do not, and compiling them is most of the job.
   list(FILTER test_sources INCLUDE REGEX "/tests/cpp/(base|engine|support)/")
-  # Nor does the sweep over families, which would be most of its running time.
-  set(test_filter --gtest_filter=-Of/FamilyInvariance.*)
+  # Nor do the sweeps over families and slow backends, which would be most of its running time.
+  set(test_filter --gtest_filter=-Of/FamilyInvariance.*:On/*/reference:On/*/portable)
 endif()
 add_executable(graft_tests ${test_sources})
 target_include_directories(graft_tests PRIVATE .)

@@ -4,6 +4,6 @@
 set -euo pipefail
 (($# > 0))
 if nm --demangle --defined-only --extern-only "$@" | grep -E ' [TW] ' |
-  grep -Ev 'graft::cpu::(portable|avx2|avx512|avx512_bf16)::'; then
+  grep -Ev 'graft::cpu::(portable|avx2|skylake|avx512|avx512_bf16)::'; then
   exit 1
 fi
