@@ -21,6 +21,8 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._sending_deadline)
         _cancel(self._reading_deadline)
+        # After a reset, uvicorn leaves this timer running, and it holds on to the connection.
+        _cancel(self.timeout_keep_alive_task)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
