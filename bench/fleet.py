@@ -21,12 +21,12 @@ import shape
 from checkpoints import write_json, write_tensors
 from markdown_table import markdown_table
 from safetensors.numpy import load_file
-from servers import BenchmarkError, Graft, Server, Setup, serve
 
 from graft import _core
+from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests/fixtures"
-GRAFT = Path(sys.executable).with_name("graft")
+NO_CACHE = "--no-enable-prefix-caching"
 NUM_ADAPTERS = 1000
 NUM_RESIDENT = 50
 NUM_CLIENTS = 16
@@ -162,10 +162,11 @@ def count_mismatches(program: Graft, churn: Churn, answers: list[Answer]) -> int
 def run_churn(folder: Path, seconds: float, num_threads: int) -> None:
     write_fleet(folder)
     flags = ["--lora-dir", str(folder), "--kv-cache-memory-bytes", "8M"]
+    flags.append(f"--num-threads={num_threads}")
     model = FIXTURES / "models/llama"
     budget = NUM_RESIDENT * size_in_memory(model, folder / "0")
     os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    program = Graft(GRAFT, model, num_threads, [*flags, "--lora-memory-bytes", str(budget)])
+    program = Graft(model, [*flags, "--lora-memory-bytes", str(budget)])
     setup = Setup(NUM_CLIENTS, 64, prefix_caching=True)
     with serve(program, setup) as server, ThreadPoolExecutor(NUM_CLIENTS + 1) as pool:
         churn = Churn(server, folder, time.perf_counter() + seconds)
@@ -176,7 +177,7 @@ def run_churn(folder: Path, seconds: float, num_threads: int) -> None:
         changer.result()
     sample = random.Random(0).sample(answers, min(NUM_CHECKED, len(answers)))
     num_failed = sum(answer.choice is None for answer in answers) + churn.num_failed_changes
-    num_wrong = count_mismatches(Graft(GRAFT, model, num_threads, flags), churn, sample)
+    num_wrong = count_mismatches(Graft(model, [*flags, NO_CACHE]), churn, sample)
     counts = {
         "Requests": len(answers),
         "Different adapters asked for": len({answer.name for answer in answers}),
@@ -199,9 +200,15 @@ def drop_from_page_cache(folder: Path) -> None:
 
 def run_cold(models: Path, num_threads: int) -> None:
     """With room for one adapter, each is cold for its first request and warm for its second."""
-    flags = ["--lora-dir", str(models), "--max-cpu-loras", "1"]
+    flags = [
+        "--lora-dir",
+        str(models),
+        "--max-cpu-loras=1",
+        f"--num-threads={num_threads}",
+        NO_CACHE,
+    ]
     rows = []
-    with serve(Graft(GRAFT, models / "awq", num_threads, flags), Setup(1, 64)) as server:
+    with serve(Graft(models / "awq", flags), Setup(1, 64)) as server:
 
         def first_token_ms(adapter: int | None) -> float:
             reply = server.complete(PROMPTS[0][:16], 1, adapter)

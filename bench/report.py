@@ -1,77 +1,95 @@
-"""Collects the figures of each round, and presents them as Markdown and JSON."""
+"""Prints the tables of a file that run.py wrote."""
 
-import os
-import platform
-import re
-from collections import defaultdict
+import argparse
+import sys
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from markdown_table import markdown_table
-from workloads import BASE, METRICS, MIXED, Figures, Metric
 
-GRAFT, PEER = "graft", "llama.cpp"
-# A run counts as disturbed if other processes used more cores than this beside it.
-MAX_OTHER_CORES = 0.15
+from graft.bench.results import GRAFT, Results, number
+from graft.bench.workloads import CACHED
+from graft.errors import GraftError
+from graft.files import read_json
 
-
-def machine() -> str:
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{name[1] if name else platform.machine()}, {len(os.sched_getaffinity(0))} CPUs"
+MAIN_PEER = "llama.cpp Q4_0"
 
 
-def number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+def load(path: Path) -> Results:
+    try:
+        return Results.from_json(read_json(path))
+    except (GraftError, KeyError, TypeError, AttributeError) as error:
+        cause = error.__cause__ or repr(error)
+        sys.exit(f"error: {path} cannot be read as run.py's results ({cause}). Check the path.")
 
 
-def ratio_cells(numerators: list[float], denominators: list[float]) -> list[str]:
-    """Returns the median and the range of the ratios within each round."""
-    ratios = [a / b for a, b in zip(numerators, denominators, strict=False)]
-    return (
-        [f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"] if ratios else ["", ""]
-    )
+def paired_ratios(numerators: dict[int, float], denominators: dict[int, float]) -> list[float]:
+    """One for each round that has both."""
+    return [value / denominators[i] for i, value in numerators.items() if i in denominators]
 
 
-class Report:
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings = {"machine": machine(), **settings}
-        self.samples: dict[Metric, dict[str, list[float]]] = defaultdict(
-            lambda: {GRAFT: [], PEER: []}
-        )
-        self.disturbed: list[str] = []
+def ratios_to(results: Results, figure: str, peer: str) -> list[float]:
+    return paired_ratios(results.by_round(figure), results.by_round(figure, peer))
 
-    def add(self, side: str, figures: Figures, other_cores: float) -> str:
-        """Records one run, and returns a line that describes it."""
-        for metric, value in figures.items():
-            self.samples[metric][side].append(value)
-        line = f"{side}: " + "; ".join(
-            f"{m.title}: {number(v)} {m.unit}" for m, v in figures.items()
-        )
-        if other_cores > MAX_OTHER_CORES:
-            line += f" (other processes used {other_cores:.2f} cores)"
-            self.disturbed.append(line)
-        return line
 
-    def row(self, metric: Metric) -> list[str]:
-        ours, theirs = self.samples[metric][GRAFT], self.samples[metric][PEER]
-        medians = [number(median(values)) if values else "" for values in (ours, theirs)]
-        return [f"{metric.title} ({metric.unit})", *medians, *ratio_cells(ours, theirs)]
+def peers_of(results: Results) -> list[str]:
+    """The main one first."""
+    peers = dict.fromkeys(run.program for run in results.runs if run.program != GRAFT)
+    return sorted(peers, key=lambda peer: peer != MAIN_PEER)
 
-    def markdown(self) -> str:
-        rows = [self.row(metric) for metric in METRICS if metric in self.samples]
-        if MIXED in self.samples and BASE in self.samples:
-            cost = ratio_cells(self.samples[MIXED][GRAFT], self.samples[BASE][GRAFT])
-            rows.append(["graft with different adapters against graft with none", "", "", *cost])
-        table = markdown_table(["Workload", GRAFT, PEER, "Ratio", "Range of ratios"], rows)
-        caption = "{machine}; {threads} threads; medians of {rounds} rounds.".format(
-            **self.settings
-        )
-        warning = (
-            f" Other processes disturbed {len(self.disturbed)} runs." if self.disturbed else ""
-        )
-        return f"{table}\n\n{caption}{warning}"
 
-    def as_json(self) -> dict[str, Any]:
-        results = {m.title: {"unit": m.unit, **sides} for m, sides in self.samples.items()}
-        return {"settings": self.settings, "results": results, "disturbed": self.disturbed}
+def median_cell(values: list[float]) -> str:
+    return number(median(values)) if values else ""
+
+
+def ratio_cells(ratios: list[float]) -> list[str]:
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
+    return [f"{median(ratios):.2f}", spread, str(len(ratios))] if ratios else ["", "", ""]
+
+
+def peer_cells(results: Results, figure: str, peer: str) -> list[str]:
+    ratios = ratios_to(results, figure, peer)
+    return [median_cell(results.values(figure, peer)), *ratio_cells(ratios)]
+
+
+def main_table(results: Results, peer: str) -> str:
+    rows = []
+    for name, row in results.measured_rows().items():
+        ours, theirs = median_cell(results.values(name)), peer_cells(results, name, peer)
+        rows.append([row.label, ours, *theirs, *results.ceiling_cells(name)])
+    if cost := paired_ratios(results.by_round("mixed"), results.by_round("base")):
+        title = f"graft with {results.sizes.num_adapters} adapters against graft with none"
+        rows.append([title, "", "", *ratio_cells(cost), "", ""])
+    header = ["Workload", GRAFT, peer, "Ratio", "Range of ratios", "Rounds", "Ceiling", "Share"]
+    return markdown_table(header, rows)
+
+
+def other_peers_table(results: Results, peers: list[str]) -> str:
+    rows = [
+        [peer if index == 0 else "", row.label, *peer_cells(results, name, peer)]
+        for peer in peers
+        for index, (name, row) in enumerate(results.measured_rows(peer).items())
+    ]
+    header = ["Peer", "Workload", "Its figure", "Ratio", "Range of ratios", "Rounds"]
+    return markdown_table(header, rows)
+
+
+def markdown(results: Results) -> str:
+    peers, notes = peers_of(results), results.notes()
+    tables = [main_table(results, peers[0] if peers else MAIN_PEER)]
+    if peers[1:]:
+        tables.append(other_peers_table(results, peers[1:]))
+    shares = {each: results.values(CACHED, each) for each in [GRAFT, *peers]}
+    if cached := [f"{each} {median(values):.0%}" for each, values in shares.items() if values]:
+        notes.append(f"Prompt tokens that classification took from a cache: {', '.join(cached)}.")
+    return "\n\n".join([*tables, " ".join(notes)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="what run.py wrote with --json")
+    print(markdown(load(parser.parse_args().results)))
+
+
+if __name__ == "__main__":
+    main()

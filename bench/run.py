@@ -1,141 +1,191 @@
-"""Times graft's server against llama.cpp's, in alternating rounds, and prints a Markdown table."""
+"""Times graft's server against its peers', in alternating rounds, and prints Markdown tables."""
 
 import argparse
 import json
 import os
-import random
 import shlex
-import signal
 import sys
-import time
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import report
 import shape
+from llama_peer import LlamaCpp
+from openvino_peer import OpenVino
 from qwen_shapes import SHAPES
-from report import GRAFT, PEER, Report
-from servers import BenchmarkError, Graft, Peer, Program, Server, Setup, serve
-from workloads import START, WORKLOADS, warm_up
+from vllm_peer import Vllm
 
-WITH_ADAPTERS = {"mixed", "shared"}
+from graft.bench.processes import unwind_on_signals
+from graft.bench.results import GRAFT, Results
+from graft.bench.rounds import Entrant, Rounds
+from graft.bench.servers import BenchmarkError, Program, adapter_name
+from graft.bench.subject import Subject
+from graft.bench.workloads import WORKLOADS, Sizes
+from graft.cli import parse_args
+from graft.engine_args import EngineArgs
+from graft.errors import GraftError
+
+# What --peers calls each, and what the tables do.
+PEERS = {
+    "Q4_0": report.MAIN_PEER,
+    "Q4_K_M": "llama.cpp Q4_K_M",
+    "Q8_0": "llama.cpp Q8_0",
+    "mapped": "llama.cpp Q4_0, mapped",
+    "vllm": "vLLM",
+    "openvino": "OpenVINO GenAI",
+}
+
+
+def parse_peer(text: str) -> tuple[str, int | None, list[str]]:
+    name, rounds, workloads = [*text.split(":", 2), "", ""][:3]
+    names = workloads.split(",") if workloads else []
+    is_count = rounds.isdecimal() and int(rounds) > 0
+    if name not in PEERS or (rounds and not is_count) or not set(names) <= set(WORKLOADS):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME[:ROUNDS[:WORKLOAD,...]], with a name from {', '.join(PEERS)} "
+            f"and workloads from {', '.join(WORKLOADS)}"
+        )
+    return name, int(rounds) if rounds else None, names
+
+
+def parse_sizes(text: str) -> Sizes:
+    try:
+        return Sizes(**{key: int(n) for key, n in (each.split("=") for each in text.split(","))})
+    except (TypeError, ValueError) as error:
+        known = ", ".join(vars(Sizes()))
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=N,... with {known}") from error
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("models", type=Path, help="the folder that make_models.py wrote")
-    add("--peer", type=Path, help="llama.cpp's binaries; without it graft runs alone")
+    add("--peer", type=Path, metavar="LLAMA_BIN", help="llama.cpp's binaries")
+    add("--vllm", type=Path, metavar="PYTHON", help="a Python that has vLLM's CPU build")
+    add("--openvino", type=Path, metavar="PYTHON", help="a Python that has OpenVINO GenAI")
+    add(
+        "--peers",
+        nargs="+",
+        type=parse_peer,
+        metavar="NAME[:ROUNDS[:WORKLOAD,...]]",
+        help=f"which of {', '.join(PEERS)} run, and how much; by default Q4_0, Q4_K_M and the last "
+        "two, as far as they are given",
+    )
     add("--shape", choices=[shape.NAME, *SHAPES], default=shape.NAME)
     add("--workloads", nargs="+", choices=WORKLOADS)
     add("--rounds", type=int, default=5)
-    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--json", type=Path, help="where to write every round's figures")
-    add("--graft", type=Path, default=Path(sys.executable).with_name("graft"), help="the program")
+    add("--threads", type=int, help="for every program; by default as many as graft takes")
+    add("--json", type=Path, help="gets each run as it ends; rounds are added to those it has")
+    add("--sizes", type=parse_sizes, default=Sizes(), help="as in prefill=64,burst_output=8")
     add("--format", help="graft's checkpoint in the models folder: awq, or w4a16 for Qwen")
-    add("--peer-type", default="Q4_0", help="llama.cpp's model in the models folder")
     add("--graft-flags", default="", help="more flags, as in --graft-flags='--no-int8-rounding'")
-    add("--peer-flags", default="", help="more flags, which override the workload's")
+    add("--peer-flags", default="", help="more flags for llama.cpp, which override the workload's")
     arguments = parser.parse_args()
-    if min(arguments.rounds, arguments.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     is_llama = arguments.shape == shape.NAME
     arguments.format = arguments.format or ("awq" if is_llama else "w4a16")
     arguments.workloads = arguments.workloads or list(
         WORKLOADS if is_llama else ("base", "prefill")
     )
+    arguments.models = arguments.models.resolve()
     if not is_llama:
         arguments.models /= arguments.shape
-        if names := WITH_ADAPTERS.intersection(arguments.workloads):
-            parser.error(f"--workloads {min(names)} needs adapters, which only {shape.NAME} has")
+        arguments.sizes = replace(arguments.sizes, num_adapters=0)
     return arguments
 
 
-def find_programs(arguments: argparse.Namespace) -> dict[str, Program]:
-    models, threads = arguments.models.resolve(), arguments.threads
+def required(path: Path, remedy: str) -> Path:
+    if not path.exists():
+        raise BenchmarkError(f"{path} is missing. {remedy}")
+    return path.absolute()
+
+
+def make_subject(arguments: argparse.Namespace) -> Subject:
+    model = required(arguments.models / arguments.format, "Write it with make_models.py.")
     flags = shlex.split(arguments.graft_flags)
-    programs: dict[str, Program] = {
-        GRAFT: Graft(arguments.graft.absolute(), models / arguments.format, threads, flags)
-    }
-    if arguments.peer:
-        model, flags = models / f"{arguments.peer_type}.gguf", shlex.split(arguments.peer_flags)
-        programs[PEER] = Peer(arguments.peer.absolute() / "llama-server", model, threads, flags)
-    for program in programs.values():
-        if not program.executable.is_file():
-            raise BenchmarkError(f"{program.executable} is missing. Check --graft and --peer.")
-        if not program.model.exists():
-            raise BenchmarkError(f"{program.model} is missing. Write it with make_models.py.")
-    return programs
+    if arguments.threads is not None:
+        flags.append(f"--num-threads={arguments.threads}")
+    args = EngineArgs.from_cli_args(parse_args(["bench", str(model), *flags]))
+    adapters = [str(arguments.models / adapter_name(i)) for i in range(shape.NUM_ADAPTERS)]
+    return Subject(args, adapters, arguments.sizes)
 
 
-def foreign_cpu_seconds(server: Server) -> float:
-    """Returns a counter of the CPU time that neither the server nor this process has used."""
-    ticks = [int(count) for count in Path("/proc/stat").read_text().split()[1:9]]
-    busy = sum(ticks) - ticks[3] - ticks[4]  # all but idle and iowait
-    return busy / os.sysconf("SC_CLK_TCK") - server.cpu_seconds() - time.process_time()
+def make_peer(name: str, arguments: argparse.Namespace, num_threads: int) -> Program:
+    flag = name if name in ("vllm", "openvino") else "peer"
+    if (path := getattr(arguments, flag)) is None:
+        raise BenchmarkError(f"--peers {name} needs --{flag}. Add it.")
+    if flag != "peer":
+        kind = Vllm if name == "vllm" else OpenVino
+        return kind(required(path, f"Check --{flag}."), arguments.models, num_threads)
+    binaries = required(path / "llama-server", "Check --peer.").parent
+    flags = shlex.split(arguments.peer_flags)
+    if name == "mapped":
+        name, flags = "Q4_0", ["--load-mode", "auto", *flags]
+    model = required(arguments.models / f"{name}.gguf", "Write it with make_models.py --peer.")
+    return LlamaCpp(binaries, model, num_threads, flags)
 
 
-def measure(report: Report, side: str, server: Server, workload: str, round_index: int) -> None:
-    foreign, start = foreign_cpu_seconds(server), time.perf_counter()
-    figures = WORKLOADS[workload].run(server, random.Random(f"{workload}/{round_index}"))
-    # The counters tick too slowly to judge less than a second.
-    other_cores = (foreign_cpu_seconds(server) - foreign) / max(time.perf_counter() - start, 1)
-    print(f"Round {round_index + 1}, {report.add(side, figures, other_cores)}", file=sys.stderr)
+def default_peers(arguments: argparse.Namespace) -> list[str]:
+    types = ["Q4_0", "Q4_K_M"] if (arguments.models / "Q4_K_M.gguf").exists() else ["Q4_0"]
+    others = [name for name in ("vllm", "openvino") if getattr(arguments, name)]
+    return (types if arguments.peer else []) + others
 
 
-def run_on_shared_servers(
-    report: Report, programs: dict[str, Program], setup: Setup, workloads: list[str], rounds: int
-) -> None:
-    with ExitStack() as stack:
-        servers = {side: stack.enter_context(serve(each, setup)) for side, each in programs.items()}
-        for server in servers.values():
-            warm_up(server)
-        for round_index in range(rounds):
-            for workload in workloads:
-                for side, server in servers.items():
-                    measure(report, side, server, workload, round_index)
+def make_entrants(arguments: argparse.Namespace, subject: Subject) -> list[Entrant]:
+    """graft runs first in each round, and in every round and workload that a peer has."""
+    entrants = [Entrant(GRAFT, subject.program, arguments.rounds, arguments.workloads)]
+    num_threads = subject.limits.num_threads if subject.limits else len(os.sched_getaffinity(0))
+    for name, rounds, names in arguments.peers or map(parse_peer, default_peers(arguments)):
+        rounds = min(rounds or arguments.rounds, arguments.rounds)
+        names = [each for each in arguments.workloads if each in (names or WORKLOADS)]
+        program = make_peer(name, arguments, num_threads)
+        entrants.append(Entrant(PEERS[name], program, rounds, names))
+    return entrants
 
 
-def run_on_fresh_servers(
-    report: Report, programs: dict[str, Program], setup: Setup, workloads: list[str], rounds: int
-) -> None:
-    for program in programs.values():
-        with serve(program, setup) as server:  # brings its files into the page cache
-            warm_up(server)
-    for round_index in range(rounds):
-        for workload in workloads:
-            for side, program in programs.items():
-                with serve(program, setup) as server:
-                    measure(report, side, server, workload, round_index)
+def circumstances(results: Results) -> tuple[object, ...]:
+    kernels = results.limits and (results.limits.instruction_set, results.limits.num_threads)
+    return results.model, results.sizes, results.cpu, kernels
 
 
-def run_workloads(report: Report, arguments: argparse.Namespace) -> None:
-    programs = find_programs(arguments)
-    by_setup: dict[Setup, list[str]] = {}
-    for name, workload in WORKLOADS.items():
-        if name in arguments.workloads:
-            has_adapters = arguments.shape == shape.NAME
-            setup = workload.setup if has_adapters else replace(workload.setup, num_adapters=0)
-            by_setup.setdefault(setup, []).append(name)
-    for setup, workloads in by_setup.items():
-        run = run_on_fresh_servers if setup == START else run_on_shared_servers
-        run(report, programs, setup, workloads, arguments.rounds)
+def open_results(path: Path | None, subject: Subject) -> Results:
+    new = Results(subject.name, subject.sizes, limits=subject.limits)
+    old = report.load(path) if path and path.exists() else new
+    if circumstances(old) != circumstances(new):
+        raise BenchmarkError(
+            f"{path} is of another model, CPU, number of threads or --sizes. Name a new file."
+        )
+    return old
+
+
+def run(arguments: argparse.Namespace) -> None:
+    subject = make_subject(arguments)
+    entrants, results = make_entrants(arguments, subject), open_results(arguments.json, subject)
+
+    def save() -> None:
+        if arguments.json:
+            staged = arguments.json.with_name(f".{arguments.json.name}.new")
+            staged.write_text(json.dumps(results.as_json(), indent=2))
+            staged.replace(arguments.json)
+
+    rounds = Rounds(subject, results, save)
+    try:
+        rounds.run(entrants)
+    finally:
+        if results.runs:  # even after a failure or an interrupt
+            print(report.markdown(results))
+    if rounds.failures:
+        raise BenchmarkError(f"{'; '.join(rounds.failures)}.")
 
 
 def main() -> None:
     arguments = parse_arguments()
-    report = Report(vars(arguments))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so the servers are stopped
+    unwind_on_signals()
     try:
-        run_workloads(report, arguments)
-    except BenchmarkError as error:
+        run(arguments)
+    except (GraftError, OSError) as error:
         sys.exit(f"error: {error}")
-    finally:
-        # A failure or an interrupt keeps the rounds that were finished.
-        if report.samples:
-            print(report.markdown())
-            if arguments.json:
-                arguments.json.write_text(json.dumps(report.as_json(), indent=2, default=str))
 
 
 if __name__ == "__main__":

@@ -18,8 +18,9 @@ from pathlib import Path
 
 import uvloop
 from markdown_table import markdown_table
-from servers import BenchmarkError, Graft, Server, Setup, serve
 from soak_client import Answer, Client, Json, Request
+
+from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests/fixtures"
 ADAPTERS = ("llama-r8", "llama-r64", "llama-qv", "llama-head")
@@ -183,27 +184,27 @@ def resident_mib(server: Server) -> float:
     return int(status.split("VmRSS:")[1].split()[0]) / 1024
 
 
-async def soak(graft: Path, num_streams: int, num_requests: int, num_threads: int) -> None:
-    def program(cache_size: str, step_tokens: int = 256) -> Graft:
+async def soak(num_streams: int, num_requests: int, num_threads: int) -> None:
+    def program(cache_size: str, num_sequences: int, *more: str) -> Graft:
         flags = ["--kv-cache-memory-bytes", cache_size, "--disable-uvicorn-access-log"]
         flags += [
             "--lora-modules",
             *(f"{name}={FIXTURES / 'adapters' / name}" for name in ADAPTERS),
         ]
-        flags += ["--max-num-batched-tokens", str(step_tokens)]
-        return Graft(graft, FIXTURES / "models/llama", num_threads, flags)
+        flags += ["--num-threads", str(num_threads), "--max-num-seqs", str(num_sequences)]
+        return Graft(FIXTURES / "models/llama", [*flags, "--max-num-batched-tokens=256", *more])
 
     rng, tally = random.Random(0), Tally()
-    with serve(program("8M"), Setup(2, 1024)) as server:
+    with serve(program("8M", 2, "--no-enable-prefix-caching"), Setup(2, 1024)) as server:
         long = await ask_one_at_a_time(server, list(map(long_request, range(NUM_STREAM_KINDS))))
         mixed = await ask_one_at_a_time(server, [draw_request(rng) for _ in range(NUM_KINDS)])
-    wide = program("256M", step_tokens=4 * num_streams)
+    wide = program("256M", num_streams, f"--max-num-batched-tokens={4 * num_streams}")
     with serve(wide, Setup(num_streams, 1024, prefix_caching=True)) as server:
         with probing(server, tally):
             most_open = await hold_streams(server, long, num_streams, tally)
         after_streams = await metrics_at_rest(server)
     # This cache is soon full, and too small for all the clients at once.
-    with serve(program("1M"), Setup(NUM_CLIENTS, 1024, prefix_caching=True)) as server:
+    with serve(program("1M", NUM_CLIENTS), Setup(NUM_CLIENTS, 1024, prefix_caching=True)) as server:
         with probing(server, tally):
             await send_mixed(server, mixed, num_requests, tally)
         after_mixed = await metrics_at_rest(server)
@@ -243,13 +244,12 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--requests", type=int, default=50_000)
     parser.add_argument("--threads", type=int, default=1, help="The engine's.")
-    parser.add_argument("--graft", type=Path, default=Path(sys.executable).with_name("graft"))
     args = parser.parse_args()
     os.environ.update(VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", VLLM_HTTP_TIMEOUT_KEEP_ALIVE="3600")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        uvloop.run(soak(args.graft, args.streams, args.requests, args.threads))
+        uvloop.run(soak(args.streams, args.requests, args.threads))
     except BenchmarkError as error:
         sys.exit(f"error: {error}")
 

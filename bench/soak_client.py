@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import httptools
-from servers import HOST, BenchmarkError
+
+from graft.bench.servers import HOST, BenchmarkError
 
 Json = dict[str, Any]
 

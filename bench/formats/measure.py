@@ -6,7 +6,6 @@ import os
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,11 +41,9 @@ class Limits:
 
 
 def measure_bandwidth(num_threads: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        source, probe = Path(__file__).with_name("bandwidth.cpp"), Path(folder, "bandwidth")
-        compiler = os.environ.get("CXX", "c++")
-        subprocess.run([compiler, "-std=c++20", "-O2", "-pthread", source, "-o", probe], check=True)
-        return float(subprocess.check_output([probe, str(num_threads)]))
+    options = _core.EngineOptions()
+    options.num_threads = num_threads
+    return _core.measure_limits(options).read_bytes
 
 
 def measure_peer(arguments: argparse.Namespace, bits: int) -> float:

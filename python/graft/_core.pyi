@@ -253,6 +253,11 @@ class AdapterFacts:
     invocation_tokens: list[int]
     warnings: list[str]
 
+class LinearShape:
+    name: str
+    outputs: int
+    inputs: int
+
 class CheckpointFacts:
     problems: list[Problem]
     model_type: str
@@ -271,6 +276,7 @@ class CheckpointFacts:
     sequence_bytes: int
     available_bytes: int
     adapters: list[AdapterFacts]
+    linears: list[LinearShape]
 
 class PathAgreement:
     instruction_set: str
@@ -278,9 +284,40 @@ class PathAgreement:
     first_departure: int | None
     kl: float
 
+class MachineLimits:
+    instruction_set: str
+    num_threads: int
+    read_bytes: float
+    int4: float
+    int8: float
+    float32: float
+
+class AttentionWork:
+    window: int | None
+    chunk: int | None
+    multiply_adds: float
+    cache_bytes: float
+
+class TokenWork:
+    int4: float
+    int8: float
+    float32: float
+    weight_bytes: float
+    expert_bytes: float
+    adapter_bytes: float
+    state_bytes: float
+    attention: list[AttentionWork]
+
+class ModelWork:
+    unsampled: list[TokenWork]
+    sampled: list[TokenWork]
+    all_expert_bytes: float
+
 def inspect_checkpoint(
     options: EngineOptions, adapters: Sequence[os.PathLike[str]], reads_values: bool
 ) -> CheckpointFacts: ...
 def compare_paths(
     options: EngineOptions, tokens: Sequence[int], adapter: os.PathLike[str] | None = None
 ) -> PathAgreement: ...
+def measure_limits(options: EngineOptions) -> MachineLimits: ...
+def count_work(options: EngineOptions, adapters: Sequence[os.PathLike[str]]) -> ModelWork: ...

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,9 +12,11 @@ from graft.errors import OptionError, brief
 from graft.options import parse_json_object
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, check: Callable[[str], str] = str) -> None:
     """MODEL or --model, either of which ends up in `args.model`, and --config."""
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="A folder or a hub id.")
+    parser.add_argument(
+        "model_tag", nargs="?", type=check, metavar="MODEL", help="A folder or a hub id."
+    )
     parser.add_argument("--model", help="The same, as a flag.")
     parser.add_argument(
         "--config", metavar="FILE", help="A YAML file of flags. The command line outranks it."

@@ -1,0 +1,1 @@
+"""`graft bench`: times a server, and sets its figures beside the machine's limits."""

@@ -1,0 +1,44 @@
+"""Writes PEFT adapters whose values mean nothing, to be timed."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save
+
+from graft import _core
+
+Floats = NDArray[np.float32]
+
+
+def write_adapter(folder: Path, factors: Iterable[tuple[str, Floats, Floats]]) -> None:
+    """Each module comes with its A, [rank, inputs], and its B, [outputs, rank]."""
+    tensors, modules, rank = {}, [], 0
+    for module, a, b in factors:
+        tensors[f"base_model.model.{module}.lora_A.weight"] = a.astype(np.float16)
+        tensors[f"base_model.model.{module}.lora_B.weight"] = b.astype(np.float16)
+        modules.append(module)
+        rank = len(a)
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": modules}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_model.safetensors").write_bytes(save(tensors))
+    (folder / "adapter_config.json").write_text(
+        json.dumps(config | {"r": rank, "lora_alpha": rank})
+    )
+
+
+def write_random_adapter(
+    folder: Path, linears: Sequence[_core.LinearShape], rank: int, seed: int
+) -> None:
+    """On every projection, which leaves out routers. It is too weak to upset a trained model."""
+    rng = np.random.default_rng(seed)
+
+    def draw(rows: int, cols: int) -> Floats:
+        return (rng.random((rows, cols), dtype=np.float32) - np.float32(0.5)) / np.float32(100)
+
+    projections = [each for each in linears if "proj" in each.name.rpartition(".")[2]]
+    write_adapter(
+        folder, ((p.name, draw(rank, p.inputs), draw(p.outputs, rank)) for p in projections)
+    )
