@@ -39,7 +39,7 @@ CONFIG = {
 
 @dataclass(frozen=True)
 class Format:
-    quantization_config: dict[str, Any]
+    quantization_config: dict[str, Any] | None
     # From a weight, [outputs, inputs], to the module's tensors by the last part of their names.
     encode: Callable[[shape.Floats], Tensors]
 
@@ -76,6 +76,7 @@ FORMATS = {
         },
         encode_awq,
     ),
+    "float16": Format(None, lambda weight: {"weight": weight.astype(np.float16)}),
 }
 
 W4A16 = {
@@ -108,7 +109,8 @@ def write_checkpoint(folder: Path, form: Format, vocabulary: Vocabulary) -> None
     for module, weight in shape.linears():
         tensors |= {f"{module}.{part}": tensor for part, tensor in form.encode(weight).items()}
     write_tensors(folder / "model.safetensors", tensors)
-    write_json(folder / "config.json", CONFIG | {"quantization_config": form.quantization_config})
+    storage = {"quantization_config": form.quantization_config} if form.quantization_config else {}
+    write_json(folder / "config.json", CONFIG | storage)
     write_tokenizer(folder, vocabulary)
 
 
@@ -148,23 +150,4 @@ def write_tokenizer(folder: Path, vocabulary: Vocabulary) -> None:
     write_json(
         folder / "tokenizer_config.json",
         {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": BOS, "eos_token": EOS},
-    )
-
-
-def write_adapter(folder: Path, index: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors: Tensors = {}
-    for module, a, b in shape.lora_factors(index):
-        tensors[f"base_model.model.{module}.lora_A.weight"] = a.astype(np.float16)
-        tensors[f"base_model.model.{module}.lora_B.weight"] = b.astype(np.float16)
-    write_tensors(folder / "adapter_model.safetensors", tensors)
-    write_json(
-        folder / "adapter_config.json",
-        {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "r": shape.LORA_RANK,
-            "lora_alpha": shape.LORA_RANK,
-            "target_modules": [name.split(".")[1] for name in shape.PROJECTIONS],
-        },
     )
