@@ -28,15 +28,22 @@ NUM_ADAPTERS = 8
 LORA_RANK = 16
 
 EMBEDDING = "model.embed_tokens"  # also the head
-PROJECTIONS = {  # outputs, inputs
-    "self_attn.q_proj": (NUM_HEADS * HEAD_DIM, HIDDEN_SIZE),
-    "self_attn.k_proj": (NUM_KV_HEADS * HEAD_DIM, HIDDEN_SIZE),
-    "self_attn.v_proj": (NUM_KV_HEADS * HEAD_DIM, HIDDEN_SIZE),
-    "self_attn.o_proj": (HIDDEN_SIZE, NUM_HEADS * HEAD_DIM),
-    "mlp.gate_proj": (INTERMEDIATE_SIZE, HIDDEN_SIZE),
-    "mlp.up_proj": (INTERMEDIATE_SIZE, HIDDEN_SIZE),
-    "mlp.down_proj": (HIDDEN_SIZE, INTERMEDIATE_SIZE),
-}
+
+
+def projections(hidden: int, intermediate: int, head_dim: int) -> dict[str, tuple[int, int]]:
+    """Returns the outputs and inputs of each projection in a layer."""
+    return {
+        "self_attn.q_proj": (NUM_HEADS * head_dim, hidden),
+        "self_attn.k_proj": (NUM_KV_HEADS * head_dim, hidden),
+        "self_attn.v_proj": (NUM_KV_HEADS * head_dim, hidden),
+        "self_attn.o_proj": (hidden, NUM_HEADS * head_dim),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
+    }
+
+
+PROJECTIONS = projections(HIDDEN_SIZE, INTERMEDIATE_SIZE, HEAD_DIM)
 
 
 def adapter_name(index: int) -> str:
