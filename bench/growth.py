@@ -12,14 +12,17 @@ from pathlib import Path
 from llama_shapes import LLAMA_1B, LLAMA_8B, Llama, checkpoint
 from markdown_table import markdown_table
 
+from graft.bench.processes import unwind_on_signals
 from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
 from graft.bench.workloads import random_prompt
+from graft.screen import counted
 
 SHORT_PROMPT = 128
 SHORT_OUTPUT = 17
 BURST_OUTPUT = 64
 # Attention is under 2% of this prompt's work, so it gives the rate of the linear layers.
 LINEAR_PROMPT = 512
+MIN_ATTENTION_SHARE = 0.1  # of the linear work; less is lost in the noise of a subtraction
 MIB = 2**20
 
 
@@ -94,7 +97,7 @@ def measure(case: Case, arguments: argparse.Namespace) -> Result:
         while time.perf_counter() < deadline:
             runs.append(run_once(server, case, rng))
         peak = server.peak_memory_mib() * MIB
-    print(f"{case.model.name}, {case.title}: {len(runs)} runs", file=sys.stderr)
+    print(f"{case.title}: {counted(len(runs), 'run')}", file=sys.stderr)
     return Result(case, start, peak, *map(statistics.median, zip(*runs, strict=True)))
 
 
@@ -129,14 +132,21 @@ def attention_rows(results: list[Result], short: Result) -> list[list[str]]:
     points = []
     for result in results:
         length = result.case.prompt_length
-        seconds = result.prefill_seconds - seconds_each * model.linear_work(length)
-        points.append(Point(result.case, seconds, model.attention_work(length)))
+        linear, attention = model.linear_work(length), model.attention_work(length)
+        if attention >= MIN_ATTENTION_SHARE * linear:
+            seconds = result.prefill_seconds - seconds_each * linear
+            points.append(Point(result.case, seconds, attention))
     return rows("Attention in it", COMPUTE, points)
 
 
 def decode_rows(results: list[Result]) -> list[list[str]]:
     points = [Point(r.case, r.step_seconds, r.case.held_bytes) for r in results]
     return rows("A step of decode", READ, points)
+
+
+def start_rows(results: list[Result]) -> list[list[str]]:
+    points = [Point(r.case, r.start_seconds, r.case.held_bytes) for r in results]
+    return rows("Start to first token", READ, points)
 
 
 def memory_rows(results: list[Result]) -> list[list[str]]:
@@ -147,10 +157,7 @@ def memory_rows(results: list[Result]) -> list[list[str]]:
 def by_model(arguments: argparse.Namespace) -> list[list[str]]:
     models = [model.cut(arguments.model_layers) for model in (LLAMA_1B, LLAMA_8B)]
     results = [measure(Case(m.name, m, SHORT_PROMPT, SHORT_OUTPUT), arguments) for m in models]
-    starts = rows(
-        "Start", READ, [Point(r.case, r.start_seconds, r.case.held_bytes) for r in results]
-    )
-    return prefill_rows(results) + decode_rows(results) + starts + memory_rows(results)
+    return prefill_rows(results) + decode_rows(results) + start_rows(results) + memory_rows(results)
 
 
 def by_prompt(arguments: argparse.Namespace) -> list[list[str]]:
@@ -200,10 +207,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    unwind_on_signals()
     try:
         for name in arguments.parts:
             print(markdown_table(HEADER, PARTS[name](arguments)), end="\n\n", flush=True)
-    except BenchmarkError as error:
+    except (BenchmarkError, OSError) as error:
         sys.exit(f"error: {error}")
 
 
