@@ -1,12 +1,18 @@
-find_package(GTest REQUIRED)
-find_package(rapidcheck REQUIRED)
-
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
+if(CMAKE_CROSSCOMPILING)
+  # What depends on the CPU: the kernels, threads and pages, and whole models.
+  list(FILTER test_sources INCLUDE REGEX "/tests/cpp/(backend|base|models|support)/")
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest REQUIRED)
+  find_package(rapidcheck REQUIRED)
+endif()
 if(GRAFT_SANITIZE STREQUAL "thread")
   # The other tests start no threads that these do not, and compiling them is most of the job.
   list(FILTER test_sources INCLUDE REGEX "/tests/cpp/(base|engine|support)/")
-  # Nor do the sweeps over families and slow backends, which would be most of its running time.
-  set(test_filter --gtest_filter=-Of/FamilyInvariance.*:On/*/reference:On/*/portable)
+  # Nor do the sweeps over families and the reference, which would be most of its running time.
+  set(test_filter --gtest_filter=-Of/FamilyInvariance.*:On/*/reference)
 endif()
 add_executable(graft_tests ${test_sources})
 target_include_directories(graft_tests PRIVATE .)
@@ -20,12 +26,30 @@ target_compile_definitions(graft_tests PRIVATE GRAFT_FIXTURES="${PROJECT_SOURCE_
 # The time goes into the library; optimizing the tests themselves only slows the build.
 target_compile_options(graft_tests PRIVATE -O0)
 target_precompile_headers(graft_tests PRIVATE <gmock/gmock.h> <fmt/format.h> <filesystem> <random>)
-target_link_libraries(graft_tests PRIVATE graft graft_internal GTest::gmock_main rapidcheck)
+target_link_libraries(graft_tests PRIVATE graft graft_internal GTest::gmock_main
+  $<TARGET_NAME_IF_EXISTS:rapidcheck>)
 
 get_property(kernel_objects GLOBAL PROPERTY GRAFT_KERNEL_OBJECTS)
-if(NOT GRAFT_SANITIZE STREQUAL "thread")
+if(GRAFT_SANITIZE OR CMAKE_CROSSCOMPILING)
+  target_compile_definitions(graft_tests PRIVATE GRAFT_NO_STAND_IN)
+else()
   graft_add_kernels(graft_tests wide support/simd_wide.h -Wno-psabi -O1 -fno-sanitize=all)
   target_include_directories(graft_kernels_wide PRIVATE .)
+endif()
+
+add_test(NAME kernels_keep_to_their_sets COMMAND_EXPAND_LISTS COMMAND bash
+  ${CMAKE_CURRENT_SOURCE_DIR}/check_kernel_objects.sh ${CMAKE_NM} ${CMAKE_OBJDUMP} ${kernel_objects})
+
+if(CMAKE_CROSSCOMPILING)
+  # Runs the tests of `set` and one model on an emulated CPU, of which that must be the best set.
+  function(graft_test_on cpu page_bytes set other_set)
+    add_test(NAME on_${cpu} COMMAND graft_tests --gtest_brief=1 --gtest_filter=-On/*/${other_set})
+    set_tests_properties(on_${cpu} PROPERTIES TIMEOUT 1200
+      ENVIRONMENT "QEMU_CPU=${cpu};QEMU_PAGESIZE=${page_bytes};GRAFT_EMULATED_SET=${set}")
+  endfunction()
+  graft_test_on(neoverse-n1 65536 neon_dotprod portable)
+  graft_test_on(cortex-a72 16384 portable neon_dotprod)
+  return()
 endif()
 
 # One process for each test would spend its time starting, so ctest runs a few shards.
@@ -37,7 +61,5 @@ foreach(shard RANGE 1 ${num_shards})
     ENVIRONMENT "GTEST_TOTAL_SHARDS=${num_shards};GTEST_SHARD_INDEX=${index}")
 endforeach()
 
-add_test(NAME kernels_share_no_code COMMAND_EXPAND_LISTS
-  COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/check_kernel_symbols.sh ${kernel_objects})
 add_test(NAME installed_package_builds_the_example
   COMMAND bash ${PROJECT_SOURCE_DIR}/tests/package/check_cmake.sh ${PROJECT_BINARY_DIR})

@@ -3,10 +3,17 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "base/text.h"
 #include "graft/errors.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
 
 namespace graft::cpu {
 
@@ -14,6 +21,9 @@ namespace portable {
 extern const KernelTable kKernels;
 }
 namespace avx2 {
+extern const KernelTable kKernels;
+}
+namespace avx_vnni {
 extern const KernelTable kKernels;
 }
 namespace skylake {
@@ -25,24 +35,70 @@ extern const KernelTable kKernels;
 namespace avx512_bf16 {
 extern const KernelTable kKernels;
 }
+namespace neon_dotprod {
+extern const KernelTable kKernels;
+}
 
-std::vector<const KernelTable*> supported_kernels() {
-  std::vector<const KernelTable*> tables;
-#ifdef __x86_64__
-  // Every CPU with AVX2 and FMA also has F16C.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_skylake = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                           __builtin_cpu_supports("avx512bw") &&
-                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_avx512 = has_skylake && __builtin_cpu_supports("avx512vnni");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) tables.push_back(&avx512_bf16::kKernels);
-  if (has_avx512) tables.push_back(&avx512::kKernels);
-  if (has_skylake) tables.push_back(&skylake::kKernels);
-  if (has_avx2) tables.push_back(&avx2::kKernels);
+namespace {
+
+// GRAFT_KERNEL_SETS names the sets of this build, each between commas.
+constexpr bool is_built(std::string_view between_commas) {
+  return std::string_view(GRAFT_KERNEL_SETS).find(between_commas) != std::string_view::npos;
+}
+
+// Those that decide between the sets.
+std::vector<std::string_view> features_of_this_cpu() {
+  std::vector<std::string_view> features;
+  [[maybe_unused]] const auto note = [&](std::string_view name, bool is_present) {
+    if (is_present) features.push_back(name);
+  };
+#if defined(__x86_64__)
+  // The builtin also asks whether the system saves the registers, but not every compiler's knows
+  // of F16C and AVX-VNNI. Those use the registers of AVX2.
+  note("avx2", __builtin_cpu_supports("avx2"));
+  note("fma", __builtin_cpu_supports("fma"));
+  note("avx512f", __builtin_cpu_supports("avx512f"));
+  note("avx512bw", __builtin_cpu_supports("avx512bw"));
+  note("avx512dq", __builtin_cpu_supports("avx512dq"));
+  note("avx512vl", __builtin_cpu_supports("avx512vl"));
+  note("avx512_vnni", __builtin_cpu_supports("avx512vnni"));
+  note("avx512_bf16", __builtin_cpu_supports("avx512bf16"));
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  note("f16c", __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C));
+  note("avx_vnni", __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI));
+#elif defined(__aarch64__)
+  note("asimddp", getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
 #endif
+  return features;
+}
+
+}  // namespace
+
+std::vector<const KernelTable*> kernels_for(const std::vector<std::string_view>& features) {
+  const auto has = [&](auto... names) {
+    return ((std::ranges::count(features, names) > 0) && ...);
+  };
+  const bool has_avx2 = has("avx2", "fma", "f16c");
+  const bool has_skylake = has_avx2 && has("avx512f", "avx512bw", "avx512dq", "avx512vl");
+  const bool has_avx512 = has_skylake && has("avx512_vnni");
+
+  std::vector<const KernelTable*> tables;
+#define GRAFT_OFFER(set, can_run)                  \
+  if constexpr (is_built("," #set ",")) {          \
+    if (can_run) tables.push_back(&set::kKernels); \
+  }
+  GRAFT_OFFER(avx512_bf16, has_avx512 && has("avx512_bf16"))
+  GRAFT_OFFER(avx512, has_avx512)
+  GRAFT_OFFER(skylake, has_skylake)
+  GRAFT_OFFER(avx_vnni, has_avx2 && has("avx_vnni"))
+  GRAFT_OFFER(avx2, has_avx2)
+  GRAFT_OFFER(neon_dotprod, has("asimddp"))
+#undef GRAFT_OFFER
   tables.push_back(&portable::kKernels);
   return tables;
 }
+
+std::vector<const KernelTable*> supported_kernels() { return kernels_for(features_of_this_cpu()); }
 
 const KernelTable& choose_kernels(std::string_view name) {
   const char* from_environment = name.empty() ? std::getenv("GRAFT_ISA") : nullptr;

@@ -7,7 +7,11 @@
 
 namespace graft::cpu {
 
-// The kernels that this CPU can run, best first. The last are the portable ones.
+// The kernels of this build that a CPU can run, best first, given its features as /proc/cpuinfo
+// names them. The last are the portable ones.
+std::vector<const KernelTable*> kernels_for(const std::vector<std::string_view>& features);
+
+// The same for this CPU.
 std::vector<const KernelTable*> supported_kernels();
 
 // The kernels called `name`; if that is empty, those that GRAFT_ISA names; and otherwise the best.

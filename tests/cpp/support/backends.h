@@ -44,7 +44,9 @@ class KernelTest : public ::testing::TestWithParam<const cpu::KernelTable*> {
  public:
   static std::vector<const cpu::KernelTable*> all() {
     auto tables = cpu::supported_kernels();
+#ifndef GRAFT_NO_STAND_IN
     tables.push_back(&cpu::wide::kKernels);
+#endif
     return tables;
   }
 

@@ -4,28 +4,38 @@
 #include "backend/cpu/kernels/tiles.h"
 
 // Ways to sum x * (code - kCenter) exactly over up to kMaxCols columns, four columns to a lane at a
-// time. NarrowDot takes 4-bit codes and narrow tables; WideDot takes any byte.
+// time. NarrowDot takes 4-bit codes and narrow tables; WideDot takes any byte. `x` holds the same
+// four bytes in every lane.
 
 namespace graft::cpu::GRAFT_ISA {
 
 #ifdef GRAFT_HAS_INT8_DOT
 
-struct WideDot {
+// kOffset is 0 or 128.
+template <class Bytes, std::uint8_t kOffset>
+struct QuadDot {
   using Sums = I32;
-  using Codes = U8;
-  static constexpr int kCenter = 0;
+  using Codes = Bytes;
+  static constexpr int kCenter = kOffset;
   static constexpr int kMaxCols = kMaxBlockSize;
   static constexpr int kMaxTokens = kMaxTileTokens;
 
   GRAFT_INLINE static Sums start(const Int8Slab::Block& /*block*/) { return Sums{}; }
-  GRAFT_INLINE static Codes prepare(U8 codes) { return codes; }
+  GRAFT_INLINE static Codes prepare(U8 codes) { return as<Codes>(codes ^ kOffset); }
   GRAFT_INLINE static Sums add(Sums sums, Codes codes, I8 x) {
     return add_int8_dot(sums, codes, x);
   }
   GRAFT_INLINE static I32 finish(Sums sums) { return sums; }
 };
 
-using NarrowDot = WideDot;
+#ifdef GRAFT_INT8_DOT_IS_SIGNED
+// Narrow codes are below 128, so they read the same as signed bytes.
+using NarrowDot = QuadDot<I8, 0>;
+using WideDot = QuadDot<I8, 128>;
+#else
+using NarrowDot = QuadDot<U8, 0>;
+using WideDot = NarrowDot;
+#endif
 
 #else
 

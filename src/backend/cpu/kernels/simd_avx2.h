@@ -1,7 +1,11 @@
 #pragma once
 
-// AVX2 with FMA and F16C. simd_generic.h and simd_portable.h say what each function does.
+// AVX2 with FMA and F16C, with or without AVX-VNNI. simd_generic.h and simd_portable.h say what
+// each function does.
 #define GRAFT_LANES 8
+#ifdef __AVXVNNI__
+#define GRAFT_HAS_INT8_DOT
+#endif
 
 #include <immintrin.h>
 
@@ -48,8 +52,15 @@ GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
   return _mm256_blendv_ps(low, high, as<F32>(indexes << 28));
 }
 
-// The two sums are assembly because GCC regroups their additions and runs out of registers.
+// The sums are assembly because GCC regroups their additions and runs out of registers.
 
+#ifdef GRAFT_HAS_INT8_DOT
+// Without the prefix, the assembler would choose AVX-512's encoding, which these CPUs lack.
+GRAFT_INLINE I32 add_int8_dot(I32 sums, U8 a, I8 b) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+}
+#else
 GRAFT_INLINE U16 add_pairs(U16 sums, U8 a, I8 b) {
   U16 products;
   asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
@@ -69,5 +80,6 @@ GRAFT_INLINE I32 sum_neighbours(I16 a) {
 }
 
 GRAFT_INLINE U8 magnitudes(I8 a) { return as<U8>(_mm256_abs_epi8(as<__m256i>(a))); }
+#endif
 
 }  // namespace graft::cpu::GRAFT_ISA
