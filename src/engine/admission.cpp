@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "backend/host/sampler.h"
+#include "base/messages.h"
 #include "engine/options.h"
 #include "lora/lora_adapter.h"
 #include "vision/vision.h"
@@ -72,8 +73,7 @@ std::shared_ptr<const LoraAdapter> check_adapter(const Request& request,
                                                  const ModuleTable& modules) {
   auto adapter = std::dynamic_pointer_cast<const LoraAdapter>(request.adapter);
   if (request.adapter != nullptr && (adapter == nullptr || !adapter->belongs_to(modules))) {
-    throw RequestError(
-        "adapter was not loaded by this engine. Load it with this one's load_adapter.");
+    throw RequestError(kForeignAdapter);
   }
   const bool is_classifier = adapter != nullptr && adapter->info().num_labels > 0;
   if (request.classify && !is_classifier) {

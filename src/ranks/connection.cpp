@@ -2,10 +2,11 @@
 
 #include <utility>
 
+#include "base/messages.h"
+
 namespace graft {
 namespace {
 
-constexpr const char* kStopped = "The engine has been stopped.";
 constexpr const char* kLost =
     "A rank has ended, and with it the whole job; mpirun says which on standard error. Check that "
     "rank's memory and machine, and start the engine again.";
@@ -50,7 +51,7 @@ void Connection::read_messages() {
   std::vector<Output> outputs;
   for (const RequestId id : std::exchange(open_, {})) {
     outputs.push_back(
-        failure_ == kStopped
+        failure_ == kEngineStopped
             ? Output{.request_id = id, .finish_reason = FinishReason::kAbort}
             : Output{.request_id = id, .finish_reason = FinishReason::kError, .error = *failure_});
   }
@@ -105,7 +106,7 @@ std::optional<std::string> Connection::failure() const {
 void Connection::close() {
   {
     const std::lock_guard lock(mutex_);
-    if (!failure_) failure_ = kStopped;
+    if (!failure_) failure_ = kEngineStopped;
   }
   channel_.hang_up();
   std::call_once(joined_, [this] { reader_.join(); });

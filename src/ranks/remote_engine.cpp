@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "base/messages.h"
 #include "ranks/connection.h"
 
 namespace graft {
@@ -104,14 +105,10 @@ class RemoteEngine final : public EngineCore {
     for (Request& request : requests) {
       SentRequest& sent = all.emplace_back(SentRequest{std::move(request)});
       if (const Adapter* adapter = sent.request.adapter.get()) {
-        sent.adapter = RemoteAdapter::handle_of(
-            adapter, *connection_,
-            "adapter was not loaded by this engine. Load it with this one's load_adapter.");
+        sent.adapter = RemoteAdapter::handle_of(adapter, *connection_, kForeignAdapter);
       }
       for (const auto& image : sent.request.images) {
-        sent.images.push_back(RemoteImage::handle_of(
-            image.get(), *connection_,
-            "images: one was not prepared by this engine. Use its prepare_image()."));
+        sent.images.push_back(RemoteImage::handle_of(image.get(), *connection_, kForeignImage));
       }
     }
     connection_->submit(all, first_id);

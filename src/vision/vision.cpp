@@ -3,6 +3,7 @@
 #include <cassert>
 #include <utility>
 
+#include "base/messages.h"
 #include "graft/errors.h"
 
 namespace graft {
@@ -21,9 +22,7 @@ std::shared_ptr<const TiledImage> Vision::prepare(const Pixels& pixels,
 
 std::shared_ptr<const TiledImage> Vision::own(const std::shared_ptr<const Image>& image) const {
   auto tiled = std::dynamic_pointer_cast<const TiledImage>(image);
-  if (!tiled || tiled->origin() != identity_) {
-    throw RequestError("images: one was not prepared by this engine. Use its prepare_image().");
-  }
+  if (!tiled || tiled->origin() != identity_) throw RequestError(kForeignImage);
   return tiled;
 }
 

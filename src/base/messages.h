@@ -1,0 +1,13 @@
+#pragma once
+
+// What an engine says alike whether it runs in this process or on several ranks.
+
+namespace graft {
+
+inline constexpr const char* kForeignAdapter =
+    "adapter was not loaded by this engine. Load it with this one's load_adapter.";
+inline constexpr const char* kForeignImage =
+    "images: one was not prepared by this engine. Use its prepare_image().";
+inline constexpr const char* kEngineStopped = "The engine has been stopped.";
+
+}  // namespace graft
