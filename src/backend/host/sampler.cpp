@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 namespace graft {
 namespace {
@@ -23,14 +24,17 @@ auto better_in(std::span<const float> values) {
   };
 }
 
-// Calls visit(id, count) for each distinct id.
+// Calls visit(id, count) for each distinct id of the lists. `counts` is all 0 before and after.
 template <class Visit>
-void count_ids(std::vector<TokenId>& ids, const Visit& visit) {
-  std::ranges::sort(ids);
-  for (auto first = ids.begin(); first != ids.end();) {
-    const auto last = std::upper_bound(first, ids.end(), *first);
-    visit(*first, static_cast<float>(last - first));
-    first = last;
+void count_ids(std::initializer_list<std::span<const TokenId>> lists, std::span<int> counts,
+               const Visit& visit) {
+  for (const auto ids : lists) {
+    for (const TokenId id : ids) ++counts[id];
+  }
+  for (const auto ids : lists) {
+    for (const TokenId id : ids) {
+      if (counts[id] > 0) visit(id, static_cast<float>(std::exchange(counts[id], 0)));
+    }
   }
 }
 
@@ -131,17 +135,15 @@ std::span<const float> Sampler::adjust(std::span<const float> logits, const Samp
 
 void Sampler::penalize(const SampleOp& op) {
   const SamplingParams& params = *op.params;
-  ids_.assign(op.output.begin(), op.output.end());
+  counts_.resize(adjusted_.size());
   if (const float penalty = params.repetition_penalty; penalty != 1.0F) {
-    ids_.insert(ids_.end(), op.prompt.begin(), op.prompt.end());
-    count_ids(ids_, [&](TokenId id, float /*count*/) {
+    count_ids({op.prompt, op.output}, counts_, [&](TokenId id, float /*count*/) {
       float& logit = adjusted_[id];
       if (logit == kImpossible) return;
       logit = std::clamp(logit > 0 ? logit / penalty : logit * penalty, -kLargest, kLargest);
     });
-    ids_.assign(op.output.begin(), op.output.end());
   }
-  count_ids(ids_, [&](TokenId id, float count) {
+  count_ids({op.output}, counts_, [&](TokenId id, float count) {
     adjusted_[id] -= params.frequency_penalty * count + params.presence_penalty;
   });
 }
@@ -223,9 +225,9 @@ void Sampler::score(std::span<const float> logits, const SampleOp& op, TokenLogp
   const float own = logits[token.token_id];
   token.logprob = logprob(token.token_id);
   token.rank = 1;
-  for (TokenId id = 0; id < size_of(logits); ++id) {
-    token.rank += static_cast<int>(id < token.token_id ? logits[id] >= own : logits[id] > own);
-  }
+  // Two loops, so that each is vectorized.
+  for (const float logit : logits.first(token.token_id)) token.rank += logit >= own ? 1 : 0;
+  for (const float logit : logits.subspan(token.token_id)) token.rank += logit > own ? 1 : 0;
   for (const TokenId id : best_ids(logits, *op.num_top_logprobs)) {
     token.top_token_ids.push_back(id);
     token.top_logprobs.push_back(logprob(id));

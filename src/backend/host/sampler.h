@@ -45,6 +45,7 @@ class Sampler {
   std::vector<float> adjusted_;
   std::vector<float> weights_;
   std::vector<TokenId> ids_;
+  std::vector<int> counts_;  // for each token; all 0 between calls
 };
 
 // Mixes a counter into a seed. Nearby inputs give unrelated results.
