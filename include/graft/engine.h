@@ -43,8 +43,8 @@ struct EngineOptions {
   // Unset: sized from the memory and the CPUs that this process may use.
   std::optional<std::size_t> kv_cache_memory_bytes;
   std::optional<int> num_threads;
-  // "portable", "avx2", "skylake", "avx512" or "avx512_bf16". Empty: the value of the environment
-  // variable GRAFT_ISA, or else the best that the CPU has.
+  // "portable", "avx2", "avx_vnni", "skylake", "avx512", "avx512_bf16" or "neon_dotprod". Empty: the
+  // value of the environment variable GRAFT_ISA, or else the best that the CPU has.
   std::string instruction_set;
   std::uint64_t seed = 0;
   // "fcfs", or "priority" to rank requests by Request::priority before their order of arrival.
@@ -70,6 +70,9 @@ struct EngineOptions {
   std::filesystem::path hostfile;
   // What each of them runs. Empty: graft-rank, from the PATH.
   std::filesystem::path rank_program;
+  // A JSON object such as {"method": "ngram", "num_speculative_tokens": 5}, which has steps try
+  // tokens that are guessed from earlier ones. It changes no output.
+  std::string speculative_config;
 };
 
 // What was loaded and how the engine was sized. Fixed at start.
@@ -117,6 +120,11 @@ struct EngineStats {
   // With several ranks: how often they have exchanged results, and the size of all their parts.
   std::uint64_t num_gathers = 0;
   std::uint64_t num_gathered_bytes = 0;
+  // With speculation: how many drafts were tried, their tokens, and for each position in a draft
+  // how often its token was right. Without speculation there are no positions.
+  std::uint64_t num_drafts = 0;
+  std::uint64_t num_draft_tokens = 0;
+  std::vector<std::uint64_t> num_accepted_tokens_per_position;
 };
 
 // A model and a step loop that runs it on threads of its own. Every method may be called from any

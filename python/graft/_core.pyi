@@ -43,6 +43,7 @@ class EngineOptions:
     tensor_parallel_size: int
     hostfile: str | os.PathLike[str]
     rank_program: str | os.PathLike[str]
+    speculative_config: str
     def __init__(self) -> None: ...
 
 class EngineInfo:
@@ -75,6 +76,9 @@ class EngineStats:
     num_prefix_hits: int
     num_gathers: int
     num_gathered_bytes: int
+    num_drafts: int
+    num_draft_tokens: int
+    num_accepted_tokens_per_position: list[int]
     step_seconds_so_far: float
 
 class Adapter:

@@ -59,18 +59,36 @@ bool CacheManager::grow(CacheHold& hold, int num_computed, int num_tokens) {
 
 std::optional<StateSpan> CacheManager::advance(CacheHold& hold, std::span<const TokenId> tokens,
                                                int begin, int end) {
-  if (caches_prefixes_) {
-    hold.keys.extend(tokens);
-    // Published before they are computed, so that requests that arrive together share their
-    // prefix: a step writes all of a layer's keys before it reads any.
-    for (std::size_t i = 0; i < groups_.size(); ++i) {
-      for (int block = begin / kBlockSize; block < end / kBlockSize; ++block) {
-        groups_[i].pool().publish(hold.tables[i].ids[block], hold.keys.of_blocks[block]);
-      }
-    }
-  }
+  // Published before they are computed, so that requests that arrive together share their prefix:
+  // a step writes all of a layer's keys before it reads any.
+  publish(hold, tokens, begin, end);
   if (!states_) return std::nullopt;
   return states_->advance(*hold.state, hold.keys.of_blocks, begin, end);
+}
+
+int CacheManager::add_draft(CacheHold& hold, int begin, int end, int count,
+                            std::optional<StateSpan>& state) {
+  if (states_) count = std::min(count, states_->pool().num_available());
+  while (count > 0 && !grow(hold, begin, end + count)) --count;
+  if (states_) states_->add_draft(*hold.state, count, *state);
+  return count;
+}
+
+void CacheManager::settle(CacheHold& hold, std::span<const TokenId> tokens, int begin) {
+  const auto end = static_cast<int>(tokens.size());
+  publish(hold, tokens, begin, end);
+  if (states_) states_->settle(*hold.state, hold.keys.of_blocks, begin, end);
+}
+
+// The blocks that tokens [begin, end) complete.
+void CacheManager::publish(CacheHold& hold, std::span<const TokenId> tokens, int begin, int end) {
+  if (!caches_prefixes_) return;
+  hold.keys.extend(tokens);
+  for (std::size_t i = 0; i < groups_.size(); ++i) {
+    for (int block = begin / kBlockSize; block < end / kBlockSize; ++block) {
+      groups_[i].pool().publish(hold.tables[i].ids[block], hold.keys.of_blocks[block]);
+    }
+  }
 }
 
 void CacheManager::release(CacheHold& hold) {

@@ -19,8 +19,8 @@ struct CacheHold {
 
 // Deals out every kind of cache in terms of tokens, so that its caller need know none of them.
 //
-// Nothing is given back or published for tokens beyond those that the caller has settled on. A step
-// could therefore compute drafts after them, and take back those that are rejected.
+// Nothing is given back or published for tokens beyond those that the caller has settled on, so a
+// draft that is rejected leaves no trace.
 class CacheManager {
  public:
   CacheManager(const CacheSize& size, bool caches_prefixes);
@@ -38,6 +38,11 @@ class CacheManager {
   // Counts tokens [begin, end) as computed by this step, and says what recurrent layers must do.
   std::optional<StateSpan> advance(CacheHold& hold, std::span<const TokenId> tokens, int begin,
                                    int end);
+  // Makes room for up to `count` guessed tokens after those, and extends `state` over them. Returns
+  // for how many.
+  int add_draft(CacheHold& hold, int begin, int end, int count, std::optional<StateSpan>& state);
+  // After the step: `tokens` end with what was accepted of the draft that started at `begin`.
+  void settle(CacheHold& hold, std::span<const TokenId> tokens, int begin);
   void release(CacheHold& hold);
 
   // Keep what one sequence, or every sequence, has computed from being found again.
@@ -55,6 +60,7 @@ class CacheManager {
   };
 
   Hit find(CacheHold& hold, std::span<const TokenId> tokens, int most) const;
+  void publish(CacheHold& hold, std::span<const TokenId> tokens, int begin, int end);
   std::vector<BlockPool*> pools();
 
   bool caches_prefixes_;

@@ -46,6 +46,7 @@ StateHold StateSlots::resume(std::span<const Digest> keys, int num_shared_blocks
 void StateSlots::release(const StateHold& hold) {
   if (hold.current && hold.current != hold.own) pool_.release(*hold.current);
   pool_.release(hold.own);
+  for (const BlockId slot : hold.in_draft) pool_.release(slot);
 }
 
 StateSpan StateSlots::advance(StateHold& hold, std::span<const Digest> keys, int begin, int end) {
@@ -66,6 +67,29 @@ StateSpan StateSlots::advance(StateHold& hold, std::span<const Digest> keys, int
     if (!is_landmark) hold.trailing = keys[n - 1];
   }
   return span;
+}
+
+void StateSlots::add_draft(StateHold& hold, int count, StateSpan& span) {
+  for (int i = 0; i < count; ++i) {
+    span.snapshots.push_back({span.num_tokens++, hold.in_draft.emplace_back(pool_.allocate())});
+  }
+}
+
+void StateSlots::settle(StateHold& hold, std::span<const Digest> keys, int begin, int end) {
+  std::vector<BlockId> slots = std::exchange(hold.in_draft, {});
+  slots.push_back(hold.own);
+  hold.current = hold.own = slots[end - begin];
+
+  const int n = std::min(end / kBlockSize, static_cast<int>(keys.size()));
+  if (n * kBlockSize > begin && !pool_.find(keys[n - 1])) {
+    if (hold.trailing) pool_.unpublish(*hold.trailing);
+    hold.trailing = keys[n - 1];
+    pool_.publish(slots[n * kBlockSize - begin], keys[n - 1]);
+    if (n * kBlockSize == end) hold.own = slots.front();  // a snapshot is never written again
+  }
+  for (const BlockId slot : slots) {
+    if (slot != hold.own && slot != hold.current) pool_.release(slot);
+  }
 }
 
 }  // namespace graft

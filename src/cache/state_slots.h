@@ -14,6 +14,7 @@ struct StateHold {
   std::optional<BlockId> current;  // what the next token starts from: zeros, a snapshot, or `own`
   std::vector<int> landmarks;      // where a snapshot is to stay
   std::optional<Digest> trailing;  // the key of a snapshot that the next one replaces
+  std::vector<BlockId> in_draft;   // the state before each token of a draft; `own` gets the last
 };
 
 // The states of recurrent layers: a slot for each running sequence, and snapshots in the others,
@@ -39,6 +40,10 @@ class StateSlots {
 
   // What this step does with the slots to compute tokens [begin, end). Its first_row is not set.
   StateSpan advance(StateHold& hold, std::span<const Digest> keys, int begin, int end);
+  // A state cannot be cut back, so each of `count` guessed tokens takes a slot, which must be
+  // available, until settle() keeps the state after those that were right: tokens [begin, end).
+  void add_draft(StateHold& hold, int count, StateSpan& span);
+  void settle(StateHold& hold, std::span<const Digest> keys, int begin, int end);
 
   BlockPool& pool() { return pool_; }
   [[nodiscard]] const BlockPool& pool() const { return pool_; }

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "engine/admission.h"
 #include "engine/options.h"
+#include "engine/speculative_config.h"
 #include "engine/step_loop.h"
 #include "lora/fit_scales.h"
 #include "lora/load_adapter.h"
@@ -55,6 +56,8 @@ class LocalEngine final : public EngineCore {
     const MemoryPlan plan = plan_memory(options, facts);
     if (followers != nullptr) followers->make_cache(plan.cache);
     describe(plan, facts);
+    const SpeculativeConfig speculation = read_speculative_config(options.speculative_config);
+    std::ranges::copy(speculation.warnings, std::back_inserter(info_.warnings));
 
     Backend& backend = loaded_.backend();
     loop_.emplace(
@@ -62,7 +65,7 @@ class LocalEngine final : public EngineCore {
                logprobs_mode_of(options), followers),
         FeatureSupply(loaded_.model().vision(), backend, options.enable_prefix_caching, followers),
         SchedulerLimits{plan.cache, plan.max_num_seqs, options.max_num_batched_tokens,
-                        options.max_loras, options.enable_prefix_caching},
+                        options.max_loras, options.enable_prefix_caching, speculation.lookup},
         outbox);
   }
 

@@ -40,8 +40,9 @@ std::size_t fewest_slots(const EngineOptions& options) {
 
 int count_slots(const EngineOptions& options, const MemoryFacts& facts, std::size_t budget) {
   if (facts.cache.slot_bytes == 0) return 0;
-  const std::size_t most = options.enable_prefix_caching ? product(2, options.max_num_seqs) + 16
-                                                         : product(options.max_num_seqs);
+  std::size_t most = options.enable_prefix_caching ? product(2, options.max_num_seqs) + 16
+                                                   : product(options.max_num_seqs);
+  if (!options.speculative_config.empty()) most += 8;  // each token of a draft takes one
   return static_cast<int>(std::clamp(budget / facts.cache.slot_bytes, fewest_slots(options),
                                      std::min(most, kMaxBlocks)));
 }

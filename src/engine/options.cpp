@@ -6,6 +6,7 @@
 
 #include "backend/cpu/instruction_sets.h"
 #include "base/text.h"
+#include "engine/speculative_config.h"
 #include "lora/load_adapter.h"
 
 namespace graft {
@@ -33,6 +34,7 @@ void check_options(const EngineOptions& options) {
   kv_type_of(options);
   wants_priorities(options);
   logprobs_mode_of(options);
+  read_speculative_config(options.speculative_config);
   check_expert_layout(options.expert_lora_layout);
   cpu::choose_kernels(options.instruction_set);
 }

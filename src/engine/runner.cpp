@@ -135,7 +135,7 @@ std::vector<Prediction> Runner::sample_held(std::span<Sequence* const> sequences
 void Runner::predict(std::span<const Wanted> wanted, Tensor logits,
                      std::vector<Prediction>& predictions) {
   const auto is_sampled = [](const Wanted& row) {
-    return !row.sequence->classify && !(row.sequence->is_constrained && row.is_last());
+    return !row.sequence->classify && !(row.sequence->is_constrained && row.is_open());
   };
   for (int begin = 0, end = 1; begin < logits.rows; begin = end++) {
     Sequence* sequence = wanted[begin].sequence;
@@ -156,23 +156,24 @@ void Runner::sample(std::span<const Wanted> wanted, Tensor logits,
   std::ranges::transform(wanted, ops.begin(), [&](const Wanted& row) { return sample_op(row); });
   std::vector<Sampled> results = backend_.sample(logits, ops);
   for (std::size_t i = 0; i < results.size(); ++i) {
-    predictions.push_back({wanted[i].sequence, !wanted[i].is_last(), std::move(results[i])});
+    predictions.push_back({wanted[i].sequence, !wanted[i].is_open(), std::move(results[i])});
   }
 }
 
 SampleOp Runner::sample_op(const Wanted& wanted) const {
   const Sequence& sequence = *wanted.sequence;
   const SamplingParams& params = sequence.params;
-  if (!wanted.is_last()) {
+  if (!wanted.is_open()) {
     return {.known_token = sequence.tokens[wanted.index + 1],
             .num_top_logprobs = params.prompt_logprobs,
             .logprobs_mode = logprobs_mode_};
   }
-  const bool is_too_early_to_stop = std::ssize(sequence.output()) < params.min_tokens;
+  const auto output = sequence.output().first(wanted.index + 1 - sequence.num_prompt_tokens);
+  const bool is_too_early_to_stop = std::ssize(output) < params.min_tokens;
   return {.num_top_logprobs = params.logprobs,
           .params = &params,
           .prompt = sequence.prompt(),
-          .output = sequence.output(),
+          .output = output,
           .banned = is_too_early_to_stop ? sequence.stop_token_ids : std::span<const TokenId>(),
           .seed = sequence.seed,
           .logprobs_mode = logprobs_mode_,

@@ -40,6 +40,7 @@ class Runner {
 
   // Computes the chunks in one pass. A sequence's predictions come together and in order. A
   // constrained one gets held_logits in place of its next token, so its mask can be made meanwhile.
+  // One with a draft gets a token after each part of it, chosen as if that part were its output.
   std::vector<Prediction> run(std::vector<Chunk> chunks);
 
   // Uses up the held logits and the masks of the sequences that are no longer waiting for a mask.
@@ -51,7 +52,8 @@ class Runner {
     Sequence* sequence = nullptr;
     int index = 0;
 
-    [[nodiscard]] bool is_last() const { return index + 1 == sequence->num_tokens(); }
+    // Whether the token after it is yet to be chosen.
+    [[nodiscard]] bool is_open() const { return index + 1 >= sequence->num_settled_tokens(); }
   };
 
   static void append(const Chunk& chunk, Step& step, std::vector<Wanted>& wanted);

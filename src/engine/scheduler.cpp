@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "engine/drafts.h"
+
 namespace graft {
 namespace {
 
@@ -11,9 +13,23 @@ std::pair<std::int64_t, RequestId> rank_of(const std::unique_ptr<Sequence>& sequ
   return {sequence->priority, sequence->id};
 }
 
+// -1 if it is not there.
+int place_in(const std::deque<std::unique_ptr<Sequence>>& queue, const Sequence& sequence) {
+  const auto found =
+      std::ranges::lower_bound(queue, std::pair(sequence.priority, sequence.id), {}, rank_of);
+  const bool is_there = found != queue.end() && found->get() == &sequence;
+  return is_there ? static_cast<int>(found - queue.begin()) : -1;
+}
+
 }  // namespace
 
 void Scheduler::add(std::unique_ptr<Sequence> sequence) {
+  if (limits_.lookup) sequence->lookup.emplace(*limits_.lookup);
+  by_id_.emplace(sequence->id, sequence.get());
+  wait(std::move(sequence));
+}
+
+void Scheduler::wait(std::unique_ptr<Sequence> sequence) {
   const auto place = std::ranges::upper_bound(waiting_, rank_of(sequence), {}, rank_of);
   waiting_.insert(place, std::move(sequence));
 }
@@ -22,7 +38,8 @@ std::vector<Chunk> Scheduler::schedule() {
   cache_.begin_step();
   std::vector<Chunk> chunks;
   bool may_admit = true;
-  for (int next = 0, budget = limits_.max_num_batched_tokens; budget > 0;) {
+  int budget = limits_.max_num_batched_tokens;
+  for (int next = 0; budget > 0;) {
     if (may_admit && !waiting_.empty() &&
         (next == num_running() || rank_of(waiting_.front()) < rank_of(running_[next]))) {
       may_admit = admit_first(next);
@@ -45,7 +62,30 @@ std::vector<Chunk> Scheduler::schedule() {
     sequence.num_computed = end;
     budget -= end - begin;
   }
+  if (limits_.lookup) add_drafts(chunks, budget);
   return chunks;
+}
+
+void Scheduler::add_drafts(std::span<Chunk> chunks, int budget) {
+  const auto drafts = choose_drafts(chunks, budget);
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    if (drafts[i].empty()) continue;
+    Chunk& chunk = chunks[i];
+    Sequence& sequence = *chunk.sequence;
+    const int count = cache_.add_draft(sequence.cache, chunk.begin, chunk.end,
+                                       static_cast<int>(drafts[i].size()), chunk.state);
+    std::copy_n(drafts[i].begin(), count, std::back_inserter(sequence.tokens));
+    sequence.num_draft_tokens = count;
+    chunk.end += count;
+  }
+}
+
+void Scheduler::settle(Sequence& sequence, int num_accepted) {
+  const int begin = sequence.num_settled_tokens();
+  sequence.num_computed = begin + num_accepted;
+  cache_.settle(sequence.cache, std::span(sequence.tokens).first(sequence.num_computed), begin);
+  sequence.tokens.resize(begin);
+  sequence.num_draft_tokens = 0;
 }
 
 // Moves the first waiting sequence to `place` among the running ones, if there is room for it.
@@ -68,10 +108,12 @@ bool Scheduler::admit_first(int place) {
 
 bool Scheduler::has_adapter_slot(const Sequence& sequence) const {
   if (!limits_.max_loras || sequence.adapter == nullptr) return true;
-  std::set<const LoraAdapter*> adapters = {sequence.adapter.get()};
-  for (const auto& running : running_) adapters.insert(running->adapter.get());
-  adapters.erase(nullptr);
-  return static_cast<int>(adapters.size()) <= *limits_.max_loras;
+  std::set<const LoraAdapter*> others;
+  for (const auto& running : running_) {
+    if (running->adapter == sequence.adapter) return true;
+    if (running->adapter != nullptr) others.insert(running->adapter.get());
+  }
+  return std::ssize(others) < *limits_.max_loras;
 }
 
 // Whether others have computed more of a sequence's prefix than it has, so that it would gain by
@@ -105,7 +147,12 @@ void Scheduler::send_back(int place) {
   sequence->num_computed = 0;
   sequence->images.drop_features();
   sequence->held_logits = std::vector<float>();
-  add(std::move(sequence));
+  wait(std::move(sequence));
+}
+
+void Scheduler::restart(Sequence& sequence) {
+  sequence.was_preempted = true;
+  send_back(place_in(running_, sequence));
 }
 
 void Scheduler::start_over() {
@@ -114,23 +161,19 @@ void Scheduler::start_over() {
 }
 
 Sequence* Scheduler::find(RequestId id) const {
-  for (const auto* queue : {&running_, &waiting_}) {
-    const auto found = std::ranges::find(*queue, id, &Sequence::id);
-    if (found != queue->end()) return found->get();
-  }
-  return nullptr;
+  const auto found = by_id_.find(id);
+  return found == by_id_.end() ? nullptr : found->second;
 }
 
 std::unique_ptr<Sequence> Scheduler::remove(RequestId id) {
-  for (auto* queue : {&running_, &waiting_}) {
-    const auto found = std::ranges::find(*queue, id, &Sequence::id);
-    if (found == queue->end()) continue;
-    std::unique_ptr<Sequence> sequence = std::move(*found);
-    queue->erase(found);
-    cache_.release(sequence->cache);
-    return sequence;
-  }
-  return nullptr;
+  const auto entry = by_id_.extract(id);
+  if (entry.empty()) return nullptr;
+  auto& queue = place_in(running_, *entry.mapped()) >= 0 ? running_ : waiting_;
+  const auto found = queue.begin() + place_in(queue, *entry.mapped());
+  std::unique_ptr<Sequence> sequence = std::move(*found);
+  queue.erase(found);
+  cache_.release(sequence->cache);
+  return sequence;
 }
 
 std::vector<RequestId> Scheduler::ids() const {

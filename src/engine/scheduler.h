@@ -4,6 +4,8 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "cache/cache_manager.h"
@@ -17,10 +19,12 @@ struct SchedulerLimits {
   int max_num_batched_tokens = 0;  // one whole image may go beyond it
   std::optional<int> max_loras;
   bool enable_prefix_caching = true;
+  std::optional<LookupSettings> lookup;  // unset: no drafts
 };
 
 // Decides which tokens each step computes. It counts tokens and blocks and knows no model: a prompt
-// and a newly sampled token alike are tokens not yet computed.
+// and a newly sampled token alike are tokens not yet computed. Drafts get only the tokens and the
+// blocks that are left over.
 //
 // Sequences rank by priority and then by arrival, and none starts before a waiting one of better
 // rank. When blocks run out the last gives up its own and waits again, so the first always
@@ -35,12 +39,17 @@ class Scheduler {
   // The next step's work, which counts as computed from here on. It is empty only if every running
   // sequence was passed over.
   std::vector<Chunk> schedule();
+  // Must follow the step for each sequence that got a draft, unless it is removed. Takes the draft
+  // out of its tokens. The first `num_accepted` stay computed, for the caller to add again.
+  void settle(Sequence& sequence, int num_accepted);
 
   // Null if there is no sequence by that id. Removing one frees its blocks.
   [[nodiscard]] Sequence* find(RequestId id) const;
   std::unique_ptr<Sequence> remove(RequestId id);
   // Keeps what a sequence has computed from being reused.
   void distrust(const Sequence& sequence) { cache_.forget(sequence.cache); }
+  // Has a running sequence compute its tokens again.
+  void restart(Sequence& sequence);
   void reset_prefix_cache() { cache_.forget_all(); }
   // For when a step has failed: no sequence goes on from anything that is in the cache.
   void start_over();
@@ -53,10 +62,12 @@ class Scheduler {
   [[nodiscard]] std::uint64_t num_preemptions() const { return num_preemptions_; }
 
  private:
+  void add_drafts(std::span<Chunk> chunks, int budget);
   bool admit_first(int place);
   [[nodiscard]] bool has_adapter_slot(const Sequence& sequence) const;
   bool can_skip_ahead(Sequence& sequence) const;
   bool grow(Sequence& sequence);
+  void wait(std::unique_ptr<Sequence> sequence);
   void preempt_last();
   void send_back(int place);
 
@@ -64,6 +75,7 @@ class Scheduler {
   CacheManager cache_;
   std::deque<std::unique_ptr<Sequence>> running_;  // both in order of rank
   std::deque<std::unique_ptr<Sequence>> waiting_;
+  std::unordered_map<RequestId, Sequence*> by_id_;
   std::uint64_t num_preemptions_ = 0;
 };
 

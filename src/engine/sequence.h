@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -9,6 +10,7 @@
 
 #include "cache/cache_manager.h"
 #include "engine/prompt_images.h"
+#include "engine/prompt_lookup.h"
 #include "graft/request.h"
 
 namespace graft {
@@ -42,6 +44,11 @@ struct Sequence {
   std::vector<float> held_logits;
   std::vector<std::uint32_t> mask;
 
+  std::optional<PromptLookup> lookup;  // unset: it takes no drafts
+  // From when a step is scheduled until it is settled, this many of `tokens`, the last, are
+  // guesses.
+  int num_draft_tokens = 0;
+
   // The scheduler's state. Tokens before num_computed are in the cache.
   int num_computed = 0;
   int num_cached_tokens = 0;
@@ -52,6 +59,7 @@ struct Sequence {
   std::optional<Clock::time_point> start_time;
 
   [[nodiscard]] int num_tokens() const { return static_cast<int>(tokens.size()); }
+  [[nodiscard]] int num_settled_tokens() const { return num_tokens() - num_draft_tokens; }
   [[nodiscard]] std::span<const TokenId> prompt() const {
     return std::span(tokens).first(num_prompt_tokens);
   }
@@ -61,11 +69,14 @@ struct Sequence {
   [[nodiscard]] const LoraAdapter* adapter_at(int index) const {
     return index >= adapter_start ? adapter.get() : dormant_adapter;
   }
+  [[nodiscard]] bool stops_at(TokenId token) const {
+    return std::ranges::count(stop_token_ids, token) > 0;
+  }
 
   // The first token whose logits are still needed. The cache may stand in only for earlier ones.
   [[nodiscard]] int first_wanted_index() const {
     const bool is_scoring_prompt = params.prompt_logprobs && num_tokens() == num_prompt_tokens;
-    return is_scoring_prompt ? static_cast<int>(prompt_logprobs.size()) : num_tokens() - 1;
+    return is_scoring_prompt ? static_cast<int>(prompt_logprobs.size()) : num_settled_tokens() - 1;
   }
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/messages.h"
+
 namespace graft {
 namespace {
 
@@ -29,6 +31,9 @@ StepLoop::StepLoop(Runner runner, FeatureSupply features, const SchedulerLimits&
       runner_(std::move(runner)),
       features_(std::move(features)),
       scheduler_(limits),
+      totals_{.num_accepted_tokens_per_position = std::vector<std::uint64_t>(
+                  limits.lookup ? limits.lookup->num_speculative_tokens : 0)},
+      stats_(totals_),
       thread_([this] { run(); }) {}
 
 void StepLoop::submit(std::vector<std::unique_ptr<Sequence>> sequences) {
@@ -59,7 +64,7 @@ void StepLoop::reset_prefix_cache() {
 void StepLoop::stop() {
   {
     const std::lock_guard lock(mutex_);
-    if (!failure_) failure_ = "The engine has been stopped.";
+    if (!failure_) failure_ = kEngineStopped;
     woken_.notify_one();
   }
   std::call_once(joined_, [this] { thread_.join(); });
@@ -162,21 +167,55 @@ bool StepLoop::supply_features() {
 }
 
 void StepLoop::accept(std::vector<Prediction> predictions) {
-  const Sequence* failed = nullptr;
-  for (Prediction& prediction : predictions) {
-    if (prediction.sequence == failed) continue;
-    if (prediction.sampled.status == Sampled::Status::kOk) {
+  for (std::span<Prediction> rest = predictions; !rest.empty();) {
+    std::size_t count = 1;
+    while (count < rest.size() && rest[count].sequence == rest.front().sequence) ++count;
+    for (Prediction& prediction : verify(rest.first(count))) {
+      if (prediction.sampled.status != Sampled::Status::kOk) {
+        fail(prediction);
+        break;
+      }
       accept(prediction);
-      continue;
     }
-    failed = prediction.sequence;
-    const bool is_finite = prediction.sampled.status != Sampled::Status::kNotFinite;
-    if (!is_finite) {
-      scheduler_.distrust(*failed);
-      features_.forget(failed->images);
-    }
-    end(failed->id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite);
+    rest = rest.subspan(count);
   }
+}
+
+// Settles a sequence's draft, if it has one. Returns those of its predictions that follow no wrong
+// guess, which are the ones that steps without a draft would have made.
+std::span<Prediction> StepLoop::verify(std::span<Prediction> predictions) {
+  Sequence& sequence = *predictions.front().sequence;
+  const auto draft = std::span(sequence.tokens).last(sequence.num_draft_tokens);
+  if (draft.empty()) return predictions;
+  int num_accepted = 0;
+  for (; num_accepted < std::ssize(draft); ++num_accepted) {
+    const Sampled& sampled = predictions[num_accepted].sampled;
+    if (sampled.status != Sampled::Status::kOk || sampled.token.token_id != draft[num_accepted])
+      break;
+    ++totals_.num_accepted_tokens_per_position[num_accepted];
+  }
+  ++totals_.num_drafts;
+  totals_.num_draft_tokens += draft.size();
+  scheduler_.settle(sequence, num_accepted);
+  if (predictions[num_accepted].sampled.status != Sampled::Status::kNotFinite) {
+    return predictions.first(num_accepted + 1);
+  }
+  // Attention gives a later token's value the weight 0, which does not cancel an infinity. So the
+  // fault may be a wrong guess's alone.
+  sequence.lookup.reset();
+  scheduler_.distrust(sequence);
+  scheduler_.restart(sequence);
+  return {};
+}
+
+void StepLoop::fail(const Prediction& prediction) {
+  const Sequence& sequence = *prediction.sequence;
+  const bool is_finite = prediction.sampled.status != Sampled::Status::kNotFinite;
+  if (!is_finite) {
+    scheduler_.distrust(sequence);
+    features_.forget(sequence.images);
+  }
+  end(sequence.id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite);
 }
 
 void StepLoop::accept(Prediction& prediction) {
@@ -202,7 +241,7 @@ void StepLoop::accept(Prediction& prediction) {
   if (sequence.params.logprobs) output.logprobs.push_back(std::move(token));
   output.prompt_logprobs = std::exchange(sequence.prompt_logprobs, {});
 
-  if (std::ranges::count(sequence.stop_token_ids, sequence.tokens.back()) > 0) {
+  if (sequence.stops_at(sequence.tokens.back())) {
     end(sequence.id, FinishReason::kStop);
   } else if (sequence.num_tokens() >= sequence.max_length) {
     end(sequence.id, FinishReason::kLength);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <thread>
 #include <utility>
@@ -54,7 +55,9 @@ class StepLoop {
   bool step();
   bool supply_features();
   void accept(std::vector<Prediction> predictions);
+  std::span<Prediction> verify(std::span<Prediction> predictions);
   void accept(Prediction& prediction);
+  void fail(const Prediction& prediction);
   Output& add_output(const Sequence& sequence);
   void end(RequestId id, FinishReason reason, std::string error = {});
   void publish();

@@ -88,7 +88,8 @@ void bind_settings(nb::module_& module) {
       .def_rw("expert_lora_layout", &EngineOptions::expert_lora_layout)
       .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
       .def_rw("hostfile", &EngineOptions::hostfile)
-      .def_rw("rank_program", &EngineOptions::rank_program);
+      .def_rw("rank_program", &EngineOptions::rank_program)
+      .def_rw("speculative_config", &EngineOptions::speculative_config);
 
   nb::class_<EngineInfo>(module, "EngineInfo")
       .def_ro("model_type", &EngineInfo::model_type)
@@ -120,6 +121,9 @@ void bind_settings(nb::module_& module) {
       .def_ro("num_prefix_hits", &EngineStats::num_prefix_hits)
       .def_ro("num_gathers", &EngineStats::num_gathers)
       .def_ro("num_gathered_bytes", &EngineStats::num_gathered_bytes)
+      .def_ro("num_drafts", &EngineStats::num_drafts)
+      .def_ro("num_draft_tokens", &EngineStats::num_draft_tokens)
+      .def_ro("num_accepted_tokens_per_position", &EngineStats::num_accepted_tokens_per_position)
       .def_ro("step_seconds_so_far", &EngineStats::step_seconds_so_far);
 }
 

@@ -59,7 +59,8 @@ GRAFT_MEMBERS(EngineInfo, model_type, vocab_size, max_model_len, eos_token_ids, 
               pad_token_id, may_be_rescaled, is_awq, fingerprint, image_tokens)
 GRAFT_MEMBERS(EngineStats, num_running, num_waiting, num_used_blocks, num_steps,
               num_computed_tokens, num_generated_tokens, num_preemptions, num_prefix_queries,
-              num_prefix_hits, step_seconds_so_far, num_gathers, num_gathered_bytes)
+              num_prefix_hits, step_seconds_so_far, num_gathers, num_gathered_bytes, num_drafts,
+              num_draft_tokens, num_accepted_tokens_per_position)
 GRAFT_MEMBERS(AdapterInfo, rank, num_modules, size_bytes, warnings, digest, base_model_name,
               vocab_size, num_labels, is_moved, rebase_note)
 GRAFT_MEMBERS(OriginalPart, module, num_rows)

@@ -1,0 +1,55 @@
+#include "engine/drafts.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace graft {
+namespace {
+
+// A step takes about as long to read the weights as to compute this many rows.
+constexpr double kRowsPerRead = 4;
+
+struct Candidate {
+  Guess guess;
+  std::size_t chunk = 0;
+};
+
+std::vector<Candidate> gather_candidates(std::span<const Chunk> chunks) {
+  std::vector<Candidate> candidates;
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    Sequence& sequence = *chunks[i].sequence;
+    const bool is_decoding = chunks[i].end == sequence.num_tokens() && !sequence.output().empty();
+    if (!sequence.lookup || !is_decoding || sequence.is_constrained) continue;
+    int length = sequence.num_tokens();
+    for (const Guess& guess : sequence.lookup->guess(sequence.tokens)) {
+      if (++length >= sequence.max_length || sequence.stops_at(guess.token)) break;
+      candidates.push_back({guess, i});
+    }
+  }
+  return candidates;
+}
+
+}  // namespace
+
+std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, int budget) {
+  std::vector<Candidate> candidates = gather_candidates(chunks);
+  // Chances never rise along a draft, so each stays in order.
+  std::ranges::stable_sort(candidates, std::greater<>(),
+                           [](const Candidate& candidate) { return candidate.guess.chance; });
+
+  // A guess costs a row and yields its chance. It is taken if that beats the step's yield per row,
+  // which nears 1 as the step fills: a busy engine tries only what is all but certain.
+  double yield = 0.0;
+  for (const Chunk& chunk : chunks) yield += chunk.end - chunk.begin;
+  double cost = yield + kRowsPerRead;
+  std::vector<std::vector<TokenId>> drafts(chunks.size());
+  for (const Candidate& candidate : candidates) {
+    if (budget-- <= 0 || candidate.guess.chance * cost <= yield) break;
+    drafts[candidate.chunk].push_back(candidate.guess.token);
+    yield += candidate.guess.chance;
+    ++cost;
+  }
+  return drafts;
+}
+
+}  // namespace graft

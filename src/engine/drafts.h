@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/sequence.h"
+
+namespace graft {
+
+// For each of a step's chunks, the guessed tokens that are worth computing after it: `budget` in
+// all at most. None is a token after which its sequence would end.
+std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, int budget);
+
+}  // namespace graft
