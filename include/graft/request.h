@@ -100,7 +100,7 @@ struct Output {
   std::vector<TokenLogprobs> logprobs;
   // One for each prompt token but the first. They all come with the first generated token.
   std::vector<TokenLogprobs> prompt_logprobs;
-  // How many prompt tokens the prefix cache supplied.
+  // How many prompt tokens the prefix cache supplied, counting whole blocks only.
   int num_cached_tokens = 0;
   // Set on the last Output of a request. Every request gets exactly one such Output.
   std::optional<FinishReason> finish_reason;

@@ -46,8 +46,14 @@ class EmbeddingTable : public Resource {};
 // A bias, a gain, a norm's weight or a list of frequencies.
 class Vector : public Resource {};
 
+using BlockId = std::int32_t;
+
 // The paged keys and values of one attention layer.
-class KvStore : public Resource {};
+class KvStore : public Resource {
+ public:
+  // The two must differ.
+  virtual void copy_block(BlockId from, BlockId to) = 0;
+};
 
 // Numbered slots, each of which holds one sequence's state in one recurrent layer.
 class StateStore : public Resource {};
@@ -98,8 +104,6 @@ struct LinearOp {
   std::vector<LinearSegment> segments;  // in order, covering every row of `out` once
   int first_row = 0;                    // the row of x that gives the first row of `out`
 };
-
-using BlockId = std::int32_t;
 
 // Tokens in a cache block.
 inline constexpr int kBlockSize = 16;

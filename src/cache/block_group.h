@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "cache/block_openings.h"
 #include "cache/block_pool.h"
 #include "cache/cache_size.h"
 
@@ -34,6 +35,7 @@ class BlockGroup {
   bool grow(BlockTable& table, int num_computed, int num_tokens);
   void release(BlockTable& table);
 
+  BlockOpenings& openings() { return openings_; }
   BlockPool& pool() { return pool_; }
   [[nodiscard]] const BlockPool& pool() const { return pool_; }
 
@@ -47,6 +49,7 @@ class BlockGroup {
   Reach reach_;
   int max_chunk_tokens_;
   BlockPool pool_;
+  BlockOpenings openings_;
 };
 
 }  // namespace graft

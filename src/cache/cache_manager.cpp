@@ -12,6 +12,7 @@ CacheManager::CacheManager(const CacheSize& size, bool caches_prefixes)
 }
 
 void CacheManager::begin_step() {
+  for (BlockGroup& group : groups_) group.openings().begin_step();
   if (states_) states_->begin_step();
 }
 
@@ -47,7 +48,31 @@ std::optional<int> CacheManager::start(CacheHold& hold, std::span<const TokenId>
   }
   for (BlockGroup& group : groups_) hold.tables.push_back(group.resume(keys));
   if (states_) hold.state = states_->resume(keys, hit.num_attention_blocks, num_tokens);
-  return hit.num_blocks * kBlockSize;
+  return hit.num_blocks * kBlockSize + open_block(hold, tokens, hit.num_blocks, most);
+}
+
+// Starts a sequence's first own block as a copy of one that begins alike, and returns how many
+// tokens that saves. The original need not be held, as nothing writes it before the copy is made.
+int CacheManager::open_block(CacheHold& hold, std::span<const TokenId> tokens, int block,
+                             int most) {
+  if (!caches_prefixes_ || states_ || !hold.may_copy) return 0;
+  const int begin = block * kBlockSize;
+  const Digest stem = hold.keys.stem(block);
+  // The sequence computes the block's last token itself, and so comes to publish it.
+  int count = std::min(most - begin, kBlockSize - 1);
+  std::vector<BlockId> originals;
+  for (BlockGroup& group : groups_) {
+    const auto found = group.openings().find(group.pool(), stem, tokens.subspan(begin, count));
+    originals.push_back(found.id);
+    count = found.num_tokens;
+  }
+  if (count == 0 || !grow(hold, begin, static_cast<int>(tokens.size()))) return 0;
+  for (int i = 0; i < std::ssize(groups_); ++i) {
+    const BlockId own = hold.tables[i].ids[block];
+    if (own != originals[i]) copies_.push_back({i, originals[i], own});
+  }
+  hold.has_met_other_tokens = true;
+  return count;
 }
 
 bool CacheManager::grow(CacheHold& hold, int num_computed, int num_tokens) {
@@ -71,6 +96,7 @@ int CacheManager::add_draft(CacheHold& hold, int begin, int end, int count,
   if (states_) count = std::min(count, states_->pool().num_available());
   while (count > 0 && !grow(hold, begin, end + count)) --count;
   if (states_) states_->add_draft(*hold.state, count, *state);
+  hold.has_met_other_tokens |= count > 0;
   return count;
 }
 
@@ -86,7 +112,12 @@ void CacheManager::publish(CacheHold& hold, std::span<const TokenId> tokens, int
   hold.keys.extend(tokens);
   for (std::size_t i = 0; i < groups_.size(); ++i) {
     for (int block = begin / kBlockSize; block < end / kBlockSize; ++block) {
-      groups_[i].pool().publish(hold.tables[i].ids[block], hold.keys.of_blocks[block]);
+      BlockPool& pool = groups_[i].pool();
+      const BlockId id = hold.tables[i].ids[block];
+      const Digest& key = hold.keys.of_blocks[block];
+      pool.publish(id, key);
+      groups_[i].openings().add(pool, id, hold.keys.stem(block), key,
+                                tokens.subspan(product(block, kBlockSize), kBlockSize));
     }
   }
 }

@@ -2,19 +2,23 @@
 
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "cache/block_copy.h"
 #include "cache/block_group.h"
 #include "cache/prefix_keys.h"
 #include "cache/state_slots.h"
 
 namespace graft {
 
-// What one sequence has of the cache. Only its keys outlast release().
+// What one sequence has of the cache. release() gives back its tables and its state.
 struct CacheHold {
   PrefixKeys keys;
   std::vector<BlockTable> tables;  // one for each group
   std::optional<StateHold> state;
+  bool may_copy = true;
+  bool has_met_other_tokens = false;  // than its own: in a draft, or in a block that it copied
 };
 
 // Deals out every kind of cache in terms of tokens, so that its caller need know none of them.
@@ -31,8 +35,11 @@ class CacheManager {
   // How many of the first `most` tokens the cache could stand in for.
   int count_cached(CacheHold& hold, std::span<const TokenId> tokens, int most) const;
   // Takes those and returns their count, if there is room to grow() and `num_spare` blocks beyond.
+  // It may take the first tokens of one more block, as a copy.
   std::optional<int> start(CacheHold& hold, std::span<const TokenId> tokens, int most,
                            int num_spare);
+  // The copies that are owed. They must be made in order, before the step runs.
+  std::vector<BlockCopy> take_copies() { return std::exchange(copies_, {}); }
   // Makes room for a chunk that starts at `num_computed`. False if there is too little.
   bool grow(CacheHold& hold, int num_computed, int num_tokens);
   // Counts tokens [begin, end) as computed by this step, and says what recurrent layers must do.
@@ -60,12 +67,14 @@ class CacheManager {
   };
 
   Hit find(CacheHold& hold, std::span<const TokenId> tokens, int most) const;
+  int open_block(CacheHold& hold, std::span<const TokenId> tokens, int block, int most);
   void publish(CacheHold& hold, std::span<const TokenId> tokens, int begin, int end);
   std::vector<BlockPool*> pools();
 
   bool caches_prefixes_;
   std::vector<BlockGroup> groups_;
   std::optional<StateSlots> states_;
+  std::vector<BlockCopy> copies_;
 };
 
 }  // namespace graft

@@ -31,9 +31,18 @@ CacheCosts CachePlan::costs(const Backend& backend) const {
 KvCache::KvCache(const CachePlan& plan, const Backend& backend, const CacheSize& size) {
   for (const CachePlan::Store& store : plan.stores_) {
     stores_.push_back(backend.make_kv_store(store.layout, size.groups[store.group].num_blocks));
+    groups_.push_back(store.group);
   }
   for (const int num_floats : plan.state_sizes_) {
     state_stores_.push_back(backend.make_state_store(num_floats, size.num_slots));
+  }
+}
+
+void KvCache::copy_blocks(std::span<const BlockCopy> copies) {
+  for (std::size_t i = 0; i < stores_.size(); ++i) {
+    for (const BlockCopy& copy : copies) {
+      if (copy.group == groups_[i]) stores_[i]->copy_block(copy.from, copy.to);
+    }
   }
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
+#include "cache/block_copy.h"
 #include "cache/cache_size.h"
 
 namespace graft {
@@ -47,9 +49,12 @@ class KvCache {
 
   KvStore& store(int index) { return *stores_[index]; }
   StateStore& state_store(int index) { return *state_stores_[index]; }
+  // In order.
+  void copy_blocks(std::span<const BlockCopy> copies);
 
  private:
   std::vector<std::unique_ptr<KvStore>> stores_;
+  std::vector<int> groups_;  // of those
   std::vector<std::unique_ptr<StateStore>> state_stores_;
 };
 

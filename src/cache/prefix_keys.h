@@ -20,16 +20,22 @@ struct PrefixKeys {
   std::vector<Mark> marks;
   std::vector<Digest> of_blocks;
 
+  // Covers what a block's key does, except its own tokens. The block before must have a key.
+  [[nodiscard]] Digest stem(int block) const {
+    Digest digest = block == 0 ? root : of_blocks[block - 1];
+    for (const Mark& mark : marks) {
+      if (mark.index / kBlockSize != block) continue;
+      digest = digest.with_value(mark.digest).with_value(mark.index);
+    }
+    return digest;
+  }
+
   // Adds the keys of the full blocks that have none yet.
   void extend(std::span<const TokenId> tokens) {
     while (of_blocks.size() < tokens.size() / kBlockSize) {
-      Digest key = of_blocks.empty() ? root : of_blocks.back();
-      for (const Mark& mark : marks) {
-        if (mark.index / kBlockSize != std::ssize(of_blocks)) continue;
-        key = key.with_value(mark.digest).with_value(mark.index);
-      }
       const auto block = tokens.subspan(of_blocks.size() * kBlockSize, kBlockSize);
-      of_blocks.push_back(key.with_bytes(std::as_bytes(block)));
+      const Digest before = stem(static_cast<int>(of_blocks.size()));
+      of_blocks.push_back(before.with_bytes(std::as_bytes(block)));
     }
   }
 };

@@ -21,6 +21,7 @@ class Followers {
   virtual void agree(const EngineInfo& info, MemoryFacts& facts) = 0;
   virtual void make_cache(const CacheSize& size) = 0;
 
+  virtual void copy_blocks(const std::vector<BlockCopy>& copies) = 0;
   virtual void forward(const Step& step) = 0;
   // For the rows from `first_row` on of what the latest forward pass gave.
   virtual void logits(const Rows& rows, int first_row) = 0;

@@ -85,6 +85,12 @@ void Runner::for_each_slice(std::span<const Wanted> wanted, const Work& work) {
   }
 }
 
+void Runner::copy_blocks(const std::vector<BlockCopy>& copies) {
+  if (copies.empty()) return;
+  if (followers_ != nullptr) followers_->copy_blocks(copies);
+  cache_.copy_blocks(copies);
+}
+
 std::vector<Prediction> Runner::run(std::vector<Chunk> chunks) {
   // Side by side, the rows of one adapter make one segment, and its weights are read once. So are
   // the base's, if the adapters that replace some of them come last.
@@ -127,7 +133,6 @@ std::vector<Prediction> Runner::sample_held(std::span<Sequence* const> sequences
                      logits.slice(row, row + 1));
     }
     sample(slice, logits, predictions);
-    for (const Wanted& row : slice) row.sequence->mask.clear();
   });
   return predictions;
 }

@@ -38,12 +38,14 @@ class Runner {
   // Whether a step can be given up halfway. Followers would be left waiting in the middle of it.
   [[nodiscard]] bool can_give_up() const { return followers_ == nullptr; }
 
+  void copy_blocks(const std::vector<BlockCopy>& copies);
+
   // Computes the chunks in one pass. A sequence's predictions come together and in order. A
   // constrained one gets held_logits in place of its next token, so its mask can be made meanwhile.
   // One with a draft gets a token after each part of it, chosen as if that part were its output.
   std::vector<Prediction> run(std::vector<Chunk> chunks);
 
-  // Uses up the held logits and the masks of the sequences that are no longer waiting for a mask.
+  // Uses up the held logits of the sequences that are no longer waiting for a mask.
   std::vector<Prediction> sample_held(std::span<Sequence* const> sequences);
 
  private:

@@ -99,7 +99,7 @@ bool Scheduler::admit_first(int place) {
   if (!num_cached) return false;
 
   sequence.num_computed = *num_cached;
-  if (!sequence.was_preempted) sequence.num_cached_tokens = *num_cached;
+  if (!sequence.was_preempted) sequence.num_cached_tokens = *num_cached / kBlockSize * kBlockSize;
   if (!sequence.start_time) sequence.start_time = Clock::now();
   running_.insert(running_.begin() + place, std::move(waiting_.front()));
   waiting_.pop_front();
@@ -150,9 +150,13 @@ void Scheduler::send_back(int place) {
   wait(std::move(sequence));
 }
 
-void Scheduler::restart(Sequence& sequence) {
+bool Scheduler::retry_alone(Sequence& sequence) {
+  if (!std::exchange(sequence.cache.has_met_other_tokens, false)) return false;
+  sequence.lookup.reset();
+  sequence.cache.may_copy = false;
   sequence.was_preempted = true;
   send_back(place_in(running_, sequence));
+  return true;
 }
 
 void Scheduler::start_over() {

@@ -39,6 +39,8 @@ class Scheduler {
   // The next step's work, which counts as computed from here on. It is empty only if every running
   // sequence was passed over.
   std::vector<Chunk> schedule();
+  // What must be done to the cache first, even if there is no work.
+  std::vector<BlockCopy> take_copies() { return cache_.take_copies(); }
   // Must follow the step for each sequence that got a draft, unless it is removed. Takes the draft
   // out of its tokens. The first `num_accepted` stay computed, for the caller to add again.
   void settle(Sequence& sequence, int num_accepted);
@@ -48,8 +50,10 @@ class Scheduler {
   std::unique_ptr<Sequence> remove(RequestId id);
   // Keeps what a sequence has computed from being reused.
   void distrust(const Sequence& sequence) { cache_.forget(sequence.cache); }
-  // Has a running sequence compute its tokens again.
-  void restart(Sequence& sequence);
+  // For a running sequence whose result is not finite. Attention gives a later token's value the
+  // weight 0, which does not cancel an infinity, so the fault may lie in a draft or in a copied
+  // block. If it had either, it starts again with neither.
+  bool retry_alone(Sequence& sequence);
   void reset_prefix_cache() { cache_.forget_all(); }
   // For when a step has failed: no sequence goes on from anything that is in the cache.
   void start_over();

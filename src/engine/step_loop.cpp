@@ -139,6 +139,7 @@ bool StepLoop::read_inbox(bool may_sleep) {
 // Returns whether there was anything to compute, as does the next.
 bool StepLoop::step() {
   const std::vector<Chunk> chunks = scheduler_.schedule();
+  runner_.copy_blocks(scheduler_.take_copies());
   if (chunks.empty()) return false;
   std::vector<Prediction> predictions;
   try {
@@ -197,23 +198,16 @@ std::span<Prediction> StepLoop::verify(std::span<Prediction> predictions) {
   ++totals_.num_drafts;
   totals_.num_draft_tokens += draft.size();
   scheduler_.settle(sequence, num_accepted);
-  if (predictions[num_accepted].sampled.status != Sampled::Status::kNotFinite) {
-    return predictions.first(num_accepted + 1);
-  }
-  // Attention gives a later token's value the weight 0, which does not cancel an infinity. So the
-  // fault may be a wrong guess's alone.
-  sequence.lookup.reset();
-  scheduler_.distrust(sequence);
-  scheduler_.restart(sequence);
-  return {};
+  return predictions.first(num_accepted + 1);
 }
 
 void StepLoop::fail(const Prediction& prediction) {
-  const Sequence& sequence = *prediction.sequence;
+  Sequence& sequence = *prediction.sequence;
   const bool is_finite = prediction.sampled.status != Sampled::Status::kNotFinite;
   if (!is_finite) {
     scheduler_.distrust(sequence);
     features_.forget(sequence.images);
+    if (scheduler_.retry_alone(sequence)) return;
   }
   end(sequence.id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite);
 }
@@ -236,6 +230,7 @@ void StepLoop::accept(Prediction& prediction) {
   }
   ++totals_.num_generated_tokens;
   sequence.tokens.push_back(token.token_id);
+  sequence.mask.clear();
   Output& output = add_output(sequence);
   output.token_ids = {token.token_id};
   if (sequence.params.logprobs) output.logprobs.push_back(std::move(token));

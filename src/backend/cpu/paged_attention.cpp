@@ -54,6 +54,12 @@ std::byte* PagedKvStore::locate(BlockId block, int head) const {
          (head * kBandBlocks + block % kBandBlocks) * head_layout_.size_bytes;
 }
 
+void PagedKvStore::copy_block(BlockId from, BlockId to) {
+  for (int head = 0; head < layout_.num_kv_heads; ++head) {
+    std::copy_n(locate(from, head), head_layout_.size_bytes, locate(to, head));
+  }
+}
+
 std::vector<PagedKvStore::Run> PagedKvStore::split_into_runs(
     std::span<const SequenceSpan> sequences) {
   std::vector<Run> runs;

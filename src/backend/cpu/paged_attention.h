@@ -15,6 +15,7 @@ class PagedKvStore final : public KvStore {
 
   static std::size_t block_bytes(const KvLayout& layout);
   [[nodiscard]] std::size_t size_bytes() const override { return memory_.size(); }
+  void copy_block(BlockId from, BlockId to) override;
 
   // Backend::attention.
   void attend(const AttentionOp& op, const KernelTable& kernels, ThreadPool& pool, Arena& arena);

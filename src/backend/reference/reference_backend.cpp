@@ -79,6 +79,11 @@ class ReferenceKvStore final : public KvStore {
   [[nodiscard]] std::size_t size_bytes() const override { return memory_.size(); }
   [[nodiscard]] const KvLayout& layout() const { return layout_; }
 
+  void copy_block(BlockId from, BlockId to) override {
+    const std::size_t size = block_bytes(layout_);
+    std::copy_n(memory_.data() + from * size, size, memory_.data() + to * size);
+  }
+
   [[nodiscard]] float* key(const SequenceSpan& sequence, int index, int head) const {
     const std::size_t slot =
         product(sequence.block_table[index / kBlockSize], kBlockSize) + index % kBlockSize;

@@ -71,6 +71,8 @@ class Follower {
     const auto order = message.next<Order>();
     if (order == Order::kLogits) return compute_logits(message);
     step_memory_.reset();
+    if (order == Order::kCopyBlocks)
+      return cache_.copy_blocks(message.next<std::vector<BlockCopy>>());
     if (order == Order::kForward) return forward(message.next<SentStep>());
     if (order == Order::kBeginImage) return begin_image(message.next<SentImage>());
     encoder_.value().run_stage(backend_);

@@ -56,6 +56,10 @@ void Leader::agree(const EngineInfo& info, MemoryFacts& facts) {
 
 void Leader::make_cache(const CacheSize& size) { peers_.send_to_others(Kind::kStep, pack(size)); }
 
+void Leader::copy_blocks(const std::vector<BlockCopy>& copies) {
+  peers_.send_to_others(Kind::kStep, pack(Order::kCopyBlocks, copies));
+}
+
 void Leader::forward(const Step& step) {
   SentStep sent{.rows = to_send(step.rows),
                 .tokens = step.tokens,

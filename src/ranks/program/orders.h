@@ -10,8 +10,8 @@
 
 // What rank 0 and the others say to each other, by Peers::Kind:
 //
-//   kStep     the EngineOptions and the model's identity; the CacheSize; then each Order and its
-//   data kAdapter  an AdapterId and an optional AdapterSource: it is loaded, or without one dropped
+//   kStep     the EngineOptions and the model's identity; the CacheSize; each Order and its data
+//   kAdapter  an AdapterId and an optional AdapterSource: it is loaded, or without one dropped
 //   kReport   a LoadReport; then an AdapterReport for each load
 
 namespace graft {
@@ -19,7 +19,7 @@ namespace graft {
 // Even. The next one stands for its dormant(), and 0 for no adapter.
 using AdapterId = std::uint64_t;
 
-enum class Order : std::uint8_t { kForward, kLogits, kBeginImage, kRunImageStage };
+enum class Order : std::uint8_t { kCopyBlocks, kForward, kLogits, kBeginImage, kRunImageStage };
 
 // For each segment, its number of rows and its adapter.
 using SentRows = std::vector<std::pair<int, AdapterId>>;
@@ -80,6 +80,7 @@ GRAFT_MEMBERS(AdapterReport, rank_name, thrown, digest)
 GRAFT_MEMBERS(Digest, low, high)
 GRAFT_MEMBERS(Size, width, height)
 GRAFT_MEMBERS(Reach, window, chunk)
+GRAFT_MEMBERS(BlockCopy, group, from, to)
 GRAFT_MEMBERS(TokenRange, begin, end)
 GRAFT_MEMBERS(StateSpan::Snapshot, num_tokens, slot)
 GRAFT_MEMBERS(StateSpan, first_row, num_tokens, from, to, snapshots)

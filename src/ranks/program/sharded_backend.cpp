@@ -62,6 +62,7 @@ const Weight* own_part(const Weight* weight) {
 
 struct ShardedKvStore final : KvStore {
   [[nodiscard]] std::size_t size_bytes() const override { return own->size_bytes(); }
+  void copy_block(BlockId from, BlockId to) override { own->copy_block(from, to); }
 
   int num_kv_heads = 0;
   int head_dim = 0;
