@@ -3,6 +3,7 @@
 # The helpers that make fields return dataclasses.field().
 # ruff: noqa: RUF009
 
+import argparse
 import json
 import os
 from dataclasses import dataclass
@@ -30,6 +31,16 @@ from graft.parsers import REASONING_FORMATS
 
 _INT64_MAX = 2**63 - 1
 _PATCH_CONFIG = "Put the setting in hf_overrides."
+# Arguments of present and older versions of vLLM that stand for a key of speculative_config.
+_SPECULATIVE_KEYS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+    "speculative_model": "model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+}
 
 
 @dataclass(repr=False)
@@ -170,7 +181,11 @@ class EngineArgs(Options):
     task: str | None = no_effect(str, choices=("auto", "generate", "classify"))
     lora_dtype: str | None = no_effect(str)
     tokenizer_mode: str | None = no_effect(str)
-    speculative_config: dict[str, Any] | None = no_effect(parse_json_object)
+    speculative_config: dict[str, Any] | None = option(
+        parse_json_object,
+        'Guesses tokens from earlier ones, with {"method": "ngram"}.',
+        short="-sc",
+    )
     compilation_config: object = no_effect(str, short="-cc")
     optimization_level: int | None = no_effect(int, short="-O")
     attention_backend: str | None = no_effect(str)
@@ -211,6 +226,14 @@ class EngineArgs(Options):
     enable_prompt_embeds: bool | None = refused("Send text or token ids.", bool)
     enable_sleep_mode: bool | None = refused("Stop the process to free its memory.", bool)
 
+    spec_method: str | None = option(str, argparse.SUPPRESS)
+    spec_model: str | None = option(str, argparse.SUPPRESS)
+    spec_tokens: int | None = count(argparse.SUPPRESS)
+    speculative_model: str | None = option(str, argparse.SUPPRESS)
+    num_speculative_tokens: int | None = count(argparse.SUPPRESS)
+    ngram_prompt_lookup_max: int | None = count(argparse.SUPPRESS)
+    ngram_prompt_lookup_min: int | None = count(argparse.SUPPRESS)
+
     def __post_init__(self) -> None:
         if str(self.max_model_len).strip().lower() in ("auto", str(AUTO)):
             self.max_model_len = None
@@ -218,6 +241,7 @@ class EngineArgs(Options):
             self.dtype = str(self.dtype).removeprefix("torch.")
         super().__post_init__()
         self._read_structured_outputs_config()
+        self._gather_speculative_config()
         if ImageLimits.from_args(self).max_count == 0:
             self.language_model_only = True
         if self.load_format == "bitsandbytes" and self.quantization in (None, "bitsandbytes"):
@@ -239,6 +263,19 @@ class EngineArgs(Options):
                 f"structured_outputs_config: {brief(unknown[0])} is not supported. Leave it out, "
                 "or set it in each request's structured_outputs."
             )
+
+    def _gather_speculative_config(self) -> None:
+        given = self.speculative_config or {}
+        config = {str(key).replace("-", "_"): value for key, value in given.items()}
+        for name, key in _SPECULATIVE_KEYS.items():
+            value = getattr(self, name)
+            if value is not None and config.setdefault(key, value) != value:
+                raise OptionError(
+                    f"{name} is {brief(value)}, but speculative_config has {key} = "
+                    f"{brief(config[key])}. Give only one of them."
+                )
+            setattr(self, name, None)
+        self.speculative_config = config or None
 
     def engine_options(self, folder: Path) -> _core.EngineOptions:
         values = vars(self) | {

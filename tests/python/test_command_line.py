@@ -102,7 +102,7 @@ def test_flags_for_gpus_are_accepted_and_listed():
         "--cpu-offload-gb 4 -pp 2 -dp 2 --enable-expert-parallel --distributed-executor-backend mp "
         "--no-async-scheduling --disable-custom-all-reduce --fully-sharded-loras --block-size 16 "
         "--trust-remote-code --tokenizer-mode auto --device cuda --swap-space 4 --lora-dtype auto "
-        "--disable-log-requests --speculative-config.method ngram --runner pooling "
+        "--disable-log-requests --runner pooling "
         "--convert classify"
     )
     engine, _ = parse("m", "-tp", "1", *flags.split())

@@ -111,6 +111,22 @@ def test_formats_and_options_have_the_same_bits_on_three_ranks(model, adapter, o
     assert_same_on((3,), MODELS / model, [ADAPTERS / adapter], **options)
 
 
+@pytest.mark.parametrize("model", ["gemma3", "qwen3.5"])
+def test_drafts_and_copied_blocks_have_the_same_bits_on_two_ranks(model):
+    params = SamplingParams(seed=1, max_tokens=30, allowed_token_ids=[5, 6], logprobs=1)
+
+    def run(**options):
+        llm = LLM(MODELS / model, num_threads=1, **options)
+        prompts = [{"prompt_token_ids": PROMPT[:length]} for length in (40, 25)]
+        outputs = [bits(llm.generate(prompt, params, use_tqdm=False)[0]) for prompt in prompts]
+        return outputs, llm._model.engine.stats()
+
+    ngram = {"method": "ngram", "prompt_lookup_min": 2}
+    outputs, stats = run(tensor_parallel_size=2, speculative_config=ngram)
+    assert outputs == run(enable_prefix_caching=False)[0]
+    assert 0 < sum(stats.num_accepted_tokens_per_position) < stats.num_draft_tokens
+
+
 def test_an_input_that_two_ranks_could_not_split_between_groups_is_not_split(tmp_path):
     """The MLP is 896 wide: seven groups of 128."""
     plain = edited_copy(

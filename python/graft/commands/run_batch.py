@@ -39,6 +39,7 @@ _TUNING = (
     "max_num_seqs",
     "num_threads",
     "scheduling_policy",
+    "speculative_config",
 )
 _MAX_FAILURES_LOGGED = 10
 

@@ -14,6 +14,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from graft import _core
 from graft.generation import Choice
 from graft.server.context import Context
 
@@ -218,6 +219,9 @@ class _EngineCollector(Collector):
             yield _counter(f"{name}_queries", "Tokens looked up.", labels, stats.num_prefix_queries)
             yield _counter(f"{name}_hits", "Tokens found.", labels, stats.num_prefix_hits)
 
+        if stats.num_accepted_tokens_per_position:
+            yield from _speculation_metrics(stats, labels)
+
         steps = HistogramMetricFamily(
             "vllm:iteration_tokens_total", "Tokens in a step.", labels=list(labels)
         )
@@ -236,6 +240,21 @@ class _EngineCollector(Collector):
         yield _gauge("cache_config_info", "The KV cache's settings.", settings, 1)
         busy = self.adapter_labels | {"max_lora": str(options.max_loras or options.max_num_seqs)}
         yield _gauge("lora_requests_info", "Adapters with open requests.", busy, time.time())
+
+
+def _speculation_metrics(stats: _core.EngineStats, labels: dict[str, str]) -> Iterator[Metric]:
+    accepted = stats.num_accepted_tokens_per_position
+    yield _counter("spec_decode_num_drafts", "Drafts tried.", labels, stats.num_drafts)
+    yield _counter("spec_decode_num_draft_tokens", "Their tokens.", labels, stats.num_draft_tokens)
+    yield _counter("spec_decode_num_accepted_tokens", "Those that held.", labels, sum(accepted))
+    by_position = CounterMetricFamily(
+        "vllm:spec_decode_num_accepted_tokens_per_pos",
+        "The same, by place in the draft.",
+        labels=[*labels, "position"],
+    )
+    for position, count in enumerate(accepted):
+        by_position.add_metric([*labels.values(), str(position)], count)
+    yield by_position
 
 
 def _gauge(name: str, text: str, labels: dict[str, str], value: float) -> Metric:

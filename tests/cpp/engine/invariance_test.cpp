@@ -11,6 +11,9 @@ namespace {
 
 constexpr int kMaxLength = 160;  // more than one span of attention
 
+constexpr const char* kLookup =
+    R"({"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1, "prompt_lookup_max": 3})";
+
 struct Scene {
   const char* model;
   const char* kv_cache_dtype;
@@ -86,6 +89,7 @@ EngineOptions any_load_settings(EngineOptions options) {
   options.max_num_batched_tokens = *between(0, 1) == 0 ? *between(1, 12) : *between(13, 300);
   options.max_num_seqs = *between(3, 8);
   options.enable_prefix_caching = *between(0, 3) > 0;
+  if (*between(0, 1) == 0) options.speculative_config = kLookup;
   if (*between(0, 4) == 0) options.max_loras = *between(1, 2);
   return options;
 }
@@ -205,6 +209,39 @@ TEST_P(FamilyInvariance, NeitherPreemptionNorStepsSmallerThanAnImageChangeAnAnsw
   const std::vector<Output> expected = run_together(roomy, jobs);
   EXPECT_TRUE(std::ranges::equal(run_together(tight, jobs), expected, same_answer));
   EXPECT_GT(tight.stats().num_preemptions, 0);
+}
+
+// With few tokens to choose from, an output repeats itself often but not always.
+TEST_P(FamilyInvariance, DraftsThatAreRightOrWrongChangeNoAnswer) {
+  EngineOptions options = options_for(GetParam().model);
+  options.max_model_len = kMaxLength;
+  Engine plain(options);
+  options.speculative_config = kLookup;
+  Engine guessing(options);
+  std::vector<Job> jobs(3, {make_request(9, 40), fixture("adapters") / GetParam().adapters[0]});
+  jobs[0].request.sampling.allowed_token_ids = {5, 12, 19};
+  jobs[1].request.sampling = {.max_tokens = 40,
+                              .temperature = 2,
+                              .frequency_penalty = 0.1F,
+                              .seed = 1,
+                              .allowed_token_ids = {5, 12},
+                              .logprobs = 2};
+  jobs[2].adapter.clear();
+  if (plain.info().image_tokens) jobs[2].pictures = {0};
+  for (int turn = 0; turn < 2; ++turn) {
+    const std::vector<Output> expected = run_together(plain, jobs);
+    ASSERT_TRUE(std::ranges::equal(run_together(guessing, jobs), expected, same_answer));
+    // The next turn reads what the drafts have left in the cache.
+    for (std::size_t i = 0; i < jobs.size(); ++i) {
+      Request& request = jobs[i].request;
+      std::ranges::copy(expected[i].token_ids, std::back_inserter(request.prompt_token_ids));
+      request.sampling.max_tokens = 4;
+      jobs[i].pictures.clear();
+    }
+  }
+  const EngineStats stats = guessing.stats();
+  EXPECT_GT(stats.num_accepted_tokens_per_position[0], 0);
+  EXPECT_LT(stats.num_accepted_tokens_per_position[0], stats.num_drafts);
 }
 
 INSTANTIATE_TEST_SUITE_P(Of, FamilyInvariance, ::testing::ValuesIn(kFamilyScenes),

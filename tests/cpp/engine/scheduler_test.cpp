@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <functional>
 #include <map>
 #include <set>
 
@@ -55,6 +56,7 @@ class Driver {
 
   std::vector<Span> step() {
     const std::vector<Chunk> chunks = scheduler.schedule();
+    copy_blocks();
     check_limits(chunks);
     run_attention(chunks);
     run_recurrence(chunks);
@@ -67,7 +69,7 @@ class Driver {
       if (sequence.is_constrained) {
         sequence.held_logits = {0.0F};
       } else {
-        add_token(sequence);
+        for (int count = verify(sequence); count > 0; --count) add_token(sequence);
       }
     }
     return spans;
@@ -88,6 +90,7 @@ class Driver {
   // The sequences of a step that fails end, and it writes nothing.
   std::size_t fail_step() {
     const std::vector<Chunk> chunks = scheduler.schedule();
+    copy_blocks();
     for (const Chunk& chunk : chunks) scheduler.remove(chunk.sequence->id);
     scheduler.start_over();
     return chunks.size();
@@ -114,6 +117,10 @@ class Driver {
   Scheduler scheduler;
   std::vector<RequestId> finished;
   int num_computed = 0;
+  int num_accepted = 0;
+  int num_rejected = 0;
+  int num_copies = 0;
+  std::function<TokenId(int index)> token_at = [](int /*index*/) { return 7; };
   std::set<std::string> faults;
 
  private:
@@ -134,9 +141,31 @@ class Driver {
     if (!is_met) faults.insert(fault);
   }
 
-  // Every sequence generates the token 7.
+  void copy_blocks() {
+    for (const BlockCopy& copy : scheduler.take_copies()) {
+      const auto block = [&](BlockId id) {
+        return &tokens_[copy.group].at(product(id, kBlockSize));
+      };
+      std::copy_n(block(copy.from), kBlockSize, block(copy.to));
+      ++num_copies;
+    }
+  }
+
+  // Returns how many tokens the step has given.
+  int verify(Sequence& sequence) {
+    if (sequence.num_draft_tokens == 0) return 1;
+    expect(sequence.num_tokens() < sequence.max_length, "drafts past the end");
+    const int begin = sequence.num_settled_tokens();
+    int end = begin;
+    while (end < sequence.num_tokens() && sequence.tokens[end] == token_at(end)) ++end;
+    num_accepted += end - begin;
+    num_rejected += sequence.num_tokens() - end;
+    scheduler.settle(sequence, end - begin);
+    return end - begin + 1;
+  }
+
   void add_token(Sequence& sequence) {
-    sequence.tokens.push_back(7);
+    sequence.tokens.push_back(token_at(sequence.num_tokens()));
     if (sequence.num_tokens() < sequence.max_length) return;
     finished.push_back(scheduler.remove(sequence.id)->id);
   }
@@ -223,6 +252,32 @@ TEST(Scheduler, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
   EXPECT_THAT(driver.faults, IsEmpty());
 }
 
+TEST(Scheduler, APrefixThatEndsInsideABlockIsCopiedOnceItIsComputed) {
+  Driver driver({full(100), 8, 80});
+  for (int i = 1; i <= 3; ++i) driver.add(count_up(20, 1000 * i, count_up(40)), 1);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 60}, Span{2, 32, 52}));
+  EXPECT_THAT(driver.step(), ElementsAre(Span{2, 52, 60}, Span{3, 40, 60}));
+  EXPECT_THAT(driver.faults, IsEmpty());
+}
+
+TEST(Scheduler, DraftsShrinkWithTheLoadAndStopWhereTheyAreWrong) {
+  const auto run = [](int num_sequences, const std::function<TokenId(int)>& token_at) {
+    Driver driver({full(2000), 64, 256, {}, true, LookupSettings{5, 2, 4}});
+    driver.token_at = token_at;
+    for (int i = 0; i < num_sequences; ++i) driver.add({i}, 200);
+    driver.run();
+    EXPECT_THAT(driver.faults, IsEmpty());
+    return std::pair(driver.num_accepted / num_sequences, driver.num_rejected / num_sequences);
+  };
+  const auto [num_right, num_wrong] = run(1, [](int index) { return index % 10; });
+  EXPECT_GT(num_right, 150);
+  EXPECT_EQ(num_wrong, 0);
+  // Each pair of tokens has stood before, and was followed by another token then.
+  const auto misleading = [](int index) { return index % 3 == 2 ? index : index % 3; };
+  EXPECT_LT(run(1, misleading).second, 15);
+  EXPECT_EQ(run(64, misleading).second, 0);
+}
+
 TEST(Scheduler, TheCacheGivesUpTheEndOfTheOldestPrefixFirst) {
   Driver driver({full(7), 8, 512});
   driver.serve(count_up(49));
@@ -285,6 +340,18 @@ TEST(Scheduler, LayersOfShortReachServeAndResumeASequenceFarLongerThanTheirBlock
   }
 }
 
+TEST(Scheduler, AnAcceptedDraftLeavesASnapshotAtItsLastBlock) {
+  for (int length = 20; length < 26; ++length) {
+    Driver driver({hybrid(12), 2, 64, {}, true, LookupSettings{5, 2, 4}});
+    driver.serve(count_up(length), 90 - length);
+    std::vector<TokenId> turn = count_up(length);
+    turn.resize(90, 7);
+    EXPECT_EQ(driver.serve(turn), 80);
+    EXPECT_GT(driver.num_accepted, 40);
+    EXPECT_THAT(driver.faults, IsEmpty());
+  }
+}
+
 TEST(Scheduler, ASecondTurnResumesFromTheEndOfTheFirstOrOfItsPrompt) {
   Driver driver({hybrid(8), 2, 64});
   driver.serve(count_up(98), 60);
@@ -315,12 +382,21 @@ SchedulerLimits any_limits() {
     cache.groups.push_back(
         {reach, max_held_blocks(reach, 128, cache.max_chunk_tokens) + *between(0, 6)});
   }
+  if (*between(0, 1) == 0) limits.lookup = {*between(1, 20), *between(1, 2), *between(2, 4)};
   if (cache.groups.empty() || *between(0, 1) == 0) cache.num_slots = *between(2, 8);
   return limits;
 }
 
 void add_any_request(Driver& driver) {
-  const auto prompt = count_up(*between(1, 30), 1000 * *between(0, 2), count_up(*between(0, 60)));
+  auto prompt = count_up(*between(1, 30), 1000 * *between(0, 2), count_up(*between(0, 60)));
+  if (*between(0, 1) == 0) {
+    // Like an earlier output, or like a draft of it that was wrong.
+    prompt = count_up(*between(1, 2));
+    for (int count = *between(0, 60); count > 0; --count) {
+      prompt.push_back(driver.token_at(static_cast<int>(prompt.size())));
+    }
+    prompt.resize(prompt.size() + *between(0, 20), 7);
+  }
   Sequence& sequence = driver.add(prompt, *between(1, 38), *between(0, 2));
   sequence.is_constrained = *between(0, 3) == 0;
   const TokenRange run = *between(0, 1) == 0 ? TokenRange{0, 20} : TokenRange{9, 9 + kLongestImage};
@@ -331,8 +407,10 @@ void add_any_request(Driver& driver) {
 
 TEST(Scheduler, AnyTrafficEndsWithEveryRequestServedAndEverythingBack) {
   std::uint64_t num_preemptions = 0;
+  std::array<int, 3> counts{};
   check_property(200, [&] {
     Driver driver(any_limits());
+    driver.token_at = [](int index) { return index % 13 == 0 ? index : 7; };
     std::size_t num_open = 0;
     for (int event = *between(1, 60); event > 0; --event) {
       const int kind = *between(0, 39);
@@ -350,7 +428,10 @@ TEST(Scheduler, AnyTrafficEndsWithEveryRequestServedAndEverythingBack) {
     RC_ASSERT(driver.faults == std::set<std::string>());
     RC_ASSERT(driver.finished.size() == num_open);
     num_preemptions += driver.scheduler.num_preemptions();
+    counts = {counts[0] + driver.num_accepted, counts[1] + driver.num_rejected,
+              counts[2] + driver.num_copies};
   });
+  EXPECT_THAT(counts, ::testing::Each(::testing::Gt(20))) << "too few drafts or copies";
   EXPECT_GT(num_preemptions, 50) << "the cases no longer reach preemption";
 }
 
