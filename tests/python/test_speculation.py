@@ -13,9 +13,9 @@ from graft.sampling_params import StructuredOutputsParams
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2}
 # It ends with the tokens that switch the aLoRA on.
-PROMPT = {"prompt_token_ids": [97, 98, 99] * 12 + [7, 201, 33]}
+PROMPT = {"prompt_token_ids": [64, 65, 66] * 12 + [7, 201, 33]}
 # Among so few tokens, an output repeats itself often but not always.
-FEW = {"allowed_token_ids": [97, 98, 99], "max_tokens": 60, "logprobs": 2, "seed": 1}
+FEW = {"allowed_token_ids": [64, 65, 66], "max_tokens": 60, "logprobs": 2, "seed": 1}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def answers(llm, params, adapter=None):
         ({"temperature": 0}, FIXTURES / "peft/alora"),
         ({"n": 2, "top_p": 0.9, "prompt_logprobs": 1}, None),
         ({"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.3}, None),
-        ({"stop_token_ids": [99], "min_tokens": 41, "logit_bias": {99: 100}}, None),
+        ({"stop_token_ids": [66], "min_tokens": 41, "logit_bias": {66: 100}}, None),
     ],
 )
 def test_no_output_changes(llm, guessing, fields, adapter):
