@@ -131,6 +131,9 @@ struct AttentionTask {
   float* scratch;  // 2 * (padded_dim + 1) floats for each token and head
 };
 
+// What is multiplied: 4-bit codes by int8, whole bytes by int8, or float32.
+enum class Multiplier : std::uint8_t { kNarrow, kWide, kFloat };
+
 // Each kernel's contract stands at its declaration in kernels/kernels.h.
 struct KernelTable {
   const char* name;
@@ -141,6 +144,7 @@ struct KernelTable {
   void (*float_matmul)(const MatmulTask& task);
   void (*attend)(const AttentionTask& task);
   DeltaKernel delta_rule;
+  std::int64_t (*run_peak)(Multiplier multiplier, int rounds);
 
   void (*round_to_int8)(const float* x, int count, int block_size, Int8Slab* out,
                         std::ptrdiff_t slab_stride);

@@ -35,6 +35,10 @@ void attend(const AttentionTask& task);
 //           that passes from one token to the next, so a sequence may be cut anywhere.
 void delta_rule(const DeltaTask& task);
 
+// Runs the products' inner step with nothing to fetch, which is the most that they could reach.
+// Returns how many multiply-adds that made.
+std::int64_t run_peak(Multiplier multiplier, int rounds);
+
 // Rounds one token to int8, with a scale for each block. `count` is a multiple of kMinBlockSize.
 // Values above 8 times the token's mean magnitude stay in float32, up to kMaxOutliers in a slab:
 // trained models have a few, and rounding with them would cost several times the error. A block

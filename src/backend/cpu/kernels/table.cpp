@@ -13,6 +13,7 @@ extern const KernelTable kKernels = {
     .float_matmul = float_matmul,
     .attend = attend,
     .delta_rule = delta_rule,
+    .run_peak = run_peak,
     .round_to_int8 = round_to_int8,
     .round_to_bf16 = round_to_bf16,
     .widen_f16 = widen_f16,
