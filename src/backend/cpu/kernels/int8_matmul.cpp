@@ -93,6 +93,12 @@ struct Tile {
           prefetch(slab.upcoming.panel_of(p * kPanelVectors), octet * kUpcomingOctetBytes + line);
         }
       }
+      if constexpr (kTokens >= kMaxDirectTokens) {
+        // The next tile's x. Short strided reads are all that the hardware would see of it.
+        constexpr std::ptrdiff_t kStep = kTokens * sizeof(Int8Slab) / (2 * kSlabCols / kOctet) + 1;
+        prefetch(slab.x + kTokens, 2 * octet * kStep);
+        prefetch(slab.x + kTokens, (2 * octet + 1) * kStep);
+      }
       // With few tokens, holding all of x takes fewer registers than holding all of the codes.
       constexpr int kHeld = kTokens <= 2 ? 1 : kVectors;
       GRAFT_UNROLL
