@@ -79,13 +79,15 @@ void ThreadPool::dispatch(const Job& job) {
 }
 
 void ThreadPool::run_claimed_tasks(int thread) {
-  int unclaimed = num_unclaimed_;
-  while (unclaimed > 0) {
-    if (!num_unclaimed_.compare_exchange_weak(unclaimed, unclaimed - 1)) continue;
+  int num_done = 0;
+  while (num_unclaimed_ > 0) {
+    // Losers of the race leave the count below zero, until the next job sets it.
+    const int unclaimed = num_unclaimed_--;
+    if (unclaimed <= 0) break;
     run_task(job_.count - unclaimed, thread);
-    if (--num_unfinished_ == 0) work_finished_.notify();
-    unclaimed = num_unclaimed_;
+    ++num_done;
   }
+  if (num_done > 0 && (num_unfinished_ -= num_done) == 0) work_finished_.notify();
 }
 
 void ThreadPool::run_task(int index, int thread) {

@@ -62,10 +62,10 @@ class ThreadPool {
 
   // A thread may read job_ only while it holds a claim, which keeps the job from ending.
   Job job_;
-  std::atomic<int> num_unclaimed_{0};
-  alignas(kCacheLineBytes) std::atomic<int> num_unfinished_{0};
   std::atomic<int> failed_index_{0};
   std::atomic<bool> stopping_{false};
+  alignas(kCacheLineBytes) std::atomic<int> num_unclaimed_{0};
+  alignas(kCacheLineBytes) std::atomic<int> num_unfinished_{0};
   std::mutex error_mutex_;
   std::exception_ptr error_;
   Signal work_posted_;
