@@ -156,7 +156,7 @@ struct SequenceSpan {
 };
 
 struct AttentionOp {
-  Tensor q;  // [tokens, heads * head_dim]
+  Tensor q;  // [tokens, heads * head_dim]; with no rows if k and v are only to be stored
   Tensor k;  // [tokens, kv_heads * head_dim], as is v; with no rows if the store has them already
   Tensor v;
   Tensor out;  // as q

@@ -40,6 +40,12 @@ class CpuBackend final : public HostBackend {
     cpu::run_linear(x, ops, kernels_, pool(), arena());
   }
 
+  void gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
+                    Activation activation) override {
+    if (cpu::run_gated_linear(x, ops, gate, up, activation, kernels_, pool(), arena())) return;
+    HostBackend::gated_linear(x, ops, gate, up, activation);
+  }
+
   void rms_norm(Tensor x, const Vector& weight, float eps, Tensor out) override {
     const float* gains = values_of(weight).data();
     for_each_row(x,

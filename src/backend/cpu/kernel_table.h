@@ -129,6 +129,15 @@ struct AttentionTask {
   const std::int32_t* ends;
   float scale;
   float* scratch;  // 2 * (padded_dim + 1) floats for each token and head
+
+  // kWhole takes all the spans that the tokens see. To share that among threads, some do kSpans for
+  // a range each, and then one does kMerge for all. `partials` has padded_dim + 2 floats for each
+  // span, token and head.
+  enum class Part : std::uint8_t { kWhole, kSpans, kMerge };
+  Part part;
+  int first_span;  // 0 is that of begins[0]
+  int num_spans;
+  float* partials;
 };
 
 // What is multiplied: 4-bit codes by int8, whole bytes by int8, or float32.
@@ -149,6 +158,7 @@ struct KernelTable {
   void (*round_to_int8)(const float* x, int count, int block_size, Int8Slab* out,
                         std::ptrdiff_t slab_stride);
   void (*round_to_bf16)(const float* x, int count, std::uint16_t* out);
+  void (*round_to_f16)(const float* x, int count, std::uint16_t* out);
   void (*widen_f16)(const std::byte* halves, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   void (*activate)(Activation activation, float* x, const float* multiplier, int count);

@@ -1,24 +1,21 @@
 #include "backend/cpu/linear.h"
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "backend/cpu/packed_weight.h"
+#include "backend/cpu/work_split.h"
 #include "backend/host/host_backend.h"
 
 namespace graft::cpu {
 namespace {
 
-// A tile's tokens keep their activations in the second-level cache, and its sums near the first.
-constexpr int kMaxTileTokens = 132;
-constexpr int kMaxTileSums = 64 * kMaxTileTokens;
-constexpr int kPanelsPerStep = 4;
-constexpr int kMaxTilePanels = 32;
-constexpr int kTilesPerThread = 4;
 // Keeps the rows of a tile's sums out of each other's cache sets.
 constexpr int kSumsPadding = 16;
-constexpr int kTokensPerLoraTask = 24;
-constexpr int kValuesPerPrepareTask = 16384;
+constexpr int kSumsFloats = kMaxTileSums + kMaxChunkTokens * kSumsPadding;
+constexpr int kTokensPerLoraTask = 12;
+constexpr int kValuesPerPrepareTask = 8192;
 
 const PackedWeight& packed(const Weight* weight) {
   return *static_cast<const PackedWeight*>(weight);
@@ -56,12 +53,10 @@ struct LoraTask {
   int end;
 };
 
-struct Tile {
+// An op, and the one whose output multiplies its activated output, if any.
+struct Product {
   int op;
-  int begin;
-  int end;
-  int first_panel;
-  int num_panels;
+  std::optional<int> multiplier;
 };
 
 class LinearRun {
@@ -73,17 +68,16 @@ class LinearRun {
       base_inputs_.push_back(input_for(op, packed(op.weight)));
       plan_lora(op);
     }
-    plan_tiles();
     int widest = 0;
     for (const Input& input : inputs_) widest = std::max(widest, input.like->matrix().cols);
     for (int thread = 0; thread < pool.num_threads(); ++thread) {
       scratch_.push_back({arena.allocate_bytes(kMatmulScratchBytes),
-                          arena.allocate<float>(kMaxTileSums + kMaxTileTokens * kSumsPadding),
+                          arena.allocate<float>(kSumsFloats), arena.allocate<float>(kSumsFloats),
                           arena.allocate<float>(widest)});
     }
   }
 
-  void run() {
+  void run(std::span<const Product> products, Activation activation) {
     pool_.run(static_cast<int>(prepare_tasks_.size()), [&](int index, int thread) {
       const PrepareTask& task = prepare_tasks_[index];
       for (int token = task.begin; token < task.end; ++token) {
@@ -92,14 +86,22 @@ class LinearRun {
     });
     pool_.run(static_cast<int>(lora_tasks_.size()),
               [&](int task, int thread) { shrink(lora_tasks_[task], scratch_[thread]); });
-    pool_.run(static_cast<int>(tiles_.size()),
-              [&](int tile, int thread) { compute(tiles_[tile], scratch_[thread]); });
+    std::vector<ProductSize> sizes;
+    for (const Product& product : products) {
+      const LinearOp& op = ops_[product.op];
+      sizes.push_back({op.out.rows, packed(op.weight).num_panels()});
+    }
+    const std::vector<Tile> tiles = split_products(sizes, pool_.num_threads());
+    pool_.run(static_cast<int>(tiles.size()), [&](int index, int thread) {
+      compute(products[tiles[index].product], tiles[index], activation, scratch_[thread]);
+    });
   }
 
  private:
   struct Scratch {
     std::byte* kernel;
     float* sums;
+    float* multipliers;
     float* row;
   };
 
@@ -160,26 +162,6 @@ class LinearRun {
     }
   }
 
-  void plan_tiles() {
-    int all_panels = 0;
-    for (const LinearOp& op : ops_) all_panels += packed(op.weight).num_panels();
-    for (int op = 0; op < static_cast<int>(ops_.size()); ++op) {
-      const int rows = ops_[op].out.rows;
-      const int num_panels = packed(ops_[op].weight).num_panels();
-      const int num_chunks = ceil_div(rows, kMaxTileTokens);
-      const int chunk_tokens = num_chunks == 1 ? rows : round_up(ceil_div(rows, num_chunks), 6);
-      const int most = std::min({kMaxTilePanels, kMaxTileSums / (chunk_tokens * kPanelRows),
-                                 all_panels / (pool_.num_threads() * kTilesPerThread)});
-      const int tile_panels = std::max(1, most / kPanelsPerStep) * kPanelsPerStep;
-      for (int begin = 0; begin < rows; begin += chunk_tokens) {
-        for (int panel = 0; panel < num_panels; panel += tile_panels) {
-          tiles_.push_back({op, begin, std::min(rows, begin + chunk_tokens), panel,
-                            std::min(tile_panels, num_panels - panel)});
-        }
-      }
-    }
-  }
-
   void prepare(const Input& input, int token, float* buffer) const {
     const PanelMatrix& matrix = input.like->matrix();
     const std::vector<std::int32_t>& order = input.like->column_order;
@@ -234,36 +216,52 @@ class LinearRun {
     }
   }
 
-  void compute(const Tile& tile, const Scratch& scratch) const {
-    const LinearOp& op = ops_[tile.op];
-    const Tensor sums{scratch.sums, tile.end - tile.begin,
-                      tile.num_panels * kPanelRows + kSumsPadding};
+  void compute(const Product& product, const Tile& tile, Activation activation,
+               const Scratch& scratch) const {
+    const Tensor out = ops_[product.op].out;
+    const int first = tile.first_panel * kPanelRows;
+    const int count = std::min(tile.num_panels * kPanelRows, out.cols - first);
+    const Tensor sums = sum_tile(product.op, tile, count, scratch.sums, scratch.kernel);
+    const Tensor multipliers = product.multiplier ? sum_tile(*product.multiplier, tile, count,
+                                                             scratch.multipliers, scratch.kernel)
+                                                  : Tensor();
+    for (int row = 0; row < sums.rows; ++row) {
+      if (product.multiplier) {
+        kernels_.activate(activation, sums.row(row), multipliers.row(row), count);
+      }
+      std::copy_n(sums.row(row), count, out.row(tile.begin + row) + first);
+    }
+  }
+
+  // An op's outputs for a tile, of which `count` columns are not padding, in `memory`.
+  Tensor sum_tile(int index, const Tile& tile, std::size_t count, float* memory,
+                  std::byte* kernel_scratch) const {
+    const LinearOp& op = ops_[index];
+    const Tensor sums{memory, tile.end - tile.begin, tile.num_panels * kPanelRows + kSumsPadding};
     const auto task_for = [&](int begin, int end) {
       return MatmulTask{.first_panel = tile.first_panel,
                         .num_panels = tile.num_panels,
                         .num_tokens = end - begin,
                         .sums = sums.row(begin - tile.begin),
                         .sums_stride = sums.cols,
-                        .scratch = scratch.kernel};
+                        .scratch = kernel_scratch};
     };
     std::fill(sums.data, sums.row(sums.rows), 0.0F);
-    multiply(op.weight, base_inputs_[tile.op], tile.begin, task_for(tile.begin, tile.end));
+    multiply(op.weight, base_inputs_[index], tile.begin, task_for(tile.begin, tile.end));
 
-    const int first = tile.first_panel * kPanelRows;
-    const std::size_t count = std::min(tile.num_panels * kPanelRows, op.out.cols - first);
     for (std::size_t i = 0; i < op.segments.size(); ++i) {
       const LinearSegment& segment = op.segments[i];
       const int begin = std::max(tile.begin, segment.begin);
       const int end = std::min(tile.end, segment.end);
       if (begin < end && segment.lora_b != nullptr) {
-        multiply(segment.lora_b, low_ranks_[tile.op][i], begin - segment.begin,
-                 task_for(begin, end));
+        multiply(segment.lora_b, low_ranks_[index][i], begin - segment.begin, task_for(begin, end));
       }
       for (int token = begin; token < end; ++token) {
-        apply_gain_and_bias(segment, first, {sums.row(token - tile.begin), count},
-                            op.out.row(token) + first);
+        float* row = sums.row(token - tile.begin);
+        apply_gain_and_bias(segment, tile.first_panel * kPanelRows, {row, count}, row);
       }
     }
+    return sums;
   }
 
   Tensor x_;
@@ -276,9 +274,30 @@ class LinearRun {
   std::vector<std::vector<Input>> low_ranks_;  // for each op and segment
   std::vector<PrepareTask> prepare_tasks_;
   std::vector<LoraTask> lora_tasks_;
-  std::vector<Tile> tiles_;
   std::vector<Scratch> scratch_;  // for each thread
 };
+
+// Pairs each op that fills some of `gate` with the one that fills the same rows of `up`. Empty if
+// they are cut differently, as when an adapter replaces one of the two matrices.
+std::vector<Product> pair_ops(std::span<const LinearOp> ops, Tensor gate, Tensor up) {
+  std::vector<Product> products;
+  std::vector<int> ups;
+  for (int op = 0; op < std::ssize(ops); ++op) {
+    if (holds(gate, ops[op].out)) {
+      products.push_back({op});
+    } else {
+      ups.push_back(op);
+    }
+  }
+  if (products.size() != ups.size()) return {};
+  for (std::size_t i = 0; i < ups.size(); ++i) {
+    const Tensor left = ops[products[i].op].out;
+    const Tensor right = ops[ups[i]].out;
+    if (left.rows != right.rows || left.data - gate.data != right.data - up.data) return {};
+    products[i].multiplier = ups[i];
+  }
+  return products;
+}
 
 }  // namespace
 
@@ -286,7 +305,20 @@ void run_linear(Tensor x, std::span<const LinearOp> ops, const KernelTable& kern
                 ThreadPool& pool, Arena& arena) {
   if (x.rows == 0) return;
   const Arena::Scope scope(arena);
-  LinearRun(x, ops, kernels, pool, arena).run();
+  std::vector<Product> products(ops.size());
+  for (int op = 0; op < std::ssize(ops); ++op) products[op].op = op;
+  LinearRun(x, ops, kernels, pool, arena).run(products, {});
+}
+
+bool run_gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
+                      Activation activation, const KernelTable& kernels, ThreadPool& pool,
+                      Arena& arena) {
+  if (x.rows == 0) return true;
+  const std::vector<Product> products = pair_ops(ops, gate, up);
+  if (products.empty()) return false;
+  const Arena::Scope scope(arena);
+  LinearRun(x, ops, kernels, pool, arena).run(products, activation);
+  return true;
 }
 
 }  // namespace graft::cpu

@@ -15,4 +15,10 @@ namespace graft::cpu {
 void run_linear(Tensor x, std::span<const LinearOp> ops, const KernelTable& kernels,
                 ThreadPool& pool, Arena& arena);
 
+// Backend::gated_linear with the same bits, where each tile of `up` is used up while it is in the
+// cache. False, with nothing done, if the ops do not cut `gate` and `up` at the same rows.
+bool run_gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
+                      Activation activation, const KernelTable& kernels, ThreadPool& pool,
+                      Arena& arena);
+
 }  // namespace graft::cpu

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "backend/host/kv_rounding.h"
-#include "base/small_floats.h"
 
 namespace graft::cpu {
 namespace {
@@ -60,23 +59,8 @@ void PagedKvStore::copy_block(BlockId from, BlockId to) {
   }
 }
 
-std::vector<PagedKvStore::Run> PagedKvStore::split_into_runs(
-    std::span<const SequenceSpan> sequences) {
-  std::vector<Run> runs;
-  for (const SequenceSpan& sequence : sequences) {
-    for (int done = 0; done < sequence.num_tokens; done += runs.back().num_tokens) {
-      const int index = sequence.first_index + done;
-      runs.push_back({&sequence, sequence.first_row + done, index,
-                      std::min(sequence.num_tokens - done, kBlockSize - index % kBlockSize)});
-    }
-  }
-  // The longest first, so that the threads end together.
-  std::ranges::sort(runs, std::greater<>(),
-                    [](const Run& run) { return product(run.first_index + 1, run.num_tokens); });
-  return runs;
-}
-
-void PagedKvStore::write(const AttentionOp& op, const Run& run, int head) {
+void PagedKvStore::write(const AttentionOp& op, const Run& run, int head,
+                         const KernelTable& kernels, std::uint16_t* halves) {
   const std::size_t dim = layout_.head_dim;
   std::byte* block = locate(run.sequence->block_table[run.first_index / kBlockSize], head);
   for (int token = 0; token < run.num_tokens; ++token) {
@@ -87,8 +71,9 @@ void PagedKvStore::write(const AttentionOp& op, const Run& run, int head) {
     if (layout_.type == KvType::kAuto) {
       auto* keys = reinterpret_cast<std::uint16_t*>(block);
       auto* values = reinterpret_cast<std::uint16_t*>(block + head_layout_.values_offset);
-      for (std::size_t i = 0; i < dim; ++i) keys[i * kBlockSize + slot] = float_to_f16(key[i]);
-      std::ranges::transform(value, values + value_index, float_to_f16);
+      kernels.round_to_f16(key.data(), layout_.head_dim, halves);
+      for (std::size_t i = 0; i < dim; ++i) keys[i * kBlockSize + slot] = halves[i];
+      kernels.round_to_f16(value.data(), layout_.head_dim, values + value_index);
     } else {
       auto* codes = reinterpret_cast<std::uint8_t*>(block);
       auto* scales = reinterpret_cast<float*>(block + head_layout_.scales_offset);
@@ -101,42 +86,78 @@ void PagedKvStore::write(const AttentionOp& op, const Run& run, int head) {
   }
 }
 
+void PagedKvStore::attend_run(const AttentionOp& op, const Run& run, int head,
+                              const KernelTable& kernels, AttentionTask task) const {
+  std::array<std::int32_t, kBlockSize> begins{};
+  std::array<std::int32_t, kBlockSize> ends{};
+  for (int token = 0; token < run.num_tokens; ++token) {
+    const TokenRange keys = op.visible_keys(*run.sequence, run.first_index + token);
+    begins[token] = keys.begin;
+    ends[token] = keys.end;
+  }
+  const int group_cols = op.q.cols / layout_.num_kv_heads;
+  task.layout = &head_layout_;
+  task.cache = locate(0, head);
+  task.block_table = run.sequence->block_table.data();
+  task.q = op.q.row(run.first_row) + product(head, group_cols);
+  task.out = op.out.row(run.first_row) + product(head, group_cols);
+  task.token_stride = op.q.cols;
+  task.num_tokens = run.num_tokens;
+  task.num_heads = group_cols / layout_.head_dim;
+  task.begins = begins.data();
+  task.ends = ends.data();
+  task.scale = op.scale;
+  kernels.attend(task);
+}
+
 void PagedKvStore::attend(const AttentionOp& op, const KernelTable& kernels, ThreadPool& pool,
                           Arena& arena) {
-  const std::vector<Run> runs = split_into_runs(op.sequences);
-  const int num_runs = static_cast<int>(runs.size());
-  pool.run(op.k.rows > 0 ? num_runs : 0, [&](int run, int /*thread*/) {
-    for (int head = 0; head < layout_.num_kv_heads; ++head) write(op, runs[run], head);
-  });
-
+  using Part = AttentionTask::Part;
   const Arena::Scope scope(arena);
-  const int group = op.q.cols / (layout_.num_kv_heads * layout_.head_dim);
-  const std::size_t scratch_floats = product(kBlockSize, group, 2, head_layout_.padded_dim + 1);
-  auto* scratch = arena.allocate<float>(scratch_floats * pool.num_threads());
-  // Head by head, so that a long sequence's keys stay in the cache from one run to the next.
-  pool.run(num_runs * layout_.num_kv_heads, [&](int task, int thread) {
-    const Run& run = runs[task % num_runs];
-    const int head = task / num_runs;
-    const std::size_t column = product(head, group, layout_.head_dim);
-    std::array<std::int32_t, kBlockSize> begins{};
-    std::array<std::int32_t, kBlockSize> ends{};
-    for (int token = 0; token < run.num_tokens; ++token) {
-      const TokenRange keys = op.visible_keys(*run.sequence, run.first_index + token);
-      begins[token] = keys.begin;
-      ends[token] = keys.end;
+  const int num_heads = layout_.num_kv_heads;
+  const AttentionSplit split = split_attention(op, num_heads, pool.num_threads());
+  const int group = op.q.cols / (num_heads * layout_.head_dim);
+  std::vector<std::byte*> scratch(pool.num_threads());
+  for (std::byte*& memory : scratch) {
+    memory = arena.allocate_bytes(
+        product(kBlockSize, group, 2, head_layout_.padded_dim + 1, sizeof(float)));
+  }
+
+  pool.run(op.k.rows > 0 ? static_cast<int>(split.runs.size()) : 0, [&](int run, int thread) {
+    for (int head = 0; head < num_heads; ++head) {
+      write(op, split.runs[run], head, kernels, reinterpret_cast<std::uint16_t*>(scratch[thread]));
     }
-    kernels.attend({.layout = &head_layout_,
-                    .cache = locate(0, head),
-                    .block_table = run.sequence->block_table.data(),
-                    .q = op.q.row(run.first_row) + column,
-                    .out = op.out.row(run.first_row) + column,
-                    .token_stride = op.q.cols,
-                    .num_tokens = run.num_tokens,
-                    .num_heads = group,
-                    .begins = begins.data(),
-                    .ends = ends.data(),
-                    .scale = op.scale,
-                    .scratch = scratch + thread * scratch_floats});
+  });
+  if (op.q.rows == 0) return;
+
+  const auto partial_floats = [&](const Run& run) {
+    return product(run.num_spans, run.num_tokens, group, head_layout_.padded_dim + 2);
+  };
+  std::vector<float*> partials(split.runs.size());  // null unless the run is shared
+  for (const int run : split.shared_runs) {
+    partials[run] = arena.allocate<float>(partial_floats(split.runs[run]) * num_heads);
+  }
+  const auto compute = [&](const RunShare& share, Part part, int head, int thread) {
+    const Run& run = split.runs[share.run];
+    attend_run(
+        op, run, head, kernels,
+        {.scratch = reinterpret_cast<float*>(scratch[thread]),
+         .part = part,
+         .first_span = share.first_span,
+         .num_spans = share.num_spans,
+         .partials =
+             part == Part::kWhole ? nullptr : partials[share.run] + head * partial_floats(run)});
+  };
+  // Head by head, so that a long sequence's keys stay in the cache from one run to the next.
+  const auto num_shares = static_cast<int>(split.shares.size());
+  pool.run(num_shares * num_heads, [&](int task, int thread) {
+    const RunShare& share = split.shares[task % num_shares];
+    const Part part = partials[share.run] == nullptr ? Part::kWhole : Part::kSpans;
+    compute(share, part, task / num_shares, thread);
+  });
+  pool.run(static_cast<int>(split.shared_runs.size()) * num_heads, [&](int task, int thread) {
+    const int run = split.shared_runs[task / num_heads];
+    compute({run, 0, split.runs[run].num_spans}, Part::kMerge, task % num_heads, thread);
   });
 }
 

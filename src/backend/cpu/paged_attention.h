@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cpu/kernel_table.h"
+#include "backend/cpu/work_split.h"
 #include "backend/operands.h"
 #include "base/arena.h"
 #include "base/buffer.h"
@@ -21,17 +22,13 @@ class PagedKvStore final : public KvStore {
   void attend(const AttentionOp& op, const KernelTable& kernels, ThreadPool& pool, Arena& arena);
 
  private:
-  // The tokens of a sequence that lie in one block.
-  struct Run {
-    const SequenceSpan* sequence;
-    int first_row;
-    int first_index;
-    int num_tokens;
-  };
-
-  static std::vector<Run> split_into_runs(std::span<const SequenceSpan> sequences);
   [[nodiscard]] std::byte* locate(BlockId block, int head) const;
-  void write(const AttentionOp& op, const Run& run, int head);
+  // `halves` has room for a head.
+  void write(const AttentionOp& op, const Run& run, int head, const KernelTable& kernels,
+             std::uint16_t* halves);
+  // Completes `task` with the run's tokens and the head's cache, and runs it.
+  void attend_run(const AttentionOp& op, const Run& run, int head, const KernelTable& kernels,
+                  AttentionTask task) const;
 
   KvLayout layout_;
   KvHeadLayout head_layout_;

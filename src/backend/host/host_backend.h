@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -60,7 +61,7 @@ class HostBackend : public Backend {
   // Calls work(row) for each row, on several threads if there is enough to share.
   template <class Work>
   void for_each_row(Tensor x, const Work& work) {
-    constexpr int kValuesPerTask = 16384;
+    constexpr int kValuesPerTask = 8192;
     const int rows_per_task = std::max(1, kValuesPerTask / x.cols);
     pool_.run(ceil_div(x.rows, rows_per_task), [&](int task, int /*thread*/) {
       const int end = std::min(x.rows, (task + 1) * rows_per_task);
@@ -86,6 +87,12 @@ class HostBackend : public Backend {
 
 // Keeps several partial sums, which is more accurate than one, and lets compilers vectorize.
 float dot(const float* a, const float* b, int count);
+
+// Whether `part` starts inside `whole`.
+inline bool holds(Tensor whole, Tensor part) {
+  return std::less_equal<>()(whole.data, part.data) &&
+         std::less<>()(part.data, whole.row(whole.rows));
+}
 
 // The values of a vector that a HostBackend made.
 std::span<const float> values_of(const Vector& vector);

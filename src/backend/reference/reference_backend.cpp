@@ -203,6 +203,7 @@ class ReferenceBackend final : public HostBackend {
       if (op.k.rows == 0) break;
       for (int token = 0; token < sequence.num_tokens; ++token) store.write(op, sequence, token);
     }
+    if (op.q.rows == 0) return;
     for (const SequenceSpan& sequence : op.sequences) {
       pool().run(op.q.cols / store.layout().head_dim, [&](int head, int /*thread*/) {
         for (int token = 0; token < sequence.num_tokens; ++token) {

@@ -181,8 +181,7 @@ class ShardedBackend final : public HostBackend {
     const Tensor own_up = allocate(own_gate.rows, own_gate.cols);
     own_linear(x, ops, [&](std::size_t index) {
       const Tensor out = ops[index].out;
-      const bool is_gate =
-          std::less_equal<>()(gate.data, out.data) && std::less<>()(out.data, gate.row(gate.rows));
+      const bool is_gate = holds(gate, out);
       const auto first = static_cast<int>((out.data - (is_gate ? gate : up).data) / out.cols);
       return (is_gate ? own_gate : own_up).slice(first, first + out.rows);
     });

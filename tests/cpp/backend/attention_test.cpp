@@ -43,9 +43,9 @@ struct Problem {
     return backend.make_kv_store(layout, static_cast<int>(blocks.size()));
   }
 
-  Matrix run(Backend& backend, KvStore& store, int chunk_tokens) {
+  Matrix run(Backend& backend, KvStore& store, int chunk_tokens, int first = 0) {
     Matrix out(q.rows, q.cols);
-    for (int begin = 0; begin < q.rows; begin += chunk_tokens) {
+    for (int begin = first; begin < q.rows; begin += chunk_tokens) {
       const int end = std::min(q.rows, begin + chunk_tokens);
       const std::array sequences = {SequenceSpan{0, end - begin, begin, blocks, images}};
       backend.attention(
@@ -97,6 +97,29 @@ TEST_P(AttentionTest, GivesTheSameBitsHoweverASequenceIsCut) {
         EXPECT_TRUE(same_bits(problem.run(*tuned_alone_, chunk_tokens).tensor(), whole.tensor()))
             << "type " << static_cast<int>(type) << ", head size " << heads.head_dim
             << ", chunks of " << chunk_tokens;
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, GivesTheSameBitsWhenThreadsShareOneHeadsKeys) {
+  constexpr int kDepth = 890;
+  for (const KvType type : {KvType::kAuto, KvType::kInt8}) {
+    for (const Reach reach : {Reach{}, Reach{.window = 636}, Reach{.chunk = 893}}) {
+      Problem problem({2, 1, 20, reach}, type, kDepth + 8, random_);
+      const auto store = problem.make_store(*tuned_);
+      // Keys alone first. The tokens after them cross a block, a span and the edge of their reach.
+      const std::array before = {SequenceSpan{0, kDepth, 0, problem.blocks}};
+      tuned_->attention({problem.q.tensor().slice(0, 0),
+                         problem.k.tensor().slice(0, kDepth),
+                         problem.v.tensor().slice(0, kDepth),
+                         {},
+                         before},
+                        *store);
+      for (const int chunk_tokens : {1, 8}) {
+        Matrix shared = problem.run(*tuned_, *store, chunk_tokens, kDepth);
+        EXPECT_TRUE(
+            same_bits(shared.tensor(), problem.run(*tuned_alone_, *store, 8, kDepth).tensor()));
       }
     }
   }

@@ -286,6 +286,38 @@ TEST_P(LinearTest, AnAdaptedRowHasTheSameBitsAloneAndAmongOtherAdapters) {
   }
 }
 
+TEST_P(LinearTest, AGatedProductHasTheBitsOfItsThreeSteps) {
+  constexpr int kOutputs = 150;
+  Matrix x(40, 160, random_);
+  std::vector<std::unique_ptr<Weight>> weights;
+  const auto make = [&](Form form, int rows, int cols) {
+    const auto weight = random_weight(form, rows, cols, {}, random_);
+    return weights.emplace_back(tuned_->make_weight(weight, WeightUse::kLayer)).get();
+  };
+  const auto bias = tuned_->make_vector(random_floats(kOutputs, random_));
+  const auto op_for = [&](Matrix& out, int begin, int end) {
+    const LinearSegment adapted{
+        2,       end - begin, make(Form::kF16, 4, x.cols), make(Form::kF16, kOutputs, 4), 0.5F,
+        nullptr, bias.get()};
+    return LinearOp{make(Form::kInt4, kOutputs, x.cols),
+                    out.tensor().slice(begin, end),
+                    {{0, 2}, adapted},
+                    begin};
+  };
+  // The two may change their weights at the same row, as experts do, or at different ones.
+  for (const int cut_of_up : {7, 30}) {
+    Matrix gate(x.rows, kOutputs);
+    Matrix up(x.rows, kOutputs);
+    const std::array ops = {op_for(gate, 0, 7), op_for(up, 0, cut_of_up), op_for(gate, 7, x.rows),
+                            op_for(up, cut_of_up, x.rows)};
+    tuned_alone_->linear(x.tensor(), ops);
+    Matrix expected = gate;
+    tuned_alone_->activate(expected.tensor(), Activation::kSilu, up.tensor());
+    tuned_->gated_linear(x.tensor(), ops, gate.tensor(), up.tensor(), Activation::kSilu);
+    EXPECT_TRUE(same_bits(gate.tensor(), expected.tensor())) << cut_of_up;
+  }
+}
+
 GRAFT_ON_EVERY_INSTRUCTION_SET(LinearTest);
 
 }  // namespace

@@ -106,6 +106,26 @@ TEST_P(RowwiseTest, SixteenBitConversionsAgreeWithTheScalarOnes) {
   }
 }
 
+TEST_P(RowwiseTest, RoundingToF16KeepsEveryHalfAndBreaksTiesToEven) {
+  constexpr std::uint16_t kInfiniteHalf = 0x7C00;
+  std::vector<float> values = {INFINITY, 1e30F};
+  std::vector<std::uint16_t> expected = {kInfiniteHalf, kInfiniteHalf};
+  for (std::uint16_t half = 0; half < kInfiniteHalf; ++half) {
+    const auto next = static_cast<std::uint16_t>(half + 1);
+    const float tie = (f16_to_float(half) + std::min(f16_to_float(next), 65536.0F)) / 2;
+    values.insert(values.end(), {-f16_to_float(half), std::nextafter(tie, 0.0F), tie,
+                                 std::nextafter(tie, INFINITY)});
+    expected.insert(expected.end(), {static_cast<std::uint16_t>(half | 0x8000), half,
+                                     half % 2 == 0 ? half : next, next});
+  }
+  values.push_back(NAN);
+  std::vector<std::uint16_t> halves(values.size());
+  GetParam()->round_to_f16(values.data(), static_cast<int>(values.size()), halves.data());
+  EXPECT_TRUE(std::isnan(f16_to_float(halves.back())));
+  halves.pop_back();
+  EXPECT_TRUE(halves == expected);
+}
+
 GRAFT_ON_EVERY_INSTRUCTION_SET(RowwiseTest);
 
 TEST(InstructionSets, TheEnvironmentForcesALowerSetUnlessOneIsNamed) {

@@ -1,4 +1,5 @@
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/pieces.h"
 #include "backend/cpu/kernels/tiles.h"
 
 // Both products have the shape of a matmul tile. A row is one head of one token. For the scores a
@@ -35,6 +36,9 @@ struct Span {
   [[nodiscard]] int first_block() const { return begin / kKvBlockTokens; }
   [[nodiscard]] int end_block() const { return (end + kKvBlockTokens - 1) / kKvBlockTokens; }
 
+  [[nodiscard]] int first_key() const { return first_block() * kKvBlockTokens; }
+  [[nodiscard]] int end_key() const { return end_block() * kKvBlockTokens; }
+
   // The scales of kLanes keys (`which` 0) or values (1).
   [[nodiscard]] GRAFT_INLINE F32 scales(int key, int which) const {
     const int index = which * kKvBlockTokens + key % kKvBlockTokens;
@@ -42,19 +46,42 @@ struct Span {
   }
 };
 
-// The softmax of each row over the spans so far.
-struct Running {
-  float* queries;  // [rows, padded_dim], scaled for exp2
-  float* values;   // [rows, padded_dim], not yet divided by the sum
+// The softmax of some rows over some spans, in padded_dim + 2 floats a row.
+struct Softmax {
+  float* values;  // [rows, padded_dim], not yet divided by the sum
   float* maxima;
   float* sums;
+
+  Softmax(float* memory, int rows, int dim)
+      : values(memory), maxima(values + rows * dim), sums(maxima + rows) {}
+
+  void clear(int rows, int dim) const {
+    for (int i = 0; i < rows * dim; ++i) values[i] = 0.0F;
+    for (int row = 0; row < rows; ++row) maxima[row] = -kInfinity;
+    for (int row = 0; row < rows; ++row) sums[row] = 0.0F;
+  }
 };
 
 // What a row's running values and a span's are multiplied by when they merge.
 struct Merge {
   float old_factor;
   float new_factor;
+
+  [[nodiscard]] GRAFT_INLINE F32 operator()(F32 old_values, F32 new_values) const {
+    return multiply_add(new_values, splat(new_factor), old_values * old_factor);
+  }
 };
+
+// Brings a row's maximum and sum up to date with a span's. A sum of 0 is a span that it cannot see.
+GRAFT_INLINE Merge merge_span(float span_maximum, float span_sum, float& maximum, float& sum) {
+  if (span_sum == 0.0F) return {1.0F, 0.0F};
+  const float new_maximum = larger(maximum, span_maximum);
+  const F32 factors =
+      exp2(lane_indexes() == 0 ? splat(maximum - new_maximum) : splat(span_maximum - new_maximum));
+  maximum = new_maximum;
+  sum = sum * factors[0] + span_sum * factors[1];
+  return {factors[0], factors[1]};
+}
 
 using Scores = float[kSpanTokens];
 
@@ -104,43 +131,64 @@ template <class C, int kRows, int kPanels>
   }
 }
 
-// Turns a row's scores into weights, of which those outside [begin, end) are zero, and brings the
-// row's maximum and sum up to date.
-template <class C>
-Merge weigh_row(const Span& span, int begin, int end, float* scores, float& maximum, float& sum) {
-  const int first = span.first_block() * kKvBlockTokens;
-  const int last = span.end_block() * kKvBlockTokens;
-  const auto is_visible = [&](int key) {
+// The keys [begin, end) that a row sees, counted from a span's start.
+struct Sight {
+  int begin;
+  int end;
+
+  [[nodiscard]] GRAFT_INLINE I32 has(int key) const {
     const I32 keys = lane_indexes() + key;
     return (keys >= begin) & (keys < end);
-  };
-  const bool sees_all = begin <= first && end >= last;
+  }
+};
+
+// Scales a row's scores, hides those that it cannot see, and returns the largest.
+template <class C>
+GRAFT_INLINE float mask_row(const Span& span, Sight sight, float* scores) {
+  const bool sees_all = sight.begin <= span.first_key() && sight.end >= span.end_key();
   F32 best = splat(-kInfinity);
-  for (int key = first; key < last; key += kLanes) {
+  for (int key = span.first_key(), end = span.end_key(); key < end; key += kLanes) {
     F32 score = load<F32>(scores + key);
     if constexpr (C::kHasScales) score *= span.scales(key, 0);
-    if (!sees_all) score = is_visible(key) ? score : splat(-kInfinity);
-    store(scores + key, score);
+    if (!sees_all) score = sight.has(key) ? score : splat(-kInfinity);
+    if (C::kHasScales || !sees_all) store(scores + key, score);
     best = larger(best, score);
   }
-  const bool sees_none = larger(begin, span.begin) >= smaller(end, span.end);
-  const float span_maximum = sees_none ? 0.0F : fold<float>(best, kLarger);
+  const bool sees_none = larger(sight.begin, span.begin) >= smaller(sight.end, span.end);
+  return sees_none ? 0.0F : fold<float>(best, kLarger);
+}
 
+// Turns a row's masked scores into weights, and returns their sum.
+template <class C>
+GRAFT_INLINE float weigh_row(const Span& span, Sight sight, float maximum, float* scores) {
   F32 total{};
-  for (int key = first; key < last; key += kLanes) {
-    F32 weight = exp2(load<F32>(scores + key) - span_maximum);
+  for (int key = span.first_key(), end = span.end_key(); key < end; key += kLanes) {
+    F32 weight = exp2(load<F32>(scores + key) - maximum);
     total += weight;
-    if constexpr (C::kHasScales) weight = is_visible(key) ? weight * span.scales(key, 1) : F32{};
+    if constexpr (C::kHasScales) weight = sight.has(key) ? weight * span.scales(key, 1) : F32{};
     store(scores + key, weight);
   }
-  if (sees_none) return {1.0F, 0.0F};
+  return fold<float>(total, kAdd);
+}
 
-  const float new_maximum = larger(maximum, span_maximum);
-  const F32 factors =
-      exp2(lane_indexes() == 0 ? splat(maximum - new_maximum) : splat(span_maximum - new_maximum));
-  maximum = new_maximum;
-  sum = sum * factors[0] + fold<float>(total, kAdd) * factors[1];
-  return {factors[0], factors[1]};
+// Each stage is a long chain of dependent steps, so it is done for all rows before the next.
+template <class C>
+[[gnu::noinline]] void weigh_rows(const AttentionTask& task, const Span& span,
+                                  const Softmax& running, int row, int count, Scores* scores,
+                                  Merge* merges) {
+  Sight sights[kMaxTileTokens];
+  float maxima[kMaxTileTokens];
+  float sums[kMaxTileTokens];
+  int token = row / task.num_heads;
+  for (int r = 0; r < count; ++r) {
+    if (row + r == (token + 1) * task.num_heads) ++token;
+    sights[r] = {task.begins[token] - span.first_index, task.ends[token] - span.first_index};
+    maxima[r] = mask_row<C>(span, sights[r], scores[r]);
+  }
+  for (int r = 0; r < count; ++r) sums[r] = weigh_row<C>(span, sights[r], maxima[r], scores[r]);
+  for (int r = 0; r < count; ++r) {
+    merges[r] = merge_span(maxima[r], sums[r], running.maxima[row + r], running.sums[row + r]);
+  }
 }
 
 template <class C, int kRows, int kPanels>
@@ -174,32 +222,27 @@ template <class C, int kRows, int kPanels>
     GRAFT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       float* out = running + r * layout.padded_dim + channel + v * kLanes;
-      store(out, multiply_add(sums[r][v], splat(merges[r].new_factor),
-                              load<F32>(out) * merges[r].old_factor));
+      store(out, merges[r](load<F32>(out), sums[r][v]));
     }
   }
 }
 
 template <class C, int kRows>
-void attend_span(const AttentionTask& task, const Span& span, const Running& running, int row) {
+void attend_span(const AttentionTask& task, const Span& span, const Softmax& running, int row) {
   constexpr int kPanels = panels_for(kRows, kMaxTilePanels);
   const int dim = span.layout->padded_dim;
+  const float* queries = task.scratch + row * dim;
   alignas(kLineBytes) Scores scores[kRows];
   int block = span.first_block();
   for (; block + kPanels <= span.end_block(); block += kPanels) {
-    score_blocks<C, kRows, kPanels>(span, block, running.queries + row * dim, scores);
+    score_blocks<C, kRows, kPanels>(span, block, queries, scores);
   }
   for (; block < span.end_block(); ++block) {
-    score_blocks<C, kRows, 1>(span, block, running.queries + row * dim, scores);
+    score_blocks<C, kRows, 1>(span, block, queries, scores);
   }
 
   Merge merges[kRows];
-  for (int r = 0; r < kRows; ++r) {
-    const int token = (row + r) / task.num_heads;
-    merges[r] = weigh_row<C>(span, task.begins[token] - span.first_index,
-                             task.ends[token] - span.first_index, scores[r],
-                             running.maxima[row + r], running.sums[row + r]);
-  }
+  weigh_rows<C>(task, span, running, row, kRows, scores, merges);
 
   int channel = 0;
   for (; channel + kPanels * kPanelRows <= dim; channel += kPanels * kPanelRows) {
@@ -210,47 +253,84 @@ void attend_span(const AttentionTask& task, const Span& span, const Running& run
   }
 }
 
-template <class C>
-void attend_with(const AttentionTask& task) {
-  const KvHeadLayout& layout = *task.layout;
-  const int dim = layout.padded_dim;
-  const int rows = task.num_tokens * task.num_heads;
-  const Running running{task.scratch, task.scratch + rows * dim, task.scratch + 2 * rows * dim,
-                        task.scratch + 2 * rows * dim + rows};
-  const auto offset_of = [&](int row) {
-    return row / task.num_heads * task.token_stride + row % task.num_heads * layout.head_dim;
-  };
-  const float query_factor = task.scale * kLog2E * C::kFactor;
-  for (int row = 0; row < rows; ++row) {
-    const float* q = task.q + offset_of(row);
-    for (int i = 0; i < layout.head_dim; ++i) running.queries[row * dim + i] = q[i] * query_factor;
-    for (int i = 0; i < dim; ++i) running.values[row * dim + i] = 0.0F;
-    running.maxima[row] = -kInfinity;
-    running.sums[row] = 0.0F;
+// Calls work(row, its offset in q and out).
+template <class Work>
+GRAFT_INLINE void for_each_row(const AttentionTask& task, const Work& work) {
+  for (int token = 0, row = 0; token < task.num_tokens; ++token) {
+    for (int head = 0; head < task.num_heads; ++head) {
+      work(row++, token * task.token_stride + head * task.layout->head_dim);
+    }
   }
+}
 
+Span span_of(const AttentionTask& task, int number) {
+  const KvHeadLayout& layout = *task.layout;
   const auto block_of = [&](int index) {
     const std::size_t id = task.block_table[index / kKvBlockTokens];
     return task.cache + id / kBandBlocks * layout.band_bytes + id % kBandBlocks * layout.size_bytes;
   };
   const int begin = task.begins[0];
   const int end = task.ends[task.num_tokens - 1];
-  for (int first = begin / kSpanTokens * kSpanTokens; first < end; first += kSpanTokens) {
-    Span span{&layout, {}, {}, first, larger(0, begin - first), smaller(kSpanTokens, end - first)};
-    for (int block = span.first_block(); block < span.end_block(); ++block) {
-      const int index = first + block * kKvBlockTokens;
-      span.blocks[block] = block_of(index);
-      span.upcoming[block] = block_of(smaller(index + kSpanTokens, end - 1));
-    }
-    for_each_token_tile<kMaxTileTokens>(
-        rows, [&](auto count, int row) { attend_span<C, count.value>(task, span, running, row); });
+  const int first = (begin / kSpanTokens + number) * kSpanTokens;
+  Span span{&layout, {}, {}, first, larger(0, begin - first), smaller(kSpanTokens, end - first)};
+  for (int block = span.first_block(); block < span.end_block(); ++block) {
+    const int index = first + block * kKvBlockTokens;
+    span.blocks[block] = block_of(index);
+    span.upcoming[block] = block_of(smaller(index + kSpanTokens, end - 1));
   }
+  return span;
+}
 
+void merge_partial(const Softmax& partial, const Softmax& running, int rows, int dim) {
   for (int row = 0; row < rows; ++row) {
-    float* out = task.out + offset_of(row);
-    const float factor = C::kFactor / running.sums[row];
-    for (int i = 0; i < layout.head_dim; ++i) out[i] = running.values[row * dim + i] * factor;
+    const Merge merge =
+        merge_span(partial.maxima[row], partial.sums[row], running.maxima[row], running.sums[row]);
+    for (int i = row * dim; i < (row + 1) * dim; i += kLanes) {
+      store(running.values + i,
+            merge(load<F32>(running.values + i), load<F32>(partial.values + i)));
+    }
   }
+}
+
+// The scratch has the queries, scaled for exp2, and then the running softmax.
+template <class C>
+void attend_with(const AttentionTask& task) {
+  using Part = AttentionTask::Part;
+  const int head_dim = task.layout->head_dim;
+  const int dim = task.layout->padded_dim;
+  const int rows = task.num_tokens * task.num_heads;
+  const float query_factor = task.scale * kLog2E * C::kFactor;
+  for_each_row(task, [&](int row, std::ptrdiff_t offset) {
+    for_each_piece(head_dim, [&](Piece piece) {
+      piece.write(task.scratch + row * dim, piece.read(task.q + offset) * query_factor);
+    });
+  });
+  const Softmax running(task.scratch + rows * dim, rows, dim);
+  running.clear(rows, dim);
+
+  for (int number = task.first_span; number < task.first_span + task.num_spans; ++number) {
+    Softmax target = running;
+    if (task.part != Part::kWhole) {
+      target = Softmax(task.partials + std::ptrdiff_t{number} * rows * (dim + 2), rows, dim);
+    }
+    if (task.part == Part::kMerge) {
+      merge_partial(target, running, rows, dim);
+      continue;
+    }
+    // Merged into nothing, a span's figures stay exactly as they are.
+    if (task.part == Part::kSpans) target.clear(rows, dim);
+    const Span span = span_of(task, number);
+    for_each_token_tile<kMaxTileTokens>(
+        rows, [&](auto count, int row) { attend_span<C, count.value>(task, span, target, row); });
+  }
+  if (task.part == Part::kSpans) return;
+
+  for_each_row(task, [&](int row, std::ptrdiff_t offset) {
+    const float factor = C::kFactor / running.sums[row];
+    for_each_piece(head_dim, [&](Piece piece) {
+      piece.write(task.out + offset, piece.read(running.values + row * dim) * factor);
+    });
+  });
 }
 
 }  // namespace

@@ -26,7 +26,8 @@ void float_matmul(const MatmulTask& task);
 //
 // Accuracy: each span of kSpanTokens keys, fixed by absolute position, gives a maximum, a sum and
 //           a weighted value, and the spans are merged in order. A key that a query cannot see adds
-//           an exact zero, so the result does not depend on which queries share a task.
+//           an exact zero, so the result does not depend on which queries share a task, nor on
+//           whether the task is done in parts.
 void attend(const AttentionTask& task);
 
 // The gated delta rule for one head.
@@ -48,6 +49,7 @@ void round_to_int8(const float* x, int count, int block_size, Int8Slab* out,
 
 // The rest take any count.
 void round_to_bf16(const float* x, int count, std::uint16_t* out);
+void round_to_f16(const float* x, int count, std::uint16_t* out);
 void widen_f16(const std::byte* halves, int count, float* out);
 void rms_norm(const float* x, const float* weight, float eps, int count, float* out);
 // `multiplier` may be null.

@@ -98,6 +98,10 @@ void round_to_bf16(const float* x, int count, std::uint16_t* out) {
   });
 }
 
+void round_to_f16(const float* x, int count, std::uint16_t* out) {
+  for_each_piece(count, [&](Piece piece) { piece.write(out, to_f16(piece.read(x))); });
+}
+
 void widen_f16(const std::byte* halves, int count, float* out) {
   for_each_piece(count, [&](Piece piece) {
     LaneU16 values{};

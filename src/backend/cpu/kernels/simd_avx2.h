@@ -32,6 +32,10 @@ GRAFT_INLINE LaneU16 load_i8_as_16(const void* source) {
 
 GRAFT_INLINE F32 from_f16(LaneU16 halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }
 
+GRAFT_INLINE LaneU16 to_f16(F32 values) {
+  return as<LaneU16>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
 // The mask stays in memory, since a full tile leaves no register for it.
 GRAFT_INLINE U32 high_halves(const void* source) {
   static constexpr U32 kMask = U32{} + 0xFFFF0000;

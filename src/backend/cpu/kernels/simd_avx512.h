@@ -40,6 +40,10 @@ GRAFT_INLINE F32 from_f16(LaneU16 halves) {
   return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves));
 }
 
+GRAFT_INLINE LaneU16 to_f16(F32 values) {
+  return as<LaneU16>(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
+}
+
 GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
 
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {

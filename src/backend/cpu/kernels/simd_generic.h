@@ -29,6 +29,18 @@ GRAFT_INLINE F32 from_f16(LaneU16 halves) {
   return as<F32>(as<U32>(magnitude < 0x0400 ? subnormal : normal) | ((bits & 0x8000) << 16));
 }
 
+// Rounds to nearest even. Too large a value becomes infinite.
+GRAFT_INLINE LaneU16 to_f16(F32 values) {
+  const U32 magnitude = as<U32>(values) & 0x7FFFFFFF;
+  const U32 normal = (magnitude - (112U << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+  // The last place of 0.5 is the step between subnormal halves.
+  const U32 subnormal = as<U32>(as<F32>(magnitude) + 0.5F) - as<std::uint32_t>(0.5F);
+  const U32 finite = magnitude < (113U << 23) ? subnormal : normal;
+  const U32 special = magnitude > 0x7F800000 ? splat_word(0x7E00) : splat_word(0x7C00);
+  const U32 fields = magnitude < (143U << 23) ? finite : special;
+  return __builtin_convertvector(fields | ((as<U32>(values) >> 16) & 0x8000), LaneU16);
+}
+
 GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
 
 // table[index] for each byte, where every 16 bytes of `table` are the same.

@@ -16,6 +16,7 @@ extern const KernelTable kKernels = {
     .run_peak = run_peak,
     .round_to_int8 = round_to_int8,
     .round_to_bf16 = round_to_bf16,
+    .round_to_f16 = round_to_f16,
     .widen_f16 = widen_f16,
     .rms_norm = rms_norm,
     .activate = activate,
