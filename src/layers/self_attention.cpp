@@ -1,5 +1,6 @@
 #include "layers/self_attention.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <utility>
@@ -84,28 +85,50 @@ void SelfAttention::scale_by_position(const Step& step, Tensor q) const {
 }
 
 Tensor SelfAttention::mix(const Step& step, Tensor x, std::span<const Tensor> angles) const {
+  std::array<Tensor, 3> qkv;
+  apply_linears(step.rows, x, projections_, qkv);
+  return attend(step, qkv[0], qkv[1], qkv[2], angles);
+}
+
+Tensor SelfAttention::mix_wanted(const Step& step, Tensor x, std::span<const Tensor> angles) const {
+  if (step.wanted.count() == step.rows.count()) return mix(step, x, angles);
+  const std::span<const Module* const> projections = projections_;
+  std::array<Tensor, 2> kv;
+  apply_linears(step.rows, x, projections.subspan(1), kv);
+  attend(step, {nullptr, 0, config_.heads.query_size()}, kv[0], kv[1], angles);
+  if (step.wanted.count() == 0) return step.wanted.allocate(config_.heads.query_size());
+
+  Tensor queries;
+  apply_linears(step.wanted, step.keep_wanted(x), projections.first(1), {&queries, 1});
+  std::vector<Tensor> wanted_angles(angles.size());
+  std::ranges::transform(angles, wanted_angles.begin(),
+                         [&](Tensor all) { return step.keep_wanted(all); });
+  return attend(step.only_wanted(), queries, {}, {}, wanted_angles);
+}
+
+Tensor SelfAttention::attend(const Step& step, Tensor queries, Tensor k, Tensor v,
+                             std::span<const Tensor> angles) const {
   const Rows& rows = step.rows;
   const int head_dim = config_.heads.head_dim;
-  std::array<Tensor, 3> projected;
-  apply_linears(rows, x, projections_, projected);
-  auto [q, k, v] = projected;
-
-  if (config_.has_output_gate) q = half_of_heads(rows, q, head_dim, 0);
-  q = encode(rows, q, q_norm_, angles);
-  if (config_.query_factor) scale_by_position(step, q);
-  if (!config_.borrowed) {
+  const bool is_gated = config_.has_output_gate && queries.rows > 0;
+  Tensor q = is_gated ? half_of_heads(rows, queries, head_dim, 0) : queries;
+  if (q.rows > 0) {
+    q = encode(rows, q, q_norm_, angles);
+    if (config_.query_factor) scale_by_position(step, q);
+  }
+  if (k.rows > 0) {
     if (config_.values_come_from_k_proj) v = rows.columns(k, 0, k.cols);
     if (config_.normalizes_values) v = plain_norm_(rows, v);
     k = encode(rows, k, k_norm_, angles);
   }
 
-  const Tensor out = rows.allocate(q.cols);
+  const Tensor out = rows.backend->allocate(q.rows, q.cols);
   rows.backend->attention({q, k, v, out, step.sequences[cache_slot_.group],
                            config_.scale.value_or(static_cast<float>(1.0 / std::sqrt(head_dim))),
                            config_.reach, config_.sees_whole_images},
                           step.cache->store(cache_slot_.store));
-  if (!config_.has_output_gate) return out;
-  const Tensor gate = half_of_heads(rows, projected[0], head_dim, 1);
+  if (!is_gated) return out;
+  const Tensor gate = half_of_heads(rows, queries, head_dim, 1);
   rows.backend->activate(gate, Activation::kSigmoid, out);
   return gate;
 }

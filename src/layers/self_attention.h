@@ -47,6 +47,8 @@ class SelfAttention final : public TokenMixer {
   [[nodiscard]] std::vector<const Module*> readers() const override { return projections_; }
   [[nodiscard]] Tensor mix(const Step& step, Tensor x,
                            std::span<const Tensor> angles) const override;
+  [[nodiscard]] Tensor mix_wanted(const Step& step, Tensor x,
+                                  std::span<const Tensor> angles) const override;
   [[nodiscard]] Tensor project(const Rows& rows, Tensor mixed) const override {
     return o_proj_(rows, mixed);
   }
@@ -57,6 +59,10 @@ class SelfAttention final : public TokenMixer {
   [[nodiscard]] Tensor encode(const Rows& rows, Tensor x, const std::optional<RmsNorm>& norm,
                               std::span<const Tensor> angles) const;
   void scale_by_position(const Step& step, Tensor q) const;
+  // Takes the outputs of the projections. `k` and `v` have no rows if the cache has them already,
+  // and `queries` has none if they are only to be stored.
+  Tensor attend(const Step& step, Tensor queries, Tensor k, Tensor v,
+                std::span<const Tensor> angles) const;
 
   AttentionConfig config_;
   CacheSlot cache_slot_;

@@ -61,7 +61,7 @@ class Decoder final : public Model {
     }
     // Once a row has left all that it has to in the cache, it matters only if it is wanted.
     const DecoderLayer& last = *spec_.layers[last_writer_];
-    const Tensor mixed = step.keep_wanted(last.mix(step, stream.hidden, stream.angles));
+    const Tensor mixed = last.mix_wanted(step, stream.hidden, stream.angles);
     stream.keep_wanted(step);
     last.finish(step.wanted, stream.hidden, mixed, stream.side_inputs);
     report(step, last_writer_, stream);

@@ -29,6 +29,10 @@ class DecoderLayer {
   [[nodiscard]] Tensor mix(const Step& step, Tensor hidden, std::span<const Tensor> angles) const {
     return mixer_->mix(step, input_layernorm_(step.rows, hidden), angles);
   }
+  [[nodiscard]] Tensor mix_wanted(const Step& step, Tensor hidden,
+                                  std::span<const Tensor> angles) const {
+    return mixer_->mix_wanted(step, input_layernorm_(step.rows, hidden), angles);
+  }
 
   // The rest, which treats each row alone. Updates `hidden` in place.
   virtual void finish(const Rows& rows, Tensor hidden, Tensor mixed, Tensor side_inputs) const;
