@@ -23,7 +23,7 @@ from markdown_table import markdown_table
 from safetensors.numpy import load_file
 
 from graft import _core
-from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
+from graft.bench.servers import BenchmarkError, Graft, Server, Setup, adapter_name, serve
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests/fixtures"
 NO_CACHE = "--no-enable-prefix-caching"
@@ -219,7 +219,7 @@ def run_cold(models: Path, num_threads: int) -> None:
             warm, extra = [], []
             for adapter in range(shape.NUM_ADAPTERS):
                 if place == "on disk":
-                    drop_from_page_cache(models / shape.adapter_name(adapter))
+                    drop_from_page_cache(models / adapter_name(adapter))
                 cold_ms = first_token_ms(adapter)
                 warm.append(first_token_ms(adapter))
                 extra.append(cold_ms - warm[-1])

@@ -46,10 +46,6 @@ def projections(hidden: int, intermediate: int, head_dim: int) -> dict[str, tupl
 PROJECTIONS = projections(HIDDEN_SIZE, INTERMEDIATE_SIZE, HEAD_DIM)
 
 
-def adapter_name(index: int) -> str:
-    return f"lora-{index}"
-
-
 def random_matrix(seed: str, shape: tuple[int, int]) -> Floats:
     """Returns values of deviation 0.02, which keeps every activation near 1 behind a unit norm."""
     values = np.random.default_rng(zlib.crc32(seed.encode())).random(shape, dtype=np.float32)
