@@ -9,7 +9,8 @@
 
 #include "graft/engine.h"
 
-// What `graft check` learns of a checkpoint and its adapters without serving them.
+// What `graft check` and `graft bench` learn of a checkpoint, its adapters and the machine without
+// serving them.
 
 namespace graft {
 
@@ -42,6 +43,12 @@ struct AdapterFacts {
   std::vector<std::string> warnings;
 };
 
+struct LinearShape {
+  std::string name;
+  int outputs = 0;
+  int inputs = 0;
+};
+
 struct CheckpointFacts {
   std::vector<Problem> problems;
   // Empty if a problem kept the model from being laid out. Nothing below is set then.
@@ -65,6 +72,8 @@ struct CheckpointFacts {
   std::size_t available_bytes = 0;  // to this process
 
   std::vector<AdapterFacts> adapters;
+
+  std::vector<LinearShape> linears;  // the plain linear layers, so neither experts nor the head
 };
 
 // Unlike a load, goes on after a bad module. Without `reads_values` it reads the checkpoint's
@@ -87,5 +96,53 @@ struct PathAgreement {
 // `adapter` is a PEFT folder. Throws as Engine's constructor and load_adapter do.
 PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
                             const std::optional<std::filesystem::path>& adapter = {});
+
+// The best rates, per second, that the threads and kernels of an engine reach on their own.
+struct MachineLimits {
+  std::string instruction_set;
+  int num_threads = 0;
+  double read_bytes = 0;  // from memory that no cache holds
+  // Multiply-adds in registers: of int8 by 4-bit codes, of int8 by int8, and in float32.
+  double int4 = 0;
+  double int8 = 0;
+  double float32 = 0;
+};
+
+// Takes about a second and up to 1 GiB. It reads no model. Throws OptionError.
+MachineLimits measure_limits(const EngineOptions& options);
+
+// What one token spends on each key that it sees, in the attention layers of one reach.
+struct AttentionWork {
+  std::optional<int> window;  // it sees that many tokens,
+  std::optional<int> chunk;   // or back to the last multiple of this, or else all
+  double multiply_adds = 0;
+  double cache_bytes = 0;
+};
+
+// What one token takes on its way through a model.
+struct TokenWork {
+  // Multiply-adds with weights and recurrent states, of the kinds in MachineLimits.
+  double int4 = 0;
+  double int8 = 0;
+  double float32 = 0;
+  // What those read, as it lies in memory. No byte counts twice.
+  double weight_bytes = 0;
+  double expert_bytes = 0;
+  double adapter_bytes = 0;
+  double state_bytes = 0;
+  std::vector<AttentionWork> attention;
+};
+
+struct ModelWork {
+  // Each has the work without an adapter, and then with each.
+  std::vector<TokenWork> unsampled;  // of a token whose logits nobody reads
+  std::vector<TokenWork> sampled;
+  double all_expert_bytes = 0;
+};
+
+// Follows a token of text through the model, and counts in place of computing. Each matrix is
+// packed and then dropped. Throws as Engine's constructor and load_adapter do.
+ModelWork count_work(const EngineOptions& options,
+                     const std::vector<std::filesystem::path>& adapters);
 
 }  // namespace graft

@@ -17,6 +17,9 @@ void describe_matrices(const ModuleTable& modules, CheckpointFacts& facts) {
   std::map<std::string, FormatGroup> groups;
   for (const Module& module : modules.all()) {
     if (!module.is_matrix() || module.tied_to != nullptr) continue;
+    if (module.kind == Module::Kind::kLinear && module.num_experts == 0 && !module.is_bare) {
+      facts.linears.push_back({module.name, module.rows, module.cols});
+    }
     const auto describe = [&] {
       const std::string format = modules.read(module).format;
       FormatGroup& group = groups.try_emplace(format, FormatGroup{format}).first->second;

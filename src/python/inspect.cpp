@@ -62,6 +62,11 @@ void bind_facts(nb::module_& module) {
       .def_ro("invocation_tokens", &AdapterFacts::invocation_tokens)
       .def_ro("warnings", &AdapterFacts::warnings);
 
+  nb::class_<LinearShape>(module, "LinearShape")
+      .def_ro("name", &LinearShape::name)
+      .def_ro("outputs", &LinearShape::outputs)
+      .def_ro("inputs", &LinearShape::inputs);
+
   nb::class_<CheckpointFacts>(module, "CheckpointFacts")
       .def_ro("problems", &CheckpointFacts::problems)
       .def_ro("model_type", &CheckpointFacts::model_type)
@@ -79,7 +84,8 @@ void bind_facts(nb::module_& module) {
       .def_ro("stored_bytes", &CheckpointFacts::stored_bytes)
       .def_ro("sequence_bytes", &CheckpointFacts::sequence_bytes)
       .def_ro("available_bytes", &CheckpointFacts::available_bytes)
-      .def_ro("adapters", &CheckpointFacts::adapters);
+      .def_ro("adapters", &CheckpointFacts::adapters)
+      .def_ro("linears", &CheckpointFacts::linears);
 
   nb::class_<PathAgreement>(module, "PathAgreement")
       .def_ro("instruction_set", &PathAgreement::instruction_set)
@@ -88,16 +94,50 @@ void bind_facts(nb::module_& module) {
       .def_ro("kl", &PathAgreement::kl);
 }
 
+void bind_work(nb::module_& module) {
+  nb::class_<MachineLimits>(module, "MachineLimits")
+      .def_ro("instruction_set", &MachineLimits::instruction_set)
+      .def_ro("num_threads", &MachineLimits::num_threads)
+      .def_ro("read_bytes", &MachineLimits::read_bytes)
+      .def_ro("int4", &MachineLimits::int4)
+      .def_ro("int8", &MachineLimits::int8)
+      .def_ro("float32", &MachineLimits::float32);
+
+  nb::class_<AttentionWork>(module, "AttentionWork")
+      .def_ro("window", &AttentionWork::window)
+      .def_ro("chunk", &AttentionWork::chunk)
+      .def_ro("multiply_adds", &AttentionWork::multiply_adds)
+      .def_ro("cache_bytes", &AttentionWork::cache_bytes);
+
+  nb::class_<TokenWork>(module, "TokenWork")
+      .def_ro("int4", &TokenWork::int4)
+      .def_ro("int8", &TokenWork::int8)
+      .def_ro("float32", &TokenWork::float32)
+      .def_ro("weight_bytes", &TokenWork::weight_bytes)
+      .def_ro("expert_bytes", &TokenWork::expert_bytes)
+      .def_ro("adapter_bytes", &TokenWork::adapter_bytes)
+      .def_ro("state_bytes", &TokenWork::state_bytes)
+      .def_ro("attention", &TokenWork::attention);
+
+  nb::class_<ModelWork>(module, "ModelWork")
+      .def_ro("unsampled", &ModelWork::unsampled)
+      .def_ro("sampled", &ModelWork::sampled)
+      .def_ro("all_expert_bytes", &ModelWork::all_expert_bytes);
+}
+
 }  // namespace
 
 void bind_inspection(nb::module_& module) {
   bind_problems(module);
   bind_facts(module);
+  bind_work(module);
   const nb::call_guard<nb::gil_scoped_release> release_gil;
   module.def("inspect_checkpoint", inspect_checkpoint, "options"_a, "adapters"_a, "reads_values"_a,
              release_gil);
   module.def("compare_paths", compare_paths, "options"_a, "tokens"_a, "adapter"_a = nb::none(),
              release_gil);
+  module.def("measure_limits", measure_limits, "options"_a, release_gil);
+  module.def("count_work", count_work, "options"_a, "adapters"_a, release_gil);
 }
 
 }  // namespace graft
