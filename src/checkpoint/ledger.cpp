@@ -42,6 +42,12 @@ std::vector<const StoredTensor*> Ledger::with_prefix(std::string_view prefix) co
   return tensors;
 }
 
+bool Ledger::has_module(const std::string& name) const {
+  const std::string prefix = name + ".";
+  const auto entry = entries_.lower_bound(prefix);
+  return entry != entries_.end() && entry->first.starts_with(prefix);
+}
+
 const StoredTensor& Ledger::take(std::string_view name) {
   if (const StoredTensor* tensor = take_if_present(name)) return *tensor;
   throw CheckpointError(

@@ -25,6 +25,8 @@ class Ledger {
   // These only look. Tensors come sorted by name.
   [[nodiscard]] const StoredTensor* find(std::string_view name) const;
   [[nodiscard]] std::vector<const StoredTensor*> with_prefix(std::string_view prefix) const;
+  // Whether any tensor is called "<name>.<more>".
+  [[nodiscard]] bool has_module(const std::string& name) const;
 
   // These record that the tensor is used. take() fails if it is missing.
   const StoredTensor& take(std::string_view name);

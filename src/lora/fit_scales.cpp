@@ -76,7 +76,7 @@ class Original {
     ModuleSpec spec = served_.spec_of(module);
     for (std::string& name : spellings_of(module.name)) {
       spec.name = std::move(name);
-      if (!ledger_.with_prefix(spec.name + ".").empty() || restate(spec, ledger_)) return spec;
+      if (ledger_.has_module(spec.name) || restate(spec, ledger_)) return spec;
     }
     return std::nullopt;
   }

@@ -11,7 +11,7 @@ namespace graft {
 namespace {
 
 const Module& declare_head(ModuleTable& table, const Module& embedding, bool is_tied) {
-  const bool is_nested = !table.ledger().with_prefix("language_model.lm_head.").empty();
+  const bool is_nested = table.ledger().has_module("language_model.lm_head");
   return table.add_head(is_nested ? "language_model.lm_head" : "lm_head", embedding, is_tied);
 }
 

@@ -89,15 +89,11 @@ const Family& decoder_of(const Wrapper& wrapper, const Config& nested) {
   return family_named(*named, nested);
 }
 
-bool is_stored(const ModuleTable& modules, const std::string& prefix) {
-  return !modules.ledger().with_prefix(prefix + ".").empty();
-}
-
 // Its place depends on the class that saved it, and not on the family.
 WeightScope find_decoder(ModuleTable& modules) {
   for (const char* name : {"model.language_model", "language_model.model", "language_model", ""}) {
     WeightScope scope{&modules, name};
-    if (is_stored(modules, (scope / "embed_tokens").name)) return scope;
+    if (modules.ledger().has_module((scope / "embed_tokens").name)) return scope;
   }
   return {&modules, "model"};
 }
@@ -110,7 +106,7 @@ std::unique_ptr<Vision> build_vision(const Wrapper& wrapper, const ModelParts& p
     modules.skip_tree(tree, "graft takes no audio");
   // Fine-tunes for text are often saved without their tower.
   const bool has_tower = std::ranges::any_of(wrapper.vision_trees, [&](const std::string& tree) {
-    return is_stored(modules, tree) || is_stored(modules, "model." + tree);
+    return modules.ledger().has_module(tree) || modules.ledger().has_module("model." + tree);
   });
   if (has_tower && !parts.language_model_only) {
     return wrapper.make_vision(

@@ -88,10 +88,6 @@ Module& ModuleTable::add_bare(const std::string& name, Module::Kind kind, int ro
   return module;
 }
 
-bool ModuleTable::is_stored(const std::string& name) const {
-  return !ledger_.with_prefix(name + ".").empty();
-}
-
 std::unique_ptr<Vector> ModuleTable::take_vector(const std::string& name, const Shape& shape,
                                                  bool adds_one) {
   const StoredTensor& tensor = ledger_.take(name);
@@ -139,7 +135,7 @@ const Module& ModuleTable::add_head(const std::string& name, const Module& embed
   token_embedding_ = &embedding;
   module.is_tied_in_config = may_tie;
   skip_if_zero(name + ".bias");
-  if (is_stored(name)) return module;
+  if (ledger_.has_module(name)) return module;
   if (!may_tie) {
     throw CheckpointError(
         Fault::kMissingTensor, name + ".weight",

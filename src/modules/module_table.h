@@ -150,7 +150,6 @@ class ModuleTable {
 
  private:
   Module& add(const std::string& name, Module::Kind kind, int rows, int cols);
-  [[nodiscard]] bool is_stored(const std::string& name) const;
   Module& add_bare(const std::string& name, Module::Kind kind, int rows, int cols,
                    const Shape& shape);
   std::unique_ptr<Vector> take_vector(const std::string& name, const Shape& shape,

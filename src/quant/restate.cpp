@@ -199,7 +199,7 @@ std::optional<Restatement> restate_fused(const Expert& expert, const std::string
 std::optional<Restatement> restate_expert(const Expert& expert, const Ledger& ledger,
                                           Fusing fusing) {
   const ModuleSpec& module = expert.module;
-  if (!ledger.with_prefix(module.name + ".").empty()) return std::nullopt;
+  if (ledger.has_module(module.name)) return std::nullopt;
   // Tools that unfuse Gemma 4's experts add a level.
   for (const std::string& group :
        {expert.group, fmt::format("{}.moe.experts", parent_of(expert.group))}) {

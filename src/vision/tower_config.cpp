@@ -84,7 +84,7 @@ PatchShape read_fixed_shape(const Config& config, int default_tile_size, int pat
 WeightScope claim_tree(ModuleTable& modules, std::initializer_list<std::string> names) {
   for (const std::string& name : names) {
     for (const std::string& whole : {name, "model." + name}) {
-      if (modules.ledger().with_prefix(whole + ".").empty()) continue;
+      if (!modules.ledger().has_module(whole)) continue;
       modules.keep_dense(whole);
       return {&modules, whole};
     }
