@@ -164,6 +164,8 @@ struct KernelTable {
   void (*activate)(Activation activation, float* x, const float* multiplier, int count);
   float (*max)(const float* x, int count);
   double (*exp_sum)(const float* x, int count, float shift, float factor, float* out);
+  void (*round_weights)(const float* values, int num_groups, std::uint8_t* codes,
+                        std::uint16_t* scales);
 };
 
 }  // namespace graft::cpu

@@ -27,6 +27,7 @@ template <std::size_t kBytes>
 void scatter(const void* row, std::size_t row_bytes, std::byte* codes, int lane) {
   const auto* in = static_cast<const std::byte*>(row);
   std::byte* out = codes + lane * kBytes;
+#pragma GCC unroll 8
   for (; row_bytes >= kBytes; row_bytes -= kBytes, in += kBytes, out += kPanelRows * kBytes) {
     std::memcpy(out, in, kBytes);
   }
@@ -47,26 +48,6 @@ void widen_row(const CanonicalWeight& weight, const KernelTable& kernels, const 
                float* out) {
   if (dtype_of(weight) == DType::kF16) return kernels.widen_f16(row, weight.cols, out);
   widen(dtype_of(weight), row, {out, product(weight.cols)});
-}
-
-constexpr int kInt8GroupSize = kMaxBlockSize;
-constexpr int kInt8Zero = 128;
-
-// Returns the scale in BF16, rounded up so that no code overflows.
-std::uint16_t round_group(const float* values, std::uint8_t* codes) {
-  std::int32_t largest = 0;
-  for (int i = 0; i < kInt8GroupSize; ++i) {
-    largest = std::max(largest, std::bit_cast<std::int32_t>(values[i]) & 0x7FFFFFFF);
-  }
-  const float exact = std::max(std::bit_cast<float>(largest) / 127, 1e-30F);
-  const auto scale =
-      static_cast<std::uint16_t>((std::bit_cast<std::uint32_t>(exact) + 0xFFFF) >> 16);
-  const float inverse = 1.0F / bf16_to_float(scale);
-  for (int i = 0; i < kInt8GroupSize; ++i) {
-    codes[i] =
-        static_cast<std::uint8_t>(static_cast<int>(values[i] * inverse + (kInt8Zero + 0.5F)));
-  }
-  return scale;
 }
 
 }  // namespace
@@ -100,21 +81,20 @@ std::unique_ptr<PackedWeight> pack_dense_as_int8(const CanonicalWeight& weight,
                                                  const KernelTable& kernels) {
   const PanelMatrix layout{.encoding = Encoding::kInt8,
                            .cols = round_up(weight.cols, kMinBlockSize),
-                           .group_size = kInt8GroupSize,
-                           .block_size = kInt8GroupSize,
+                           .group_size = kMaxBlockSize,
+                           .block_size = kMaxBlockSize,
                            .scale_type = ScaleType::kBf16,
                            .scale_factor = 1.0F,
-                           .common_zero = kInt8Zero};
+                           .common_zero = 128};
   auto packed = std::make_unique<PackedWeight>(weight.rows, weight.cols, layout, 4, false);
   const std::size_t codes_offset = packed->matrix().codes_offset;
-  std::vector<std::uint16_t> scales(ceil_div(layout.cols, kInt8GroupSize));
-  std::vector<float> values(scales.size() * kInt8GroupSize);
+  const int num_groups = ceil_div(layout.cols, kMaxBlockSize);
+  std::vector<std::uint16_t> scales(num_groups);
+  std::vector<float> values(scales.size() * kMaxBlockSize);
   std::vector<std::uint8_t> codes(values.size());
   for_each_row(weight, *packed, [&](std::byte* panel, int lane, const std::byte* row) {
     widen_row(weight, kernels, row, values.data());
-    for (std::size_t group = 0; group < scales.size(); ++group) {
-      scales[group] = round_group(&values[group * kInt8GroupSize], &codes[group * kInt8GroupSize]);
-    }
+    kernels.round_weights(values.data(), num_groups, codes.data(), scales.data());
     scatter<2>(scales.data(), std::span(scales).size_bytes(), panel, lane);
     scatter<4>(codes.data(), layout.cols, panel + codes_offset, lane);
   });

@@ -46,14 +46,26 @@ ColumnPlan plan_columns(const GroupScales& scales, int rows, int cols) {
   return plan;
 }
 
+// These two are right only for a value that the narrow type holds. They need no branch, so loops
+// over them vectorize.
+std::uint16_t exact_bf16(float value) {
+  return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(value) >> 16);
+}
+
+std::uint16_t exact_f16(float value) {
+  const auto rebiased = std::bit_cast<std::uint32_t>(value * 0x1p-112F);
+  return static_cast<std::uint16_t>(((rebiased >> 16) & 0x8000) | ((rebiased >> 13) & 0x7FFF));
+}
+
 // The narrowest type that holds every scale exactly.
 ScaleType choose_scale_type(const std::vector<float>& scales) {
-  if (std::ranges::all_of(scales, [](float s) { return bf16_to_float(float_to_bf16(s)) == s; })) {
-    return ScaleType::kBf16;
-  }
-  if (std::ranges::all_of(scales, [](float s) { return f16_to_float(float_to_f16(s)) == s; })) {
-    return ScaleType::kF16;
-  }
+  const auto all_survive = [&](const auto& round_trip) {
+    int changed = 0;
+    for (const float scale : scales) changed |= round_trip(scale) == scale ? 0 : 1;
+    return changed == 0;
+  };
+  if (all_survive([](float s) { return bf16_to_float(exact_bf16(s)); })) return ScaleType::kBf16;
+  if (all_survive([](float s) { return f16_to_float(exact_f16(s)); })) return ScaleType::kF16;
   return ScaleType::kF32;
 }
 
@@ -109,24 +121,28 @@ std::vector<IntegerTable> split_table(const Table& table) {
 
 using Line = std::array<std::uint32_t, kPanelRows>;
 
-// The canonical words for one line of a panel. Missing rows and columns repeat real ones: they
-// meet a scale or an input of zero.
+// One canonical word of each of a panel's rows. Missing rows repeat the last: their scale is zero.
+Line words_at(const Codes& codes, int first_row, int num_rows, int word) {
+  Line words;
+  for (int lane = 0; lane < kPanelRows; ++lane) {
+    words[lane] = codes.word(first_row + std::min(lane, num_rows - 1), word);
+  }
+  return words;
+}
+
+// The canonical words for one line of a panel. Missing columns repeat real ones: their input is
+// zero.
 Line read_line(const CanonicalWeight& weight, const Codes& codes, const ColumnPlan& plan,
                int first_row, int index) {
-  const auto words_at = [&](int word) {
-    Line words;
-    for (int lane = 0; lane < kPanelRows; ++lane) {
-      words[lane] = codes.word(std::min(first_row + lane, weight.rows - 1), word);
-    }
-    return words;
-  };
+  const int num_rows = weight.rows - first_row;
   const int per_word = codes.codes_per_word();
-  if (plan.order.empty()) return words_at(std::min(index, (weight.cols - 1) / per_word));
-
+  if (plan.order.empty()) {
+    return words_at(codes, first_row, num_rows, std::min(index, (weight.cols - 1) / per_word));
+  }
   Line line{};
   for (int i = 0; i < per_word; ++i) {
     const int col = std::max(0, plan.order[index * per_word + i]);
-    const Line words = words_at(col / per_word);
+    const Line words = words_at(codes, first_row, num_rows, col / per_word);
     for (int lane = 0; lane < kPanelRows; ++lane) {
       const std::uint32_t code =
           (words[lane] >> (col % per_word * codes.bits)) & ((1U << codes.bits) - 1);
@@ -136,38 +152,68 @@ Line read_line(const CanonicalWeight& weight, const Codes& codes, const ColumnPl
   return line;
 }
 
-void write_line(Line line, Encoding encoding, std::byte* out) {
-  if (encoding == Encoding::kFp8) {
-    for (int col = 0; col < 4; ++col) {
-      for (int lane = 0; lane < kPanelRows; ++lane) {
-        out[col * kPanelRows + lane] = static_cast<std::byte>(line[lane] >> (8 * col));
+// As read_line() for lines [begin, end) of a whole panel whose columns are in order.
+void copy_lines(const Codes& codes, int first_row, int begin, int end, Line* __restrict out) {
+  const std::size_t row_stride = codes.row_stride_bytes;
+  const std::size_t word_stride = codes.word_stride_bytes;
+  const std::byte* in = codes.data + first_row * row_stride + begin * word_stride;
+  for (int line = begin; line < end; ++line, in += word_stride, ++out) {
+    if (row_stride == sizeof(std::uint32_t)) {
+      __builtin_prefetch(in + product(4, kLineBytes));  // a later panel's
+      std::memcpy(out, in, kLineBytes);
+      continue;
+    }
+    for (int lane = 0; lane < kPanelRows; ++lane) {
+      (*out)[lane] = load_unaligned<std::uint32_t>(in + lane * row_stride);
+    }
+  }
+}
+
+void write_lines(std::span<const std::byte> words, Encoding encoding, std::byte* __restrict out) {
+  if (encoding == Encoding::kInt8) {
+    std::ranges::copy(words, out);
+  } else if (encoding == Encoding::kFp8) {
+    for (std::size_t line = 0; line < words.size(); line += kLineBytes) {
+      for (std::size_t lane = 0; lane < kPanelRows; ++lane) {
+        for (std::size_t col = 0; col < 4; ++col) {
+          out[line + col * kPanelRows + lane] = words[line + 4 * lane + col];
+        }
       }
     }
-    return;
-  }
-  if (encoding != Encoding::kInt8) {
-    for (std::uint32_t& word : line) {  // nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7
+  } else {
+    for (std::size_t i = 0; i < words.size() / 4; ++i) {
+      auto word = load_unaligned<std::uint32_t>(&words[4 * i]);
+      // Nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7.
       word = (word & 0xFF0000FF) | ((word & 0x0000FF00) << 8) | ((word >> 8) & 0x0000FF00);
       word = (word & 0xF00FF00F) | ((word & 0x00F000F0) << 4) | ((word >> 4) & 0x00F000F0);
+      std::memcpy(out + 4 * i, &word, sizeof word);
     }
   }
-  std::memcpy(out, line.data(), kLineBytes);
 }
 
 void pack_codes(const CanonicalWeight& weight, const Codes& codes, const ColumnPlan& plan,
                 const PackedWeight& packed) {
   // Square-ish tiles suit both of the orders in which files store words.
-  constexpr int kTilePanels = 16;
+  constexpr int kTilePanels = 32;
   constexpr int kTileLines = 16;
   const PanelMatrix& matrix = packed.matrix();
   const int num_lines = matrix.cols / codes.codes_per_word();
+  const int num_plain_lines = plan.order.empty() ? weight.cols / codes.codes_per_word() : 0;
+  std::array<Line, kTileLines> lines{};
   for (int band = 0; band < packed.num_panels(); band += kTilePanels) {
     for (int first = 0; first < num_lines; first += kTileLines) {
+      const int end = std::min(first + kTileLines, num_lines);
       for (int panel = band; panel < std::min(band + kTilePanels, packed.num_panels()); ++panel) {
-        for (int line = first; line < std::min(first + kTileLines, num_lines); ++line) {
-          write_line(read_line(weight, codes, plan, panel * kPanelRows, line), matrix.encoding,
-                     packed.panel(panel) + matrix.codes_offset + product(line, kLineBytes));
+        const int row = panel * kPanelRows;
+        if (end <= num_plain_lines && row + kPanelRows <= weight.rows) {
+          copy_lines(codes, row, first, end, lines.data());
+        } else {
+          for (int line = first; line < end; ++line) {
+            lines[line - first] = read_line(weight, codes, plan, row, line);
+          }
         }
+        write_lines(std::as_bytes(std::span(lines).first(end - first)), matrix.encoding,
+                    packed.panel(panel) + matrix.codes_offset + product(first, kLineBytes));
       }
     }
   }
@@ -205,9 +251,9 @@ std::unique_ptr<PackedWeight> pack(const CanonicalWeight& weight, const Codes& c
   if (layout.scale_type == ScaleType::kF32) {
     pack_per_group(scales.values, plan, 0, *packed, [](float s) { return s; });
   } else if (layout.scale_type == ScaleType::kF16) {
-    pack_per_group(scales.values, plan, 0, *packed, [](float s) { return float_to_f16(s); });
+    pack_per_group(scales.values, plan, 0, *packed, [](float s) { return exact_f16(s); });
   } else {
-    pack_per_group(scales.values, plan, 0, *packed, [](float s) { return float_to_bf16(s); });
+    pack_per_group(scales.values, plan, 0, *packed, [](float s) { return exact_bf16(s); });
   }
   if (has_zeros) {
     pack_per_group(zeros, plan, packed->matrix().zeros_offset, *packed, [](auto z) { return z; });

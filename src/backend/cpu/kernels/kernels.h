@@ -59,4 +59,8 @@ void activate(Activation activation, float* x, const float* multiplier, int coun
 float max_or_nan(const float* x, int count);
 double exp_sum(const float* x, int count, float shift, float factor, float* out);
 
+// Rounds finite weights to int8 codes around a zero of 128, in groups of kMaxBlockSize. A group's
+// scale is BF16, rounded up so that no code overflows. Every instruction set gives the same bits.
+void round_weights(const float* values, int num_groups, std::uint8_t* codes, std::uint16_t* scales);
+
 }  // namespace graft::cpu::GRAFT_ISA

@@ -22,6 +22,7 @@ extern const KernelTable kKernels = {
     .activate = activate,
     .max = max_or_nan,
     .exp_sum = exp_sum,
+    .round_weights = round_weights,
 };
 
 }  // namespace graft::cpu::GRAFT_ISA
