@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
+
+#include "base/buffer.h"
 
 namespace graft {
 
@@ -26,18 +29,26 @@ class FileBytes {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] std::span<const std::byte> bytes() const { return bytes_; }
-  [[nodiscard]] bool is_mapped() const { return is_mapped_; }
+  [[nodiscard]] bool is_mapped() const { return mapped_file_ != nullptr; }
 
   // Stops a mapped range from counting as this process's memory. It stays readable.
   void release(std::span<const std::byte> range) const;
+  // Copies a range without mapping its pages, which the system does up to 2 MiB at a time. Throws
+  // CheckpointError if the file has been cut short.
+  void copy(std::span<const std::byte> range, std::byte* out) const;
+  // When a mapped file was last written, as of now; 0 for any other.
+  [[nodiscard]] std::int64_t write_time_ns() const;
 
  private:
-  explicit FileBytes(std::string name) : name_(std::move(name)) {}
+  class OpenFile;
+
+  explicit FileBytes(std::string name);
 
   std::string name_;
-  std::vector<std::byte> copy_;
+  Buffer copy_;  // the heap would keep its pages after it is gone
+  std::vector<std::byte> adopted_;
   std::span<const std::byte> bytes_;
-  bool is_mapped_ = false;
+  std::unique_ptr<OpenFile> mapped_file_;
 };
 
 }  // namespace graft

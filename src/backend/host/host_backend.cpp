@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "backend/host/embedding_table.h"
 #include "backend/host/recurrent.h"
 #include "backend/host/routing.h"
 
@@ -16,26 +17,6 @@ struct HostVector final : Vector {
   [[nodiscard]] std::size_t size_bytes() const override { return values.size() * sizeof(float); }
 
   std::vector<float> values;
-};
-
-// Stays in its file: few of its rows are ever read.
-class HostEmbeddingTable final : public EmbeddingTable {
- public:
-  explicit HostEmbeddingTable(CanonicalWeight weight) : weight_(std::move(weight)) {}
-  [[nodiscard]] std::size_t size_bytes() const override { return resident_bytes(weight_); }
-
-  void look_up(std::span<const TokenId> tokens, Tensor out) const {
-    for (int i = 0; i < out.rows; ++i) {
-      dequantize_row(weight_, tokens[i], {out.row(i), product(out.cols)});
-      // The system maps many pages around each one that is read, and would soon map them all.
-      constexpr int kRowsPerRelease = 64;
-      if (++rows_read_ % kRowsPerRelease == 0) release_file_pages(weight_, 0, weight_.rows);
-    }
-  }
-
- private:
-  CanonicalWeight weight_;
-  mutable std::size_t rows_read_ = 0;
 };
 
 }  // namespace

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backend/operands.h"
+#include "base/digest.h"
+#include "quant/canonical.h"
+
+namespace graft {
+
+// A table stays in its file: few of its rows are ever read.
+class HostEmbeddingTable final : public EmbeddingTable {
+ public:
+  explicit HostEmbeddingTable(CanonicalWeight weight);
+
+  [[nodiscard]] std::size_t size_bytes() const override { return resident_bytes(weight_); }
+
+  // Throws CheckpointError if a dense table's file has been cut short or rewritten since the load.
+  void look_up(std::span<const TokenId> tokens, Tensor out) const;
+
+ private:
+  CanonicalWeight weight_;
+  // A file that was only touched has another time, but the same sample of rows.
+  Digest sample_;
+  mutable std::int64_t write_time_ns_ = 0;
+};
+
+}  // namespace graft
