@@ -42,6 +42,13 @@ std::string fingerprint_of(const Ledger& ledger) {
   return fmt::format("{:016x}{:016x}", digest.high, digest.low);
 }
 
+// Reading a tensor maps its neighbours' pages too, even if they have been released before.
+void release_files(const Ledger& ledger) {
+  std::set<const FileBytes*> files;
+  for (const StoredTensor* tensor : ledger.with_prefix("")) files.insert(tensor->file.get());
+  for (const FileBytes* file : files) file->release(file->bytes());
+}
+
 int num_elements(const Shape& shape) {
   return static_cast<int>(
       std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>()));
@@ -261,6 +268,7 @@ void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
           format_bytes(budget_bytes)));
     }
   });
+  release_files(ledger_);
 }
 
 const Module* ModuleTable::find(std::string_view name) const {

@@ -45,16 +45,17 @@ Codes gemm_codes(const StoredTensor& qweight) {
   const std::size_t cols = qweight.shape[0];
   const std::size_t width = qweight.shape[1];
   const std::size_t num_bands = ceil_div(cols, 8);
-  const std::shared_ptr<std::uint32_t[]> words(new std::uint32_t[num_bands * width * 8]);
+  const auto memory = allocate_codes(num_bands * width * 8 * 4);
+  auto* words = reinterpret_cast<std::uint32_t*>(memory.get());
   for (std::size_t band = 0; band < num_bands; ++band) {
     std::array<const std::byte*, 8> inputs{};
     for (std::size_t i = 0; i < 8; ++i) {
       inputs[i] = &qweight.bytes[std::min(8 * band + i, cols - 1) * width * 4];
     }
-    transpose_nibbles(inputs, width, words.get() + band * width * 8);
+    transpose_nibbles(inputs, width, words + band * width * 8);
   }
   qweight.release();
-  return {4, reinterpret_cast<const std::byte*>(words.get()), 4, width * 8 * 4, words};
+  return {4, reinterpret_cast<const std::byte*>(words), 4, width * 8 * 4, memory};
 }
 
 std::vector<std::uint8_t> gemm_zeros(const StoredTensor& qzeros) {

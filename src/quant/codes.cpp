@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "base/buffer.h"
+
 namespace graft {
 namespace {
 
@@ -62,10 +64,18 @@ Codes view_of(const BitStreams& streams) {
 
 }  // namespace
 
+std::shared_ptr<std::uint8_t[]> allocate_codes(std::size_t size_bytes) {
+  // The heap reuses memory with no page faults, but keeps each thread's largest block for good.
+  constexpr std::size_t kMaxHeapBytes = std::size_t{2} << 20;
+  if (size_bytes < kMaxHeapBytes) return std::make_unique_for_overwrite<std::uint8_t[]>(size_bytes);
+  const auto buffer = std::make_shared<Buffer>(size_bytes, Buffer::Pages::kHuge);
+  return {buffer, buffer->as<std::uint8_t>()};
+}
+
 CodeBuffer::CodeBuffer(int rows, int cols, int bits)
     : bits_(bits),
       row_bytes_(product(num_words(cols, bits), kWordBytes)),
-      bytes_(new std::uint8_t[product(rows, row_bytes_)]) {
+      bytes_(allocate_codes(product(rows, row_bytes_))) {
   for (int n = 0; n < rows; ++n) std::memset(row(n) + row_bytes_ - kWordBytes, 0, kWordBytes);
 }
 

@@ -12,6 +12,9 @@
 
 namespace graft {
 
+// Uninitialized memory for a weight's codes.
+std::shared_ptr<std::uint8_t[]> allocate_codes(std::size_t size_bytes);
+
 // Codes in memory of their own, row after row, for the caller to fill.
 class CodeBuffer {
  public:
