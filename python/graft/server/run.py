@@ -1,9 +1,11 @@
 """Starts the server: claims the port, loads the model and its adapters, then listens."""
 
 import contextlib
+import gc
 import importlib
 import resource
 
+from graft import heap
 from graft.engine_args import EngineArgs
 from graft.model import Model, load_model
 from graft.server.args import ServerArgs
@@ -17,7 +19,9 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     # Bound first, so that a busy port fails at once; listening last, so that probes are refused
     # until there is an answer for them.
     with bound_socket(args) as listener:
-        model = load_model(engine_args, lambda: importlib.import_module("graft.server.http"))
+        with heap.loading():
+            model = load_model(engine_args, lambda: importlib.import_module("graft.server.http"))
+            gc.freeze()  # or the next collection would walk all that was imported
         add_adapters(model, args)
 
         from graft.server.http import run_http_server

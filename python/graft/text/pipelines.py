@@ -19,6 +19,7 @@ from graft.text.tokenizer_config import (
     QWEN2,
     TokenizerConfig,
 )
+from graft.text.tokenizer_json import read_tokenizer_json
 
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -61,17 +62,13 @@ def load_pipeline(config: TokenizerConfig) -> Pipeline:
 
 def _from_tokenizer_json(config: TokenizerConfig) -> Pipeline:
     path = config.folder / "tokenizer.json"
-    text = read_text(path)
-    try:
-        stored = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise damaged(path, text, f"is not a tokenizer ({error})") from error
+    stored = read_tokenizer_json(path)
     pad = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
     # Calibration scripts leave these behind.
     stored.no_truncation()
     stored.no_padding()
     name = config.tokenizer_class
-    is_mislabelled = name == LLAMA and '"ByteLevel"' in text
+    is_mislabelled = name == LLAMA and '"ByteLevel"' in read_text(path)
     if (
         name in DEFAULT_SPECIAL_TOKENS
         and isinstance(stored.model, models.BPE)

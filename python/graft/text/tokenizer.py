@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from graft import heap
 from graft.text.pipelines import Pipeline, load_pipeline
 from graft.text.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
@@ -22,7 +23,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         config = read_tokenizer_config(folder)
-        pipeline = load_pipeline(config)
+        with heap.loading():
+            pipeline = load_pipeline(config)
         self._backend = pipeline.backend
         self.special_tokens_map = _add_tokens(pipeline, config)
         self._backend.encode_special_tokens = config.flag("split_special_tokens", False)
