@@ -111,8 +111,9 @@ class Routes:
 
     async def _take_turn(self) -> None:
         """Lets few requests work in one turn of the event loop. A probe waits several turns."""
-        async with self._turns:
-            await asyncio.sleep(0)
+        if self._traffic.num_requests > _REQUESTS_PER_TURN:
+            async with self._turns:
+                await asyncio.sleep(0)
 
     async def _read(
         self, request: Request, schema: type[_Fields], visit: Visit
