@@ -1,4 +1,4 @@
-"""Reads tokenizer.json into what Tokenizer.from_file gives, in half of the time.
+"""Reads tokenizer.json into what Tokenizer.from_file gives, in less time.
 
 That function builds three copies of the parsed file on its way to a BPE model. Here the vocabulary
 and the merges go straight to the model's constructor, and the library parses only the rest.
@@ -44,7 +44,7 @@ def build_bpe_tokenizer(stored: Json) -> Tokenizer:
     if model["type"] != "BPE" or model.keys() - {*_BPE_KEYS, *_BPE_OPTIONS}:
         raise ValueError("not a plain BPE model")
     # Added tokens get their ids from the vocabulary, so they must come after it.
-    hollow = stored | {"model": model | {"vocab": {}, "merges": []}, "added_tokens": []}
+    hollow: Json = stored | {"model": model | {"vocab": {}, "merges": []}, "added_tokens": []}
     tokenizer = Tokenizer.from_str(json.dumps(hollow))
     options = {name: model[name] for name in _BPE_OPTIONS if model.get(name) is not None}
     tokenizer.model = models.BPE(model["vocab"], _pairs(model["merges"]), **options)
