@@ -15,6 +15,7 @@ from graft.bench.results import Results
 
 # The background is the page's, so both colours must stand out from white and from black.
 INK, BAR = "#737d89", "#3b82d9"
+BAR_ALPHA = 0.45  # so that a range shows on its bar
 LESS_IS_BETTER = {"s", "MiB"}
 STYLE = {
     "font.family": "sans-serif",
@@ -28,6 +29,7 @@ STYLE = {
     "xtick.color": INK,
     "ytick.color": INK,
 }
+RANGE = {"color": BAR, "marker": "|", "markersize": 8, "markeredgewidth": 1.5}
 CEILING = {"color": INK, "marker": "D", "markersize": 5, "fillstyle": "none", "linestyle": ""}
 
 
@@ -38,14 +40,16 @@ def draw(results: Results, peer: str) -> Figure:
     for y, (name, row) in enumerate(rows.items()):
         power = -1 if row.unit in LESS_IS_BETTER else 1
         leads = [ratio**power for ratio in ratios_to(results, name, peer)]
-        axes.barh(y, median(leads), height=0.6, color=BAR)
-        axes.plot([min(leads), max(leads)], [y, y], color=INK, linewidth=2, solid_capstyle="butt")
+        axes.barh(y, median(leads), height=0.6, color=BAR, alpha=BAR_ALPHA)
+        axes.plot([min(leads), max(leads)], [y, y], **RANGE)
         if row.ceiling:
             axes.plot(row.ceiling / median(results.values(name, peer)), y, **CEILING)
         # The figures stand in a column, clear of every mark.
         label = f"{median(leads):.2f}\N{MULTIPLICATION SIGN}"
         place = axes.get_yaxis_transform()
-        axes.text(-0.015, y, label, transform=place, ha="right", va="center", weight="bold")
+        axes.text(
+            -0.015, y, label, transform=place, ha="right", va="center_baseline", weight="bold"
+        )
     axes.axvline(1, color=INK, linewidth=1, linestyle=":")
     axes.set_yticks(range(len(rows)), [row.title for row in rows.values()])
     axes.tick_params(axis="y", length=0, pad=50)
@@ -53,8 +57,8 @@ def draw(results: Results, peer: str) -> Figure:
     axes.set_xlabel(f"Times as fast, or as small, as {peer}")
     axes.spines[["top", "right", "left"]].set_visible(False)
     keys = [
-        Patch(color=BAR, label="graft, median"),
-        Line2D([], [], color=INK, linewidth=2, label="Range of rounds"),
+        Patch(facecolor=BAR, alpha=BAR_ALPHA, label="graft, median"),
+        Line2D([], [], label="Range of rounds", **RANGE),
         Line2D([], [], label="The machine's limit", **CEILING),
     ]
     figure.legend(handles=keys, loc="outside upper right", ncols=len(keys), frameon=False)

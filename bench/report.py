@@ -57,7 +57,8 @@ def main_table(results: Results, peer: str) -> str:
     for name, row in results.measured_rows().items():
         ours, theirs = median_cell(results.values(name)), peer_cells(results, name, peer)
         rows.append([row.label, ours, *theirs, *results.ceiling_cells(name)])
-    if cost := paired_ratios(results.by_round("mixed"), results.by_round("base")):
+    cost = paired_ratios(results.by_round("mixed"), results.by_round("base"))
+    if cost and results.sizes.num_adapters:
         title = f"graft with {results.sizes.num_adapters} adapters against graft with none"
         rows.append([title, "", "", *ratio_cells(cost), "", ""])
     header = ["Workload", GRAFT, peer, "Ratio", "Range of ratios", "Rounds", "Ceiling", "Share"]

@@ -36,11 +36,14 @@ PEERS = {
 }
 
 
+def is_count(text: str) -> bool:
+    return text.isdecimal() and int(text) > 0
+
+
 def parse_peer(text: str) -> tuple[str, int | None, list[str]]:
     name, rounds, workloads = [*text.split(":", 2), "", ""][:3]
     names = workloads.split(",") if workloads else []
-    is_count = rounds.isdecimal() and int(rounds) > 0
-    if name not in PEERS or (rounds and not is_count) or not set(names) <= set(WORKLOADS):
+    if name not in PEERS or (rounds and not is_count(rounds)) or not set(names) <= set(WORKLOADS):
         raise argparse.ArgumentTypeError(
             f"{text!r} is not NAME[:ROUNDS[:WORKLOAD,...]], with a name from {', '.join(PEERS)} "
             f"and workloads from {', '.join(WORKLOADS)}"
@@ -49,11 +52,11 @@ def parse_peer(text: str) -> tuple[str, int | None, list[str]]:
 
 
 def parse_sizes(text: str) -> Sizes:
-    try:
-        return Sizes(**{key: int(n) for key, n in (each.split("=") for each in text.split(","))})
-    except (TypeError, ValueError) as error:
+    counts = dict(each.partition("=")[::2] for each in text.split(","))
+    if not counts.keys() <= vars(Sizes()).keys() or not all(map(is_count, counts.values())):
         known = ", ".join(vars(Sizes()))
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=N,... with {known}") from error
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=COUNT,... with names from {known}")
+    return Sizes(**{name: int(count) for name, count in counts.items()})
 
 
 def parse_arguments() -> argparse.Namespace:

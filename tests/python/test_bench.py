@@ -25,8 +25,8 @@ from graft.errors import GraftError
 
 AWQ = MODELS / "llama-awq"
 # From the config of both Llama fixtures: two layers, with 4 and 2 heads of 32.
-QKV, O_PROJ, MLP, HEAD = 128 * (128 + 64 + 64), 128 * 128, 3 * 128 * 256, 384 * 128
-LAYERS = 2 * (QKV + O_PROJ + MLP)
+KV, HEAD = 2 * 64 * 128, 384 * 128
+LAYERS = 2 * (KV + 2 * 128 * 128 + 3 * 256 * 128)
 
 
 def work_of(model, *adapters, **options):
@@ -38,8 +38,7 @@ def test_work_is_counted_by_multiplier_and_the_last_layer_only_for_sampled_token
     base, adapted = work.sampled
     assert (base.int4, base.int8, base.float32) == (LAYERS, HEAD, 0)
     assert base.weight_bytes == pytest.approx(LAYERS / 2 + HEAD, rel=0.1)
-    assert work.unsampled[0].int4 <= LAYERS - O_PROJ - MLP
-    assert work.unsampled[0].int8 == 0
+    assert (work.unsampled[0].int4, work.unsampled[0].int8) == (LAYERS / 2 + KV, 0)
     # Inputs and outputs of q, k, v, o, gate, up and down.
     assert adapted.float32 == 2 * 8 * (256 + 192 + 192 + 256 + 3 * 384)
     assert adapted.adapter_bytes >= 2 * adapted.float32

@@ -22,6 +22,7 @@ from graft.screen import printable
 
 HOST = "127.0.0.1"
 _TIMEOUT_SECONDS = 3600
+_CHANCE_TOKENS = 4  # random prompts may start alike for this long
 
 
 class BenchmarkError(GraftError):
@@ -151,7 +152,7 @@ class Server:
         if (
             usage.get("completion_tokens") != length
             or (isinstance(prompt, list) and usage["prompt_tokens"] != len(prompt))
-            or (num_cached and not self.setup.prefix_caching)
+            or (num_cached > _CHANCE_TOKENS and not self.setup.prefix_caching)
         ):
             outcome = usage or brief(last)
             raise BenchmarkError(f"a request for {length} tokens ended with {outcome}")

@@ -27,10 +27,13 @@ class Subject:
     def __init__(self, args: EngineArgs, adapters: Sequence[str], sizes: Sizes) -> None:
         """Takes as many of `adapters`, folders or hub ids, as `sizes` has room for."""
         hub = Hub(args.download_dir, args.hf_token)
-        self._args, self._wanted_sizes = args, sizes
-        self._folder = hub.model(os.fspath(args.model), args.revision)
+        self._args = dataclasses.replace(args, logprobs_mode="raw_logprobs")  # can be checked
+        self._wanted_sizes = sizes
+        folder = hub.model(os.fspath(args.model), args.revision)
         self._adapters = [hub.adapter(each) for each in adapters[: sizes.num_adapters]]
-        self._facts = _core.inspect_checkpoint(self._options(language_model_only=True), [], False)
+        self._options = args.engine_options(folder)
+        text_only = dataclasses.replace(args, language_model_only=True)
+        self._facts = _core.inspect_checkpoint(text_only.engine_options(folder), [], False)
         if self._facts.problems:
             raise CheckpointError(self._facts.problems[0].message)
         if self._facts.max_model_len < MIN_CONTEXT:
@@ -79,7 +82,7 @@ class Subject:
     def measure_limits(self) -> Limits | None:
         if self._args.tensor_parallel_size != 1:
             return None
-        found = _on_engine_cpus(lambda: _core.measure_limits(self._options()))
+        found = _on_engine_cpus(lambda: _core.measure_limits(self._options))
         return Limits(*(getattr(found, field.name) for field in dataclasses.fields(Limits)))
 
     def ceiling(self, workload: Workload, limits: Limits | None) -> float | None:
@@ -88,13 +91,7 @@ class Subject:
 
     @cached_property
     def _work(self) -> _core.ModelWork:
-        return _on_engine_cpus(lambda: _core.count_work(self._options(), self._adapters))
-
-    def _options(self, **changes: bool) -> _core.EngineOptions:
-        options = self._args.engine_options(self._folder)
-        for name, value in changes.items():
-            setattr(options, name, value)
-        return options
+        return _on_engine_cpus(lambda: _core.count_work(self._options, self._adapters))
 
 
 def _flags_of(args: EngineArgs) -> Iterator[str]:
