@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from markdown_table import markdown_table
+from pydantic import TypeAdapter, ValidationError
 
 from graft.bench.results import GRAFT, Results, number
 from graft.bench.workloads import CACHED
@@ -17,10 +18,9 @@ MAIN_PEER = "llama.cpp Q4_0"
 
 def load(path: Path) -> Results:
     try:
-        return Results.from_json(read_json(path))
-    except (GraftError, KeyError, TypeError, AttributeError) as error:
-        cause = error.__cause__ or repr(error)
-        sys.exit(f"error: {path} cannot be read as run.py's results ({cause}). Check the path.")
+        return TypeAdapter(Results).validate_python(read_json(path))
+    except (GraftError, ValidationError) as error:
+        sys.exit(f"error: {path} is not a file that run.py wrote: {error.__cause__ or error}")
 
 
 def paired_ratios(numerators: dict[int, float], denominators: dict[int, float]) -> list[float]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import pytest
+from pydantic import TypeAdapter
 from support import ADAPTERS, GRAFT, LLAMA, MODELS, PATIENCE_SECONDS, run_graft
 
 from graft import _core
@@ -146,7 +147,7 @@ def test_the_command_reports_each_run_beside_its_ceiling():
     assert done.returncode == 0, done.stderr
     assert "Classification, 8 adapters, round 2" in done.stderr
     report = json.loads(done.stdout)
-    results = Results.from_json(report)
+    results = TypeAdapter(Results).validate_python(report)
     assert results.as_json() == report
     assert results.limits.num_threads == 1
     assert [(each.workload, each.round) for each in results.runs] == [

@@ -96,14 +96,3 @@ class Results:
             if (values := self.values(name))
         }
         return asdict(self) | {"summary": summary}
-
-    @classmethod
-    def from_json(cls, data: Json) -> "Results":
-        return cls(
-            data["model"],
-            Sizes(**data["sizes"]),
-            data["cpu"],
-            data["limits"] and Limits(**data["limits"]),
-            {name: Row(**row) for name, row in data["rows"].items()},
-            [Run(**run) for run in data["runs"]],
-        )
