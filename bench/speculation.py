@@ -25,21 +25,6 @@ lower deck. Tickets are sold at the kiosk beside the lighthouse, but they can al
 board for a small extra charge. In winter the timetable depends on the wether, and the last boat \
 of the day is sometimes cancelled. The captain will then post a notice on the gate, and anyone \
 with a ticket will recieve a refund or a seat on the next crossing."""
-CODE = '''\
-def summarize_orders(orders, tax_rate):
-    """Return the number of paid orders, their total and the largest one."""
-    tmp = 0
-    count = 0
-    largest = None
-    for order in orders:
-        if order["status"] != "paid":
-            continue
-        amount = order["quantity"] * order["unit_price"]
-        tmp += amount * (1 + tax_rate)
-        count += 1
-        if largest is None or amount > largest:
-            largest = amount
-    return {"count": count, "total": round(tmp, 2), "largest": largest}'''
 RECORD = """\
 {
   "name": "Harbour ferry",
@@ -49,12 +34,17 @@ RECORD = """\
   "stops": ["North pier", "Lighthouse", "Fish market", "Old town"],
   "notice": "The last boat of the day is sometimes cancelled in winter."
 }"""
+# Each is a question and the start of its answer.
 TASKS = {
-    "Fix spelling": f"Correct the spelling mistakes in this text.\n\n{PASSAGE}",
-    "Rename a variable": f"Rename `tmp` to `total` in this code.\n\n```python\n{CODE}\n```",
-    "Change a field": f'Change "status" to "closed" in this JSON.\n\n```json\n{RECORD}\n```',
-    "Nothing to copy": "Write a short story about a lighthouse keeper.",
+    "Fix spelling": (f"Correct the spelling mistakes in this text.\n\n{PASSAGE}", ""),
+    "Change a field": (
+        f'```json\n{RECORD}\n```\n\nRewrite this JSON with "status": "closed".',
+        "```json",
+    ),
+    "Nothing to copy": ("Write a short story about a lighthouse keeper.", ""),
 }
+# The end of a code block, or of the example adapter's JSON. What follows is no editing.
+STOP = ["```", '"}']
 
 
 @dataclass(frozen=True)
@@ -82,11 +72,16 @@ def count_drafts(server: Server) -> list[float]:
     ]
 
 
-def ask(server: Server, question: str, adapter: int | None, max_tokens: int) -> Answer:
+def ask(server: Server, task: tuple[str, str], adapter: int | None, max_tokens: int) -> Answer:
     body = server.program.request_fields(server.setup, adapter)
-    chat = {"messages": [{"role": "user", "content": question}]}
-    body["prompt"] = json.loads(fetch(server, "/tokenize", body | chat))["tokens"]
-    body |= {"max_tokens": max_tokens, "temperature": 0}
+    question, opening = task
+    parts = [
+        {"messages": [{"role": "user", "content": question}]},
+        {"prompt": opening, "add_special_tokens": False},
+    ]
+    tokens = [json.loads(fetch(server, "/tokenize", body | part))["tokens"] for part in parts]
+    body |= {"prompt": tokens[0] + tokens[1], "max_tokens": max_tokens}
+    body |= {"temperature": 0, "stop": STOP}
     before = count_drafts(server)
     *events, (_, last) = server.stream(
         body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -137,15 +132,15 @@ def main() -> None:
         for server in servers:
             server.complete("Warm up.", 8)
         for adapter in [None, *range(len(adapters))]:
-            for task, question in TASKS.items():
+            for title, task in TASKS.items():
                 rounds = [
-                    [ask(server, question, adapter, args.max_tokens) for server in servers]
+                    [ask(server, task, adapter, args.max_tokens) for server in servers]
                     for _ in range(args.rounds)
                 ]
                 name = "none" if adapter is None else args.adapter.name
-                rows.append([task, name, *compare(rounds)])
+                rows.append([title, name, *compare(rounds)])
                 if args.show:
-                    print(f"## {task}, adapter {name}\n\n{rounds[0][0].text}\n", flush=True)
+                    print(f"## {title}, adapter {name}\n\n{rounds[0][0].text}\n", flush=True)
     header = ["Task", "Adapter", "Tokens", "Plain (tok/s)", "Speculative (tok/s)"]
     print(markdown_table([*header, "Ratio (range)", "Guesses accepted"], rows))
 
