@@ -33,16 +33,18 @@ std::vector<Candidate> gather_candidates(std::span<const Chunk> chunks) {
 
 std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, int budget) {
   std::vector<Candidate> candidates = gather_candidates(chunks);
+  std::vector<std::vector<TokenId>> drafts(chunks.size());
+  if (candidates.empty()) return drafts;
   // Chances never rise along a draft, so each stays in order.
   std::ranges::stable_sort(candidates, std::greater<>(),
                            [](const Candidate& candidate) { return candidate.guess.chance; });
 
   // A guess costs a row and yields its chance. It is taken if that beats the step's yield per row,
-  // which nears 1 as the step fills: a busy engine tries only what is all but certain.
+  // which nears 1 as the step fills: a busy engine tries only what is all but certain. All of the
+  // step's sequences wait for that row and one gains, so only its share of the read is counted.
   double yield = 0.0;
   for (const Chunk& chunk : chunks) yield += chunk.end - chunk.begin;
-  double cost = yield + kRowsPerRead;
-  std::vector<std::vector<TokenId>> drafts(chunks.size());
+  double cost = yield + kRowsPerRead / static_cast<double>(chunks.size());
   for (const Candidate& candidate : candidates) {
     if (budget-- <= 0 || candidate.guess.chance * cost <= yield) break;
     drafts[candidate.chunk].push_back(candidate.guess.token);

@@ -191,8 +191,8 @@ std::span<Prediction> StepLoop::verify(std::span<Prediction> predictions) {
   int num_accepted = 0;
   for (; num_accepted < std::ssize(draft); ++num_accepted) {
     const Sampled& sampled = predictions[num_accepted].sampled;
-    if (sampled.status != Sampled::Status::kOk || sampled.token.token_id != draft[num_accepted])
-      break;
+    if (sampled.status != Sampled::Status::kOk) break;
+    if (sampled.token.token_id != draft[num_accepted]) break;
     ++totals_.num_accepted_tokens_per_position[num_accepted];
   }
   ++totals_.num_drafts;
