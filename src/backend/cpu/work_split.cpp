@@ -14,14 +14,14 @@ constexpr int kTokensPerStep = 6;
 
 constexpr int kMaxTilePanels = 32;
 constexpr int kMinChunkTokens = 24;
-constexpr int kTilesPerThread = 4;
+constexpr int kTasksPerThread = 4;
 // What is worth a cut that slows each task down.
 constexpr int kMinTasksPerThread = 2;
 
 // Sharing a run's spans costs memory for each span and token, so it is kept for decoding and
 // drafts. A longer piece of a sequence is cut into shorter runs instead.
 constexpr int kMaxSharedTokens = 8;
-constexpr int kMinShareSpans = 2;
+constexpr int kMinSharedSpans = 4;
 constexpr int kMinRunTokens = 2;
 
 int count_small_tiles(std::span<const ProductSize> products, int max_tokens) {
@@ -55,11 +55,11 @@ std::size_t work_of(const Run& run) { return product(run.num_tokens, run.num_spa
 std::vector<Tile> split_products(std::span<const ProductSize> products, int num_threads) {
   int max_tokens = kMaxChunkTokens;
   while (max_tokens > kMinChunkTokens &&
-         count_small_tiles(products, max_tokens) < kTilesPerThread * num_threads) {
+         count_small_tiles(products, max_tokens) < kTasksPerThread * num_threads) {
     max_tokens = std::max(kMinChunkTokens, round_up(max_tokens / 2, kTokensPerStep));
   }
   const int num_small_tiles = count_small_tiles(products, max_tokens);
-  const int most_steps = num_small_tiles / (kTilesPerThread * num_threads);
+  const int most_steps = num_small_tiles / (kTasksPerThread * num_threads);
 
   std::vector<Tile> tiles;
   for (int index = 0; index < std::ssize(products); ++index) {
@@ -82,8 +82,10 @@ std::vector<Tile> split_products(std::span<const ProductSize> products, int num_
 }
 
 AttentionSplit split_attention(const AttentionOp& op, int num_kv_heads, int num_threads) {
-  const int wanted =
-      num_threads == 1 ? 1 : ceil_div(kMinTasksPerThread * num_threads, num_kv_heads);
+  const auto tasks_per_head = [&](int per_thread) {
+    return num_threads == 1 ? 1 : ceil_div(per_thread * num_threads, num_kv_heads);
+  };
+  const int wanted = tasks_per_head(kMinTasksPerThread);
   AttentionSplit split{cut_runs(op, kBlockSize)};
   for (int tokens = kBlockSize / 2; tokens >= kMinRunTokens && std::ssize(split.runs) < wanted;
        tokens /= 2) {
@@ -95,10 +97,11 @@ AttentionSplit split_attention(const AttentionOp& op, int num_kv_heads, int num_
   for (const Run& run : split.runs) total_work += work_of(run);
   for (int index = 0; index < std::ssize(split.runs); ++index) {
     const Run& run = split.runs[index];
-    const auto fair = static_cast<int>(ceil_div(work_of(run) * wanted, total_work));
-    const int most =
-        run.sequence->num_tokens > kMaxSharedTokens ? 1 : run.num_spans / kMinShareSpans;
-    const int count = std::max(1, std::min(fair, most));
+    const bool is_shareable =
+        run.sequence->num_tokens <= kMaxSharedTokens && run.num_spans >= kMinSharedSpans;
+    const auto fair =
+        static_cast<int>(ceil_div(work_of(run) * tasks_per_head(kTasksPerThread), total_work));
+    const int count = is_shareable ? std::min(fair, run.num_spans) : 1;
     for (int share = 0; share < count; ++share) {
       const int first = run.num_spans * share / count;
       split.shares.push_back({index, first, run.num_spans * (share + 1) / count - first});
