@@ -91,7 +91,6 @@ AttentionSplit split_attention(const AttentionOp& op, int num_kv_heads, int num_
        tokens /= 2) {
     split.runs = cut_runs(op, tokens);
   }
-  std::ranges::sort(split.runs, std::greater<>(), work_of);
 
   std::size_t total_work = 0;
   for (const Run& run : split.runs) total_work += work_of(run);
@@ -108,6 +107,9 @@ AttentionSplit split_attention(const AttentionOp& op, int num_kv_heads, int num_
     }
     if (count > 1) split.shared_runs.push_back(index);
   }
+  std::ranges::sort(split.shares, std::greater<>(), [&](const RunShare& share) {
+    return product(split.runs[share.run].num_tokens, share.num_spans);
+  });
   return split;
 }
 

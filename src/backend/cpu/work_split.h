@@ -47,8 +47,8 @@ struct RunShare {
 };
 
 struct AttentionSplit {
-  std::vector<Run> runs;  // the longest first, so that the threads end together
-  std::vector<RunShare> shares;
+  std::vector<Run> runs;
+  std::vector<RunShare> shares;  // the longest first, so that the threads end together
   std::vector<int> shared_runs;  // those with more than one share
 };
 
