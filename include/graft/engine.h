@@ -43,8 +43,8 @@ struct EngineOptions {
   // Unset: sized from the memory and the CPUs that this process may use.
   std::optional<std::size_t> kv_cache_memory_bytes;
   std::optional<int> num_threads;
-  // "portable", "avx2", "avx_vnni", "skylake", "avx512", "avx512_bf16" or "neon_dotprod". Empty: the
-  // value of the environment variable GRAFT_ISA, or else the best that the CPU has.
+  // "portable", "avx2", "avx_vnni", "skylake", "avx512", "avx512_bf16" or "neon_dotprod". Empty:
+  // the value of the environment variable GRAFT_ISA, or else the best that the CPU has.
   std::string instruction_set;
   std::uint64_t seed = 0;
   // "fcfs", or "priority" to rank requests by Request::priority before their order of arrival.
