@@ -13,7 +13,15 @@ namespace graft::cpu::GRAFT_ISA {
 
 inline constexpr int kAccumulators = 24;
 
-GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+// Where `a` is known to be a broadcast, the instruction takes one lane of it. Left to itself, GCC
+// makes the broadcast in many tiles, and copies their sums from register to register.
+GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
+  const U32 bits = as<U32>(a);
+  const std::uint32_t differences = (bits[0] ^ bits[1]) | (bits[0] ^ bits[2]) | (bits[0] ^ bits[3]);
+  if (!__builtin_constant_p(differences) || differences != 0) return vfmaq_f32(c, a, b);
+  asm("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(c) : "w"(b), "w"(bits[0]));
+  return c;
+}
 
 // Four bytes, in the lower half of the narrowest register.
 GRAFT_INLINE uint32x2_t load_quad(const void* source) {
