@@ -1,7 +1,7 @@
 """Runs clang-tidy over every C++ file in the repository, given a configured build folder.
 
-Nearly all of clang-tidy's time goes into the libraries' headers. Files that the build compiles as
-one unit are therefore checked as one, and a unit that passed is remembered, by the hash of its
+Most of clang-tidy's time goes into parsing the libraries' headers. Files that the build compiles
+as one unit are therefore checked as one, and a unit that passed is remembered, by the hash of its
 preprocessed text, and not checked again until that changes.
 """
 
@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-CLANG_TIDY = "clang-tidy-14"
+# Earlier versions also search the libraries' headers, which takes them more than twice as long.
+CLANG_TIDY = "clang-tidy-22"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "graft-clang-tidy"
 # Files that the build leaves out, such as the examples, are checked with the flags of this one.
 DEFAULT_SOURCE = ROOT / "src/api/engine.cpp"

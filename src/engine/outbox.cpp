@@ -49,6 +49,7 @@ std::vector<Output> Outbox::take(std::chrono::milliseconds timeout) {
   timeout = std::min<std::chrono::milliseconds>(timeout, std::chrono::years(1));
   if (timeout.count() > 0) posted_.wait_for(lock, timeout, [&] { return !open_.empty(); });
   std::vector<Output> outputs;
+  outputs.reserve(open_.size());
   for (auto& [id, output] : open_) outputs.push_back(std::move(output));
   open_.clear();
   eventfd_t count = 0;

@@ -84,6 +84,7 @@ class Assigner {
       }
     }
     std::vector<FusedLora> loras;
+    loras.reserve(fused_loras_.size());
     for (auto& [wrapper, lora] : fused_loras_) loras.push_back(std::move(lora));
     split_fused_loras(loras, expert_layout, adapter_);
     warn_of_set_aside();

@@ -52,6 +52,7 @@ ChannelScales read(const std::filesystem::path& path, const ModuleTable& model) 
 
 void ChannelScales::save(const std::filesystem::path& file) const {
   std::vector<StoredTensor> tensors;
+  tensors.reserve(by_module.size());
   for (const auto& [name, values] : by_module) {
     tensors.push_back({name, DType::kF32, {std::ssize(values)}, std::as_bytes(std::span(values))});
   }

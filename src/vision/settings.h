@@ -31,7 +31,7 @@ class ProcessorSettings {
   template <class T>
   T get(Names names, T fallback) {
     const std::optional<Place> place = find(names);
-    return place ? place->config.require<T>(place->key) : fallback;
+    return place ? place->config.require<T>(place->key) : std::move(fallback);
   }
   int get_between(Names names, int fallback, int low, int high);
   // Fails if the setting is there with another value than the tower was built for.
