@@ -8,15 +8,17 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 # The compiler then sees the relative paths that it sees in ./run setup, and ccache can answer.
 export TMPDIR=$scratch CCACHE_BASEDIR=$scratch SKBUILD_BUILD_DIR=build/wheel
+# pip keeps the wheel that it builds from a URL that names a commit, so graft is built once.
+export PIP_CACHE_DIR=$scratch/pip-cache
+url=git+file://$root@$(git -C "$root" rev-parse HEAD)
 
 use() {
   local environment=$1 source=$2
   python3 -m venv "$environment"
-  "$environment/bin/pip" install -q "$source"
+  "$environment/bin/pip" install -q --no-compile "$source"
   "$environment/bin/python" -I "$root/tests/package/serve_installed.py"
 }
 
-git clone -q "$root" source
-pip wheel -q --no-deps --wheel-dir wheels ./source
+use from-git "$url"
+pip wheel -q --no-deps --wheel-dir wheels "$url"
 use from-wheel wheels/graft-*.whl
-use from-git "git+file://$root"
