@@ -41,10 +41,13 @@ add_test(NAME kernels_keep_to_their_sets COMMAND_EXPAND_LISTS COMMAND bash
   ${CMAKE_CURRENT_SOURCE_DIR}/check_kernel_objects.sh ${CMAKE_NM} ${CMAKE_OBJDUMP} ${kernel_objects})
 
 if(CMAKE_CROSSCOMPILING)
-  # Runs the tests of `set` and one model on an emulated CPU, of which that must be the best set.
+  # Tests the kernels and two models on an emulated CPU, whose best set must be `set`.
   function(graft_test_on cpu page_bytes set other_set)
-    add_test(NAME on_${cpu} COMMAND graft_tests --gtest_brief=1 --gtest_filter=-On/*/${other_set})
-    set_tests_properties(on_${cpu} PROPERTIES TIMEOUT 1200
+    add_test(NAME kernels_on_${cpu}
+      COMMAND graft_tests --gtest_brief=1 --gtest_filter=-On/*/${other_set}:Fixture/*)
+    add_test(NAME models_on_${cpu}
+      COMMAND graft_tests --gtest_brief=1 --gtest_filter=Fixture/*/llama_awq:*/qwen3_5_moe_gptq)
+    set_tests_properties(kernels_on_${cpu} models_on_${cpu} PROPERTIES TIMEOUT 1200
       ENVIRONMENT "QEMU_CPU=${cpu};QEMU_PAGESIZE=${page_bytes};GRAFT_EMULATED_SET=${set}")
   endfunction()
   graft_test_on(neoverse-n1 65536 neon_dotprod portable)
