@@ -8,9 +8,9 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 # The compiler then sees the relative paths that it sees in ./run setup, and ccache can answer.
 export TMPDIR=$scratch CCACHE_BASEDIR=$scratch SKBUILD_BUILD_DIR=build/wheel
-# pip keeps the wheel that it builds from a URL that names a commit, so graft is built once.
+# pip keeps the wheel of a URL that names its commit and package, so graft is built once.
 export PIP_CACHE_DIR=$scratch/pip-cache
-url=git+file://$root@$(git -C "$root" rev-parse HEAD)
+url="git+file://$root@$(git -C "$root" rev-parse HEAD)#egg=graft"
 
 use() {
   local environment=$1 source=$2
