@@ -172,6 +172,7 @@ void read_one(FuzzedDataProvider& input) {
     damage(module, sound_modules(draw_sizes(input), word)[format], input);
   }
   std::vector<StoredTensor> tensors;
+  tensors.reserve(module.tensors.size());
   for (const Tensor& tensor : module.tensors) tensors.push_back(fill(tensor, input));
 
   Ledger ledger("fuzz", std::move(tensors));
