@@ -10,6 +10,7 @@ from pathlib import Path
 
 from markdown_table import markdown_table
 
+from graft.bench.processes import unwind_on_signals
 from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
 
 CONFIG = {
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=160)
     parser.add_argument("--show", action="store_true", help="Print the answers.")
     args, flags = parser.parse_known_args()  # the others go to both servers
+    unwind_on_signals()
 
     adapters = [args.adapter] if args.adapter else []
     setup = Setup(1, 512 + args.max_tokens, len(adapters), prefix_caching=True)
