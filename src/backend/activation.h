@@ -4,6 +4,14 @@
 
 namespace graft {
 
-enum class Activation : std::uint8_t { kSilu, kGelu, kGeluTanh, kSigmoid, kTanh };
+enum class Activation : std::uint8_t {
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kSigmoid,
+  kTanh,
+  kQuickGelu,    // x * sigmoid(1.702 x)
+  kReluSquared,  // max(x, 0)^2
+};
 
 }  // namespace graft

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -11,12 +13,30 @@
 
 namespace graft {
 
-// Everything that reads or writes a tensor.
+// What the engine has to know about a backend to keep it busy.
+struct BackendTraits {
+  // Whether ops only queue work, in memory that the host cannot touch.
+  bool is_asynchronous = false;
+  int step_tokens = 256;  // the size at which a step stops gaining from more tokens
+  // About how many rows can be multiplied by a weight in the time that it takes to read it.
+  int rows_per_weight_read = 4;
+};
+
+struct DeviceMemory {
+  std::size_t total_bytes = 0;
+  std::size_t free_bytes = 0;
+};
+
+// Everything that reads or writes a tensor. Ops take effect in the order of their calls, but may
+// return before they have. An op has read its spans by the time it returns, and a resource may be
+// destroyed as soon as the last op that uses it has returned.
 //
 // Invariance: the bits of a row's result depend only on that row's inputs and on the shapes of the
 //             weights, never on the other rows, on how a sequence is cut into steps, or on the
 //             number of threads.
-// Threads:    the make_ functions may be called from any thread at any time. The ops, from one.
+// Threads:    the const functions may be called from any thread at any time. The rest, from one.
+// Errors:     whatever needs memory may throw std::bad_alloc, after which the backend still works.
+//             After any other exception it does not.
 class Backend {
  public:
   Backend() = default;
@@ -24,19 +44,23 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  // "reference", or an instruction set.
+  // "reference", or the kernels in use, such as "avx2" or "cuda_sm90_wgmma".
   [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual BackendTraits traits() const = 0;
+  // Unset if the backend uses the process's own memory, where a page costs nothing until written.
+  [[nodiscard]] virtual std::optional<DeviceMemory> memory() const = 0;
 
   [[nodiscard]] virtual std::unique_ptr<Weight> make_weight(const CanonicalWeight& weight,
                                                             WeightUse use) const = 0;
   [[nodiscard]] virtual std::unique_ptr<EmbeddingTable> make_embedding_table(
       const CanonicalWeight& weight) const = 0;
   [[nodiscard]] virtual std::unique_ptr<Vector> make_vector(std::vector<float> values) const = 0;
-  // A block costs memory only once it has been written.
+  [[nodiscard]] virtual std::unique_ptr<ExpertBank> make_expert_bank(
+      std::vector<Expert> experts) const = 0;
   [[nodiscard]] virtual std::unique_ptr<KvStore> make_kv_store(const KvLayout& layout,
                                                                int num_blocks) const = 0;
   [[nodiscard]] virtual std::size_t kv_block_bytes(const KvLayout& layout) const = 0;
-  // Likewise for a slot, which takes `num_floats` times 4 bytes.
+  // A slot takes `num_floats` times 4 bytes.
   [[nodiscard]] virtual std::unique_ptr<StateStore> make_state_store(int num_floats,
                                                                      int num_slots) const = 0;
 
@@ -46,6 +70,20 @@ class Backend {
     return {arena().allocate<float>(product(rows, cols)), rows, cols};
   }
 
+  // Uninitialized.
+  virtual std::unique_ptr<OwnedTensor> allocate_owned(int rows, int cols) = 0;
+
+  // Sets aside the arena that `step` would need, and returns its size. A backend with memory()
+  // calls `step` but runs none of its ops. The others do nothing, and return 0. No Scope may be
+  // open.
+  virtual std::size_t reserve_arena(const std::function<void()>& step) = 0;
+
+  // Starts the ops that are queued, and does not wait for them.
+  virtual void submit() = 0;
+  // The CUstream on which submitted ops run, for a library to queue work behind them, or null.
+  virtual void* native_stream() = 0;
+
+  // A token may be a token_in_slot().
   virtual void embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) = 0;
 
   // out[i] = x[rows[i]]
@@ -60,6 +98,9 @@ class Backend {
 
   // out[t, i] = x[t, first + i]
   virtual void copy_columns(Tensor x, int first, Tensor out) = 0;
+
+  // out[t, first + i] = x[t, i]. The other columns of `out` stay as they are.
+  virtual void place_columns(Tensor x, int first, Tensor out) = 0;
 
   // out[t, cols[i]] = x[t, i]. The other columns of `out` stay as they are.
   virtual void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) = 0;
@@ -86,7 +127,8 @@ class Backend {
   virtual void activate(Tensor x, Activation activation, Tensor multiplier) = 0;
 
   // A copy of the values that anyone may read, and the way back.
-  virtual std::vector<float> read(Tensor x) = 0;
+  virtual Pending<std::vector<float>> read_later(Tensor x) = 0;
+  std::vector<float> read(Tensor x) { return read_later(x)(); }
   virtual void write(std::span<const float> values, Tensor out) = 0;
 
   // Applies several linear layers, each to all of x or to some of its rows.
@@ -103,6 +145,14 @@ class Backend {
   // out = weight * x / sqrt(mean(x^2) + eps), for each row. `out` may be `x`.
   virtual void rms_norm(Tensor x, const Vector& weight, float eps, Tensor out) = 0;
 
+  // The same with a weight for each segment. They are in order, and cover every row once.
+  virtual void rms_norm_by_segment(Tensor x, std::span<const VectorSegment> weights, float eps,
+                                   Tensor out) {
+    for (const auto& [begin, end, weight] : weights) {
+      rms_norm(x.slice(begin, end), *weight, eps, out.slice(begin, end));
+    }
+  }
+
   // out = x - mean(x), for each row. `out` may be `x`.
   virtual void center(Tensor x, Tensor out) = 0;
 
@@ -114,19 +164,19 @@ class Backend {
   // Turns pairs of channels in each head of x by what rope_angles gave.
   virtual void rotate(Tensor x, const Rotation& rotation, Tensor angles) = 0;
 
-  // Picks the `num_picks` largest logits of each row. A row with a NaN gets NaN weights.
-  virtual Routing route(Tensor logits, int num_picks, RouterScore score) = 0;
+  virtual void experts(const ExpertsOp& op) = 0;
 
   // Stores the keys and values of all of the step's sequences, and only then attends, so that one
   // sequence may read blocks that another fills in the same step.
   virtual void attention(const AttentionOp& op, KvStore& store) = 0;
+  virtual void whole_attention(const WholeAttentionOp& op) = 0;
 
   // Both run token by token, so that no cut of a sequence changes a bit.
   virtual void convolve(const ConvOp& op, StateStore& store) = 0;
   virtual void delta_rule(const DeltaOp& op, StateStore& store) = 0;
 
   // One result for each row of logits.
-  virtual std::vector<Sampled> sample(Tensor logits, std::span<const SampleOp> ops) = 0;
+  virtual Pending<std::vector<Sampled>> sample(Tensor logits, std::span<const SampleOp> ops) = 0;
 };
 
 }  // namespace graft

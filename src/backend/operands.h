@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -46,6 +47,22 @@ class EmbeddingTable : public Resource {};
 // A bias, a gain, a norm's weight or a list of frequencies.
 class Vector : public Resource {};
 
+// A tensor that outlives the arena's scopes.
+class OwnedTensor : public Resource {
+ public:
+  [[nodiscard]] virtual Tensor view() const = 0;
+};
+
+// A result that the backend may not have computed yet. Call it once, on the thread that runs the
+// ops: it submits what is queued if it has to, waits, and throws if the device has failed.
+template <class T>
+using Pending = std::function<T()>;
+
+// A backend keeps sampled tokens in numbered slots, so that the next step can be queued before the
+// host knows them. Where an op says so, token_in_slot(i) stands for the token in slot i.
+inline constexpr int kNumTokenSlots = 4096;
+constexpr TokenId token_in_slot(int slot) { return ~slot; }
+
 using BlockId = std::int32_t;
 
 // The paged keys and values of one attention layer.
@@ -72,17 +89,11 @@ struct Rotation {
   int first_channel = 0;
 };
 
-// How a router's logits become the weights of the experts that it picks.
-enum class RouterScore : std::uint8_t {
-  kSoftmax,          // over all experts
-  kSoftmaxOfPicked,  // so that they sum to 1
-  kSigmoid,
-};
-
-// Both are [rows, picks], best first. Of two equal logits, the lower expert comes first.
-struct Routing {
-  std::vector<int> experts;
-  std::vector<float> weights;
+// Rows [begin, end) use `vector`.
+struct VectorSegment {
+  int begin = 0;
+  int end = 0;
+  const Vector* vector = nullptr;
 };
 
 // Rows [begin, end) of a linear layer compute gain * (W x + scale * B (A x)) + bias. A null
@@ -95,6 +106,7 @@ struct LinearSegment {
   float scale = 0.0F;
   const Vector* gain = nullptr;
   const Vector* bias = nullptr;
+  int first_output = 0;  // the entry of `gain` and `bias` that belongs to the first row of W
 };
 
 // `out` has at least one row, unless x has none.
@@ -103,6 +115,75 @@ struct LinearOp {
   Tensor out;
   std::vector<LinearSegment> segments;  // in order, covering every row of `out` once
   int first_row = 0;                    // the row of x that gives the first row of `out`
+};
+
+// One matrix of an expert, with the terms of a LinearSegment.
+struct Projection {
+  const Weight* weight = nullptr;
+  LinearSegment terms;  // its rows do not matter
+};
+
+// down(gating(gate(x), up(x))). With no weight in `up`, it is down(activation(gate(x))).
+struct Expert {
+  Projection gate;
+  Projection up;
+  Projection down;
+};
+
+// All the experts of one layer, as the base model or one adapter has them. It refers to their
+// weights and vectors, which must outlive its use.
+class ExpertBank : public Resource {};
+
+// activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+struct Gating {
+  Activation activation = Activation::kSilu;
+  std::optional<float> limit;
+  float up_offset = 0.0F;
+};
+
+// How a router's logits become the scores of the experts.
+enum class RouterScore : std::uint8_t {
+  kSoftmax,          // over all experts
+  kSoftmaxOfPicked,  // so that the picked ones sum to 1
+  kSigmoid,
+  kSigmoidOfPicked,  // likewise
+};
+
+// A row picks the experts with the largest logits, or with a selection bias those with the largest
+// sigmoid(logit) + bias. Of two equal ones the lower expert comes first. A pick's weight is its
+// score times `scale`. A row with a NaN gets NaN weights.
+struct RouterSpec {
+  int num_picks = 0;
+  RouterScore score = RouterScore::kSoftmaxOfPicked;
+  // Consecutive experts form equal groups. A row picks only within the `num_open_groups` whose two
+  // best experts have the largest sum of sigmoid(logit) + bias.
+  int num_groups = 1;
+  int num_open_groups = 1;
+  float scale = 1.0F;
+  bool weighs_inputs = false;  // the weight multiplies an expert's input, not its output
+};
+
+// Rows [begin, end) use these experts. The vectors have a value for each expert, and may be null.
+struct ExpertSegment {
+  int begin = 0;
+  int end = 0;
+  const ExpertBank* bank = nullptr;
+  const Vector* expert_scales = nullptr;  // one more factor of a pick's weight
+  const Vector* selection_bias = nullptr;
+};
+
+// out[t] = the weighted sum of the experts that row t picks, added in the order of its picks.
+struct ExpertsOp {
+  Tensor x;
+  Tensor logits;  // [rows, experts]
+  Tensor out;
+  RouterSpec router;
+  Gating gating;
+  std::span<const ExpertSegment> segments;  // in order, covering every row once
+  // Set if the banks hold only a share of each matrix's outputs; a share may be empty, and then has
+  // no weight. It turns this share's columns of the gated values into all of them. Those have a row
+  // for each pick, in an order that depends only on the picks and the segments.
+  std::function<Tensor(Tensor share)> gather;
 };
 
 // Tokens in a cache block.
@@ -176,6 +257,17 @@ struct AttentionOp {
   }
 };
 
+// Attention with no mask and no cache: a token sees all of its group, such as an image or a tile.
+struct WholeAttentionOp {
+  Tensor q;  // [tokens, heads * head_dim]
+  Tensor k;  // [tokens, kv_heads * head_dim], as is v
+  Tensor v;
+  Tensor out;  // as q
+  int head_dim = 0;
+  std::span<const TokenRange> groups;  // of rows; in order, covering every row once
+  float scale = 1.0F;
+};
+
 // Consecutive tokens of one sequence, as a recurrent layer sees them. No slot that one span of a
 // step writes may be read or written by another.
 struct StateSpan {
@@ -225,6 +317,7 @@ struct DeltaOp {
   const Vector* dt_bias = nullptr;
   Tensor out;  // [tokens, value_size]
   std::span<const StateSpan> sequences;
+  int first_head = 0;  // the entry of `a_log` and `dt_bias` that belongs to the first value head
 };
 
 struct LogprobsMode {
@@ -239,11 +332,14 @@ struct SampleOp {
   std::optional<int> num_top_logprobs;  // unset: no logprobs
   const SamplingParams* params = nullptr;
   std::span<const TokenId> prompt;
-  std::span<const TokenId> output;
+  std::span<const TokenId> output;  // the last may be a token_in_slot()
   std::span<const TokenId> banned;
   std::uint64_t seed = 0;
   LogprobsMode logprobs_mode;
   std::span<const std::uint32_t> mask;  // as Engine::allow_tokens takes it; empty allows all
+  // If set, this slot gets the chosen token, or 0 if there is none. No row of a step may read a
+  // slot that a row of the same step writes.
+  std::optional<int> token_slot;
 };
 
 struct Sampled {

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <memory>
+#include <utility>
 #include <vector>
-
-#include "base/buffer.h"
 
 namespace graft {
 
@@ -11,6 +12,18 @@ namespace graft {
 // that allocates nothing.
 class Arena {
  public:
+  struct Chunk {
+    std::shared_ptr<std::byte> memory;
+    std::size_t size_bytes = 0;
+  };
+  // Gives a chunk of at least that size, or throws std::bad_alloc.
+  using Source = std::function<Chunk(std::size_t size_bytes)>;
+
+  // In ordinary memory. Builds with assertions fill what it hands out with NaNs.
+  Arena();
+  // In memory that the arena never touches, such as a device's.
+  Arena(Source source, std::size_t alignment) : source_(std::move(source)), alignment_(alignment) {}
+
   // Frees, when it ends, everything allocated since it began.
   class Scope {
    public:
@@ -28,7 +41,7 @@ class Arena {
     std::size_t used_;
   };
 
-  // Uninitialized, and aligned to a cache line. Builds with assertions fill it with NaNs.
+  // Uninitialized, and aligned to a cache line.
   std::byte* allocate_bytes(std::size_t size_bytes);
 
   template <class T>
@@ -36,8 +49,15 @@ class Arena {
     return reinterpret_cast<T*>(allocate_bytes(count * sizeof(T)));
   }
 
+  // The most that was ever in use of one chunk.
+  [[nodiscard]] std::size_t peak_bytes() const { return peak_bytes_; }
+
  private:
-  std::vector<Buffer> chunks_;
+  Source source_;
+  std::size_t alignment_;
+  bool is_in_host_memory_ = false;
+  std::size_t peak_bytes_ = 0;
+  std::vector<Chunk> chunks_;
   std::size_t chunk_ = 0;
   std::size_t used_bytes_ = 0;
 };

@@ -159,7 +159,7 @@ void Runner::sample(std::span<const Wanted> wanted, Tensor logits,
                     std::vector<Prediction>& predictions) {
   std::vector<SampleOp> ops(wanted.size());
   std::ranges::transform(wanted, ops.begin(), [&](const Wanted& row) { return sample_op(row); });
-  std::vector<Sampled> results = backend_.sample(logits, ops);
+  std::vector<Sampled> results = backend_.sample(logits, ops)();
   for (std::size_t i = 0; i < results.size(); ++i) {
     predictions.push_back({wanted[i].sequence, !wanted[i].is_open(), std::move(results[i])});
   }

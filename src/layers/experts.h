@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "layers/linear.h"
+#include "layers/parameter.h"
 
 namespace graft {
 
@@ -26,14 +27,11 @@ class Router {
 
   [[nodiscard]] const Module& module() const { return linear_.module(); }
 
-  Routing operator()(const Rows& rows, Tensor x) const {
-    return rows.backend->route(linear_(rows, x), num_picks_, score_);
-  }
+  // The logits.
+  Tensor operator()(const Rows& rows, Tensor x) const { return linear_(rows, x); }
 
  private:
   Linear linear_;
-  int num_picks_;
-  RouterScore score_;
 };
 
 // Gated MLPs, of which each row uses a few. Rows are grouped by expert, so that a step reads each
@@ -45,7 +43,8 @@ class Experts {
   // As Block::readers.
   [[nodiscard]] std::vector<const Module*> readers() const;
 
-  Tensor operator()(const Rows& rows, Tensor x, const Routing& routing) const;
+  Tensor operator()(const Rows& rows, Tensor x, Tensor logits,
+                    const Parameter* expert_scales = nullptr) const;
 
  private:
   ExpertsConfig config_;

@@ -81,29 +81,19 @@ SideExperts::SideExperts(const WeightScope& layer, const ExpertsConfig& config,
   layer.table->add_fold({&pre_norm_.module(), experts_.readers()});
 }
 
-Routing SideExperts::route(const Rows& rows, Tensor hidden) const {
+Tensor SideExperts::router_logits(const Rows& rows, Tensor hidden) const {
   Backend& backend = *rows.backend;
   const Tensor x = router_norm_(rows, hidden);
   router_scale_.scale(rows, x);
   backend.scale(x, 1 / root_of(x.cols));
-  Routing routing = router_(rows, x);
-
-  const Tensor factors = rows.allocate(config_.num_experts);
-  backend.write(std::vector<float>(product(factors.rows, factors.cols), 1.0F), factors);
-  per_expert_scale_.scale(rows, factors);
-  const std::vector<float> values = backend.read(factors);
-  for (std::size_t pick = 0; pick < routing.weights.size(); ++pick) {
-    routing.weights[pick] *=
-        values[pick / config_.num_picks * factors.cols + routing.experts[pick]];
-  }
-  return routing;
+  return router_(rows, x);
 }
 
 Tensor SideExperts::operator()(const Rows& rows, Tensor hidden, Tensor mlp) const {
-  const Routing routing = route(rows, hidden);
+  const Tensor logits = router_logits(rows, hidden);
   const Tensor sum = post_mlp_norm_(rows, mlp);
-  rows.backend->add_to(sum,
-                       post_experts_norm_(rows, experts_(rows, pre_norm_(rows, hidden), routing)));
+  const Tensor routed = experts_(rows, pre_norm_(rows, hidden), logits, &per_expert_scale_);
+  rows.backend->add_to(sum, post_experts_norm_(rows, routed));
   return sum;
 }
 

@@ -48,7 +48,7 @@ class SideExperts {
   Tensor operator()(const Rows& rows, Tensor hidden, Tensor mlp) const;
 
  private:
-  [[nodiscard]] Routing route(const Rows& rows, Tensor hidden) const;
+  [[nodiscard]] Tensor router_logits(const Rows& rows, Tensor hidden) const;
 
   ExpertsConfig config_;
   PlainRmsNorm router_norm_;

@@ -7,7 +7,6 @@
 
 #include "backend/host/embedding_table.h"
 #include "backend/host/recurrent.h"
-#include "backend/host/routing.h"
 
 namespace graft {
 namespace {
@@ -18,6 +17,27 @@ struct HostVector final : Vector {
 
   std::vector<float> values;
 };
+
+class HostTensor final : public OwnedTensor {
+ public:
+  HostTensor(int rows, int cols)
+      : values_(std::make_unique_for_overwrite<float[]>(product(rows, cols))),
+        view_{values_.get(), rows, cols} {}
+
+  [[nodiscard]] std::size_t size_bytes() const override {
+    return product(view_.rows, view_.cols, sizeof(float));
+  }
+  [[nodiscard]] Tensor view() const override { return view_; }
+
+ private:
+  std::unique_ptr<float[]> values_;
+  Tensor view_;
+};
+
+template <class T>
+Pending<T> ready(T result) {
+  return [result = std::move(result)]() mutable { return std::move(result); };
+}
 
 }  // namespace
 
@@ -38,6 +58,7 @@ std::span<const float> values_of(const Vector& vector) {
 
 void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<const float> sums,
                          float* out) {
+  first += segment.first_output;
   if (out != sums.data()) std::ranges::copy(sums, out);
   if (segment.gain != nullptr) {
     const float* gain = values_of(*segment.gain).data() + first;
@@ -65,8 +86,19 @@ std::unique_ptr<StateStore> HostBackend::make_state_store(int num_floats, int nu
   return std::make_unique<HostStateStore>(num_floats, num_slots);
 }
 
+std::unique_ptr<OwnedTensor> HostBackend::allocate_owned(int rows, int cols) {
+  return std::make_unique<HostTensor>(rows, cols);
+}
+
+std::vector<TokenId> HostBackend::fill_in_slots(std::span<const TokenId> tokens) const {
+  std::vector<TokenId> known(tokens.size());
+  std::ranges::transform(tokens, known.begin(),
+                         [&](TokenId token) { return token < 0 ? token_slots_[~token] : token; });
+  return known;
+}
+
 void HostBackend::embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) {
-  static_cast<const HostEmbeddingTable&>(table).look_up(tokens, out);
+  static_cast<const HostEmbeddingTable&>(table).look_up(fill_in_slots(tokens), out);
 }
 
 void HostBackend::gather_rows(Tensor x, std::span<const int> rows, Tensor out) {
@@ -93,6 +125,10 @@ void HostBackend::mix_rows(Tensor x, std::span<const int> rows, std::span<const 
 
 void HostBackend::copy_columns(Tensor x, int first, Tensor out) {
   for_each_row(out, [&](int row) { std::copy_n(x.row(row) + first, out.cols, out.row(row)); });
+}
+
+void HostBackend::place_columns(Tensor x, int first, Tensor out) {
+  for_each_row(x, [&](int row) { std::copy_n(x.row(row), x.cols, out.row(row) + first); });
 }
 
 void HostBackend::scatter_columns(Tensor x, std::span<const int> cols, Tensor out) {
@@ -128,6 +164,10 @@ void HostBackend::clamp(Tensor x, float low, float high) {
   update(x, [=](float value, int /*row*/, int /*col*/) {
     return std::min(std::max(value, low), high);
   });
+}
+
+Pending<std::vector<float>> HostBackend::read_later(Tensor x) {
+  return ready(std::vector<float>(x.data, x.row(x.rows)));
 }
 
 void HostBackend::center(Tensor x, Tensor out) {
@@ -172,15 +212,23 @@ void HostBackend::rotate(Tensor x, const Rotation& rotation, Tensor angles) {
   });
 }
 
-Routing HostBackend::route(Tensor logits, int num_picks, RouterScore score) {
-  const std::size_t picks = num_picks;
-  Routing routing{std::vector<int>(logits.rows * picks), std::vector<float>(logits.rows * picks)};
-  for_each_row(logits, [&](int row) {
-    pick_experts({logits.row(row), product(logits.cols)}, score,
-                 std::span(routing.experts).subspan(row * picks, picks),
-                 std::span(routing.weights).subspan(row * picks, picks));
-  });
-  return routing;
+// The paged attention of the backend, over a cache that lasts as long as the op.
+void HostBackend::whole_attention(const WholeAttentionOp& op) {
+  int num_blocks = 0;
+  for (const auto& [begin, end] : op.groups) num_blocks += ceil_div(end - begin, kBlockSize);
+  std::vector<BlockId> blocks(num_blocks);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  std::span<const BlockId> unused = blocks;
+  std::vector<TokenRange> wholes(op.groups.size());
+  std::vector<SequenceSpan> sequences(op.groups.size());
+  for (std::size_t i = 0; i < op.groups.size(); ++i) {
+    const int num_tokens = op.groups[i].end - op.groups[i].begin;
+    wholes[i] = {0, num_tokens};
+    sequences[i] = {op.groups[i].begin, num_tokens, 0, unused, {&wholes[i], 1}};
+    unused = unused.subspan(ceil_div(num_tokens, kBlockSize));
+  }
+  const auto store = make_kv_store({op.k.cols / op.head_dim, op.head_dim}, num_blocks);
+  attention({op.q, op.k, op.v, op.out, sequences, op.scale, {}, true}, *store);
 }
 
 void HostBackend::convolve(const ConvOp& op, StateStore& store) {
@@ -192,8 +240,8 @@ void HostBackend::delta_rule(const DeltaOp& op, StateStore& store) {
   const DeltaShape& shape = op.shape;
   const Tensor decays = allocate(op.a.rows, op.a.cols);
   const Tensor strengths = allocate(op.b.rows, op.b.cols);
-  const auto a_log = values_of(*op.a_log);
-  const auto dt_bias = values_of(*op.dt_bias);
+  const auto a_log = values_of(*op.a_log).subspan(op.first_head);
+  const auto dt_bias = values_of(*op.dt_bias).subspan(op.first_head);
   for_each_row(op.qkv, [&](int row) {
     for (int head = 0; head < 2 * shape.num_key_heads; ++head) {
       float* x = op.qkv.row(row) + product(head, shape.key_dim);
@@ -213,12 +261,16 @@ void HostBackend::delta_rule(const DeltaOp& op, StateStore& store) {
   static_cast<HostStateStore&>(store).delta_rule(op, decays, strengths, delta_kernel_, pool_);
 }
 
-std::vector<Sampled> HostBackend::sample(Tensor logits, std::span<const SampleOp> ops) {
+Pending<std::vector<Sampled>> HostBackend::sample(Tensor logits, std::span<const SampleOp> ops) {
   std::vector<Sampled> results(ops.size());
   pool_.run(logits.rows, [&](int row, int thread) {
-    results[row] = samplers_[thread].sample({logits.row(row), product(logits.cols)}, ops[row]);
+    SampleOp op = ops[row];
+    std::vector<TokenId> output;
+    if (!op.output.empty() && op.output.back() < 0) op.output = output = fill_in_slots(op.output);
+    results[row] = samplers_[thread].sample({logits.row(row), product(logits.cols)}, op);
+    if (op.token_slot) token_slots_[*op.token_slot] = results[row].token.token_id;
   });
-  return results;
+  return ready(std::move(results));
 }
 
 }  // namespace graft

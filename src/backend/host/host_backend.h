@@ -16,13 +16,22 @@ namespace graft {
 // What the backends that compute in ordinary memory share: the ops that need no tuning.
 class HostBackend : public Backend {
  public:
+  [[nodiscard]] BackendTraits traits() const final { return {}; }
+  [[nodiscard]] std::optional<DeviceMemory> memory() const final { return std::nullopt; }
+
   [[nodiscard]] std::unique_ptr<EmbeddingTable> make_embedding_table(
       const CanonicalWeight& weight) const final;
   [[nodiscard]] std::unique_ptr<Vector> make_vector(std::vector<float> values) const final;
+  [[nodiscard]] std::unique_ptr<ExpertBank> make_expert_bank(
+      std::vector<Expert> experts) const final;
   [[nodiscard]] std::unique_ptr<StateStore> make_state_store(int num_floats,
                                                              int num_slots) const final;
 
   Arena& arena() final { return arena_; }
+  std::unique_ptr<OwnedTensor> allocate_owned(int rows, int cols) final;
+  std::size_t reserve_arena(const std::function<void()>& /*step*/) final { return 0; }
+  void submit() final {}
+  void* native_stream() final { return nullptr; }
 
   void embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) final;
   void gather_rows(Tensor x, std::span<const int> rows, Tensor out) final;
@@ -30,6 +39,7 @@ class HostBackend : public Backend {
   void mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights,
                 Tensor out) final;
   void copy_columns(Tensor x, int first, Tensor out) final;
+  void place_columns(Tensor x, int first, Tensor out) final;
   void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) final;
   void scale(Tensor x, float factor) final;
   void scale_rows(Tensor x, Tensor factors) final;
@@ -37,7 +47,7 @@ class HostBackend : public Backend {
   void shift_columns(Tensor x, const Vector& addends) final;
   void add_to(Tensor x, Tensor addend) final;
   void clamp(Tensor x, float low, float high) final;
-  std::vector<float> read(Tensor x) final { return {x.data, x.row(x.rows)}; }
+  Pending<std::vector<float>> read_later(Tensor x) final;
   void write(std::span<const float> values, Tensor out) final {
     std::ranges::copy(values, out.data);
   }
@@ -45,10 +55,11 @@ class HostBackend : public Backend {
   void rope_angles(std::span<const Position> positions, const Vector& frequencies,
                    std::span<const int> axes, float factor, Tensor out) final;
   void rotate(Tensor x, const Rotation& rotation, Tensor angles) final;
-  Routing route(Tensor logits, int num_picks, RouterScore score) final;
+  void experts(const ExpertsOp& op) final;
+  void whole_attention(const WholeAttentionOp& op) final;
   void convolve(const ConvOp& op, StateStore& store) final;
   void delta_rule(const DeltaOp& op, StateStore& store) override;
-  std::vector<Sampled> sample(Tensor logits, std::span<const SampleOp> ops) final;
+  Pending<std::vector<Sampled>> sample(Tensor logits, std::span<const SampleOp> ops) final;
 
  protected:
   HostBackend(ThreadPool& pool, LogitsMath math, DeltaKernel delta_kernel);
@@ -79,7 +90,10 @@ class HostBackend : public Backend {
     });
   }
 
+  [[nodiscard]] std::vector<TokenId> fill_in_slots(std::span<const TokenId> tokens) const;
+
   ThreadPool& pool_;
+  std::vector<TokenId> token_slots_ = std::vector<TokenId>(kNumTokenSlots);
   Arena arena_;
   std::vector<Sampler> samplers_;  // one for each thread
   DeltaKernel delta_kernel_;

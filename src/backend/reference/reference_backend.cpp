@@ -34,6 +34,10 @@ float apply(Activation activation, float x) {
               std::tanh(std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x)));
     case Activation::kSigmoid:
       return 1 / (1 + std::exp(-x));
+    case Activation::kQuickGelu:
+      return x / (1 + std::exp(-1.702F * x));
+    case Activation::kReluSquared:
+      return x < 0 ? 0 : x * x;
     default:
       return std::tanh(x);
   }

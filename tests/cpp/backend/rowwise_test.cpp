@@ -60,18 +60,6 @@ TEST_P(RowwiseTest, OtherActivationsMatchTheReferenceAndKeepANaN) {
   }
 }
 
-TEST_P(RowwiseTest, ARouterBreaksTiesByTheLowerExpertAndPassesANaNOn) {
-  Matrix logits(2, 4);
-  logits.values = {0, std::log(3.0F), 0, -INFINITY, 1, 2, NAN, 3};
-  const Routing all = tuned_->route(logits.tensor(), 2, RouterScore::kSoftmax);
-  EXPECT_THAT(all.experts, ::testing::ElementsAre(1, 0, 0, 1));
-  EXPECT_FLOAT_EQ(all.weights[0], 0.6F);
-  EXPECT_TRUE(std::isnan(all.weights[2]));
-  EXPECT_FLOAT_EQ(tuned_->route(logits.tensor(), 2, RouterScore::kSoftmaxOfPicked).weights[1],
-                  0.25F);
-  EXPECT_FLOAT_EQ(tuned_->route(logits.tensor(), 2, RouterScore::kSigmoid).weights[1], 0.5F);
-}
-
 TEST_P(RowwiseTest, ExponentialsAndTheirSumMatchTheReference) {
   for (const int width : kWidths) {
     Matrix x(1, width, random_);

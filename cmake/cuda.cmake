@@ -1,0 +1,67 @@
+# The CUDA backend. nvcc only makes fatbins, which are embedded as data, and the driver is loaded at
+# run time, so nothing of NVIDIA's is linked.
+set(GRAFT_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
+  "The GPUs to assemble kernels for. For any other, the driver compiles the PTX at start")
+
+set(cuda_dir ${PROJECT_SOURCE_DIR}/src/backend/cuda)
+if(GRAFT_CUDA AND NOT CMAKE_CROSSCOMPILING AND NOT GRAFT_BUILD_FUZZERS)
+  find_package(CUDAToolkit 12 QUIET)
+endif()
+if(NOT (GRAFT_CUDA AND CUDAToolkit_FOUND))
+  message(STATUS "Building without the CUDA backend, which needs nvcc 12 or later")
+  target_sources(graft PRIVATE ${cuda_dir}/without_cuda.cpp)
+  return()
+endif()
+set(GRAFT_NVCC ${CUDAToolkit_NVCC_EXECUTABLE})
+set(GRAFT_CUDA_INCLUDE_DIR ${CUDAToolkit_INCLUDE_DIRS})
+if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+  list(REMOVE_ITEM GRAFT_CUDA_ARCHITECTURES 100 120)
+endif()
+
+# Compiles `source` into the file `output`: PTX for compute_80, and machine code for each
+# architecture. A source named *_sm90a.cu is for Hopper alone. A register spill is an error.
+function(graft_add_fatbin output source)
+  if(source MATCHES "_sm90a\\.cu$")
+    set(codes compute_90a)
+    if(90 IN_LIST GRAFT_CUDA_ARCHITECTURES)
+      list(APPEND codes sm_90a)
+    endif()
+  else()
+    list(TRANSFORM GRAFT_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE codes)
+    list(PREPEND codes compute_80)
+  endif()
+  list(GET codes 0 virtual)
+  list(TRANSFORM codes PREPEND "-gencode=arch=${virtual},code=")
+  get_filename_component(source ${source} ABSOLUTE)
+  get_filename_component(name ${source} NAME)
+  # With -fmad=false, two variants of a kernel cannot round the same sum differently. The PTX stays
+  # uncompressed and has line numbers, for the simulator.
+  add_custom_command(OUTPUT ${output} DEPENDS ${source} DEPFILE ${output}.d VERBATIM
+    COMMAND ${GRAFT_NVCC} -fatbin -std=c++20 -fmad=false -lineinfo --no-compress
+      --expt-relaxed-constexpr -Werror all-warnings -Xptxas -warn-spills,-Werror ${codes}
+      -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
+      -MD -MF ${output}.d -o ${output} ${source}
+    COMMENT "Building CUDA kernels ${name}")
+endfunction()
+
+file(GLOB cuda_kernel_sources CONFIGURE_DEPENDS ${cuda_dir}/kernels/*.cu)
+set(fatbin_dir ${PROJECT_BINARY_DIR}/fatbins)
+file(MAKE_DIRECTORY ${fatbin_dir})
+set(fatbins "")
+set(fatbin_list "")
+foreach(source ${cuda_kernel_sources})
+  get_filename_component(name ${source} NAME_WE)
+  graft_add_fatbin(${fatbin_dir}/${name}.fatbin ${source})
+  list(APPEND fatbins ${fatbin_dir}/${name}.fatbin)
+  string(APPEND fatbin_list "GRAFT_FATBIN(${name}, \"${fatbin_dir}/${name}.fatbin\")\n")
+endforeach()
+file(CONFIGURE OUTPUT ${fatbin_dir}/fatbin_list.inc CONTENT "${fatbin_list}")
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS ${cuda_dir}/*.cpp)
+list(REMOVE_ITEM cuda_sources ${cuda_dir}/without_cuda.cpp)
+graft_add_folder(cuda ${cuda_sources} ${fatbins})
+set_target_properties(graft_cuda PROPERTIES UNITY_BUILD OFF)
+target_include_directories(graft_cuda SYSTEM PRIVATE ${GRAFT_CUDA_INCLUDE_DIR})
+target_link_libraries(graft PRIVATE ${CMAKE_DL_LIBS})
+set_source_files_properties(${cuda_dir}/fatbins.cpp PROPERTIES OBJECT_DEPENDS "${fatbins}"
+  INCLUDE_DIRECTORIES ${fatbin_dir} SKIP_UNITY_BUILD_INCLUSION ON)

@@ -1,0 +1,154 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <ranges>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "backend/cuda/launch_list.h"
+#include "backend/cuda/staging.h"
+
+namespace graft::cuda {
+
+// Choices that cannot change a bit of any result. Unset, each op decides by the size of its work.
+// Tests and benchmarks set them to reach every variant of a kernel.
+struct Tuning {
+  std::optional<int> tile_tokens;     // how many tokens a block of the matmul takes
+  std::optional<bool> splits_inputs;  // whether each part of a matmul's inputs has its own block
+  std::optional<bool> splits_keys;    // whether each span of attention's keys has its own block
+  bool fuses = true;                  // whether an op may join the launch before it
+  bool uses_graphs = true;
+};
+
+// Values that kernels write and the host then reads.
+template <class T>
+struct Result {
+  T* device = nullptr;
+  // The span is valid for as long as a copy of this function lives.
+  Pending<std::span<const T>> get;
+};
+
+// Collects the launches of a step, and one table with all the data that they take from the host.
+// submit() uploads the table and runs the list. Every pointer that it gives is the device's.
+//
+// A list is replayed as a graph only if its kernels, grids and arguments recur. So whatever changes
+// between two decoding steps of the same batch (tokens, lengths, block tables) belongs in the
+// table, and not in a kernel's arguments.
+class Stream {
+ public:
+  static constexpr int kNumCounters = 1 << 16;
+
+  explicit Stream(std::shared_ptr<Device> device);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  Tuning tuning;
+
+  [[nodiscard]] const Gpu& gpu() const { return device_->gpu(); }
+  // For tensors and scratch memory, aligned to 128 bytes.
+  Arena& arena() { return arena_; }
+  std::size_t reserve_arena(const std::function<void()>& step);
+  // kNumCounters zeros for blocks to count their arrivals in. A kernel must leave them zero.
+  [[nodiscard]] int* counters() const { return counters_.as<int>(); }
+  // kNumTokenSlots of them.
+  [[nodiscard]] TokenId* token_slots() const { return token_slots_.as<TokenId>(); }
+
+  // Copies a range into the table, aligned to 16 bytes. Its address depends only on the sizes of
+  // the earlier calls of put(), so it suits a kernel's arguments.
+  template <std::ranges::contiguous_range Values>
+  auto put(const Values& values) {
+    return copy(values, open().add_fixed(std::span(values).size_bytes()));
+  }
+  // The same for data whose size varies between steps. Keep its address in something that is put().
+  template <std::ranges::contiguous_range Values>
+  auto put_variable(const Values& values) {
+    return copy(values, open().add_variable(std::span(values).size_bytes()));
+  }
+  // What has been put stays valid for as long as this number stays the same.
+  [[nodiscard]] std::uint64_t num_submissions() const { return num_submissions_; }
+
+  // Room for `count` values, aligned to 16 bytes. All results of a submission come back together.
+  template <class T>
+  Result<T> result(std::size_t count) {
+    const Staged staged = open().add_result(count * sizeof(T));
+    const std::span values(reinterpret_cast<const T*>(staged.host), count);
+    return {reinterpret_cast<T*>(staged.device), [this, values, staging = open_] {
+              wait_for(*staging);
+              return values;
+            }};
+  }
+
+  // Queues the extern "C" kernel of that name, which takes one Args by value. With no blocks it
+  // does nothing.
+  template <class Args>
+  void launch(std::string_view kernel, const LaunchShape& shape, Args args) {
+    static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= 4096);
+#if __has_builtin(__builtin_clear_padding)
+    __builtin_clear_padding(&args);  // or else equal lists would seem to differ
+#endif
+    append(kernel, shape, std::as_bytes(std::span(&args, 1)));
+  }
+
+  // To fuse with the latest launch, get its arguments, drop it, and launch the two as one. Unset if
+  // that launch is of another kernel or has been submitted, or if fusing is off.
+  template <class Args>
+  [[nodiscard]] std::optional<Args> last_launch(std::string_view kernel) const {
+    if (!may_fuse_with(kernel)) return std::nullopt;
+    Args args;
+    std::memcpy(&args, list_.args_of(list_.launches().size() - 1).data(), sizeof(Args));
+    return args;
+  }
+  void drop_last_launch() { list_.drop_last(); }
+
+  void submit();
+
+  [[nodiscard]] std::uint64_t num_replays() const { return launcher_.num_replays(); }
+
+ private:
+  struct Kernel {
+    CUfunction function = nullptr;
+    int shared_bytes = 0;  // the most dynamic shared memory that it has been allowed
+  };
+
+  template <class Values>
+  static auto copy(const Values& values, Staged staged) {
+    using T = std::ranges::range_value_t<Values>;
+    static_assert(std::is_trivially_copyable_v<T>);
+    std::ranges::copy(std::as_bytes(std::span(values)), staged.host);
+    return reinterpret_cast<const T*>(staged.device);
+  }
+
+  // The staging of the list that is being collected.
+  Staging& open();
+  std::shared_ptr<Staging> find_free_staging();
+  void append(std::string_view name, const LaunchShape& shape, std::span<const std::byte> args);
+  [[nodiscard]] bool may_fuse_with(std::string_view name) const;
+  void wait_for(Staging& staging);
+  void discard();
+  [[nodiscard]] Arena make_arena(std::size_t least_chunk_bytes) const;
+
+  std::shared_ptr<Device> device_;
+  DeviceBuffer table_;
+  DeviceBuffer results_;
+  DeviceBuffer counters_;
+  DeviceBuffer token_slots_;
+  Arena arena_;
+  std::map<std::string, Kernel, std::less<>> kernels_;
+  LaunchList list_;
+  Launcher launcher_;
+  std::shared_ptr<Staging> open_;
+  std::deque<std::shared_ptr<Staging>> submitted_;  // the oldest first
+  std::uint64_t num_submissions_ = 0;
+  bool is_dry_run_ = false;
+};
+
+}  // namespace graft::cuda

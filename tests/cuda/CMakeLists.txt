@@ -1,0 +1,23 @@
+# Tests of the CUDA backend's ops. They run on whichever libcuda.so.1 the loader finds, and ctest
+# gives them the simulator. Each file is a program of its own, so that the slow ones run in parallel.
+add_library(graft_cuda_testing STATIC support.cpp $<TARGET_OBJECTS:graft_cuda>
+  $<TARGET_OBJECTS:graft_backend> $<TARGET_OBJECTS:graft_quant> $<TARGET_OBJECTS:graft_checkpoint>
+  $<TARGET_OBJECTS:graft_base>)
+get_property(kernel_objects GLOBAL PROPERTY GRAFT_KERNEL_OBJECTS)
+list(FILTER kernel_objects EXCLUDE REGEX wide)
+target_sources(graft_cuda_testing PRIVATE ${kernel_objects})
+find_package(GTest REQUIRED)
+target_include_directories(graft_cuda_testing PUBLIC . ../cpp ..)
+target_include_directories(graft_cuda_testing SYSTEM PUBLIC ${GRAFT_CUDA_INCLUDE_DIR})
+target_compile_options(graft_cuda_testing PUBLIC -O0)
+target_link_libraries(graft_cuda_testing PUBLIC graft_internal GTest::gmock_main ${CMAKE_DL_LIBS})
+
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(cuda_${name} ${source})
+  target_link_libraries(cuda_${name} PRIVATE graft_cuda_testing)
+  add_test(NAME cuda_${name} COMMAND cuda_${name} --gtest_brief=1)
+  set_tests_properties(cuda_${name} PROPERTIES LABELS cuda TIMEOUT 1200
+    ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/simulator)
+endforeach()
