@@ -21,8 +21,9 @@ namespace graft {
 struct EngineOptions {
   // A Hugging Face model folder: config.json and safetensors files.
   std::filesystem::path model;
-  // "float32" or "float" selects the plain reference backend. "auto", "half", "float16" and
-  // "bfloat16" all select the tuned one, which keeps weights in their stored type.
+  // "float32" or "float" selects the plain reference backend, or a GPU's plain kernels. "auto",
+  // "half", "float16" and "bfloat16" all select tuned ones, which keep weights in their stored
+  // type.
   std::string dtype = "auto";
   // Empty takes the checkpoint as it is. "int8" rounds plain weights at load. Naming the
   // checkpoint's own method is allowed; naming another is an error.
@@ -34,13 +35,14 @@ struct EngineOptions {
   // Prompt plus output, in tokens. Unset: the model's limit, or as much of it as the cache holds.
   std::optional<int> max_model_len;
   int max_num_seqs = 128;
-  // Larger steps gain nothing on a CPU, and their activations leave its caches.
+  // Larger steps gain nothing on a CPU, and their activations leave its caches. For a GPU, see
+  // device_sets_batched_tokens.
   int max_num_batched_tokens = 256;
   // Different adapters in one step, and the rank of an adapter. Unset: no limit.
   std::optional<int> max_loras;
   std::optional<int> max_lora_rank;
   bool enable_prefix_caching = true;
-  // Unset: sized from the memory and the CPUs that this process may use.
+  // Unset: sized from the memory, the GPU's if one is used, and the CPUs that this process may use.
   std::optional<std::size_t> kv_cache_memory_bytes;
   std::optional<int> num_threads;
   // "portable", "avx2", "avx_vnni", "skylake", "avx512", "avx512_bf16" or "neon_dotprod". Empty:
@@ -73,6 +75,21 @@ struct EngineOptions {
   // A JSON object such as {"method": "ngram", "num_speculative_tokens": 5}, which has steps try
   // tokens that are guessed from earlier ones. It changes no output.
   std::string speculative_config;
+  // "auto" takes a GPU that passes the self-test and holds the model, unless an instruction set is
+  // named, and otherwise the CPU. "cuda" and "cuda:N" warn if they have to take the CPU, as does a
+  // name that graft does not know. "cpu" never loads NVIDIA's driver. The environment variable
+  // GRAFT_DEVICE, "cuda" or "cpu", overrides this and never falls back.
+  std::string device = "auto";
+  // The share of a GPU's memory that the engine may take. It does not apply if
+  // kv_cache_memory_bytes is set.
+  double gpu_memory_utilization = 0.9;
+  // Launches each kernel on its own, and builds no CUDA graphs. It changes no output.
+  bool enforce_eager = false;
+  // The memory of a GPU that is kept free for adapters. Unset: 2 GiB, or less on a small GPU.
+  std::optional<std::size_t> lora_memory_bytes;
+  // Whether the device's own step size, 2,048 tokens on a GPU, replaces a max_num_batched_tokens
+  // that is still at its default. Turn it off to have steps of exactly 256 tokens on a GPU.
+  bool device_sets_batched_tokens = true;
 };
 
 // What was loaded and how the engine was sized. Fixed at start.
@@ -82,7 +99,8 @@ struct EngineInfo {
   int max_model_len = 0;
   // Every id that config.json or generation_config.json lists.
   std::vector<TokenId> eos_token_ids;
-  std::string instruction_set;  // "reference" on the reference backend
+  // "reference" on the reference backend, and a name such as "cuda_sm90_wgmma" on a GPU.
+  std::string instruction_set;
   int num_threads = 0;
   std::size_t weight_bytes = 0;
   std::size_t kv_cache_bytes = 0;  // with the states of recurrent layers
@@ -100,6 +118,11 @@ struct EngineInfo {
   // 32 hex digits that depend on the checkpoint's tensors, not on its path or on any option.
   std::string fingerprint;
   std::optional<ImageTokens> image_tokens;  // unset if the engine takes no images
+  std::string device = "cpu";               // or "cuda"
+  std::string gpu_name;                     // empty on the CPU
+  int max_num_batched_tokens = 0;
+  // The memory that a GPU keeps free for adapters. Unset on the CPU.
+  std::optional<std::size_t> lora_memory_bytes;
 };
 
 // As of the end of the latest step. Counts of steps, tokens and preemptions are totals since start.
@@ -140,7 +163,8 @@ class Engine {
   [[nodiscard]] const EngineInfo& info() const;
 
   // Reads a PEFT folder on the calling thread, while the engine keeps serving. With `scales`, it
-  // is taken as trained on their original, and moved onto this checkpoint. Throws AdapterError.
+  // is taken as trained on their original, and moved onto this checkpoint. Throws AdapterError,
+  // also if a GPU has no room for it, or EngineStoppedError if the GPU has failed.
   [[nodiscard]] std::shared_ptr<const Adapter> load_adapter(
       const std::filesystem::path& folder, const ChannelScales* scales = nullptr) const;
 

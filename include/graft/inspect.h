@@ -74,6 +74,10 @@ struct CheckpointFacts {
   std::vector<AdapterFacts> adapters;
 
   std::vector<LinearShape> linears;  // the plain linear layers, so neither experts nor the head
+
+  // The GPU that an engine would try first, if any, and how much of its memory it could take.
+  std::string gpu_name;
+  std::size_t gpu_available_bytes = 0;
 };
 
 // Unlike a load, goes on after a bad module. Without `reads_values` it reads the checkpoint's
@@ -92,8 +96,9 @@ struct PathAgreement {
   double kl = 0;                       // of the whole fast path from the reference, in nats a token
 };
 
-// Runs `tokens` on the reference and then on the fast path, with one model in memory at a time.
-// `adapter` is a PEFT folder. Throws as Engine's constructor and load_adapter do.
+// Runs `tokens` on the CPU's reference and then on the fast path of the device that the options
+// choose, with one model in memory at a time. `adapter` is a PEFT folder. Throws as Engine's
+// constructor and load_adapter do.
 PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
                             const std::optional<std::filesystem::path>& adapter = {});
 
@@ -106,9 +111,14 @@ struct MachineLimits {
   double int4 = 0;
   double int8 = 0;
   double float32 = 0;
+  // On a GPU, its name and the multiply-adds of a large dense product. read_bytes is then the GPU's
+  // as well, and the CPU's three rates are 0.
+  std::string gpu_name;
+  double gpu_multiply_adds = 0;
 };
 
-// Takes about a second and up to 1 GiB. It reads no model. Throws OptionError.
+// Takes about a second and up to 1 GiB. It reads no model, so it measures a GPU whether or not that
+// would hold one. Throws OptionError.
 MachineLimits measure_limits(const EngineOptions& options);
 
 // What one token spends on each key that it sees, in the attention layers of one reach.
@@ -121,7 +131,8 @@ struct AttentionWork {
 
 // What one token takes on its way through a model.
 struct TokenWork {
-  // Multiply-adds with weights and recurrent states, of the kinds in MachineLimits.
+  // Multiply-adds with weights and recurrent states, of the kinds in MachineLimits. On a GPU, all
+  // are counted in float32.
   double int4 = 0;
   double int8 = 0;
   double float32 = 0;

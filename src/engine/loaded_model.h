@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "engine/device_choice.h"
 #include "graft/engine.h"
 #include "models/model.h"
 
@@ -20,6 +21,9 @@ struct LoadSettings {
   const cpu::KernelTable* kernels = nullptr;  // in place of the options' instruction set
   std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)> wrap_backend;
   Digest identity = Digest::random();  // the module table's
+  int gpu_index = 0;  // added to the one that the options name, modulo the number of GPUs
+  // The ranks on this machine. Those that land on the same GPU split its budget evenly.
+  int num_local_ranks = 1;
 };
 
 // A checkpoint made ready to run: the files, the backend that suits them, and the model over both.
@@ -34,6 +38,8 @@ class LoadedModel {
   [[nodiscard]] const ModuleTable& modules() const { return modules_; }
   [[nodiscard]] const CachePlan& cache_plan() const { return cache_plan_; }
   [[nodiscard]] Backend& backend() const { return *backend_; }
+  // Unset on the CPU.
+  [[nodiscard]] const std::optional<GpuInUse>& gpu() const { return device_.gpu; }
 
   // Fills in what the checkpoint decides.
   void describe(EngineInfo& info) const;
@@ -44,6 +50,7 @@ class LoadedModel {
   ModelFactory make_model_;
   Ledger ledger_;
   WeightReader reader_;
+  ChosenDevice device_;
   std::unique_ptr<Backend> backend_;
   ModuleTable modules_;
   CachePlan cache_plan_;

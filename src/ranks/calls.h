@@ -56,7 +56,8 @@ void serialize(Archive& archive, SentRequest& sent) {
 GRAFT_MEMBERS(Status, stats, failure, outputs)
 GRAFT_MEMBERS(EngineInfo, model_type, vocab_size, max_model_len, eos_token_ids, instruction_set,
               num_threads, weight_bytes, kv_cache_bytes, block_size, num_blocks, notes, warnings,
-              pad_token_id, may_be_rescaled, is_awq, fingerprint, image_tokens)
+              pad_token_id, may_be_rescaled, is_awq, fingerprint, image_tokens, device, gpu_name,
+              max_num_batched_tokens, lora_memory_bytes)
 GRAFT_MEMBERS(EngineStats, num_running, num_waiting, num_used_blocks, num_steps,
               num_computed_tokens, num_generated_tokens, num_preemptions, num_prefix_queries,
               num_prefix_hits, step_seconds_so_far, num_gathers, num_gathered_bytes, num_drafts,
