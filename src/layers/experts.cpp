@@ -9,34 +9,29 @@ Router::Router(const WeightScope& scope, const ExpertsConfig& config)
 
 Experts::Experts(const WeightScope& scope, const ExpertsConfig& config)
     : config_(config),
-      experts_(scope.table->add_experts(scope.name, config.num_experts, config.hidden_size,
-                                        config.intermediate_size, config.fused_is_transposed)) {}
+      layer_(&scope.table->add_experts(scope.name, config.num_experts, config.hidden_size,
+                                       config.intermediate_size, config.fused_is_transposed)) {}
 
 std::vector<const Module*> Experts::readers() const {
   std::vector<const Module*> modules;
-  for (const ExpertModules& expert : experts_)
+  for (const ExpertModules& expert : layer_->experts) {
     modules.insert(modules.end(), {expert.gate, expert.up});
+  }
   return modules;
 }
 
 Tensor Experts::operator()(const Rows& rows, Tensor x, Tensor logits,
                            const Parameter* expert_scales) const {
-  std::vector<std::unique_ptr<ExpertBank>> banks;
   std::vector<ExpertSegment> segments;
   for (const Segment& segment : rows.segments) {
-    const auto project = [&](const Module* module) {
-      const ModuleOverride& change = segment.override_of(*module);
-      return Projection{change.weight ? change.weight.get() : module->weight.get(),
-                        {0, 0, change.lora_a.get(), change.lora_b.get(), change.scale,
-                         change.gain.get(), change.bias ? change.bias.get() : module->bias.get()}};
-    };
-    std::vector<Expert> experts;
-    for (const auto& [gate, up, down] : experts_) {
-      experts.push_back({project(gate), project(up), project(down)});
+    const ExpertBank* bank =
+        segment.adapter == nullptr ? layer_->bank.get() : &segment.adapter->bank_of(*layer_);
+    const Vector* scales = expert_scales == nullptr ? nullptr : &expert_scales->of(segment);
+    if (segments.empty() || segments.back().bank != bank ||
+        segments.back().expert_scales != scales) {
+      segments.push_back({segment.begin, segment.end, bank, scales});
     }
-    banks.push_back(rows.backend->make_expert_bank(std::move(experts)));
-    segments.push_back({segment.begin, segment.end, banks.back().get(),
-                        expert_scales != nullptr ? &expert_scales->of(segment) : nullptr});
+    segments.back().end = segment.end;
   }
   const Tensor out = rows.allocate(x.cols);
   rows.backend->experts({x,

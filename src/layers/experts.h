@@ -43,12 +43,13 @@ class Experts {
   // As Block::readers.
   [[nodiscard]] std::vector<const Module*> readers() const;
 
+  // `logits` are the router's. `expert_scales` has one more factor for each expert's weight.
   Tensor operator()(const Rows& rows, Tensor x, Tensor logits,
                     const Parameter* expert_scales = nullptr) const;
 
  private:
   ExpertsConfig config_;
-  std::vector<ExpertModules> experts_;
+  const ExpertLayer* layer_;
 };
 
 }  // namespace graft

@@ -20,14 +20,10 @@ void plan_linear(const Module& module, const Rows& rows, int first_row, Tensor o
     LinearOp& op = ops.emplace_back(LinearOp{
         weight_of(module, run.front()), out.slice(first, run.back().end), {}, first_row + first});
     for (const Segment& segment : run) {
-      const ModuleOverride& change = segment.override_of(module);
-      op.segments.push_back({.begin = segment.begin - first,
-                             .end = segment.end - first,
-                             .lora_a = change.lora_a.get(),
-                             .lora_b = change.lora_b.get(),
-                             .scale = change.scale,
-                             .gain = change.gain.get(),
-                             .bias = change.bias ? change.bias.get() : module.bias.get()});
+      LinearSegment& terms =
+          op.segments.emplace_back(segment.override_of(module).applied_to(module).terms);
+      terms.begin = segment.begin - first;
+      terms.end = segment.end - first;
     }
   });
 }

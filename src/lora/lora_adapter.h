@@ -30,6 +30,9 @@ struct ModuleOverride {
   std::vector<TokenId> token_ids;
   std::shared_ptr<const Weight> token_weight;
   std::shared_ptr<const EmbeddingTable> token_table;
+
+  // A linear module as this leaves it.
+  [[nodiscard]] Projection applied_to(const Module& module) const;
 };
 
 // By module id, for only the modules that change.
@@ -47,11 +50,14 @@ struct Invocation {
 // An adapter as it is served: bound to one model's modules and laid out by its backend.
 class LoraAdapter final : public Adapter {
  public:
+  // Makes a bank for each layer whose experts it changes, and adds those to `info.size_bytes`.
   LoraAdapter(const ModuleTable& model, ModuleOverrides overrides, Digest digest, AdapterInfo info,
               Invocation invocation = {});
 
   [[nodiscard]] const AdapterInfo& info() const override { return info_; }
   [[nodiscard]] const ModuleOverride& override_of(const Module& module) const;
+  // The model's own bank, if the adapter changes none of the layer's experts.
+  [[nodiscard]] const ExpertBank& bank_of(const ExpertLayer& layer) const;
   [[nodiscard]] bool replaces_matrices() const { return replaces_matrices_; }
   // Covers all that shapes the adapter's effect once it is on, and neither its name nor its path.
   [[nodiscard]] const Digest& digest() const { return digest_; }
@@ -65,8 +71,12 @@ class LoraAdapter final : public Adapter {
   [[nodiscard]] const LoraAdapter* dormant() const { return invocation_.dormant.get(); }
 
  private:
+  [[nodiscard]] bool changes(const ExpertLayer& layer) const;
+  [[nodiscard]] std::size_t bank_bytes() const;
+
   Digest model_identity_;
   ModuleOverrides overrides_;
+  std::vector<std::unique_ptr<ExpertBank>> banks_;  // by layer id; null where nothing changes
   bool replaces_matrices_;
   Digest digest_;
   AdapterInfo info_;

@@ -173,10 +173,13 @@ const Module& ModuleTable::add_transposed(const std::string& name, int rows, int
   return module;
 }
 
-std::vector<ExpertModules> ModuleTable::add_experts(const std::string& name, int num_experts,
-                                                    int hidden_size, int intermediate_size,
-                                                    bool fused_is_transposed) {
-  std::vector<ExpertModules>& experts = experts_[common_name(name)];
+const ExpertLayer& ModuleTable::add_experts(const std::string& name, int num_experts,
+                                            int hidden_size, int intermediate_size,
+                                            bool fused_is_transposed) {
+  ExpertLayer& layer = expert_layers_.emplace_back();
+  layer.id = static_cast<int>(expert_layers_.size()) - 1;
+  experts_by_name_[common_name(name)] = &layer;
+  std::vector<ExpertModules>& experts = layer.experts;
   for (int index = 0; index < num_experts; ++index) {
     const auto add_projection = [&](std::string_view projection, int rows, int cols) {
       Module& module =
@@ -191,7 +194,17 @@ std::vector<ExpertModules> ModuleTable::add_experts(const std::string& name, int
                        add_projection("down_proj", hidden_size, intermediate_size)});
     add_fold({experts.back().up, {experts.back().down}});
   }
-  return experts;
+  return layer;
+}
+
+std::unique_ptr<ExpertBank> ModuleTable::make_bank(
+    const ExpertLayer& layer, const std::function<Projection(const Module&)>& project) const {
+  std::vector<Expert> experts;
+  experts.reserve(layer.experts.size());
+  for (const auto& [gate, up, down] : layer.experts) {
+    experts.push_back({project(*gate), project(*up), project(*down)});
+  }
+  return backend_.make_expert_bank(std::move(experts));
 }
 
 void ModuleTable::skip_tree(const std::string& prefix, const std::string& reason) {
@@ -268,6 +281,11 @@ void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
           format_bytes(budget_bytes)));
     }
   });
+  for (ExpertLayer& layer : expert_layers_) {
+    layer.bank = make_bank(layer, [](const Module& module) {
+      return Projection{module.weight.get(), {.bias = module.bias.get()}};
+    });
+  }
   release_files(ledger_);
 }
 
@@ -277,8 +295,8 @@ const Module* ModuleTable::find(std::string_view name) const {
 }
 
 const std::vector<ExpertModules>* ModuleTable::find_experts(std::string_view name) const {
-  const auto found = experts_.find(common_name(name));
-  return found == experts_.end() ? nullptr : &found->second;
+  const auto found = experts_by_name_.find(common_name(name));
+  return found == experts_by_name_.end() ? nullptr : &found->second->experts;
 }
 
 const std::string* ModuleTable::reason_to_skip(std::string_view name) const {
@@ -289,6 +307,9 @@ const std::string* ModuleTable::reason_to_skip(std::string_view name) const {
 std::size_t ModuleTable::size_bytes() const {
   std::size_t total = 0;
   for (const Module& module : modules_) total += bytes_of(module);
+  for (const ExpertLayer& layer : expert_layers_) {
+    if (layer.bank) total += layer.bank->size_bytes();
+  }
   return total;
 }
 

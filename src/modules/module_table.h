@@ -61,6 +61,13 @@ struct ExpertModules {
   const Module* down = nullptr;
 };
 
+// The routed experts of one layer.
+struct ExpertLayer {
+  int id = 0;  // counts up from 0
+  std::vector<ExpertModules> experts;
+  std::unique_ptr<ExpertBank> bank;  // the model's own, once its matrices are loaded
+};
+
 // A place where a quantizer can rescale channels and leave the model's function as it was: it
 // divides the outputs of `source` by s, and multiplies the input columns of each target by s.
 struct Fold {
@@ -102,8 +109,8 @@ class ModuleTable {
 
   // Linear modules "<name>.<index>.{gate,up,down}_proj", however they are stored, and the fold from
   // each up to its down.
-  std::vector<ExpertModules> add_experts(const std::string& name, int num_experts, int hidden_size,
-                                         int intermediate_size, bool fused_is_transposed);
+  const ExpertLayer& add_experts(const std::string& name, int num_experts, int hidden_size,
+                                 int intermediate_size, bool fused_is_transposed);
 
   // The tensors at and under `prefix`, in any class's spelling, have no effect: neither the
   // checkpoint's nor an adapter's. `reason` follows "because".
@@ -117,6 +124,7 @@ class ModuleTable {
   void load_matrices(ThreadPool& pool, std::size_t budget_bytes);
 
   [[nodiscard]] const std::deque<Module>& all() const { return modules_; }
+  [[nodiscard]] const std::deque<ExpertLayer>& expert_layers() const { return expert_layers_; }
   [[nodiscard]] const std::vector<Fold>& folds() const { return folds_; }
   // These three take a name in any class's spelling, and give null if there is no such thing.
   [[nodiscard]] const Module* find(std::string_view name) const;
@@ -128,6 +136,10 @@ class ModuleTable {
   [[nodiscard]] std::size_t size_bytes() const;
   // A sentence for each format in use.
   [[nodiscard]] std::vector<std::string> describe_formats() const;
+
+  // The layer's experts, with each of their modules as `project` gives it.
+  [[nodiscard]] std::unique_ptr<ExpertBank> make_bank(
+      const ExpertLayer& layer, const std::function<Projection(const Module&)>& project) const;
 
   [[nodiscard]] ModuleSpec spec_of(const Module& module) const;
   // A matrix module's weight as the checkpoint defines it, read again.
@@ -161,9 +173,10 @@ class ModuleTable {
   const WeightReader& reader_;
   const Backend& backend_;
   std::deque<Module> modules_;
+  std::deque<ExpertLayer> expert_layers_;
   // The keys of these three are common names.
   std::unordered_map<std::string, const Module*> by_name_;
-  std::unordered_map<std::string, std::vector<ExpertModules>> experts_;
+  std::unordered_map<std::string, const ExpertLayer*> experts_by_name_;
   std::map<std::string, std::string, std::less<>> skipped_trees_;
   std::set<std::string, std::less<>> dense_trees_;
   const Module* head_ = nullptr;

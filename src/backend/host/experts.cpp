@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -14,13 +16,14 @@ struct HostExpertBank final : ExpertBank {
   std::vector<Expert> experts;
 };
 
-// One row's choice of one expert. `index` counts through the picks of all rows.
+// One row's choice of one expert.
 struct Pick {
-  int index = 0;
+  int index = 0;  // counts through the picks of all rows
+  int expert_id = 0;
   const Expert* expert = nullptr;
 };
 
-// The ops that apply one projection to the picks, which are the rows of `out`.
+// Appends the ops that apply one projection to the picks, which are the rows of `out`.
 void plan_projection(std::span<const Pick> picks, Projection Expert::*projection, Tensor out,
                      std::vector<LinearOp>& ops) {
   const Weight* weight = nullptr;
@@ -34,6 +37,32 @@ void plan_projection(std::span<const Pick> picks, Projection Expert::*projection
     segment.begin = begin - op.first_row;
     segment.end = end - op.first_row;
   }
+}
+
+// gating(gate(x), up(x)), where x has a row for each pick. It has no columns for an empty share.
+Tensor gated_values(Backend& backend, Tensor x, std::span<const Pick> picks, const Gating& gating) {
+  const Expert& any = *picks.front().expert;
+  if (any.gate.weight == nullptr) return {nullptr, x.rows, 0};
+  const Tensor gate = backend.allocate(x.rows, any.gate.weight->rows());
+  const Tensor up = backend.allocate(any.up.weight == nullptr ? 0 : x.rows, gate.cols);
+  std::vector<LinearOp> ops;
+  plan_projection(picks, &Expert::gate, gate, ops);
+  const auto num_gates = std::ssize(ops);
+  plan_projection(picks, &Expert::up, up, ops);
+  // Neighbouring ops that read the same rows share one rounded copy of them.
+  std::ranges::inplace_merge(ops, ops.begin() + num_gates, {}, &LinearOp::first_row);
+  if (up.rows > 0 && !gating.limit && gating.up_offset == 0) {
+    backend.gated_linear(x, ops, gate, up, gating.activation);
+    return gate;
+  }
+  backend.linear(x, ops);
+  if (gating.limit) {
+    backend.clamp(gate, -std::numeric_limits<float>::infinity(), *gating.limit);
+    backend.clamp(up, -*gating.limit, *gating.limit);
+  }
+  backend.shift_columns(up, *backend.make_vector(std::vector(up.cols, gating.up_offset)));
+  backend.activate(gate, gating.activation, up);
+  return gate;
 }
 
 }  // namespace
@@ -51,19 +80,25 @@ void HostBackend::experts(const ExpertsOp& op) {
   std::vector<int> chosen(num_picks);
   std::vector<float> weights(num_picks);
   for_each_row(op.logits, [&](int row) {
-    pick_experts({op.logits.row(row), product(op.logits.cols)}, op.router.score,
+    const Vector* bias =
+        std::ranges::upper_bound(op.segments, row, {}, &ExpertSegment::end)->selection_bias;
+    pick_experts({op.logits.row(row), product(op.logits.cols)}, op.router,
+                 bias == nullptr ? std::span<const float>() : values_of(*bias),
                  std::span(chosen).subspan(product(row, per_row), per_row),
                  std::span(weights).subspan(product(row, per_row), per_row));
   });
   std::vector<Pick> picks;
+  picks.reserve(num_picks);
   for (const ExpertSegment& segment : op.segments) {
     const auto& bank = static_cast<const HostExpertBank&>(*segment.bank);
     for (int i = segment.begin * per_row; i < segment.end * per_row; ++i) {
-      picks.push_back({i, &bank.experts[chosen[i]]});
-      if (segment.expert_scales) weights[i] *= values_of(*segment.expert_scales)[chosen[i]];
+      picks.push_back({i, chosen[i], &bank.experts[chosen[i]]});
+      if (segment.expert_scales != nullptr) {
+        weights[i] *= values_of(*segment.expert_scales)[chosen[i]];
+      }
     }
   }
-  std::ranges::stable_sort(picks, {}, [&](const Pick& pick) { return chosen[pick.index]; });
+  std::ranges::stable_sort(picks, {}, &Pick::expert_id);
 
   std::vector<int> sources(num_picks);  // for each grouped row, its row of x
   std::vector<int> places(num_picks);   // for each pick, its grouped row
@@ -75,18 +110,18 @@ void HostBackend::experts(const ExpertsOp& op) {
     if (op.router.weighs_inputs) std::swap(input_weights[row], weights[index]);
   }
 
-  const Tensor grouped = allocate(num_picks, op.x.cols);
-  const Tensor gate = allocate(num_picks, picks.front().expert->gate.weight->rows());
-  const Tensor up = allocate(num_picks, gate.cols);
-  std::vector<LinearOp> widen;
-  std::vector<LinearOp> narrow;
-  plan_projection(picks, &Expert::gate, gate, widen);
-  plan_projection(picks, &Expert::up, up, widen);
-  plan_projection(picks, &Expert::down, grouped, narrow);
-  mix_rows(op.x, sources, input_weights, grouped);
-  gated_linear(grouped, widen, gate, up, op.gating.activation);
-  linear(gate, narrow);
-  mix_rows(grouped, places, weights, op.out);
+  // The results take the place of the inputs.
+  float* const grouped = allocate(num_picks, std::max(op.x.cols, op.out.cols)).data;
+  const Tensor inputs{grouped, num_picks, op.x.cols};
+  const Tensor results{grouped, num_picks, op.out.cols};
+  mix_rows(op.x, sources, input_weights, inputs);
+  Tensor gated = gated_values(*this, inputs, picks, op.gating);
+  if (op.gather) gated = op.gather(gated);
+  if (op.out.cols == 0) return;
+  std::vector<LinearOp> ops;
+  plan_projection(picks, &Expert::down, results, ops);
+  linear(gated, ops);
+  mix_rows(results, places, weights, op.out);
 }
 
 }  // namespace graft
