@@ -1,0 +1,18 @@
+# A stand-in for libcuda.so.1 that interprets PTX. README.md describes it.
+file(GLOB interpreter_sources CONFIGURE_DEPENDS instructions/*.cpp machine/*.cpp)
+file(GLOB other_sources CONFIGURE_DEPENDS *.cpp driver/*.cpp ptx/*.cpp)
+add_library(graft_simulator SHARED ${interpreter_sources} ${other_sources})
+set_target_properties(graft_simulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 UNITY_BUILD OFF
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator CXX_VISIBILITY_PRESET hidden)
+target_include_directories(graft_simulator PRIVATE .)
+target_include_directories(graft_simulator SYSTEM PRIVATE ${GRAFT_CUDA_INCLUDE_DIR})
+
+# It stands in for a driver, so in every build type it is optimized and has no sanitizer.
+# Instructions read one register as several types, and loops over lanes must vectorize.
+target_compile_options(graft_simulator PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+  -Wno-psabi -fno-sanitize=all -fno-strict-aliasing -fno-trapping-math)
+set_source_files_properties(${interpreter_sources} PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(${other_sources} PROPERTIES COMPILE_OPTIONS -O1)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(graft_simulator PRIVATE -mavx2 -mfma -mf16c -mbmi)
+endif()

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+
+namespace graft::sim {
+
+struct Context;
+
+// A queue of work that runs as late as it may: on the thread that waits for it, when it does.
+class Stream {
+ public:
+  // A place in the queue: the number of operations up to it.
+  using Ticket = uint64_t;
+
+  explicit Stream(Context& context) : context_(context) {}
+
+  // A Fault from `operation` becomes the context's sticky error, after which nothing more runs.
+  void submit(std::function<void()> operation);
+
+  Ticket end() const { return num_submitted_; }
+  bool has_reached(Ticket ticket) const { return num_completed_ >= ticket; }
+
+  // Runs the work before `ticket`. Returns false if the stream hangs before it gets there.
+  bool advance(Ticket ticket);
+  // As advance(), but on a stream that hangs it never returns.
+  void wait(Ticket ticket);
+  void finish() { wait(end()); }
+
+  // Called by an operation that is never to complete.
+  void hang() { hangs_ = true; }
+
+ private:
+  Context& context_;
+  std::mutex queue_mutex_;
+  std::mutex running_mutex_;
+  std::deque<std::function<void()>> queue_;
+  std::atomic<Ticket> num_submitted_ = 0;
+  std::atomic<Ticket> num_completed_ = 0;
+  std::atomic<bool> hangs_ = false;
+};
+
+}  // namespace graft::sim

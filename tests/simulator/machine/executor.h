@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "machine/program.h"
+#include "machine/warp.h"
+
+namespace graft::sim {
+
+struct Launch {
+  Dim3 grid_size{};
+  Dim3 block_size{};
+  uint32_t dynamic_shared_bytes = 0;
+  std::vector<uint8_t> parameters;
+};
+
+// Runs the grids of one kernel: one block at a time and one warp at a time, both in random order.
+// It keeps its warps between launches, so that their constants are filled in only once.
+class Executor {
+ public:
+  Executor(const Program& program, int device);
+
+  // `profile` has an element for each instruction, or is null. A Fault names the place and thread.
+  void run(Launch launch, Counts* profile, std::mt19937_64& random);
+
+ private:
+  void prepare_warps(uint32_t num_threads);
+  void start_warp(Warp& warp, uint32_t num_threads) const;
+  void run_block(uint32_t num_threads, std::mt19937_64& random);
+  bool release_barrier(const BarrierWait& barrier);
+
+  const Program& program_;
+  Block block_;
+  std::vector<Warp> warps_;
+  std::vector<Warp*> order_;  // The warps that this launch uses.
+  Dim3 indexed_size_{};       // The block size for which thread indices are filled in.
+};
+
+}  // namespace graft::sim

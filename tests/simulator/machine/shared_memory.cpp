@@ -1,0 +1,84 @@
+#include "machine/shared_memory.h"
+
+#include <span>
+
+#include "fault.h"
+
+namespace graft::sim {
+
+void SharedMemory::reset(uint32_t size_bytes, bool check_races) {
+  size_bytes_ = size_bytes;
+  check_races_ = check_races && size_bytes > 0;
+  data_.assign(kSharedBase + size_bytes, 0xFF);
+  shadow_.assign(check_races_ ? data_.size() : 0, 0);
+}
+
+void SharedMemory::note_atomic(uint32_t address, int size_bytes, int warp, int lane) {
+  for (int8_t& shadow : std::span(shadow_).subspan(address, size_bytes)) {
+    const int owner = shadow & kOwner;
+    if (owner != 0 && owner != kAtomics && owner != owner_code(warp)) {
+      report(address, size_bytes, warp, lane, true);
+    }
+    shadow = static_cast<int8_t>((owner == 0 ? kAtomics : owner) | kWritten | kUnfenced);
+  }
+}
+
+void SharedMemory::note_proxy_fence(int warp) {
+  // The fence covers this warp's writes, and those that a barrier has ordered before it.
+  const int8_t self = owner_code(warp);
+  for (int8_t& shadow : std::span(shadow_)) {
+    const bool concurrent = ((shadow & kWritten) != 0) & ((shadow & kOwner) != self);
+    shadow = static_cast<int8_t>(concurrent ? shadow : shadow & ~kUnfenced);
+  }
+}
+
+void SharedMemory::note_barrier() {
+  for (int8_t& shadow : std::span(shadow_)) {
+    shadow = static_cast<int8_t>((shadow & kOwner) == kInFlight ? shadow : shadow & kUnfenced);
+  }
+}
+
+void SharedMemory::note_barrier(uint32_t warps) {
+  // This forgets the members' accesses altogether, so it can miss a race with an outsider.
+  const uint64_t owners = uint64_t{warps} << 1 | uint64_t{1} << kAtomics;
+  for (int8_t& shadow : std::span(shadow_)) {
+    if ((owners >> (shadow & kOwner) & 1) != 0) shadow &= kUnfenced;
+  }
+}
+
+bool SharedMemory::repeats_a_write(uint32_t address, int size_bytes, const void* value) const {
+  for (const int8_t shadow : std::span(shadow_).subspan(address, size_bytes)) {
+    if ((shadow & kWritten) == 0 || (shadow & kOwner) >= kAtomics) return false;
+  }
+  return std::memcmp(&data_[address], value, size_bytes) == 0;
+}
+
+void SharedMemory::report(uint32_t address, int size_bytes, int warp, int lane, bool writes) const {
+  std::string cause;
+  for (const int8_t shadow : std::span(shadow_).subspan(address, size_bytes)) {
+    const int owner = shadow & kOwner;
+    const bool written = (shadow & kWritten) != 0;
+    if (owner == 0 || owner == owner_code(warp) || !(written || writes)) continue;
+    if (owner == kInFlight) {
+      cause = "before the cp.async that fills it has been awaited";
+    } else if (owner == kAtomics) {
+      cause = "in a race with an atomic operation: no barrier lies between them";
+    } else {
+      cause = concat("in a race with a ", written ? "write" : "read", " by warp ", owner - 1,
+                     ": no barrier lies between them");
+    }
+    break;
+  }
+  throw Fault(CUDA_ERROR_LAUNCH_FAILED,
+              concat("warp ", warp, writes ? " writes" : " reads", " shared memory at offset ",
+                     address - kSharedBase, " ", cause),
+              lane);
+}
+
+void SharedMemory::report_missing_fence(uint32_t address) {
+  throw Fault(CUDA_ERROR_LAUNCH_FAILED,
+              concat("wgmma reads shared memory at offset ", address - kSharedBase,
+                     ", but no fence.proxy.async follows the write to it"));
+}
+
+}  // namespace graft::sim
