@@ -146,7 +146,8 @@ class Follower {
 void follow(Peers& peers, const ProcessLimits& limits) {
   Unpacker start(peers.receive(0, Kind::kStep));
   const auto options = start.next<EngineOptions>();
-  const LoadSettings settings = settings_for_a_share(peers, start.next<Digest>());
+  Collective collective(peers);
+  const LoadSettings settings = settings_for_a_share(collective, start.next<Digest>());
   ThreadPool pool(options.num_threads.value_or(limits.num_compute_threads()));
   std::optional<LoadedModel> loaded;
   LoadReport report{peers.name()};
@@ -155,8 +156,11 @@ void follow(Peers& peers, const ProcessLimits& limits) {
     report.fingerprint = loaded->modules().fingerprint();
     report.instruction_set = loaded->backend().name();
     report.facts = gather_facts(options, limits, *loaded);
+    report.num_local_ranks = peers.local_size();
+    if (const auto& gpu = loaded->gpu()) report.num_gpus = gpu->num_gpus;
   });
   peers.send(0, Kind::kReport, pack(report));
+  if (report.num_gpus > 0) collective.connect_gpus(true);
 
   // This comes only if every rank has loaded.
   const auto cache_size = Unpacker(peers.receive(0, Kind::kStep)).next<CacheSize>();
@@ -165,6 +169,7 @@ void follow(Peers& peers, const ProcessLimits& limits) {
   while (true) {
     Unpacker message(peers.receive(0, Kind::kStep));
     follower.obey(message);
+    loaded->backend().submit();
   }
 }
 

@@ -1,4 +1,3 @@
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -33,9 +32,13 @@ const pid_t kLauncher = getppid();
 // Answers the front end's calls, and sends it the engine's outputs.
 class FrontDesk {
  public:
-  FrontDesk(Channel& channel, const Peers& peers, Leader& leader, EngineCore& engine,
+  FrontDesk(Channel& channel, const Collective& collective, Leader& leader, EngineCore& engine,
             Outbox& outbox)
-      : channel_(channel), peers_(peers), leader_(leader), engine_(engine), outbox_(outbox) {}
+      : channel_(channel),
+        collective_(collective),
+        leader_(leader),
+        engine_(engine),
+        outbox_(outbox) {}
 
   void send_answer(CallId id, const std::function<std::string()>& work) {
     std::string result;
@@ -65,8 +68,8 @@ class FrontDesk {
  private:
   [[nodiscard]] Status status(std::vector<Output> outputs) const {
     Status now{engine_.stats(), engine_.failure(), std::move(outputs)};
-    now.stats.num_gathers = peers_.num_gathers();
-    now.stats.num_gathered_bytes = peers_.num_gathered_bytes();
+    now.stats.num_gathers = collective_.num_gathers();
+    now.stats.num_gathered_bytes = collective_.num_gathered_bytes();
     return now;
   }
 
@@ -136,7 +139,7 @@ class FrontDesk {
   }
 
   Channel& channel_;
-  const Peers& peers_;
+  const Collective& collective_;
   Leader& leader_;
   EngineCore& engine_;
   Outbox& outbox_;
@@ -145,13 +148,6 @@ class FrontDesk {
   std::map<Handle, std::shared_ptr<const Adapter>> adapters_;
   std::map<Handle, std::shared_ptr<const Image>> images_;
 };
-
-EngineInfo describe_job(EngineInfo info, const Peers& peers) {
-  info.notes.push_back(fmt::format(
-      "{} ranks share the model, {} of them on this machine. Threads and memory are given for one.",
-      peers.size(), peers.local_size()));
-  return info;
-}
 
 }  // namespace
 
@@ -167,20 +163,21 @@ void serve_front_end(Peers& peers, const ProcessLimits& limits, const fs::path& 
 
   const auto options = Unpacker(std::move(*first)).next<EngineOptions>();
   const Digest identity = Digest::random();
-  Leader leader(peers, options, identity);
+  Collective collective(peers);
+  Leader leader(collective, options, identity);
   Outbox outbox;
   std::unique_ptr<EngineCore> engine;
   const auto thrown = attempt([&] {
-    engine =
-        make_local_engine(options, limits, outbox, settings_for_a_share(peers, identity), &leader);
+    engine = make_local_engine(options, limits, outbox, settings_for_a_share(collective, identity),
+                               &leader);
   });
   if (thrown) {
     channel.send(pack(Status(), std::optional<CallId>(0), thrown, std::string()));
     end_job();
   }
 
-  FrontDesk desk(channel, peers, leader, *engine, outbox);
-  desk.send_answer(0, [&] { return pack(describe_job(engine->info(), peers)); });
+  FrontDesk desk(channel, collective, leader, *engine, outbox);
+  desk.send_answer(0, [&] { return pack(leader.describe_job(engine->info())); });
   std::thread([&] { desk.send_outputs(); }).detach();
   while (auto bytes = channel.receive()) desk.take(std::move(*bytes));
   end_job();

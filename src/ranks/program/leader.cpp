@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/device_choice.h"
+
 namespace graft {
 namespace {
 
@@ -25,10 +27,24 @@ std::vector<Report> collect_reports(const Peers& peers) {
   return reports;
 }
 
+void require_same_kernels(const LoadReport& report, const EngineInfo& info) {
+  if (report.instruction_set == info.instruction_set) return;
+  if (report.num_gpus > 0 || info.device != "cpu") {
+    throw gpu_refusal(fmt::format(
+        "{}: it runs the {} kernels, and rank 0 the {} ones, which round differently. Give every "
+        "rank the same kind of GPU, as with CUDA_VISIBLE_DEVICES, or use --device cpu.",
+        report.rank_name, report.instruction_set, info.instruction_set));
+  }
+  throw OptionError(
+      fmt::format("{}: the CPU runs the {} kernels, and that of rank 0 the {} ones, which round "
+                  "differently. Set GRAFT_ISA to the lower of the two.",
+                  report.rank_name, report.instruction_set, info.instruction_set));
+}
+
 }  // namespace
 
-Leader::Leader(const Peers& peers, const EngineOptions& options, const Digest& identity)
-    : peers_(peers) {
+Leader::Leader(Collective& collective, const EngineOptions& options, const Digest& identity)
+    : collective_(collective), peers_(collective.peers()) {
   peers_.send_to_others(Kind::kStep, pack(options, identity));
 }
 
@@ -39,19 +55,32 @@ void Leader::agree(const EngineInfo& info, MemoryFacts& facts) {
           "{}: the model's folder holds another checkpoint than on rank 0. Copy it there again.",
           report.rank_name));
     }
-    if (report.instruction_set != info.instruction_set) {
-      throw OptionError(fmt::format(
-          "{}: the CPU runs the {} kernels, and that of rank 0 the {} ones, which round "
-          "differently. Set GRAFT_ISA to the lower of the two.",
-          report.rank_name, report.instruction_set, info.instruction_set));
+    require_same_kernels(report, info);
+    // Rank 0 is left out, but if it shares a GPU, so does another rank.
+    if (report.num_gpus > 0 && report.num_gpus < report.num_local_ranks) {
+      gpu_warning_ = fmt::format(
+          "{}: {} ranks share {} of the machine's GPUs, which is slower than one rank for each and "
+          "adds no memory. Lower --tensor-parallel-size, or check CUDA_VISIBLE_DEVICES.",
+          report.rank_name, report.num_local_ranks, report.num_gpus);
     }
     facts.available_bytes = std::min(facts.available_bytes, report.facts.available_bytes);
     facts.weight_bytes = std::max(facts.weight_bytes, report.facts.weight_bytes);
+    facts.step_bytes = std::max(facts.step_bytes, report.facts.step_bytes);
     for (std::size_t i = 0; i < facts.cache.groups.size(); ++i) {
       std::size_t& bytes = facts.cache.groups[i].block_bytes;
       bytes = std::max(bytes, report.facts.cache.groups.at(i).block_bytes);
     }
   }
+  if (info.device != "cpu") gpu_note_ = collective_.connect_gpus(!gpu_warning_);
+}
+
+EngineInfo Leader::describe_job(EngineInfo info) const {
+  info.notes.push_back(fmt::format(
+      "{} ranks share the model, {} of them on this machine. Threads and memory are given for one.",
+      peers_.size(), peers_.local_size()));
+  if (gpu_note_) info.notes.push_back(*gpu_note_);
+  if (gpu_warning_) info.warnings.push_back(*gpu_warning_);
+  return info;
 }
 
 void Leader::make_cache(const CacheSize& size) { peers_.send_to_others(Kind::kStep, pack(size)); }

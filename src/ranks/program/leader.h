@@ -3,10 +3,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <string>
 
 #include "engine/followers.h"
+#include "ranks/program/collective.h"
 #include "ranks/program/orders.h"
-#include "ranks/program/peers.h"
 
 namespace graft {
 
@@ -14,7 +16,7 @@ namespace graft {
 class Leader final : public Followers {
  public:
   // Sets them loading the model.
-  Leader(const Peers& peers, const EngineOptions& options, const Digest& identity);
+  Leader(Collective& collective, const EngineOptions& options, const Digest& identity);
 
   void agree(const EngineInfo& info, MemoryFacts& facts) override;
   void make_cache(const CacheSize& size) override;
@@ -29,12 +31,18 @@ class Leader final : public Followers {
   std::shared_ptr<const Adapter> share(std::shared_ptr<const Adapter> own,
                                        const AdapterSource& source);
 
+  // Adds what there is to say of the job, once the ranks have agreed.
+  [[nodiscard]] EngineInfo describe_job(EngineInfo info) const;
+
  private:
   void drop(AdapterId id);
   [[nodiscard]] AdapterId id_of(const LoraAdapter* adapter) const;
   [[nodiscard]] SentRows to_send(const Rows& rows) const;
 
+  Collective& collective_;
   const Peers& peers_;
+  std::optional<std::string> gpu_note_;
+  std::optional<std::string> gpu_warning_;
   std::mutex load_mutex_;  // guards the next, and the reports
   AdapterId last_id_ = 0;
   mutable std::mutex ids_mutex_;

@@ -13,6 +13,8 @@
 //   kStep     the EngineOptions and the model's identity; the CacheSize; each Order and its data
 //   kAdapter  an AdapterId and an optional AdapterSource: it is loaded, or without one dropped
 //   kReport   a LoadReport; then an AdapterReport for each load
+//
+// On GPUs, the messages of Collective::connect_gpus come between the LoadReport and the CacheSize.
 
 namespace graft {
 
@@ -62,6 +64,8 @@ struct LoadReport {
   std::string fingerprint;
   std::string instruction_set;
   MemoryFacts facts;
+  int num_local_ranks = 0;  // on its machine
+  int num_gpus = 0;         // that it sees, or 0 if it runs on the CPU
 };
 
 struct AdapterReport {
@@ -75,7 +79,8 @@ GRAFT_MEMBERS(SentStep, rows, tokens, positions, sequences, states, image_rows, 
               wanted_indexes, wanted)
 GRAFT_MEMBERS(SentImage, tiles, values, adapter)
 GRAFT_MEMBERS(AdapterSource, folder, scales)
-GRAFT_MEMBERS(LoadReport, rank_name, thrown, fingerprint, instruction_set, facts)
+GRAFT_MEMBERS(LoadReport, rank_name, thrown, fingerprint, instruction_set, facts, num_local_ranks,
+              num_gpus)
 GRAFT_MEMBERS(AdapterReport, rank_name, thrown, digest)
 GRAFT_MEMBERS(Digest, low, high)
 GRAFT_MEMBERS(Size, width, height)

@@ -7,10 +7,11 @@
 #include <array>
 #include <chrono>
 #include <limits>
-#include <numeric>
 #include <stdexcept>
 #include <thread>
 #include <vector>
+
+#include "base/arithmetic.h"
 
 namespace graft {
 namespace {
@@ -40,19 +41,19 @@ void wait_for(std::span<MPI_Request> requests) {
   });
 }
 
-int as_count(std::size_t count) {
-  if (count <= std::numeric_limits<int>::max()) return static_cast<int>(count);
-  throw std::length_error("a message between ranks is too long; lower --max-num-batched-tokens");
-}
-
 MPI_Request start_sending(int to, Peers::Kind kind, std::string_view message) {
   MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Isend(message.data(), as_count(message.size()), MPI_BYTE, to, static_cast<int>(kind),
+  MPI_Isend(message.data(), as_message_count(message.size()), MPI_BYTE, to, static_cast<int>(kind),
             MPI_COMM_WORLD, &request);
   return request;
 }
 
 }  // namespace
+
+int as_message_count(std::size_t count) {
+  if (count <= std::numeric_limits<int>::max()) return static_cast<int>(count);
+  throw std::length_error("a message between ranks is too long; lower --max-num-batched-tokens");
+}
 
 Peers::Peers() {
   int thread_support = 0;
@@ -105,17 +106,13 @@ std::string Peers::receive(int from, Kind kind) const {
   return message;
 }
 
-void Peers::all_gather(float* values, std::span<const int> counts) {
-  const std::size_t total = as_count(std::reduce(counts.begin(), counts.end(), std::size_t{0}));
-  if (total == 0) return;
-  std::vector<int> offsets(counts.size());
-  std::exclusive_scan(counts.begin(), counts.end(), offsets.begin(), 0);
+void Peers::all_gather(float* values, int stride, std::span<const int> counts) const {
+  std::vector<int> offsets(size_);
+  for (int rank = 0; rank < size_; ++rank) offsets[rank] = as_message_count(product(rank, stride));
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, values, counts.data(), offsets.data(),
                   MPI_FLOAT, MPI_COMM_WORLD, &request);
   wait_for({&request, 1});
-  ++num_gathers_;
-  num_gathered_bytes_ += total * sizeof(float);
 }
 
 }  // namespace graft

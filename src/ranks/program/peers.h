@@ -1,12 +1,15 @@
 #pragma once
 
-#include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 
 namespace graft {
+
+// Gives a count as MPI takes it, or throws std::length_error with the remedy.
+int as_message_count(std::size_t count);
 
 // This process among the ranks of its job. All of graft's use of MPI is here. A failure of MPI ends
 // the job. Waiting starts by spinning, and sleeps for longer the longer it has lasted.
@@ -29,13 +32,9 @@ class Peers {
   void send_to_others(Kind kind, std::string_view message) const;
   [[nodiscard]] std::string receive(int from, Kind kind) const;
 
-  // `values` has each rank's part in turn, of counts[rank] floats. This one's is filled before, and
-  // all are after.
-  void all_gather(float* values, std::span<const int> counts);
-
-  // Totals since start. The bytes are those of all parts.
-  [[nodiscard]] std::uint64_t num_gathers() const { return num_gathers_; }
-  [[nodiscard]] std::uint64_t num_gathered_bytes() const { return num_gathered_bytes_; }
+  // Each rank's part has counts[rank] floats, and starts at values + rank * stride. This one's is
+  // filled before, and all are after.
+  void all_gather(float* values, int stride, std::span<const int> counts) const;
 
  private:
   int rank_ = 0;
@@ -43,8 +42,6 @@ class Peers {
   int local_rank_ = 0;
   int local_size_ = 0;
   std::string name_;
-  std::atomic<std::uint64_t> num_gathers_ = 0;
-  std::atomic<std::uint64_t> num_gathered_bytes_ = 0;
 };
 
 }  // namespace graft

@@ -19,12 +19,14 @@ namespace graft {
 [[noreturn]] void follow(Peers& peers, const ProcessLimits& limits);
 
 // With one `identity`, equal adapters have equal digests on all ranks.
-inline LoadSettings settings_for_a_share(Peers& peers, const Digest& identity) {
+inline LoadSettings settings_for_a_share(Collective& collective, const Digest& identity) {
   return {.wrap_backend =
-              [&peers](std::unique_ptr<Backend> local) {
-                return make_sharded_backend(std::move(local), peers);
+              [&collective](std::unique_ptr<Backend> local) {
+                return make_sharded_backend(std::move(local), collective);
               },
-          .identity = identity};
+          .identity = identity,
+          .gpu_index = collective.peers().local_rank(),
+          .num_local_ranks = collective.peers().local_size()};
 }
 
 }  // namespace graft

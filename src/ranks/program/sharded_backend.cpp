@@ -1,53 +1,16 @@
 #include "ranks/program/sharded_backend.h"
 
 #include <algorithm>
-#include <functional>
 #include <utility>
 #include <vector>
 
+#include "backend/forwarding_backend.h"
 #include "backend/host/host_backend.h"
 #include "quant/restate.h"
+#include "ranks/program/shares.h"
 
 namespace graft {
 namespace {
-
-// Some consecutive outputs or heads. It may be empty.
-struct Share {
-  int first = 0;
-  int count = 0;
-
-  Share operator*(int size) const { return {first * size, count * size}; }
-};
-
-// Part `index` of `total` things in `num_parts` nearly equal parts.
-Share part_of(int total, int index, int num_parts) {
-  const auto bound = [&](int part) {
-    return static_cast<int>(ceil_div(product(total, part), num_parts));
-  };
-  return {bound(index), bound(index + 1) - bound(index)};
-}
-
-Share share_of_outputs(int num_outputs, int rank, int num_ranks) {
-  constexpr int kUnit = 16;  // kernels compute this many at once
-  const Share share = part_of(ceil_div(num_outputs, kUnit), rank, num_ranks) * kUnit;
-  const int first = std::min(share.first, num_outputs);
-  return {first, std::min(share.count, num_outputs - first)};
-}
-
-// Where ranks outnumber the KV heads, several keep the same one, and share out its queries.
-Share share_of_kv_heads(int num_kv_heads, int rank, int num_ranks) {
-  if (num_kv_heads >= num_ranks) return part_of(num_kv_heads, rank, num_ranks);
-  return {rank * num_kv_heads / num_ranks, 1};
-}
-
-Share share_of_query_heads(int num_heads, int num_kv_heads, int rank, int num_ranks) {
-  const int group = num_heads / num_kv_heads;
-  const Share kv = share_of_kv_heads(num_kv_heads, rank, num_ranks);
-  if (num_kv_heads >= num_ranks) return kv * group;
-  const Share keepers = part_of(num_ranks, kv.first, num_kv_heads);
-  const Share queries = part_of(group, rank - keepers.first, keepers.count);
-  return {kv.first * group + queries.first, queries.count};
-}
 
 struct ShardedWeight final : Weight {
   using Weight::Weight;
@@ -59,6 +22,13 @@ struct ShardedWeight final : Weight {
 const Weight* own_part(const Weight* weight) {
   return weight == nullptr ? nullptr : static_cast<const ShardedWeight*>(weight)->own.get();
 }
+
+struct ShardedBank final : ExpertBank {
+  [[nodiscard]] std::size_t size_bytes() const override { return own->size_bytes(); }
+
+  int intermediate_size = 0;
+  std::unique_ptr<ExpertBank> own;
+};
 
 struct ShardedKvStore final : KvStore {
   [[nodiscard]] std::size_t size_bytes() const override { return own->size_bytes(); }
@@ -75,33 +45,36 @@ struct Split {
   std::vector<Share> columns;  // for each rank
 };
 
-// The buffer of one gather: for each rank, its columns of each tensor.
+// The buffer of one gather: a row for each rank, with its columns of each tensor in turn.
 class Gather {
  public:
-  Gather(std::vector<Split> splits, Peers& peers, Arena& arena)
-      : splits_(std::move(splits)), peers_(peers) {
-    std::vector<std::size_t> offsets = {0};
+  Gather(std::vector<Split> splits, const Peers& peers, Backend& local)
+      : splits_(std::move(splits)), rank_(peers.rank()) {
+    constexpr int kAlignment = 16;  // floats, so that kernels may store whole vectors
     for (int rank = 0; rank < peers.size(); ++rank) {
-      const std::size_t first = offsets.back();
+      std::size_t count = 0;
       for (const Split& split : splits_) {
-        offsets.push_back(offsets.back() + product(split.whole.rows, split.columns[rank].count));
+        offsets_.push_back(count);
+        count += product(split.whole.rows, split.columns[rank].count);
       }
-      counts_.push_back(static_cast<int>(offsets.back() - first));
+      counts_.push_back(as_message_count(count));
     }
-    values_ = arena.allocate<float>(offsets.back());
-    offsets_ = std::move(offsets);
+    const auto widest = round_up<std::size_t>(std::ranges::max(counts_), kAlignment);
+    parts_ = local.allocate(peers.size(), as_message_count(widest));
   }
 
-  [[nodiscard]] Tensor own(std::size_t index) const { return part(index, peers_.rank()); }
+  // Where this rank computes its columns of a tensor.
+  [[nodiscard]] Tensor own(std::size_t index = 0) const { return part(index, rank_); }
 
-  // Calls place(index, first column, part) for each rank's part of each tensor.
-  template <class Place>
-  void run(const Place& place) const {
-    peers_.all_gather(values_, counts_);
-    for (int rank = 0; rank < peers_.size(); ++rank) {
+  void exchange(Collective& collective) const { collective.all_gather(parts_, counts_); }
+
+  // Fills the whole tensors.
+  void place(Backend& local) const {
+    for (int rank = 0; rank < parts_.rows; ++rank) {
       for (std::size_t index = 0; index < splits_.size(); ++index) {
         const Share& columns = splits_[index].columns[rank];
-        if (columns.count > 0) place(index, columns.first, part(index, rank));
+        if (columns.count == 0) continue;
+        local.place_columns(part(index, rank), columns.first, splits_[index].whole);
       }
     }
   }
@@ -109,25 +82,26 @@ class Gather {
  private:
   [[nodiscard]] Tensor part(std::size_t index, int rank) const {
     const Split& split = splits_[index];
-    return {values_ + offsets_[rank * splits_.size() + index], split.whole.rows,
+    return {parts_.row(rank) + offsets_[rank * splits_.size() + index], split.whole.rows,
             split.columns[rank].count};
   }
 
   std::vector<Split> splits_;
-  Peers& peers_;
+  int rank_;
   std::vector<int> counts_;
   std::vector<std::size_t> offsets_;
-  float* values_ = nullptr;
+  Tensor parts_;
 };
 
-class ShardedBackend final : public HostBackend {
+class ShardedBackend final : public ForwardingBackend {
  public:
-  ShardedBackend(std::unique_ptr<Backend> local, Peers& peers)
-      : HostBackend(static_cast<const HostBackend*>(local.get())),
-        local_(std::move(local)),
-        peers_(peers) {}
-
-  [[nodiscard]] std::string_view name() const override { return local_->name(); }
+  ShardedBackend(std::unique_ptr<Backend> local, Collective& collective)
+      : ForwardingBackend(std::move(local)),
+        collective_(collective),
+        rank_(collective.peers().rank()),
+        num_ranks_(collective.peers().size()) {
+    collective.attach(inner());
+  }
 
   [[nodiscard]] std::unique_ptr<Weight> make_weight(const CanonicalWeight& weight,
                                                     WeightUse use) const override {
@@ -135,10 +109,26 @@ class ShardedBackend final : public HostBackend {
     // Each rank's rows of B need all of A's few outputs.
     const Share share = use == WeightUse::kAdapterA
                             ? Share{0, weight.rows}
-                            : share_of_outputs(weight.rows, peers_.rank(), peers_.size());
-    if (share.count > 0)
-      sharded->own = local_->make_weight(rows_of(weight, share.first, share.count), use);
+                            : share_of_outputs(weight.rows, rank_, num_ranks_);
+    if (share.count > 0) {
+      sharded->own = inner().make_weight(rows_of(weight, share.first, share.count), use);
+    }
     return sharded;
+  }
+
+  [[nodiscard]] std::unique_ptr<ExpertBank> make_expert_bank(
+      std::vector<Expert> experts) const override {
+    auto bank = std::make_unique<ShardedBank>();
+    bank->intermediate_size = experts.front().gate.weight->rows();
+    for (Expert& expert : experts) {
+      for (Projection* each : {&expert.gate, &expert.up, &expert.down}) {
+        const Weight* own = own_part(each->weight);
+        *each =
+            own == nullptr ? Projection() : Projection{own, own_terms(each->terms, *each->weight)};
+      }
+    }
+    bank->own = inner().make_expert_bank(std::move(experts));
+    return bank;
   }
 
   [[nodiscard]] std::unique_ptr<KvStore> make_kv_store(const KvLayout& layout,
@@ -146,107 +136,118 @@ class ShardedBackend final : public HostBackend {
     auto store = std::make_unique<ShardedKvStore>();
     store->num_kv_heads = layout.num_kv_heads;
     store->head_dim = layout.head_dim;
-    store->own = local_->make_kv_store(own_layout(layout), num_blocks);
+    store->own = inner().make_kv_store(own_layout(layout), num_blocks);
     return store;
   }
 
   [[nodiscard]] std::size_t kv_block_bytes(const KvLayout& layout) const override {
-    return local_->kv_block_bytes(own_layout(layout));
+    return inner().kv_block_bytes(own_layout(layout));
   }
 
-  void rms_norm(Tensor x, const Vector& weight, float eps, Tensor out) override {
-    local_->rms_norm(x, weight, eps, out);
-  }
-
-  void activate(Tensor x, Activation activation, Tensor multiplier) override {
-    local_->activate(x, activation, multiplier);
+  std::size_t reserve_arena(const std::function<void()>& step) override {
+    is_dry_run_ = true;
+    try {
+      const std::size_t size_bytes = inner().reserve_arena(step);
+      is_dry_run_ = false;
+      return size_bytes;
+    } catch (...) {
+      is_dry_run_ = false;
+      throw;
+    }
   }
 
   void linear(Tensor x, std::span<const LinearOp> ops) override {
     const Arena::Scope scope(arena());
     std::vector<Split> splits;
     for (const LinearOp& op : ops) splits.push_back(split_outputs(op.out));
-    const Gather gather(std::move(splits), peers_, arena());
-    own_linear(x, ops, [&](std::size_t index) { return gather.own(index); });
-    gather.run(
-        [&](std::size_t index, int first, Tensor part) { place(part, first, ops[index].out); });
+    const Gather gather = begin_gather(std::move(splits));
+    const auto own = own_ops(ops, [&](std::size_t index) { return gather.own(index); });
+    if (!own.empty()) inner().linear(x, own);
+    finish(gather);
   }
 
   // Each rank has the same columns of both, so only their product has to travel.
   void gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
                     Activation activation) override {
     const Arena::Scope scope(arena());
-    const Gather gather({split_outputs(gate)}, peers_, arena());
-    const Tensor own_gate = gather.own(0);
+    const Gather gather = begin_gather({split_outputs(gate)});
+    const Tensor own_gate = gather.own();
     const Tensor own_up = allocate(own_gate.rows, own_gate.cols);
-    own_linear(x, ops, [&](std::size_t index) {
+    const auto own = own_ops(ops, [&](std::size_t index) {
       const Tensor out = ops[index].out;
       const bool is_gate = holds(gate, out);
       const auto first = static_cast<int>((out.data - (is_gate ? gate : up).data) / out.cols);
       return (is_gate ? own_gate : own_up).slice(first, first + out.rows);
     });
-    if (own_gate.cols > 0) activate(own_gate, activation, own_up);
-    gather_into(gather, gate);
+    if (!own.empty()) inner().gated_linear(x, own, own_gate, own_up, activation);
+    finish(gather);
+  }
+
+  // Every rank routes alike, since all have the same logits.
+  void experts(const ExpertsOp& op) override {
+    const Arena::Scope scope(arena());
+    std::vector<ExpertSegment> segments(op.segments.begin(), op.segments.end());
+    int intermediate_size = 0;
+    for (ExpertSegment& segment : segments) {
+      const auto& bank = static_cast<const ShardedBank&>(*segment.bank);
+      intermediate_size = bank.intermediate_size;
+      segment.bank = bank.own.get();
+    }
+    const auto gather_gated = [&](Tensor share) {
+      const Tensor whole = allocate(share.rows, intermediate_size);
+      const Arena::Scope buffer(arena());
+      const Gather gather = begin_gather({split_outputs(whole)});
+      if (share.cols > 0) copy_columns(share, 0, gather.own());
+      finish(gather);
+      return whole;
+    };
+    const Gather gather = begin_gather({split_outputs(op.out)});
+    inner().experts({op.x, op.logits, gather.own(), op.router, op.gating, segments, gather_gated});
+    finish(gather);
   }
 
   void attention(const AttentionOp& op, KvStore& kv_store) override {
-    const Arena::Scope scope(arena());
     auto& store = static_cast<ShardedKvStore&>(kv_store);
-    const auto queries_of = [&](int rank) {
-      return share_of_query_heads(op.q.cols / store.head_dim, store.num_kv_heads, rank,
-                                  peers_.size()) *
-             store.head_dim;
-    };
-    const Gather gather({split(op.out, queries_of)}, peers_, arena());
-    if (gather.own(0).cols > 0) {
-      const Share keys =
-          share_of_kv_heads(store.num_kv_heads, peers_.rank(), peers_.size()) * store.head_dim;
-      AttentionOp own = op;
-      own.q = columns(op.q, {queries_of(peers_.rank())});
-      own.k = columns(op.k, {keys});
-      own.v = columns(op.v, {keys});
-      own.out = gather.own(0);
-      local_->attention(own, *store.own);
-    }
-    gather_into(gather, op.out);
+    attend_by_heads(op, store.num_kv_heads, store.head_dim,
+                    [&](const AttentionOp& own) { inner().attention(own, *store.own); });
   }
 
+  void whole_attention(const WholeAttentionOp& op) override {
+    attend_by_heads(op, op.k.cols / op.head_dim, op.head_dim,
+                    [&](const WholeAttentionOp& own) { inner().whole_attention(own); });
+  }
+
+  // A slot of the store has room for all heads, and holds only this rank's.
   void delta_rule(const DeltaOp& op, StateStore& store) override {
     const Arena::Scope scope(arena());
     const DeltaShape& shape = op.shape;
     const int group = shape.num_value_heads / shape.num_key_heads;
-    const auto heads_of = [&](int rank) {
-      return part_of(shape.num_key_heads, rank, peers_.size());
-    };
-    const Gather gather(
-        {split(op.out, [&](int rank) { return heads_of(rank) * group * shape.value_dim; })}, peers_,
-        arena());
-    if (const Share heads = heads_of(peers_.rank()); heads.count > 0) {
+    const auto heads_of = [&](int rank) { return part_of(shape.num_key_heads, rank, num_ranks_); };
+    const Gather gather = begin_gather(
+        {split(op.out, [&](int rank) { return heads_of(rank) * group * shape.value_dim; })});
+    if (const Share heads = heads_of(rank_); heads.count > 0) {
       const Share gates = heads * group;
       const Share q = heads * shape.key_dim;
       const Share v = gates * shape.value_dim;
-      const auto own_values = [&](const Vector* vector) {
-        const auto values = values_of(*vector).subspan(gates.first, gates.count);
-        return make_vector({values.begin(), values.end()});
-      };
-      HostBackend::delta_rule({{heads.count, gates.count, shape.key_dim, shape.value_dim},
-                               columns(op.qkv, {q,
-                                                {shape.key_size() + q.first, q.count},
-                                                {2 * shape.key_size() + v.first, v.count}}),
-                               columns(op.a, {gates}),
-                               columns(op.b, {gates}),
-                               own_values(op.a_log).get(),
-                               own_values(op.dt_bias).get(),
-                               gather.own(0),
-                               op.sequences},
-                              store);
+      DeltaOp own = op;
+      own.shape = {heads.count, gates.count, shape.key_dim, shape.value_dim};
+      own.qkv = allocate(op.qkv.rows, own.shape.qkv_size());
+      place_columns(columns(op.qkv, q), 0, own.qkv);
+      place_columns(columns(op.qkv, {shape.key_size() + q.first, q.count}), q.count, own.qkv);
+      place_columns(columns(op.qkv, {2 * shape.key_size() + v.first, v.count}), 2 * q.count,
+                    own.qkv);
+      own.a = columns(op.a, gates);
+      own.b = columns(op.b, gates);
+      own.out = gather.own();
+      own.first_head += gates.first;
+      inner().delta_rule(own, store);
     }
-    gather_into(gather, op.out);
+    finish(gather);
   }
 
  private:
   [[nodiscard]] KvLayout own_layout(KvLayout layout) const {
-    const Share heads = share_of_kv_heads(layout.num_kv_heads, peers_.rank(), peers_.size());
+    const Share heads = share_of_kv_heads(layout.num_kv_heads, rank_, num_ranks_);
     for (std::vector<float>* scales : {&layout.key_scales, &layout.value_scales}) {
       if (scales->size() <= 1) continue;
       scales->erase(scales->begin(), scales->begin() + heads.first);
@@ -256,74 +257,86 @@ class ShardedBackend final : public HostBackend {
     return layout;
   }
 
+  // Gains and biases stay whole on every rank.
+  [[nodiscard]] LinearSegment own_terms(LinearSegment terms, const Weight& weight) const {
+    terms.lora_a = own_part(terms.lora_a);
+    terms.lora_b = own_part(terms.lora_b);
+    terms.first_output += share_of_outputs(weight.rows(), rank_, num_ranks_).first;
+    return terms;
+  }
+
+  // The ops that compute this rank's columns of each op into out_of(its index).
+  template <class OutOf>
+  std::vector<LinearOp> own_ops(std::span<const LinearOp> ops, const OutOf& out_of) const {
+    std::vector<LinearOp> own;
+    for (std::size_t i = 0; i < ops.size(); ++i) {
+      const LinearOp& op = ops[i];
+      if (own_part(op.weight) == nullptr) continue;
+      own.push_back({own_part(op.weight), out_of(i), op.segments, op.first_row});
+      for (LinearSegment& segment : own.back().segments) segment = own_terms(segment, *op.weight);
+    }
+    return own;
+  }
+
+  // Calls attend() with a copy of `op` that has only this rank's heads, and gathers the results.
+  template <class Op, class Attend>
+  void attend_by_heads(const Op& op, int num_kv_heads, int head_dim, const Attend& attend) {
+    const Arena::Scope scope(arena());
+    const auto queries_of = [&](int rank) {
+      return share_of_query_heads(op.q.cols / head_dim, num_kv_heads, rank, num_ranks_) * head_dim;
+    };
+    const Gather gather = begin_gather({split(op.out, queries_of)});
+    // A rank that has none of the queries never reads the keys, so it does not store them.
+    if (gather.own().cols > 0 || op.q.cols == 0) {
+      const Share keys = share_of_kv_heads(num_kv_heads, rank_, num_ranks_) * head_dim;
+      Op own = op;
+      own.q = columns(op.q, queries_of(rank_));
+      own.k = columns(op.k, keys);
+      own.v = columns(op.v, keys);
+      own.out = gather.own();
+      attend(own);
+    }
+    finish(gather);
+  }
+
   template <class ShareOf>
   [[nodiscard]] Split split(Tensor whole, const ShareOf& share_of) const {
     Split made{whole};
-    for (int rank = 0; rank < peers_.size(); ++rank) made.columns.push_back(share_of(rank));
+    for (int rank = 0; rank < num_ranks_; ++rank) made.columns.push_back(share_of(rank));
     return made;
   }
 
   [[nodiscard]] Split split_outputs(Tensor whole) const {
-    return split(whole,
-                 [&](int rank) { return share_of_outputs(whole.cols, rank, peers_.size()); });
+    return split(whole, [&](int rank) { return share_of_outputs(whole.cols, rank, num_ranks_); });
   }
 
-  // Computes this rank's columns of each op into out_of(its index).
-  template <class OutOf>
-  void own_linear(Tensor x, std::span<const LinearOp> ops, const OutOf& out_of) {
-    std::vector<LinearOp> own_ops;
-    for (std::size_t i = 0; i < ops.size(); ++i) {
-      if (own_part(ops[i].weight) == nullptr) continue;
-      LinearOp& own =
-          own_ops.emplace_back(LinearOp{own_part(ops[i].weight), out_of(i), {}, ops[i].first_row});
-      for (const LinearSegment& segment : ops[i].segments) {
-        own.segments.push_back({segment.begin, segment.end, own_part(segment.lora_a),
-                                own_part(segment.lora_b), segment.scale});
-      }
-    }
-    local_->linear(x, own_ops);
-    // Gains and biases are whole vectors, of which the local backend would take the first values.
-    for (std::size_t i = 0; i < ops.size(); ++i) {
-      const Tensor out = out_of(i);
-      const int first = share_of_outputs(ops[i].out.cols, peers_.rank(), peers_.size()).first;
-      for (const LinearSegment& segment : ops[i].segments) {
-        for (int row = segment.begin; row < segment.end; ++row) {
-          apply_gain_and_bias(segment, first, {out.row(row), product(out.cols)}, out.row(row));
-        }
-      }
-    }
-  }
-
-  // Some columns of x, side by side in a new tensor.
-  Tensor columns(Tensor x, std::initializer_list<Share> shares) {
-    int width = 0;
-    for (const Share& share : shares) width += share.count;
-    const Tensor out = allocate(x.rows, width);
-    for_each_row(out, [&](int row) {
-      float* next = out.row(row);
-      for (const Share& share : shares)
-        next = std::copy_n(x.row(row) + share.first, share.count, next);
-    });
+  // A new tensor with some columns of x.
+  Tensor columns(Tensor x, Share share) {
+    const Tensor out = allocate(x.rows, share.count);
+    if (out.rows > 0 && out.cols > 0) copy_columns(x, share.first, out);
     return out;
   }
 
-  void place(Tensor part, int first_column, Tensor out) {
-    for_each_row(
-        part, [&](int row) { std::copy_n(part.row(row), part.cols, out.row(row) + first_column); });
+  Gather begin_gather(std::vector<Split> splits) {
+    return {std::move(splits), collective_.peers(), inner()};
   }
 
-  void gather_into(const Gather& gather, Tensor out) {
-    gather.run([&](std::size_t /*index*/, int first, Tensor part) { place(part, first, out); });
+  void finish(const Gather& gather) {
+    if (!is_dry_run_) gather.exchange(collective_);
+    gather.place(inner());
   }
 
-  std::unique_ptr<Backend> local_;
-  Peers& peers_;
+  Collective& collective_;
+  int rank_;
+  int num_ranks_;
+  bool is_dry_run_ = false;  // which each rank makes on its own
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_sharded_backend(std::unique_ptr<Backend> local, Peers& peers) {
-  return std::make_unique<ShardedBackend>(std::move(local), peers);
+std::unique_ptr<Backend> make_sharded_backend(std::unique_ptr<Backend> local,
+                                              Collective& collective) {
+  return std::make_unique<ShardedBackend>(std::move(local), collective);
 }
 
 }  // namespace graft
