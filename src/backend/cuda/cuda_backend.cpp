@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backend/cuda/kernels/copy.h"
+#include "backend/cuda/copy.h"
 
 namespace graft::cuda {
 namespace {
@@ -23,11 +23,6 @@ class DeviceTensor final : public OwnedTensor {
   int rows_;
   int cols_;
 };
-
-void copy_floats(Stream& stream, const float* from, float* to, std::size_t count) {
-  const auto num_blocks = static_cast<int>(ceil_div(count, kCopyFloatsPerBlock));
-  stream.launch("copy_floats", {{num_blocks}, kCopyThreads}, CopyArgs{from, to, count});
-}
 
 }  // namespace
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backend/host/embedding_table.h"
+#include "backend/host/paged_groups.h"
 #include "backend/host/recurrent.h"
 
 namespace graft {
@@ -214,21 +215,9 @@ void HostBackend::rotate(Tensor x, const Rotation& rotation, Tensor angles) {
 
 // The paged attention of the backend, over a cache that lasts as long as the op.
 void HostBackend::whole_attention(const WholeAttentionOp& op) {
-  int num_blocks = 0;
-  for (const auto& [begin, end] : op.groups) num_blocks += ceil_div(end - begin, kBlockSize);
-  std::vector<BlockId> blocks(num_blocks);
-  std::iota(blocks.begin(), blocks.end(), 0);
-  std::span<const BlockId> unused = blocks;
-  std::vector<TokenRange> wholes(op.groups.size());
-  std::vector<SequenceSpan> sequences(op.groups.size());
-  for (std::size_t i = 0; i < op.groups.size(); ++i) {
-    const int num_tokens = op.groups[i].end - op.groups[i].begin;
-    wholes[i] = {0, num_tokens};
-    sequences[i] = {op.groups[i].begin, num_tokens, 0, unused, {&wholes[i], 1}};
-    unused = unused.subspan(ceil_div(num_tokens, kBlockSize));
-  }
-  const auto store = make_kv_store({op.k.cols / op.head_dim, op.head_dim}, num_blocks);
-  attention({op.q, op.k, op.v, op.out, sequences, op.scale, {}, true}, *store);
+  const PagedGroups groups(op.groups);
+  const auto store = make_kv_store({op.k.cols / op.head_dim, op.head_dim}, groups.num_blocks());
+  attention(groups.as_paged(op), *store);
 }
 
 void HostBackend::convolve(const ConvOp& op, StateStore& store) {

@@ -1,0 +1,369 @@
+#include <climits>
+
+#include "backend/cuda/kernels/kv_pipeline.cuh"
+
+// Attention on tensor cores, for prefill, decoding and drafts alike.
+//
+// Order:    a span's softmax runs online over its tiles, and spans are merged from first to last.
+//           Both are fixed by the keys' positions. A tile or span that a row does not see changes
+//           nothing but the sign of a zero, which the last step clears. So a row's bits depend
+//           neither on the rows beside it nor on how its spans are shared among blocks.
+// Accuracy: queries, keys, values and weights are FP16, and all sums are float32.
+// Scores are kept in units of ln 2, so that a weight is a power of two.
+
+namespace graft::cuda {
+namespace {
+
+GRAFT_DEVICE float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+// What to subtract from scores. If all are masked, their largest would turn them into NaNs.
+GRAFT_DEVICE float shift_for(float largest) { return largest == -infinity() ? 0.0F : largest; }
+
+// Combines the values of kLanes neighbouring lanes.
+template <int kLanes, class T, class Combine>
+GRAFT_DEVICE T reduce_neighbours(T value, const Combine& combine) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// How two weighted sums of values become one.
+struct Blend {
+  float earlier;
+  float later;
+
+  GRAFT_DEVICE float operator()(float earlier_sum, float later_sum) const {
+    return fmaf(earlier_sum, earlier, later_sum * later);
+  }
+};
+
+// One row's softmax over some keys.
+struct Softmax {
+  float largest = -infinity();
+  float total = 0.0F;  // of the weights, 2^(score - largest)
+
+  GRAFT_DEVICE Blend append(const Softmax& later) {
+    const float both = fmaxf(largest, later.largest);
+    const Blend blend{power_of_two(largest - shift_for(both)),
+                      power_of_two(later.largest - shift_for(both))};
+    largest = both;
+    total = blend(total, later.total);
+    return blend;
+  }
+};
+
+// A product that is never the -0 of a factor.
+GRAFT_DEVICE float normalize(float sum, float factor) { return fmaf(sum, factor, 0.0F); }
+
+// A block's task and head, and where their rows are.
+struct Assignment {
+  const TiledAttentionArgs& args;
+  AttentionTask task;
+  int head;
+
+  [[nodiscard]] GRAFT_DEVICE int head_dim() const { return args.common.cache.head_dim; }
+  [[nodiscard]] GRAFT_DEVICE int token_of(int row) const {
+    return (task.first_row + row) / args.common.group_size;
+  }
+  // Within q and out.
+  [[nodiscard]] GRAFT_DEVICE std::int64_t offset_of(int row) const {
+    const int other_heads = token_of(row) * (args.common.cache.num_heads - 1) + head;
+    return std::int64_t{other_heads * args.common.group_size + task.first_row + row} * head_dim();
+  }
+  [[nodiscard]] GRAFT_DEVICE float* partial(int part, int row) const {
+    const int index = (head * task.num_parts + part) * task.num_rows + row;
+    return args.partials + task.first_partial + index * partial_floats(head_dim());
+  }
+};
+
+// Rounds each query to FP16, scaled by the power of two that brings its largest magnitude into
+// [2^13, 2^14). Its factor turns a product with a key into a score, and is NaN if the query is not
+// finite. Rows that fill up the last warp are zeros.
+template <int kDim>
+GRAFT_DEVICE void load_queries(const Assignment& work, std::byte* queries, float* factors) {
+  constexpr int kLanes = kAttentionThreads / kWarpRows;
+  constexpr int kRowBytes = AttentionTiling{kDim}.row_bytes();
+  constexpr float kLog2E = 1.4426950408889634F;
+  const int lane = threadIdx.x % kLanes;
+#pragma unroll 1
+  for (int first = 0; first < work.task.num_rows; first += kWarpRows) {
+    const int row = first + threadIdx.x / kLanes;
+    const float* query = work.args.common.q + work.offset_of(row) + lane;
+    const int num_channels = row < work.task.num_rows ? work.head_dim() : 0;
+    float values[kDim / kLanes];
+    int largest = 0;
+#pragma unroll
+    for (int i = 0; i < kDim / kLanes; ++i) {
+      values[i] = i * kLanes < num_channels ? query[i * kLanes] : 0.0F;
+      largest = max(largest, __float_as_int(values[i]) & 0x7FFFFFFF);
+    }
+    largest = reduce_neighbours<kLanes>(largest, [](int a, int b) { return max(a, b); });
+    const int exponent = max(largest >> 23, 14);  // with its bias of 127
+    const float up = __int_as_float((2 * 127 + 13 - exponent) << 23);
+    const float down = exponent == 255 ? not_a_number() : __int_as_float((exponent - 13) << 23);
+    auto* halves = reinterpret_cast<std::uint16_t*>(queries + row * kRowBytes) + lane;
+#pragma unroll
+    for (int i = 0; i < kDim / kLanes; ++i) halves[i * kLanes] = to_half(values[i] * up);
+    if (lane == 0) factors[row] = work.args.common.scale * kLog2E * down;
+  }
+}
+
+// A warp's 16 rows. As mma lays them out, a lane has two rows, lane / 4 and 8 more, and two
+// neighbouring columns of every 8: entries 2 * r and 2 * r + 1 of a fragment belong to its row r.
+template <int kDim>
+class WarpRows {
+ public:
+  GRAFT_DEVICE explicit WarpRows(const Assignment& work) : work_(work) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (row(r) >= work.task.num_rows) continue;
+      const KeyRange& visible = work.args.common.visible[work.token_of(row(r))];
+      begins_[r] = visible.begin;
+      ends_[r] = visible.end;
+    }
+  }
+
+  [[nodiscard]] GRAFT_DEVICE bool exist() const { return first_row() < work_.task.num_rows; }
+
+  // Scores a tile of keys, and keeps their weights for add_values().
+  GRAFT_DEVICE void weigh_keys(std::uint32_t queries, const float* factors, std::uint32_t keys,
+                               int first_key) {
+    float scores[kKeys / 8][4] = {};
+    multiply_keys(queries, keys, scores);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float factor = factors[row(r)];
+      for_row(scores, r, [&](float& score, int) { score *= factor; });
+      if (first_key < begins_[r] || first_key + kKeys > ends_[r]) {
+        const int begin = begins_[r] - first_key - first_column();
+        const int end = ends_[r] - first_key - first_column();
+        for_row(scores, r, [&](float& score, int column) {
+          score = begin <= column && column < end ? score : -infinity();
+        });
+      }
+      update_softmax(scores, r);
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) {
+      weights_[i / 2][i % 2 * 2] = to_half2(scores[i][0], scores[i][1]);
+      weights_[i / 2][i % 2 * 2 + 1] = to_half2(scores[i][2], scores[i][3]);
+    }
+  }
+
+  GRAFT_DEVICE void add_values(std::uint32_t values) {
+    values += lane() % 16 * kRowBytes + lane() / 16 * 16 + first_channel() * 2;
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+#pragma unroll
+      for (int i = 0; i < kChannels / 16; ++i) {
+        Half2 b[4];
+        load_matrices_transposed(b, values + step * 16 * kRowBytes + i * 32);
+        mma(sums_[2 * i], weights_[step], b[0], b[1]);
+        mma(sums_[2 * i + 1], weights_[step], b[2], b[3]);
+      }
+    }
+  }
+
+  // Merges the span into the task's earlier ones, and starts the next. To save registers, the
+  // merged sums live where the task's result goes.
+  GRAFT_DEVICE void end_span(bool is_first, bool is_last) {
+    const AttentionTask& task = work_.task;
+    const bool is_whole = task.num_parts == 1;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      span_[r].total = reduce_neighbours<4>(span_[r].total, [](float a, float b) { return a + b; });
+      const Blend blend = merged_[r].append(span_[r]);
+      if (row(r) < task.num_rows) {
+        float* result = is_whole ? work_.args.common.out + work_.offset_of(row(r))
+                                 : work_.partial(task.part, row(r));
+        merge_sums(r, result, is_first, blend, is_whole && is_last ? 1 / merged_[r].total : 1.0F);
+        if (!is_whole && first_channel() + first_column() == 0) {
+          *reinterpret_cast<float2*>(result + work_.head_dim()) = {merged_[r].largest,
+                                                                   merged_[r].total};
+        }
+      }
+      span_[r] = {};
+      for_row(sums_, r, [](float& sum, int) { sum = 0.0F; });
+    }
+  }
+
+ private:
+  static constexpr int kKeys = AttentionTiling{kDim}.tile_keys();
+  static constexpr int kRowBytes = AttentionTiling{kDim}.row_bytes();
+  static constexpr int kWarpsPerRow = AttentionTiling{kDim}.warps_per_row();
+  static constexpr int kChannels = kDim / kWarpsPerRow;
+
+  static GRAFT_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+  static GRAFT_DEVICE int first_row() { return threadIdx.x / kWarpSize / kWarpsPerRow * kWarpRows; }
+  static GRAFT_DEVICE int first_channel() {
+    return threadIdx.x / kWarpSize % kWarpsPerRow * kChannels;
+  }
+  static GRAFT_DEVICE int row(int r) { return first_row() + lane() / 4 + 8 * r; }
+  static GRAFT_DEVICE int first_column() { return lane() % 4 * 2; }
+
+  // Calls visit(entry, column) for this lane's entries of a row. Columns count from first_column().
+  template <int kCount, class Visit>
+  static GRAFT_DEVICE void for_row(float (&fragments)[kCount][4], int r, const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      visit(fragments[i][2 * r], 8 * i);
+      visit(fragments[i][2 * r + 1], 8 * i + 1);
+    }
+  }
+
+  static GRAFT_DEVICE void multiply_keys(std::uint32_t queries, std::uint32_t keys,
+                                         float (&products)[kKeys / 8][4]) {
+    queries += (first_row() + lane() % 16) * kRowBytes + lane() / 16 * 16;
+    keys += (lane() / 16 * 8 + lane() % 8) * kRowBytes + lane() / 8 % 2 * 16;
+#pragma unroll 8
+    for (int step = 0; step < kDim / 16; ++step) {
+      Half2 a[4];
+      load_matrices(a, queries + step * 32);
+#pragma unroll
+      for (int i = 0; i < kKeys / 16; ++i) {
+        Half2 b[4];
+        load_matrices(b, keys + i * 16 * kRowBytes + step * 32);
+        mma(products[2 * i], a, b[0], b[1]);
+        mma(products[2 * i + 1], a, b[2], b[3]);
+      }
+    }
+  }
+
+  // Turns a row's scores into weights. Until the span ends, each lane totals only its own.
+  GRAFT_DEVICE void update_softmax(float (&scores)[kKeys / 8][4], int r) {
+    float largest = span_[r].largest;
+    for_row(scores, r, [&](float score, int) { largest = fmaxf(largest, score); });
+    largest = reduce_neighbours<4>(largest, [](float a, float b) { return fmaxf(a, b); });
+    const float shift = shift_for(largest);
+    const float decay = power_of_two(span_[r].largest - shift);
+    float total = span_[r].total * decay;
+    for_row(scores, r, [&](float& score, int) {
+      score = power_of_two(score - shift);
+      total += score;
+    });
+    for_row(sums_, r, [&](float& sum, int) { sum *= decay; });
+    span_[r] = {largest, total};
+  }
+
+  GRAFT_DEVICE void merge_sums(int r, float* result, bool is_first, Blend blend, float factor) {
+    auto* pairs = reinterpret_cast<float2*>(result + first_channel() + first_column());
+    const int count = (work_.head_dim() - first_channel()) / 8;
+    const int num_earlier = is_first ? 0 : count;
+    // A batch of loads is in flight at once.
+    constexpr int kBatch = kChannels % 64 == 0 ? 8 : 4;
+#pragma unroll
+    for (int first = 0; first < kChannels / 8; first += kBatch) {
+      float2 earlier[kBatch];
+#pragma unroll
+      for (int i = first; i < first + kBatch; ++i) {
+        earlier[i - first] = i < num_earlier ? pairs[4 * i] : float2{};
+      }
+#pragma unroll
+      for (int i = first; i < first + kBatch; ++i) {
+        const float2 pair = {normalize(blend(earlier[i - first].x, sums_[i][2 * r]), factor),
+                             normalize(blend(earlier[i - first].y, sums_[i][2 * r + 1]), factor)};
+        if (i < count) pairs[4 * i] = pair;
+      }
+    }
+  }
+
+  const Assignment& work_;
+  int begins_[2] = {0, 0};  // of the visible keys
+  int ends_[2] = {INT_MAX, INT_MAX};
+  Softmax span_[2];
+  Softmax merged_[2];
+  Half2 weights_[kKeys / 16][4] = {};
+  float sums_[kChannels / 8][4] = {};
+};
+
+// Merges the results of all parts, with the arithmetic of WarpRows::end_span. A thread takes four
+// channels of a row.
+GRAFT_DEVICE void merge_parts(const Assignment& work) {
+  constexpr int kBatch = 8;  // of parts, whose loads are in flight at once
+  const int num_quads = work.head_dim() / 4;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < work.task.num_rows * num_quads;
+       index += kAttentionThreads) {
+    const int row = index / num_quads;
+    const int quad = index % num_quads;
+    Softmax merged;
+    float4 sums{};
+#pragma unroll 1
+    for (int first = 0; first < work.task.num_parts; first += kBatch) {
+      float4 part_sums[kBatch];
+      float2 softmaxes[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float* partial = work.partial(min(first + i, work.task.num_parts - 1), row);
+        part_sums[i] = __ldcg(reinterpret_cast<const float4*>(partial) + quad);
+        softmaxes[i] = __ldcg(reinterpret_cast<const float2*>(partial + work.head_dim()));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const bool exists = first + i < work.task.num_parts;
+        const Blend blend =
+            merged.append(exists ? Softmax{softmaxes[i].x, softmaxes[i].y} : Softmax{});
+        sums = {blend(sums.x, part_sums[i].x), blend(sums.y, part_sums[i].y),
+                blend(sums.z, part_sums[i].z), blend(sums.w, part_sums[i].w)};
+      }
+    }
+    const float factor = 1 / merged.total;
+    reinterpret_cast<float4*>(work.args.common.out + work.offset_of(row))[quad] = {
+        normalize(sums.x, factor), normalize(sums.y, factor), normalize(sums.z, factor),
+        normalize(sums.w, factor)};
+  }
+}
+
+template <int kDim>
+GRAFT_DEVICE void attend(const TiledAttentionArgs& args) {
+  extern __shared__ __align__(16) std::byte attention_shared[];
+  constexpr AttentionTiling kTiling{kDim};
+  const CacheView& cache = args.common.cache;
+  const Assignment work{args, args.tasks[blockIdx.x / cache.num_heads],
+                        static_cast<int>(blockIdx.x % cache.num_heads)};
+  const AttentionTask& task = work.task;
+  if (task.num_rows == 0) return;
+
+  KvPipeline<kDim> pipeline(cache, work.head, task.keys, args.num_stages, attention_shared);
+  auto* factors = reinterpret_cast<float*>(attention_shared);
+  std::byte* queries = attention_shared + kTiling.queries_offset(args.num_stages);
+  WarpRows<kDim> rows(work);
+  load_queries<kDim>(work, queries, factors);  // the barrier in next() publishes them
+
+#pragma unroll 1
+  for (int first = pipeline.first_key(); first < task.keys.end; first += kTiling.tile_keys()) {
+    const std::uint32_t keys = pipeline.next();
+    if (rows.exist()) rows.weigh_keys(shared_address(queries), factors, keys, first);
+    const std::uint32_t values = pipeline.next();
+    if (!rows.exist()) continue;
+    rows.add_values(values);
+    const int end = first + kTiling.tile_keys();
+    const bool is_last = end >= task.keys.end;
+    if (is_last || end % kSpanKeys == 0) {
+      rows.end_span(first / kSpanKeys == task.keys.begin / kSpanKeys, is_last);
+    }
+  }
+
+  if (task.num_parts == 1) return;
+  if (arrives_last(args.counters + task.first_counter + work.head, task.num_parts)) {
+    merge_parts(work);
+  }
+}
+
+}  // namespace
+
+// The second bound is how many blocks should fit the registers of a multiprocessor.
+GRAFT_KERNEL(kAttentionThreads, 3) attend_32(const TiledAttentionArgs args) { attend<32>(args); }
+GRAFT_KERNEL(kAttentionThreads, 3) attend_64(const TiledAttentionArgs args) { attend<64>(args); }
+GRAFT_KERNEL(kAttentionThreads, 2) attend_96(const TiledAttentionArgs args) { attend<96>(args); }
+GRAFT_KERNEL(kAttentionThreads, 2) attend_128(const TiledAttentionArgs args) { attend<128>(args); }
+GRAFT_KERNEL(kAttentionThreads, 2) attend_256(const TiledAttentionArgs args) { attend<256>(args); }
+GRAFT_KERNEL(kAttentionThreads, 2) attend_512(const TiledAttentionArgs args) { attend<512>(args); }
+
+}  // namespace graft::cuda
