@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/host/sampler.h"
+#include "backend/sampling.h"
 #include "base/messages.h"
 #include "engine/options.h"
 #include "lora/lora_adapter.h"

@@ -6,14 +6,13 @@
 #include <numeric>
 #include <utility>
 
+#include "backend/sampling.h"
+
 namespace graft {
 namespace {
 
 constexpr float kImpossible = -std::numeric_limits<float>::infinity();
 constexpr float kLargest = std::numeric_limits<float>::max();
-// vLLM's thresholds: below the first a request is greedy, and otherwise it is at least the second.
-constexpr float kGreedyTemperature = 1e-5F;
-constexpr float kLowestTemperature = 0.01F;
 
 int size_of(std::span<const float> values) { return static_cast<int>(values.size()); }
 
@@ -38,26 +37,7 @@ void count_ids(std::initializer_list<std::span<const TokenId>> lists, std::span<
   }
 }
 
-float temperature_of(const SamplingParams& params) {
-  return std::max(params.temperature, kLowestTemperature);
-}
-
-bool has_penalties(const SamplingParams& params) {
-  return params.repetition_penalty != 1.0F || params.frequency_penalty != 0.0F ||
-         params.presence_penalty != 0.0F;
-}
-
 }  // namespace
-
-std::uint64_t mix_seed(std::uint64_t seed, std::uint64_t counter) {
-  // SplitMix64's finalizer, applied to the seed first so that no two streams overlap.
-  const auto scramble = [](std::uint64_t z) {
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL;
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL;
-    return z ^ (z >> 31);
-  };
-  return scramble(scramble(seed) + (counter + 1) * 0x9E3779B97F4A7C15ULL);
-}
 
 Sampled Sampler::sample(std::span<const float> logits, const SampleOp& op) {
   const float raw_best = max_of(logits);
@@ -72,7 +52,7 @@ Sampled Sampler::sample(std::span<const float> logits, const SampleOp& op) {
     const float best = adjusted.data() == logits.data() ? raw_best : max_of(adjusted);
     if (!std::isfinite(best)) return {Sampled::Status::kNothingAllowed};
     const bool scores_processed = op.num_top_logprobs && op.logprobs_mode.is_processed;
-    if (op.params->temperature < kGreedyTemperature) {
+    if (is_greedy(*op.params)) {
       result.token.token_id =
           static_cast<TokenId>(std::ranges::find(adjusted, best) - adjusted.begin());
       if (scores_processed) scored = adjusted;
@@ -108,10 +88,7 @@ std::span<const float> Sampler::mask(std::span<const float> logits,
 
 std::span<const float> Sampler::adjust(std::span<const float> logits, const SampleOp& op) {
   const SamplingParams& params = *op.params;
-  if (params.allowed_token_ids.empty() && params.bad_words.empty() && op.banned.empty() &&
-      params.logit_bias.empty() && !has_penalties(params)) {
-    return logits;
-  }
+  if (!adjusts_logits(op)) return logits;
   if (params.allowed_token_ids.empty()) {
     adjusted_.assign(logits.begin(), logits.end());
   } else {
@@ -153,9 +130,9 @@ float Sampler::weigh(std::span<const float> logits, float best, const SamplingPa
   math_.exp_sum(logits.data(), size_of(logits), best, 1.0F / temperature_of(params),
                 weights_.data());
 
-  const bool has_top_k = params.top_k > 0 && params.top_k < size_of(logits);
-  const float kth = has_top_k ? logits[best_ids(logits, params.top_k).back()] : kImpossible;
-  if (has_top_k || params.min_p > 0) {
+  const bool cuts_by_rank = has_top_k(params, size_of(logits));
+  const float kth = cuts_by_rank ? logits[best_ids(logits, params.top_k).back()] : kImpossible;
+  if (cuts_by_rank || params.min_p > 0) {
     for (std::size_t id = 0; id < logits.size(); ++id) {
       // The best token's weight is 1, so a weight is also a share of the best.
       weights_[id] = logits[id] < kth || weights_[id] < params.min_p ? 0.0F : weights_[id];
@@ -186,9 +163,7 @@ void Sampler::keep_nucleus(float top_p) {
 }
 
 TokenId Sampler::draw(const SampleOp& op) const {
-  const std::uint64_t bits = mix_seed(mix_seed(op.seed, op.params->choice_index), op.output.size());
-  const double uniform = static_cast<double>(bits >> 11) * 0x1p-53;
-  const double target = uniform * std::accumulate(weights_.begin(), weights_.end(), 0.0);
+  const double target = uniform_of(op) * std::accumulate(weights_.begin(), weights_.end(), 0.0);
   double reached = 0.0;
   TokenId chosen = 0;
   for (TokenId id = 0; id < size_of(weights_) && reached <= target; ++id) {

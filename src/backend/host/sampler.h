@@ -48,7 +48,4 @@ class Sampler {
   std::vector<int> counts_;  // for each token; all 0 between calls
 };
 
-// Mixes a counter into a seed. Nearby inputs give unrelated results.
-std::uint64_t mix_seed(std::uint64_t seed, std::uint64_t counter);
-
 }  // namespace graft

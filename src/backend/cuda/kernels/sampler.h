@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstdint>
+
+namespace graft::cuda {
+
+// Values in the stream's table.
+template <class T>
+struct TableList {
+  const T* values = nullptr;
+  int count = 0;
+};
+
+// What changes one token's logit. The last token of the output is not counted here, because the
+// host may not know it yet.
+struct TokenEdit {
+  static constexpr int kUnseen = -1;
+
+  std::int32_t id = 0;
+  float bias = 0;
+  int num_outputs = kUnseen;  // 0 for a token that is only in the prompt
+};
+
+struct TokenBan {
+  static constexpr std::int32_t kAlways = -1;
+
+  std::int32_t id = 0;
+  std::int32_t after = kAlways;  // or else only if the output ends with this token
+};
+
+struct ScoredToken {
+  std::int32_t id;
+  float value;
+};
+
+// The last two members are set only if the row is scored.
+struct SampleOutcome {
+  enum Status : std::int32_t { kOk, kNotFinite, kNothingAllowed };
+
+  Status status;
+  std::int32_t token;
+  float logprob;
+  int rank;
+};
+
+// A SampleOp, as the kernel takes it.
+struct SampleRow {
+  struct Adjustment {
+    bool is_needed = false;
+    bool has_output = false;
+    std::int32_t last_token = 0;  // of the output; a negative one stands for token_slots[~token]
+    float repetition_penalty = 1;
+    float frequency_penalty = 0;
+    float presence_penalty = 0;
+    TableList<std::int32_t> allowed;  // empty allows all
+    TableList<TokenEdit> edits;       // of distinct tokens
+    TableList<TokenBan> bans;
+  };
+
+  // Fractions are in units of 2^-64.
+  struct Draw {
+    float temperature = 0;  // 0 is greedy
+    float min_p = 0;
+    int top_k = 0;            // 0 is off
+    std::uint64_t top_p = 0;  // likewise
+    std::uint64_t uniform = 0;
+  };
+
+  struct Scoring {
+    bool is_needed = false;
+    bool is_processed = false;
+    bool gives_logits = false;
+    int num_top = 0;  // at most the size of the vocabulary
+    TableList<std::int32_t> chosen;
+    ScoredToken* out = nullptr;  // the top tokens, and then the chosen ones
+  };
+
+  TableList<std::uint32_t> mask;  // empty allows all
+  std::int32_t known_token = -1;  // negative if a token is to be chosen
+  Adjustment adjustment;
+  Draw draw;
+  Scoring scoring;
+  SampleOutcome* outcome = nullptr;
+  std::int32_t* token_slot = nullptr;
+};
+
+// The kernel sample_rows, with a block for each row. Its threads are a power of two.
+struct SampleArgs {
+  const float* logits;
+  const SampleRow* rows;
+  const std::int32_t* token_slots;
+  // Two scratch matrices, whose rows are aligned to 16 bytes.
+  float* adjusted;
+  float* weights;
+  int scratch_stride;
+  int vocab_size;
+};
+
+}  // namespace graft::cuda
