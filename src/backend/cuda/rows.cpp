@@ -19,11 +19,6 @@ int threads_for_row(int cols, int max_threads) {
   return std::clamp(round_up(ceil_div(cols, kStripColsPerThread), 32), 32, max_threads);
 }
 
-// For work that sums over a row. The order of that sum depends on the width alone.
-LaunchShape block_for_each_row(int rows, int cols) {
-  return {{rows}, threads_for_row(cols, kMaxRowThreads)};
-}
-
 // For element-wise work, which spreads a wide row over many multiprocessors.
 LaunchShape block_for_each_strip(int rows, int cols) {
   const int num_threads = threads_for_row(cols, 128);
@@ -85,6 +80,10 @@ void launch_map_in_place(Stream& stream, Tensor x, MapRowsArgs args) {
 
 }  // namespace
 
+LaunchShape block_for_each_row(int rows, int cols) {
+  return {{rows}, threads_for_row(cols, kMaxRowThreads)};
+}
+
 HalfRows round_rows(Stream& stream, Tensor x, int cols, const std::int32_t* order) {
   assert(cols % 8 == 0 && (order != nullptr || cols >= x.cols));
   const std::size_t count = product(x.rows, cols);
@@ -103,6 +102,12 @@ void apply_gating(Stream& stream, Tensor gate, Tensor up, const Gating& gating) 
                                      gating.limit.value_or(std::numeric_limits<float>::infinity()),
                                      gating.up_offset, up.rows > 0 ? up.data : nullptr};
   launch_row_stages(stream, {gate.data, gate.rows, gate.cols, update});
+}
+
+void mix_device_rows(Stream& stream, Tensor x, const int* rows, const float* weights, int count,
+                     Tensor out) {
+  stream.launch("mix_rows", block_for_each_strip(out.rows, out.cols),
+                MixRowsArgs{x.data, rows, weights, out.data, count, out.cols});
 }
 
 void CudaBackend::add_to(Tensor x, Tensor addend) {
@@ -146,10 +151,8 @@ void CudaBackend::scatter_rows(Tensor x, std::span<const int> rows, Tensor out) 
 void CudaBackend::mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights,
                            Tensor out) {
   if (out.rows == 0) return;
-  const auto count = static_cast<int>(rows.size() / out.rows);
-  stream_.launch(
-      "mix_rows", block_for_each_strip(out.rows, out.cols),
-      MixRowsArgs{x.data, stream_.put(rows), stream_.put(weights), out.data, count, out.cols});
+  mix_device_rows(stream_, x, stream_.put(rows), stream_.put(weights),
+                  static_cast<int>(rows.size() / out.rows), out);
 }
 
 void CudaBackend::copy_columns(Tensor x, int first, Tensor out) {

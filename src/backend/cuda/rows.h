@@ -23,4 +23,12 @@ HalfRows round_rows(Stream& stream, Tensor x, int cols, const std::int32_t* orde
 // gate = gating(gate, up). `up` has no rows for an activation alone, and is left as it is.
 void apply_gating(Stream& stream, Tensor gate, Tensor up, const Gating& gating);
 
+// Backend::mix_rows, with `count` entries for each row of `out` in two lists that are on the
+// device.
+void mix_device_rows(Stream& stream, Tensor x, const int* rows, const float* weights, int count,
+                     Tensor out);
+
+// For work that sums over a row. The order of that sum depends on the width alone.
+LaunchShape block_for_each_row(int rows, int cols);
+
 }  // namespace graft::cuda
