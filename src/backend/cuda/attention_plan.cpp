@@ -108,14 +108,15 @@ class KeySplitter {
   }
 
  private:
-  // The spans of one block, if the GPU ran two on each multiprocessor and all ended together.
+  // A multiprocessor runs two blocks at once. None should take more than half of the whole time,
+  // so that short ones can even out the end.
   [[nodiscard]] int fair_share(const Stream& stream) const {
     if (stream.tuning.splits_keys) {
       return *stream.tuning.splits_keys ? 1 : std::numeric_limits<int>::max();
     }
     std::int64_t num_spans = 0;
     for (const AttentionTask& task : whole_) num_spans += count_spans(task);
-    const int num_blocks = 2 * stream.gpu().num_multiprocessors;
+    const int num_blocks = 4 * stream.gpu().num_multiprocessors;
     return std::max(1, static_cast<int>(num_spans * cache_.num_heads / num_blocks));
   }
 

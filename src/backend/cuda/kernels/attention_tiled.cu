@@ -119,6 +119,10 @@ GRAFT_DEVICE void load_queries(const Assignment& work, std::byte* queries, float
 template <int kDim>
 class WarpRows {
  public:
+  struct Weights {
+    Half2 fragments[AttentionTiling{kDim}.tile_keys() / 16][4];
+  };
+
   GRAFT_DEVICE explicit WarpRows(const Assignment& work) : work_(work) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -131,9 +135,17 @@ class WarpRows {
 
   [[nodiscard]] GRAFT_DEVICE bool exist() const { return first_row() < work_.task.num_rows; }
 
-  // Scores a tile of keys, and keeps their weights for add_values().
-  GRAFT_DEVICE void weigh_keys(std::uint32_t queries, const float* factors, std::uint32_t keys,
-                               int first_key) {
+  GRAFT_DEVICE void start_span() {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      span_[r] = {};
+      for_row(sums_, r, [](float& sum, int) { sum = 0.0F; });
+    }
+  }
+
+  // Scores a tile of keys.
+  GRAFT_DEVICE Weights weigh_keys(std::uint32_t queries, const float* factors, std::uint32_t keys,
+                                  int first_key) {
     float scores[kKeys / 8][4] = {};
     multiply_keys(queries, keys, scores);
 #pragma unroll
@@ -149,14 +161,16 @@ class WarpRows {
       }
       update_softmax(scores, r);
     }
+    Weights weights;
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
-      weights_[i / 2][i % 2 * 2] = to_half2(scores[i][0], scores[i][1]);
-      weights_[i / 2][i % 2 * 2 + 1] = to_half2(scores[i][2], scores[i][3]);
+      weights.fragments[i / 2][i % 2 * 2] = to_half2(scores[i][0], scores[i][1]);
+      weights.fragments[i / 2][i % 2 * 2 + 1] = to_half2(scores[i][2], scores[i][3]);
     }
+    return weights;
   }
 
-  GRAFT_DEVICE void add_values(std::uint32_t values) {
+  GRAFT_DEVICE void add_values(const Weights& weights, std::uint32_t values) {
     values += lane() % 16 * kRowBytes + lane() / 16 * 16 + first_channel() * 2;
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
@@ -164,14 +178,14 @@ class WarpRows {
       for (int i = 0; i < kChannels / 16; ++i) {
         Half2 b[4];
         load_matrices_transposed(b, values + step * 16 * kRowBytes + i * 32);
-        mma(sums_[2 * i], weights_[step], b[0], b[1]);
-        mma(sums_[2 * i + 1], weights_[step], b[2], b[3]);
+        mma(sums_[2 * i], weights.fragments[step], b[0], b[1]);
+        mma(sums_[2 * i + 1], weights.fragments[step], b[2], b[3]);
       }
     }
   }
 
-  // Merges the span into the task's earlier ones, and starts the next. To save registers, the
-  // merged sums live where the task's result goes.
+  // Merges the span into the task's earlier ones. To save registers, the merged sums live where the
+  // task's result goes.
   GRAFT_DEVICE void end_span(bool is_first, bool is_last) {
     const AttentionTask& task = work_.task;
     const bool is_whole = task.num_parts == 1;
@@ -188,8 +202,6 @@ class WarpRows {
                                                                    merged_[r].total};
         }
       }
-      span_[r] = {};
-      for_row(sums_, r, [](float& sum, int) { sum = 0.0F; });
     }
   }
 
@@ -278,8 +290,7 @@ class WarpRows {
   int ends_[2] = {INT_MAX, INT_MAX};
   Softmax span_[2];
   Softmax merged_[2];
-  Half2 weights_[kKeys / 16][4] = {};
-  float sums_[kChannels / 8][4] = {};
+  float sums_[kChannels / 8][4];
 };
 
 // Merges the results of all parts, with the arithmetic of WarpRows::end_span. A thread takes four
@@ -333,21 +344,24 @@ GRAFT_DEVICE void attend(const TiledAttentionArgs& args) {
   KvPipeline<kDim> pipeline(cache, work.head, task.keys, args.num_stages, attention_shared);
   auto* factors = reinterpret_cast<float*>(attention_shared);
   std::byte* queries = attention_shared + kTiling.queries_offset(args.num_stages);
-  WarpRows<kDim> rows(work);
   load_queries<kDim>(work, queries, factors);  // the barrier in next() publishes them
+  WarpRows<kDim> rows(work);
 
 #pragma unroll 1
-  for (int first = pipeline.first_key(); first < task.keys.end; first += kTiling.tile_keys()) {
-    const std::uint32_t keys = pipeline.next();
-    if (rows.exist()) rows.weigh_keys(shared_address(queries), factors, keys, first);
-    const std::uint32_t values = pipeline.next();
-    if (!rows.exist()) continue;
-    rows.add_values(values);
-    const int end = first + kTiling.tile_keys();
-    const bool is_last = end >= task.keys.end;
-    if (is_last || end % kSpanKeys == 0) {
-      rows.end_span(first / kSpanKeys == task.keys.begin / kSpanKeys, is_last);
-    }
+  for (int first = pipeline.first_key(); first < task.keys.end;) {
+    const bool is_first_span = first <= task.keys.begin;
+    const int span_end = min(task.keys.end, (first / kSpanKeys + 1) * kSpanKeys);
+    rows.start_span();
+#pragma unroll 1
+    do {
+      typename WarpRows<kDim>::Weights weights{};
+      const std::uint32_t keys = pipeline.next();
+      if (rows.exist()) weights = rows.weigh_keys(shared_address(queries), factors, keys, first);
+      const std::uint32_t values = pipeline.next();
+      if (rows.exist()) rows.add_values(weights, values);
+      first += kTiling.tile_keys();
+    } while (first < span_end);
+    if (rows.exist()) rows.end_span(is_first_span, span_end == task.keys.end);
   }
 
   if (task.num_parts == 1) return;

@@ -102,18 +102,19 @@ GRAFT_DEVICE void run_delta_rule(const DeltaArgs& args) {
     return token;
   };
 
-  // The next token is loaded while this one is worked on.
+  // Where the registers allow it, the next token is loaded while this one is worked on.
+  constexpr bool kLoadsAhead = kDim <= 128;
   const int end_row = sequence.first_row + sequence.stops[sequence.num_stops - 1].num_tokens;
   int row = sequence.first_row;
   DeltaToken<kDim> next{};
-  if (row < end_row) next = load_token(row);
+  if (kLoadsAhead && row < end_row) next = load_token(row);
 #pragma unroll 1
   for (int index = 0; index < sequence.num_stops; ++index) {
     const StateStop stop = sequence.stops[index];
 #pragma unroll 1
     for (; row < sequence.first_row + stop.num_tokens; ++row) {
-      const DeltaToken<kDim> token = next;
-      if (row + 1 < end_row) next = load_token(row + 1);
+      const DeltaToken<kDim> token = kLoadsAhead ? next : load_token(row);
+      if (kLoadsAhead && row + 1 < end_row) next = load_token(row + 1);
 #pragma unroll
       for (float& entry : state.values) entry *= token.gates.x;
       const float change = (token.value - state.dot(token.key)) * token.gates.y;
