@@ -15,9 +15,13 @@ class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options) {
     check_options(options);
-    core = options.tensor_parallel_size > 1
-               ? make_remote_engine(options, outbox)
-               : make_local_engine(options, probe_process_limits(), outbox);
+    const DeviceLog log = start_on_best_device(options, [&](const EngineOptions& settled) {
+      core = settled.tensor_parallel_size > 1
+                 ? make_remote_engine(settled, outbox)
+                 : make_local_engine(settled, probe_process_limits(), outbox);
+    });
+    info = core->info();
+    log.add_to(info);
   }
 
   std::vector<RequestId> take_ids(std::size_t count) {
@@ -28,6 +32,7 @@ class Engine::Impl {
 
   Outbox outbox;
   std::unique_ptr<EngineCore> core;
+  EngineInfo info;
 
  private:
   std::atomic<RequestId> next_id_ = 1;
@@ -37,7 +42,7 @@ Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(opti
 
 Engine::~Engine() = default;
 
-const EngineInfo& Engine::info() const { return impl_->core->info(); }
+const EngineInfo& Engine::info() const { return impl_->info; }
 
 std::shared_ptr<const Adapter> Engine::load_adapter(const std::filesystem::path& folder,
                                                     const ChannelScales* scales) const {

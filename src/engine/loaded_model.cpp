@@ -8,6 +8,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/instruction_sets.h"
 #include "backend/reference/reference_backend.h"
+#include "base/text.h"
 #include "checkpoint/safetensors.h"
 #include "engine/options.h"
 #include "vision/vision.h"
@@ -43,35 +44,77 @@ std::vector<TokenId> read_eos_token_ids(const fs::path& folder, const Config& co
   return ids;
 }
 
+std::unique_ptr<Backend> make_host_backend(const EngineOptions& options, const WeightReader& reader,
+                                           ThreadPool& pool, const cpu::KernelTable* kernels) {
+  if (wants_reference_backend(options)) return make_reference_backend(pool);
+  return make_cpu_backend(
+      pool, kernels != nullptr ? *kernels : cpu::choose_kernels(options.instruction_set),
+      options.int8_rounding && reader.is_quantized());
+}
+
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const WeightReader& reader,
-                                        ThreadPool& pool, const LoadSettings& settings) {
-  const cpu::KernelTable* kernels = settings.kernels;
+                                        ThreadPool& pool, const LoadSettings& settings,
+                                        std::unique_ptr<Backend> on_gpu) {
   auto backend =
-      wants_reference_backend(options)
-          ? make_reference_backend(pool)
-          : make_cpu_backend(
-                pool, kernels != nullptr ? *kernels : cpu::choose_kernels(options.instruction_set),
-                options.int8_rounding && reader.is_quantized());
+      on_gpu ? std::move(on_gpu) : make_host_backend(options, reader, pool, settings.kernels);
   return settings.wrap_backend ? settings.wrap_backend(std::move(backend)) : std::move(backend);
 }
 
 }  // namespace
 
 LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
-                         const LoadSettings& settings)
+                         const LoadSettings& settings) try
     : config_(read_model_config(options.model).patched(options.hf_overrides, "--hf-overrides")),
       eos_token_ids_(read_eos_token_ids(options.model, config_)),
       make_model_(find_family(config_)),
       ledger_(options.model.string(), map_model_tensors(options.model), !settings.headers_only),
       reader_(options.model, config_, options.quantization, ledger_),
-      backend_(choose_backend(options, reader_, pool, settings)),
+      device_(settings.headers_only
+                  ? ChosenDevice()
+                  : open_device(options, settings.gpu_index, settings.num_local_ranks)),
+      backend_(choose_backend(options, reader_, pool, settings, std::move(device_.backend))),
       modules_(ledger_, reader_, *backend_, settings.identity),
       cache_plan_(kv_type_of(options)),
       model_(make_model_({config_, modules_, cache_plan_, options.model,
                           options.language_model_only, options.mm_processor_kwargs})) {
   if (settings.headers_only) return;
-  modules_.load_matrices(pool, budget_bytes);
+  if (device_.gpu) {
+    load_onto_gpu(*device_.gpu, pool);
+  } else {
+    modules_.load_matrices(pool, budget_bytes);
+  }
   ledger_.require_balanced("Check that config.json belongs to these weights.");
+} catch (...) {
+  rethrow_with_gpu_refusals();
+}
+
+void LoadedModel::load_onto_gpu(const GpuInUse& gpu, ThreadPool& pool) {
+  const auto shortage = [&] {
+    std::size_t stored_bytes = 0;
+    for (const StoredTensor* tensor : ledger_.with_prefix("")) stored_bytes += tensor->bytes.size();
+    return gpu_refusal(fmt::format(
+        "{}: the weights, {} as stored, outgrew the {} that graft may take of the {}'s {}. Raise "
+        "--gpu-memory-utilization, spread the model over several GPUs with --tensor-parallel-size, "
+        "or use a more strongly quantized model or --quantization.",
+        ledger_.source(), format_bytes(stored_bytes), format_bytes(gpu.budget_bytes), gpu.gpu.name,
+        format_bytes(gpu.memory.total_bytes)));
+  };
+  try {
+    modules_.load_matrices(pool, gpu.budget_bytes);
+  } catch (const cuda::OutOfDeviceMemory&) {
+    throw shortage();
+  } catch (const OptionError&) {
+    if (modules_.size_bytes() > gpu.budget_bytes) throw shortage();
+    throw;
+  }
+}
+
+KvCache LoadedModel::make_cache_for_one(int num_blocks, int max_chunk_tokens) const {
+  CacheSize size{.num_slots = 1, .max_chunk_tokens = max_chunk_tokens};
+  for (const CacheCosts::Group& group : cache_plan_.costs(*backend_).groups) {
+    size.groups.push_back({group.reach, num_blocks});
+  }
+  return {cache_plan_, *backend_, size};
 }
 
 void LoadedModel::describe(EngineInfo& info) const {
@@ -87,6 +130,11 @@ void LoadedModel::describe(EngineInfo& info) const {
   info.is_awq = reader_.is_awq();
   info.fingerprint = modules_.fingerprint();
   info.instruction_set = backend_->name();
+  if (device_.gpu) {
+    info.device = "cuda";
+    info.gpu_name = device_.gpu->gpu.name;
+  }
+  device_.log.add_to(info);
   info.weight_bytes = modules_.size_bytes();
   std::ranges::copy(modules_.describe_formats(), std::back_inserter(info.notes));
   std::ranges::copy(ledger_.describe_skipped(), std::back_inserter(info.notes));

@@ -29,7 +29,8 @@ struct LoadSettings {
 // A checkpoint made ready to run: the files, the backend that suits them, and the model over both.
 class LoadedModel {
  public:
-  // Throws CheckpointError, or OptionError, as when the weights outgrow `budget_bytes`.
+  // Takes options that start_on_best_device() gave. Throws CheckpointError, or OptionError, as when
+  // the weights outgrow `budget_bytes` on the CPU, or a GPU's own budget there.
   LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
               const LoadSettings& settings = {});
 
@@ -41,10 +42,15 @@ class LoadedModel {
   // Unset on the CPU.
   [[nodiscard]] const std::optional<GpuInUse>& gpu() const { return device_.gpu; }
 
+  // A cache for one sequence: `num_blocks` in each group, and one slot.
+  [[nodiscard]] KvCache make_cache_for_one(int num_blocks, int max_chunk_tokens) const;
+
   // Fills in what the checkpoint decides.
   void describe(EngineInfo& info) const;
 
  private:
+  void load_onto_gpu(const GpuInUse& gpu, ThreadPool& pool);
+
   Config config_;
   std::vector<TokenId> eos_token_ids_;
   ModelFactory make_model_;

@@ -3,10 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 #include "base/text.h"
+#include "engine/adapter_loading.h"
 #include "engine/admission.h"
+#include "engine/largest_step.h"
 #include "engine/options.h"
 #include "engine/speculative_config.h"
 #include "engine/step_loop.h"
@@ -19,27 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-int whole_image_tokens(const Model& model) {
-  return model.vision() != nullptr && model.sees_whole_images() ? kMaxWholeImageTokens : 0;
-}
-
-// An upper estimate: a layer keeps a few tensors of the widest size, and a dozen narrower ones.
-std::size_t estimate_step_bytes(const EngineOptions& options, const LoadedModel& loaded) {
-  int widest = 0;
-  int hidden_size = 0;
-  for (const Module& module : loaded.modules().all()) {
-    if (module.kind == Module::Kind::kLinear) widest = std::max(widest, module.rows);
-    if (module.kind == Module::Kind::kHead) hidden_size = module.cols;
-  }
-  const std::size_t floats_per_token = product(4, widest) + product(12, hidden_size);
-  const std::size_t num_tokens = std::min<std::size_t>(
-      product(options.max_num_batched_tokens) + whole_image_tokens(loaded.model()),
-      product(options.max_num_seqs,
-              options.max_model_len.value_or(loaded.model().max_positions())));
-  return (num_tokens * floats_per_token + product(kLogitRows, loaded.model().vocab_size())) *
-         sizeof(float);
-}
-
 class LocalEngine final : public EngineCore {
  public:
   LocalEngine(const EngineOptions& options, const ProcessLimits& limits, Outbox& outbox,
@@ -49,13 +31,16 @@ class LocalEngine final : public EngineCore {
         loaded_(options, pool_, limits.memory_available_bytes, settings),
         info_{.num_threads = pool_.num_threads(),
               .block_size = kBlockSize,
-              .notes = {limits.describe()}} {
+              .notes = {limits.describe()},
+              .max_num_batched_tokens = step_tokens_of(options, loaded_.backend())} {
     loaded_.describe(info_);
     MemoryFacts facts = gather_facts(options, limits, loaded_);
     if (followers != nullptr) followers->agree(info_, facts);
-    const MemoryPlan plan = plan_memory(options, facts);
+    const MemoryPlan plan =
+        loaded_.gpu() ? plan_gpu_memory(options, facts) : plan_memory(options, facts);
     if (followers != nullptr) followers->make_cache(plan.cache);
     describe(plan, facts);
+    least_free_bytes_ = plan.reserve_bytes / 4;
     const SpeculativeConfig speculation = read_speculative_config(options.speculative_config);
     std::ranges::copy(speculation.warnings, std::back_inserter(info_.warnings));
 
@@ -64,7 +49,7 @@ class LocalEngine final : public EngineCore {
         Runner(loaded_.model(), backend, KvCache(loaded_.cache_plan(), backend, plan.cache),
                logprobs_mode_of(options), followers),
         FeatureSupply(loaded_.model().vision(), backend, options.enable_prefix_caching, followers),
-        SchedulerLimits{plan.cache, plan.max_num_seqs, options.max_num_batched_tokens,
+        SchedulerLimits{plan.cache, plan.max_num_seqs, info_.max_num_batched_tokens,
                         options.max_loras, options.enable_prefix_caching, speculation.lookup},
         outbox);
   }
@@ -73,16 +58,20 @@ class LocalEngine final : public EngineCore {
 
   std::shared_ptr<const Adapter> load_adapter(const fs::path& folder,
                                               const ChannelScales* scales) override {
-    return graft::load_adapter(folder, loaded_.modules(), options_.max_lora_rank, scales,
-                               options_.expert_lora_layout);
+    return admit(folder, [&] {
+      return graft::load_adapter(folder, loaded_.modules(), options_.max_lora_rank, scales,
+                                 options_.expert_lora_layout);
+    });
   }
 
   std::shared_ptr<const Adapter> write_moved_adapter(const fs::path& folder,
                                                      const ChannelScales& scales,
                                                      const fs::path& out,
                                                      const std::string& base_model_name) override {
-    return graft::write_moved_adapter(folder, loaded_.modules(), scales, out, base_model_name,
-                                      options_.expert_lora_layout);
+    return admit(folder, [&] {
+      return graft::write_moved_adapter(folder, loaded_.modules(), scales, out, base_model_name,
+                                        options_.expert_lora_layout);
+    });
   }
 
   ChannelScales fit_channel_scales(const fs::path& original) override {
@@ -103,6 +92,7 @@ class LocalEngine final : public EngineCore {
   }
 
   void submit(std::vector<Request> requests, RequestId id) override {
+    if (const auto message = gpu_failure()) throw EngineStoppedError(*message);
     std::vector<std::unique_ptr<Sequence>> sequences;
     sequences.reserve(requests.size());
     for (Request& request : requests) {
@@ -119,9 +109,38 @@ class LocalEngine final : public EngineCore {
   void stop() override { loop_->stop(); }
 
   [[nodiscard]] EngineStats stats() const override { return loop_->stats(); }
-  [[nodiscard]] std::optional<std::string> failure() const override { return loop_->failure(); }
+  [[nodiscard]] std::optional<std::string> failure() const override {
+    const auto message = loop_->failure();
+    return message ? message : gpu_failure();
+  }
 
  private:
+  // An idle step loop would learn only from the next request that the GPU has failed.
+  std::shared_ptr<const Adapter> admit(const fs::path& folder, const AdapterLoad& load) {
+    try {
+      return load_with_gpu_errors(folder, [&] { return leaving_reserve(load()); });
+    } catch (const EngineStoppedError& error) {
+      const std::lock_guard lock(mutex_);
+      gpu_failure_ = error.what();
+      throw;
+    }
+  }
+
+  // Adapters may outgrow their pool, but not into the memory that steps still need.
+  [[nodiscard]] std::shared_ptr<const LoraAdapter> leaving_reserve(
+      std::shared_ptr<const LoraAdapter> adapter) const {
+    const auto memory = loaded_.backend().memory();
+    if (!memory || memory->free_bytes >= least_free_bytes_) return adapter;
+    throw cuda::OutOfDeviceMemory(fmt::format(
+        "its {} would leave {} free, and steps need {}", format_bytes(adapter->info().size_bytes),
+        format_bytes(memory->free_bytes), format_bytes(least_free_bytes_)));
+  }
+
+  [[nodiscard]] std::optional<std::string> gpu_failure() const {
+    const std::lock_guard lock(mutex_);
+    return gpu_failure_;
+  }
+
   void describe(const MemoryPlan& plan, const MemoryFacts& facts) {
     info_.max_model_len = plan.max_model_len;
     info_.kv_cache_bytes = plan.cache_bytes;
@@ -131,6 +150,17 @@ class LocalEngine final : public EngineCore {
           "The cache has room for {} recurrent states of {}, so up to {} sequences run at once.",
           plan.cache.num_slots, format_bytes(facts.cache.slot_bytes), plan.max_num_seqs));
     }
+    if (const auto& gpu = loaded_.gpu()) {
+      info_.lora_memory_bytes = plan.adapter_bytes;
+      info_.notes.push_back(fmt::format(
+          "GPU memory: graft may take {} of {}. The weights take {}, a step of {} tokens {}, and "
+          "the "
+          "KV cache {} in {} blocks. {} is kept for adapters, and {} in reserve.",
+          format_bytes(facts.available_bytes), format_bytes(gpu->memory.total_bytes),
+          format_bytes(facts.weight_bytes), info_.max_num_batched_tokens,
+          format_bytes(facts.step_bytes), format_bytes(plan.cache_bytes), info_.num_blocks,
+          format_bytes(plan.adapter_bytes), format_bytes(plan.reserve_bytes)));
+    }
     if (plan.warning) info_.warnings.push_back(*plan.warning);
   }
 
@@ -138,25 +168,34 @@ class LocalEngine final : public EngineCore {
   ThreadPool pool_;
   LoadedModel loaded_;
   EngineInfo info_;
+  std::size_t least_free_bytes_ = 0;
+  mutable std::mutex mutex_;  // guards the next
+  std::optional<std::string> gpu_failure_;
   std::optional<StepLoop> loop_;
 };
 
 }  // namespace
 
 MemoryFacts gather_facts(const EngineOptions& options, const ProcessLimits& limits,
-                         const LoadedModel& loaded) {
-  return {limits.memory_available_bytes,
+                         const LoadedModel& loaded) try {
+  const auto& gpu = loaded.gpu();
+  return {gpu ? gpu->budget_bytes : limits.memory_available_bytes,
           loaded.modules().size_bytes(),
-          estimate_step_bytes(options, loaded),
+          reserve_largest_step(options, loaded),
           loaded.cache_plan().costs(loaded.backend()),
           loaded.model().max_positions(),
-          std::max(options.max_num_batched_tokens, whole_image_tokens(loaded.model()))};
+          max_chunk_tokens(options, loaded)};
+} catch (...) {
+  rethrow_with_gpu_refusals();
 }
 
 std::unique_ptr<EngineCore> make_local_engine(const EngineOptions& options,
                                               const ProcessLimits& limits, Outbox& outbox,
-                                              const LoadSettings& settings, Followers* followers) {
+                                              const LoadSettings& settings,
+                                              Followers* followers) try {
   return std::make_unique<LocalEngine>(options, limits, outbox, settings, followers);
+} catch (...) {
+  rethrow_with_gpu_refusals();
 }
 
 }  // namespace graft

@@ -78,4 +78,10 @@ LogprobsMode logprobs_mode_of(const EngineOptions& options) {
                   printable(name)));
 }
 
+int step_tokens_of(const EngineOptions& options, const Backend& backend) {
+  const bool is_default = options.max_num_batched_tokens == EngineOptions().max_num_batched_tokens;
+  return is_default && options.device_sets_batched_tokens ? backend.traits().step_tokens
+                                                          : options.max_num_batched_tokens;
+}
+
 }  // namespace graft

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/operands.h"
+#include "backend/backend.h"
 #include "graft/engine.h"
 
 namespace graft {
@@ -11,5 +11,8 @@ bool wants_reference_backend(const EngineOptions& options);
 KvType kv_type_of(const EngineOptions& options);
 bool wants_priorities(const EngineOptions& options);
 LogprobsMode logprobs_mode_of(const EngineOptions& options);
+
+// The budget of one step on this backend.
+int step_tokens_of(const EngineOptions& options, const Backend& backend);
 
 }  // namespace graft

@@ -8,9 +8,9 @@
 #include <span>
 
 #include "base/process_limits.h"
+#include "engine/adapter_loading.h"
 #include "engine/loaded_model.h"
 #include "engine/options.h"
-#include "lora/load_adapter.h"
 
 namespace graft {
 namespace {
@@ -48,9 +48,7 @@ class Tracer {
   Tracer(const EngineOptions& options, const std::optional<std::filesystem::path>& adapter,
          ThreadPool& pool, const cpu::KernelTable* kernels)
       : loaded_(options, pool, probe_process_limits().memory_available_bytes, {.kernels = kernels}),
-        adapter_(!adapter ? nullptr
-                          : load_adapter(*adapter, loaded_.modules(), options.max_lora_rank,
-                                         nullptr, options.expert_lora_layout)) {}
+        adapter_(adapter ? load_adapter_for(options, loaded_.modules(), *adapter) : nullptr) {}
 
   [[nodiscard]] std::string_view backend_name() const { return loaded_.backend().name(); }
 
@@ -61,16 +59,13 @@ class Tracer {
     const int size = static_cast<int>(tokens.size());
     std::vector<BlockId> blocks(ceil_div(size, kBlockSize));
     std::iota(blocks.begin(), blocks.end(), 0);
-    CacheSize cache_size{.num_slots = 1, .max_chunk_tokens = size};
-    for (const CacheCosts::Group& group : loaded_.cache_plan().costs(loaded_.backend()).groups) {
-      cache_size.groups.push_back({group.reach, static_cast<int>(blocks.size())});
-    }
-    KvCache cache(loaded_.cache_plan(), loaded_.backend(), cache_size);
+    KvCache cache = loaded_.make_cache_for_one(static_cast<int>(blocks.size()), size);
+    const std::size_t num_groups = loaded_.cache_plan().costs(loaded_.backend()).groups.size();
     Trace trace;
     for (int begin = 0, end = size - num_decoded; begin < size; begin = end++) {
       Step step = make_step(tokens.first(end), begin);
       step.cache = &cache;
-      step.sequences.assign(cache_size.groups.size(), {{0, end - begin, begin, blocks}});
+      step.sequences.assign(num_groups, {{0, end - begin, begin, blocks}});
       run_step(step, begin, inputs, trace);
     }
     return trace;
@@ -161,19 +156,8 @@ double mean_kl(const Stage& p, const Stage& q, int num_tokens) {
   return std::abs(total) / num_tokens;
 }
 
-}  // namespace
-
-PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
-                            const std::optional<std::filesystem::path>& adapter,
-                            const cpu::KernelTable* kernels) {
-  check_options(options);
-  ThreadPool pool(options.num_threads.value_or(probe_process_limits().num_compute_threads()));
-  EngineOptions each = options;
-  each.dtype = "float32";
-  const Trace reference = Tracer(each, adapter, pool, nullptr).run(tokens, 0, nullptr);
-
-  each.dtype = "auto";
-  const Tracer fast(each, adapter, pool, kernels);
+PathAgreement hold_against(const Trace& reference, const Tracer& fast,
+                           std::span<const TokenId> tokens) {
   const int num_tokens = static_cast<int>(tokens.size());
   const Trace guided = fast.run(tokens, num_tokens / kDecodedOneIn, &reference);
   PathAgreement agreement{std::string(fast.backend_name())};
@@ -184,6 +168,27 @@ PathAgreement compare_paths(const EngineOptions& options, const std::vector<Toke
     }
   }
   agreement.kl = mean_kl(reference.back(), fast.run(tokens, 0, nullptr).back(), num_tokens);
+  return agreement;
+}
+
+}  // namespace
+
+PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
+                            const std::optional<std::filesystem::path>& adapter,
+                            const cpu::KernelTable* kernels) {
+  check_options(options);
+  ThreadPool pool(options.num_threads.value_or(probe_process_limits().num_compute_threads()));
+  EngineOptions each = options;
+  each.dtype = "float32";
+  each.device = "cpu";
+  const Trace reference = Tracer(each, adapter, pool, nullptr).run(tokens, 0, nullptr);
+
+  each.dtype = "auto";
+  each.device = kernels == nullptr ? options.device : "cpu";
+  PathAgreement agreement;
+  start_on_best_device(each, [&](const EngineOptions& settled) {
+    agreement = hold_against(reference, Tracer(settled, adapter, pool, kernels), tokens);
+  });
   return agreement;
 }
 

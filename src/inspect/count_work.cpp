@@ -1,17 +1,16 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <set>
 #include <utility>
 
 #include "backend/cpu/instruction_sets.h"
 #include "backend/cpu/packed_weight.h"
-#include "backend/host/host_backend.h"
+#include "backend/forwarding_backend.h"
 #include "base/process_limits.h"
+#include "engine/adapter_loading.h"
 #include "engine/loaded_model.h"
 #include "engine/options.h"
 #include "graft/inspect.h"
-#include "lora/load_adapter.h"
 
 namespace graft {
 namespace {
@@ -59,22 +58,24 @@ class CountedBlock final : public KvStore {
   std::size_t size_bytes_;
 };
 
-// Stands in for a HostBackend in steps of one token. The ops that it counts give zeros.
-class CountingBackend final : public HostBackend {
+struct CountedBank final : ExpertBank {
+  explicit CountedBank(std::vector<Expert> all) : experts(std::move(all)) {}
+  [[nodiscard]] std::size_t size_bytes() const override { return 0; }
+
+  std::vector<Expert> experts;
+};
+
+// Wraps a backend for steps of one token. The ops that it counts leave their outputs as they were.
+class CountingBackend final : public ForwardingBackend {
  public:
   CountingBackend(std::unique_ptr<Backend> real, bool has_bf16_dot)
-      : HostBackend(static_cast<const HostBackend*>(real.get())),
-        real_(std::move(real)),
-        has_bf16_dot_(has_bf16_dot) {}
+      : ForwardingBackend(std::move(real)), has_bf16_dot_(has_bf16_dot) {}
 
-  void add_expert(const Weight* weight) { experts_.insert(weight); }
   TokenWork take_work() { return std::exchange(work_, {}); }
-
-  [[nodiscard]] std::string_view name() const override { return real_->name(); }
 
   [[nodiscard]] std::unique_ptr<Weight> make_weight(const CanonicalWeight& weight,
                                                     WeightUse use) const override {
-    return std::make_unique<CountedWeight>(*real_->make_weight(weight, use), has_bf16_dot_);
+    return std::make_unique<CountedWeight>(*inner().make_weight(weight, use), has_bf16_dot_);
   }
 
   [[nodiscard]] std::unique_ptr<KvStore> make_kv_store(const KvLayout& layout,
@@ -82,19 +83,33 @@ class CountingBackend final : public HostBackend {
     return std::make_unique<CountedBlock>(kv_block_bytes(layout));
   }
 
-  [[nodiscard]] std::size_t kv_block_bytes(const KvLayout& layout) const override {
-    return real_->kv_block_bytes(layout);
+  [[nodiscard]] std::unique_ptr<ExpertBank> make_expert_bank(
+      std::vector<Expert> experts) const override {
+    return std::make_unique<CountedBank>(std::move(experts));
   }
 
   void linear(Tensor /*x*/, std::span<const LinearOp> ops) override {
     for (const LinearOp& op : ops) {
-      count(op.weight,
-            experts_.contains(op.weight) ? &TokenWork::expert_bytes : &TokenWork::weight_bytes);
-      for (const LinearSegment& segment : op.segments) {
-        count(segment.lora_a, &TokenWork::adapter_bytes);
-        count(segment.lora_b, &TokenWork::adapter_bytes);
+      count(op.weight, &TokenWork::weight_bytes);
+      for (const LinearSegment& segment : op.segments) count_lora(segment);
+    }
+  }
+
+  void gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor /*gate*/, Tensor /*up*/,
+                    Activation /*activation*/) override {
+    linear(x, ops);
+  }
+
+  // The token is taken to pick the first experts.
+  void experts(const ExpertsOp& op) override {
+    for (const ExpertSegment& segment : op.segments) {
+      const std::span all = static_cast<const CountedBank&>(*segment.bank).experts;
+      for (const Expert& expert : all.first(op.router.num_picks)) {
+        for (const Projection& projection : {expert.gate, expert.up, expert.down}) {
+          count(projection.weight, &TokenWork::expert_bytes);
+          count_lora(projection.terms);
+        }
       }
-      clear(op.out);
     }
   }
 
@@ -108,44 +123,34 @@ class CountingBackend final : public HostBackend {
     }
     layers->multiply_adds += 2 * op.q.cols;  // with the key, and with the value
     layers->cache_bytes += static_cast<double>(store.size_bytes()) / kBlockSize;
-    clear(op.out);
   }
 
   void delta_rule(const DeltaOp& op, StateStore& /*store*/) override {
     work_.float32 += 3.0 * op.shape.state_size();  // to recall, to update and to read out
     work_.state_bytes += static_cast<double>(product(op.shape.state_size(), sizeof(float)));
-    clear(op.out);
   }
-
-  void rms_norm(Tensor /*x*/, const Vector& /*weight*/, float /*eps*/, Tensor out) override {
-    clear(out);
-  }
-  void activate(Tensor /*x*/, Activation /*activation*/, Tensor /*multiplier*/) override {}
 
  private:
-  static void clear(Tensor x) { std::fill(x.data, x.row(x.rows), 0.0F); }
-
   void count(const Weight* weight, double TokenWork::*bytes) {
     if (weight != nullptr) static_cast<const CountedWeight*>(weight)->add_to(work_, bytes);
   }
 
-  std::unique_ptr<Backend> real_;
+  void count_lora(const LinearSegment& segment) {
+    count(segment.lora_a, &TokenWork::adapter_bytes);
+    count(segment.lora_b, &TokenWork::adapter_bytes);
+  }
+
   bool has_bf16_dot_;
-  std::set<const Weight*> experts_;
   TokenWork work_;
 };
 
 TokenWork follow_token(const LoadedModel& loaded, const LoraAdapter* adapter, bool is_sampled) {
   auto& backend = static_cast<CountingBackend&>(loaded.backend());
-  CacheSize size{.num_slots = 1, .max_chunk_tokens = 1};
-  for (const CacheCosts::Group& group : loaded.cache_plan().costs(backend).groups) {
-    size.groups.push_back({group.reach, 1});
-  }
-  KvCache cache(loaded.cache_plan(), backend, size);
+  KvCache cache = loaded.make_cache_for_one(1, 1);
   const std::array<BlockId, 1> blocks{};
 
   Step step{.rows = {&backend}, .tokens = {0}, .positions = {Position{}}, .cache = &cache};
-  step.sequences.assign(size.groups.size(), {{0, 1, 0, blocks}});
+  step.sequences.assign(loaded.cache_plan().costs(backend).groups.size(), {{0, 1, 0, blocks}});
   step.states = {{0, 1}};
   step.wanted = step.rows;
   step.rows.append(1, adapter);
@@ -153,17 +158,21 @@ TokenWork follow_token(const LoadedModel& loaded, const LoraAdapter* adapter, bo
     step.wanted = step.rows;
     step.wanted_indexes = {0};
   }
-  const Arena::Scope memory(backend.arena());
-  const Tensor hidden = loaded.model().forward(step);
-  if (is_sampled) static_cast<void>(loaded.model().logits(step.wanted, hidden));
+  const auto run = [&] {
+    const Arena::Scope memory(backend.arena());
+    const Tensor hidden = loaded.model().forward(step);
+    if (is_sampled) static_cast<void>(loaded.model().logits(step.wanted, hidden));
+  };
+  if (loaded.gpu()) {
+    backend.reserve_arena(run);  // a dry run, so that no kernel reads what was never written
+  } else {
+    run();
+  }
   return backend.take_work();
 }
 
-}  // namespace
-
-ModelWork count_work(const EngineOptions& options,
-                     const std::vector<std::filesystem::path>& adapters) {
-  check_options(options);
+ModelWork count_device_work(const EngineOptions& options,
+                            const std::vector<std::filesystem::path>& adapters) {
   ThreadPool pool(options.num_threads.value_or(probe_process_limits().num_compute_threads()));
   const bool has_bf16_dot = cpu::choose_kernels(options.instruction_set).has_bf16_dot;
   const auto wrap = [&](std::unique_ptr<Backend> real) {
@@ -175,7 +184,6 @@ ModelWork count_work(const EngineOptions& options,
   ModelWork work;
   for (const Module& module : loaded.modules().all()) {
     if (module.num_experts == 0) continue;
-    static_cast<CountingBackend&>(loaded.backend()).add_expert(module.weight.get());
     work.all_expert_bytes += static_cast<double>(module.weight->size_bytes());
   }
   const auto follow = [&](const LoraAdapter* adapter) {
@@ -184,10 +192,19 @@ ModelWork count_work(const EngineOptions& options,
   };
   follow(nullptr);
   for (const std::filesystem::path& folder : adapters) {
-    const auto adapter = load_adapter(folder, loaded.modules(), options.max_lora_rank, nullptr,
-                                      options.expert_lora_layout);
-    follow(adapter.get());
+    follow(load_adapter_for(options, loaded.modules(), folder).get());
   }
+  return work;
+}
+
+}  // namespace
+
+ModelWork count_work(const EngineOptions& options,
+                     const std::vector<std::filesystem::path>& adapters) {
+  check_options(options);
+  ModelWork work;
+  start_on_best_device(
+      options, [&](const EngineOptions& settled) { work = count_device_work(settled, adapters); });
   return work;
 }
 

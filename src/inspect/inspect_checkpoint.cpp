@@ -71,6 +71,15 @@ void describe_model(const EngineOptions& options, const LoadedModel& loaded,
       costs.max_held_bytes(facts.max_model_len, options.max_num_batched_tokens) + costs.slot_bytes;
 }
 
+void describe_gpu_room(const EngineOptions& options, CheckpointFacts& facts) {
+  start_on_best_device(options, [&](const EngineOptions& settled) {
+    if (const auto gpu = open_device(settled).gpu) {
+      facts.gpu_name = gpu->gpu.name;
+      facts.gpu_available_bytes = gpu->budget_bytes;
+    }
+  });
+}
+
 bool is_zero(const StoredTensor& tensor) {
   return std::ranges::all_of(tensor.to_floats(), [](float value) { return value == 0; });
 }
@@ -111,6 +120,7 @@ CheckpointFacts inspect_checkpoint(const EngineOptions& options,
   record(attempt(lay_out), facts.problems);
   if (!facts.problems.empty()) return {facts.problems};
 
+  describe_gpu_room(options, facts);
   describe_matrices(loaded->modules(), facts);
   describe_ledger(loaded->modules().ledger(), facts);
   if (reads_values && facts.problems.empty()) inspect_values(options.model, *loaded, pool, facts);

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstring>
 
 #include "backend/cpu/instruction_sets.h"
@@ -8,8 +7,11 @@
 #include "base/buffer.h"
 #include "base/process_limits.h"
 #include "base/thread_pool.h"
+#include "engine/device_choice.h"
 #include "engine/options.h"
 #include "graft/inspect.h"
+#include "inspect/gpu_limits.h"
+#include "inspect/timing.h"
 
 namespace graft {
 namespace {
@@ -21,13 +23,6 @@ constexpr int kTasksPerThread = 16;
 
 constexpr std::size_t kProbedBytes = std::size_t{1} << 30;  // well past any cache
 constexpr std::size_t kChunkBytes = std::size_t{2} << 20;
-
-template <class Work>
-double seconds_of(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 double peak_rate(const cpu::KernelTable& kernels, cpu::Multiplier multiplier, ThreadPool& pool) {
   int rounds = 64;
@@ -91,10 +86,7 @@ double read_rate(std::size_t size_bytes, ThreadPool& pool) {
   return best;
 }
 
-}  // namespace
-
-MachineLimits measure_limits(const EngineOptions& options) {
-  check_options(options);
+MachineLimits measure_cpu_limits(const EngineOptions& options) {
   const cpu::KernelTable& kernels = cpu::choose_kernels(options.instruction_set);
   const ProcessLimits process = probe_process_limits();
   ThreadPool pool(options.num_threads.value_or(process.num_compute_threads()));
@@ -106,6 +98,25 @@ MachineLimits measure_limits(const EngineOptions& options) {
       .int8 = peak_rate(kernels, cpu::Multiplier::kWide, pool),
       .float32 = peak_rate(kernels, cpu::Multiplier::kFloat, pool),
   };
+}
+
+MachineLimits measure_device_limits(const EngineOptions& options) {
+  const ChosenDevice device = open_device(options);
+  if (!device.gpu) return measure_cpu_limits(options);
+  MachineLimits limits{.instruction_set = std::string(device.backend->name()),
+                       .gpu_name = device.gpu->gpu.name};
+  measure_gpu_limits(*device.backend, device.gpu->budget_bytes, limits);
+  return limits;
+}
+
+}  // namespace
+
+MachineLimits measure_limits(const EngineOptions& options) {
+  check_options(options);
+  MachineLimits limits;
+  start_on_best_device(
+      options, [&](const EngineOptions& settled) { limits = measure_device_limits(settled); });
+  return limits;
 }
 
 }  // namespace graft

@@ -85,7 +85,9 @@ void bind_facts(nb::module_& module) {
       .def_ro("sequence_bytes", &CheckpointFacts::sequence_bytes)
       .def_ro("available_bytes", &CheckpointFacts::available_bytes)
       .def_ro("adapters", &CheckpointFacts::adapters)
-      .def_ro("linears", &CheckpointFacts::linears);
+      .def_ro("linears", &CheckpointFacts::linears)
+      .def_ro("gpu_name", &CheckpointFacts::gpu_name)
+      .def_ro("gpu_available_bytes", &CheckpointFacts::gpu_available_bytes);
 
   nb::class_<PathAgreement>(module, "PathAgreement")
       .def_ro("instruction_set", &PathAgreement::instruction_set)
@@ -101,7 +103,9 @@ void bind_work(nb::module_& module) {
       .def_ro("read_bytes", &MachineLimits::read_bytes)
       .def_ro("int4", &MachineLimits::int4)
       .def_ro("int8", &MachineLimits::int8)
-      .def_ro("float32", &MachineLimits::float32);
+      .def_ro("float32", &MachineLimits::float32)
+      .def_ro("gpu_name", &MachineLimits::gpu_name)
+      .def_ro("gpu_multiply_adds", &MachineLimits::gpu_multiply_adds);
 
   nb::class_<AttentionWork>(module, "AttentionWork")
       .def_ro("window", &AttentionWork::window)

@@ -89,7 +89,12 @@ void bind_settings(nb::module_& module) {
       .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
       .def_rw("hostfile", &EngineOptions::hostfile)
       .def_rw("rank_program", &EngineOptions::rank_program)
-      .def_rw("speculative_config", &EngineOptions::speculative_config);
+      .def_rw("speculative_config", &EngineOptions::speculative_config)
+      .def_rw("device", &EngineOptions::device)
+      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
+      .def_rw("enforce_eager", &EngineOptions::enforce_eager)
+      .def_rw("lora_memory_bytes", &EngineOptions::lora_memory_bytes, nb::arg().none())
+      .def_rw("device_sets_batched_tokens", &EngineOptions::device_sets_batched_tokens);
 
   nb::class_<EngineInfo>(module, "EngineInfo")
       .def_ro("model_type", &EngineInfo::model_type)
@@ -107,7 +112,11 @@ void bind_settings(nb::module_& module) {
       .def_ro("may_be_rescaled", &EngineInfo::may_be_rescaled)
       .def_ro("is_awq", &EngineInfo::is_awq)
       .def_ro("fingerprint", &EngineInfo::fingerprint)
-      .def_ro("image_tokens", &EngineInfo::image_tokens);
+      .def_ro("image_tokens", &EngineInfo::image_tokens)
+      .def_ro("device", &EngineInfo::device)
+      .def_ro("gpu_name", &EngineInfo::gpu_name)
+      .def_ro("max_num_batched_tokens", &EngineInfo::max_num_batched_tokens)
+      .def_ro("lora_memory_bytes", &EngineInfo::lora_memory_bytes);
 
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("num_running", &EngineStats::num_running)

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 #include <utility>
 
@@ -73,6 +74,19 @@ TilePlan Processor::plan(Size image, const std::string& mm_processor_kwargs) con
   TilePlan result = planner_(settings, shape_, image);
   settings.require_all_read();
   return result;
+}
+
+std::optional<Size> Processor::largest_tile(int max_tokens) const {
+  constexpr int kMaxSide = 1 << 14;  // as check_pixels allows
+  const int unit = shape_.token_size();
+  const int side =
+      std::min(static_cast<int>(std::ceil(std::sqrt(max_tokens))), kMaxSide / unit) * unit;
+  try {
+    const auto tile_area = [](const View& view) { return view.tile.area(); };
+    return std::ranges::max(plan({side, side}, "").views, {}, tile_area).tile;
+  } catch (const RequestError&) {
+    return std::nullopt;
+  }
 }
 
 Tiling Processor::operator()(const Pixels& pixels, const std::string& mm_processor_kwargs) const {

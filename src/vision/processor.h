@@ -29,6 +29,8 @@ class Processor {
 
   // Throws RequestError.
   Tiling operator()(const Pixels& pixels, const std::string& mm_processor_kwargs) const;
+  // The largest tile of a square image of about `max_tokens`. Unset if no such image is taken.
+  [[nodiscard]] std::optional<Size> largest_tile(int max_tokens) const;
 
  private:
   [[nodiscard]] TilePlan plan(Size image, const std::string& mm_processor_kwargs) const;

@@ -61,6 +61,9 @@ class Vision {
 
   [[nodiscard]] const ImageTokens& tokens() const { return tokens_; }
   [[nodiscard]] const PatchShape& shape() const { return processor_.shape(); }
+  [[nodiscard]] std::optional<Size> largest_tile(int max_tokens) const {
+    return processor_.largest_tile(max_tokens);
+  }
 
   // May be called from any thread at any time. The JSON text, if any, overrides the processor's
   // settings for this image. Throws RequestError.

@@ -55,14 +55,18 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
+# The tests are of the CPU even on a machine with a GPU, unless GRAFT_DEVICE is set.
+set(on_the_cpu sh -c [[GRAFT_DEVICE=${GRAFT_DEVICE:-cpu} exec "$@"]] sh)
+
 # One process for each test would spend its time starting, so ctest runs a few shards.
 set(num_shards 4)
 foreach(shard RANGE 1 ${num_shards})
-  add_test(NAME unit_${shard} COMMAND graft_tests --gtest_brief=1 ${test_filter})
+  add_test(NAME unit_${shard}
+    COMMAND ${on_the_cpu} $<TARGET_FILE:graft_tests> --gtest_brief=1 ${test_filter})
   math(EXPR index "${shard} - 1")
   set_tests_properties(unit_${shard} PROPERTIES LABELS unit TIMEOUT 1200
     ENVIRONMENT "GTEST_TOTAL_SHARDS=${num_shards};GTEST_SHARD_INDEX=${index}")
 endforeach()
 
 add_test(NAME installed_package_builds_the_example
-  COMMAND bash ${PROJECT_SOURCE_DIR}/tests/package/check_cmake.sh ${PROJECT_BINARY_DIR})
+  COMMAND ${on_the_cpu} bash ${PROJECT_SOURCE_DIR}/tests/package/check_cmake.sh ${PROJECT_BINARY_DIR})

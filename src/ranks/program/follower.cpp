@@ -4,8 +4,8 @@
 #include <thread>
 #include <utility>
 
+#include "engine/adapter_loading.h"
 #include "engine/local_engine.h"
-#include "lora/load_adapter.h"
 #include "ranks/program/orders.h"
 #include "ranks/program/roles.h"
 
@@ -44,9 +44,8 @@ class AdapterKeeper {
     }
     AdapterReport report{peers.name()};
     report.thrown = attempt([&] {
-      auto adapter =
-          load_adapter(source->folder, modules, std::nullopt,
-                       source->scales ? &*source->scales : nullptr, options.expert_lora_layout);
+      auto adapter = load_adapter_for(options, modules, source->folder,
+                                      source->scales ? &*source->scales : nullptr);
       report.digest = adapter->info().digest;
       const std::lock_guard lock(mutex_);
       adapters_[id] = std::move(adapter);

@@ -125,7 +125,9 @@ TEST_F(Images, OtherRequestsGoOnWhileAPictureIsEncoded) {
 
 TEST(FeatureSupply, EncodesOnlyWhatIsNeededAndOnce) {
   ThreadPool pool(1);
-  const LoadedModel loaded(options_for("qwen3.5"), pool, std::size_t{1} << 30);
+  EngineOptions options = options_for("qwen3.5");
+  options.device = "cpu";
+  const LoadedModel loaded(options, pool, std::size_t{1} << 30);
   const Vision& vision = *loaded.model().vision();
   const std::vector<std::uint8_t> rgb(std::size_t{32} * 32 * 3, 100);
   const auto image = vision.prepare({32, 32, rgb});
