@@ -44,6 +44,11 @@ class EngineOptions:
     hostfile: str | os.PathLike[str]
     rank_program: str | os.PathLike[str]
     speculative_config: str
+    device: str
+    gpu_memory_utilization: float
+    enforce_eager: bool
+    lora_memory_bytes: int | None
+    device_sets_batched_tokens: bool
     def __init__(self) -> None: ...
 
 class EngineInfo:
@@ -63,6 +68,10 @@ class EngineInfo:
     is_awq: bool
     fingerprint: str
     image_tokens: ImageTokens | None
+    device: str
+    gpu_name: str
+    max_num_batched_tokens: int
+    lora_memory_bytes: int | None
 
 class EngineStats:
     num_running: int
@@ -281,6 +290,8 @@ class CheckpointFacts:
     available_bytes: int
     adapters: list[AdapterFacts]
     linears: list[LinearShape]
+    gpu_name: str
+    gpu_available_bytes: int
 
 class PathAgreement:
     instruction_set: str
@@ -295,6 +306,8 @@ class MachineLimits:
     int4: float
     int8: float
     float32: float
+    gpu_name: str
+    gpu_multiply_adds: float
 
 class AttentionWork:
     window: int | None

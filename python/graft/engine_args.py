@@ -5,6 +5,7 @@
 
 import argparse
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ from graft.options import (
 from graft.parsers import REASONING_FORMATS
 
 _INT64_MAX = 2**63 - 1
+_LORA_MEMORY_BYTES = 2 * 2**30
 _PATCH_CONFIG = "Put the setting in hf_overrides."
 # Arguments of present and older versions of vLLM that stand for a key of speculative_config.
 _SPECULATIVE_KEYS = {
@@ -85,7 +87,9 @@ class EngineArgs(Options):
     )
     max_model_len: int | str | None = count("Prompt plus output in tokens: 8192, 8K, 8k or auto.")
     max_num_seqs: int | None = count("Most sequences in one step.")
-    max_num_batched_tokens: int | None = count("Most tokens in one step.")
+    max_num_batched_tokens: int | None = count(
+        "Most tokens in one step. Default: 256, or 2048 on a GPU."
+    )
     enable_prefix_caching: bool | None = option(bool, "Reuse the cache of earlier prompts.")
     kv_cache_memory_bytes: int | None = count("Size of the KV cache, such as 4G.", high=_INT64_MAX)
     num_threads: int | None = count("Compute threads. Default: the CPUs this process may use.")
@@ -101,7 +105,9 @@ class EngineArgs(Options):
     max_lora_rank: int | None = count("Highest rank of an adapter. Default: no limit.")
     max_cpu_loras: int | None = count("Most adapters kept in memory. Default: no limit.")
     lora_memory_bytes: int = count(
-        "Memory for adapters. Default: 2G.", high=_INT64_MAX, default=2 * 2**30
+        "Memory for adapters. Default: 2G, or less on a small GPU.",
+        high=_INT64_MAX,
+        default=_LORA_MEMORY_BYTES,
     )
     lora_base_model: str | os.PathLike[str] | None = option(
         str, "Folder or hub id of the model that adapters were trained on. Default: as each says."
@@ -110,14 +116,21 @@ class EngineArgs(Options):
         "auto moves adapters into the checkpoint's channel scales; off does not.", "auto", "off"
     )
 
-    enforce_eager: bool | None = no_effect(bool)
+    enforce_eager: bool | None = option(bool, "Build no CUDA graphs. It changes no output.")
     enable_chunked_prefill: bool | None = no_effect(bool)
     trust_remote_code: bool | None = no_effect(bool)
     disable_log_stats: bool = switch("Do not log the server's throughput every 10 seconds.")
-    gpu_memory_utilization: float | None = no_effect(float)
+    gpu_memory_utilization: float | None = option(
+        float, "Share of a GPU's memory that graft may take. Default: 0.9.", metavar="SHARE"
+    )
     swap_space: float | None = no_effect(float)
     block_size: int | None = no_effect(int)
-    device: str | None = no_effect(str)
+    device: str | None = option(
+        str,
+        "auto (the default) takes a GPU that passes the self-test and holds the model, else the "
+        "CPU. cuda and cuda:N warn if they take the CPU. GRAFT_DEVICE=cuda or cpu forces one.",
+        metavar="auto|cuda|cpu",
+    )
 
     served_model_name: str | list[str] | None = option(
         str,
@@ -239,6 +252,7 @@ class EngineArgs(Options):
             self.max_model_len = None
         if self.dtype is not None:  # scripts pass torch.float16 and the like
             self.dtype = str(self.dtype).removeprefix("torch.")
+        self._coerce_device_arguments()
         super().__post_init__()
         self._read_structured_outputs_config()
         self._gather_speculative_config()
@@ -251,6 +265,18 @@ class EngineArgs(Options):
                 f"load_format must be auto, safetensors, or bitsandbytes with no other "
                 f"quantization, not {brief(self.load_format)}."
             )
+
+    def _coerce_device_arguments(self) -> None:
+        """No value of these keeps graft from starting: at worst it runs on the CPU, and warns."""
+        if self.device is not None:  # scripts pass torch.device("cuda")
+            self.device = str(self.device).encode(errors="replace").decode()
+        if self.enforce_eager is not None:
+            self.enforce_eager = bool(self.enforce_eager)
+        if self.gpu_memory_utilization is not None:
+            try:
+                self.gpu_memory_utilization = float(self.gpu_memory_utilization)
+            except (TypeError, ValueError, OverflowError):
+                self.gpu_memory_utilization = math.nan
 
     def _read_structured_outputs_config(self) -> None:
         config = dict(self.structured_outputs_config or {})
@@ -283,12 +309,20 @@ class EngineArgs(Options):
             "rank_program": Path(_core.__file__).with_name("graft-rank"),
             "kv_cache_memory_bytes": self.kv_cache_memory_bytes or _cache_bytes_of_environment(),
             "allow_long_max_model_len": is_switched_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
+            "device_sets_batched_tokens": self.max_num_batched_tokens is None,
+            "lora_memory_bytes": self._gpu_adapter_bytes(),
         }
         options = _core.EngineOptions()
         for name, value in values.items():
             if value is not None and hasattr(options, name):
                 setattr(options, name, _as_json(name, value) if isinstance(value, dict) else value)
         return options
+
+    def _gpu_adapter_bytes(self) -> int | None:
+        """None lets the engine fit the default to the GPU."""
+        if self.enable_lora is False:
+            return 0
+        return None if self.lora_memory_bytes == _LORA_MEMORY_BYTES else self.lora_memory_bytes
 
 
 def _cache_bytes_of_environment() -> int | None:

@@ -92,7 +92,11 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     if defaults.values:
         logger.info("Sampling defaults from the generation config: %s", defaults.values)
     loader = Loader(engine, hub, Rebaser(engine, hub, args, folder), text_sides)
-    budget = Budget(args.lora_memory_bytes, args.max_cpu_loras or math.inf)
+    budget = Budget(
+        args.lora_memory_bytes if info.lora_memory_bytes is None else info.lora_memory_bytes,
+        args.max_cpu_loras or math.inf,
+        evicts_before_reading=info.device == "cuda",
+    )
     return Model(
         engine=engine,
         tokenizer=text_sides.base.tokenizer,

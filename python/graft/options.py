@@ -100,7 +100,7 @@ def choice(description: str, *choices: str) -> Any:
 
 
 def no_effect(parse: Parse, **rest: Any) -> Any:
-    """One of vLLM's that tunes a GPU or its runtime. It is accepted and logged."""
+    """One of vLLM's that tunes its own runtime. It is accepted and logged."""
     return option(parse, argparse.SUPPRESS, has_effect=False, **rest)
 
 

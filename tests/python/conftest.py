@@ -4,6 +4,8 @@ import pytest
 
 # Set before huggingface_hub is imported: no test may reach a real hub.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# The tests are of the CPU even on a machine with a GPU, but for those in gpu/.
+os.environ.setdefault("GRAFT_DEVICE", "cpu")
 
 from support import ADAPTERS, LLAMA, Server
 

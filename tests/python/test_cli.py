@@ -76,7 +76,7 @@ def test_a_busy_port_is_found_before_the_model_is_read(tmp_path):
 @pytest.mark.parametrize(("number", "timeout"), [(signal.SIGINT, "600"), (signal.SIGTERM, "0")])
 def test_a_signal_ends_the_server_and_its_streams(number, timeout):
     flags = [
-        "--enforce-eager",
+        "--trust-remote-code",
         f"--shutdown-timeout={timeout}",
         "--max-num-seqs",
         "1",
@@ -91,7 +91,7 @@ def test_a_signal_ends_the_server_and_its_streams(number, timeout):
         assert process.wait(PATIENCE_SECONDS) == 0
         assert process.stderr.read() == ""
     assert events[-1]["error"]["code"] == 503
-    assert "no effect in graft: enforce_eager" in log
+    assert "no effect in graft: trust_remote_code" in log
 
 
 def test_sigterm_lets_open_requests_finish_until_a_second_one():

@@ -96,12 +96,12 @@ def test_dotted_keys_build_json():
     assert engine.without_effect() == ["compilation_config", "optimization_level"]
 
 
-def test_flags_for_gpus_are_accepted_and_listed():
+def test_flags_for_vllms_runtime_are_accepted_and_listed():
     flags = (
-        "--enforce-eager --gpu_memory_utilization 0.9 -cc {} --attention-backend FLASHINFER "
+        "-cc {} --attention-backend FLASHINFER "
         "--cpu-offload-gb 4 -pp 2 -dp 2 --enable-expert-parallel --distributed-executor-backend mp "
         "--no-async-scheduling --disable-custom-all-reduce --fully-sharded-loras --block-size 16 "
-        "--trust-remote-code --tokenizer-mode auto --device cuda --swap-space 4 --lora-dtype auto "
+        "--trust-remote-code --tokenizer-mode auto --swap-space 4 --lora-dtype auto "
         "--disable-log-requests --runner pooling "
         "--convert classify"
     )

@@ -40,11 +40,11 @@ def test_every_engine_option_has_a_flag():
 
 
 def test_defaults_are_the_engines():
-    args = from_flags("--max-model-len auto --enforce-eager")
+    args = from_flags("--max-model-len auto --swap-space 4")
     options, defaults = args.engine_options(Path("folder")), _core.EngineOptions()
-    for name in ("dtype", "max_model_len", "max_num_seqs", "enable_prefix_caching"):
+    for name in ("dtype", "max_model_len", "max_num_seqs", "enable_prefix_caching", "device"):
         assert getattr(options, name) == getattr(defaults, name)
-    assert args.without_effect() == ["enforce_eager"]
+    assert args.without_effect() == ["swap_space"]
 
 
 def test_python_takes_what_the_flags_take():

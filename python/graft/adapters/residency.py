@@ -21,6 +21,7 @@ _NUM_READERS = 4
 class Budget:
     max_bytes: int
     max_adapters: float = math.inf
+    evicts_before_reading: bool = False  # for a GPU, which has no memory to spare meanwhile
 
     def holds(self, slots: list["Slot"]) -> bool:
         """One adapter always fits, however large it is."""
@@ -149,6 +150,8 @@ class Residency:
                 slot.is_reading = False
                 self._settle(slot)
                 return
+            if self._budget.evicts_before_reading:
+                self._evict_for(list(self._busy))
         adapter, failure = None, None
         try:
             adapter = slot.read()
@@ -178,8 +181,10 @@ class Residency:
             elif slot.adapter is not None:
                 self._idle.setdefault(slot)
         self._advance()
-        # Nothing is evicted for an adapter until it has been read, so a failed read costs nothing.
-        in_use = [busy for busy in self._busy if not busy.is_reading]
+        # An adapter that is being read does not count here, so a failed read need cost nothing.
+        self._evict_for([busy for busy in self._busy if not busy.is_reading])
+
+    def _evict_for(self, in_use: list[Slot]) -> None:
         while self._idle and not self._budget.holds([*in_use, *self._idle]):
             self._drop(next(iter(self._idle)))
 

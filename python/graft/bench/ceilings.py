@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 
 from graft import _core
 from graft.screen import counted
+
+_RATES = ("read_bytes", "int4", "int8", "float32", "gpu_multiply_adds")
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,26 @@ class Limits:
     int4: float
     int8: float
     float32: float
+    gpu_name: str = ""
+    gpu_multiply_adds: float = 0.0
 
     def best_with(self, other: Limits) -> Limits:
-        rates = map(max, astuple(self)[2:], astuple(other)[2:])
-        return Limits(self.instruction_set, self.num_threads, *rates)
+        best = {rate: max(getattr(self, rate), getattr(other, rate)) for rate in _RATES}
+        return replace(self, **best)
+
+    def seconds_for(self, int4: float = 0, int8: float = 0, float32: float = 0) -> float:
+        """Of that many multiply-adds. A GPU has one rate for all kinds."""
+        if self.gpu_name:
+            return (int4 + int8 + float32) / self.gpu_multiply_adds
+        return int4 / self.int4 + int8 / self.int8 + float32 / self.float32
 
     def describe(self) -> str:
+        if self.gpu_name:
+            return (
+                f"Limits of the {self.instruction_set} kernels: {self.read_bytes / 1e9:.4g} GB/s "
+                f"in a sum of tensors, and {self.gpu_multiply_adds / 1e12:.3g} trillion "
+                "multiply-adds a second in a dense product."
+            )
         return (
             f"Limits of {counted(self.num_threads, 'thread')} with {self.instruction_set}: "
             f"{self.read_bytes / 1e9:.1f} GB/s from memory, and {self.int4 / 1e9:.0f} (4-bit), "
@@ -78,11 +94,10 @@ def _keys_seen(layers: _core.AttentionWork, position: int) -> int:
 def _compute_seconds(step: Sequence[Span], work: _core.ModelWork, limits: Limits) -> float:
     seconds = 0.0
     for token, positions in (part for span in step for part in _tokens_of(span, work)):
-        weights = token.int4 / limits.int4 + token.int8 / limits.int8
-        seconds += len(positions) * (weights + token.float32 / limits.float32)
+        seconds += len(positions) * limits.seconds_for(token.int4, token.int8, token.float32)
         for layers in token.attention:
             num_keys = sum(_keys_seen(layers, position) for position in positions)
-            seconds += num_keys * layers.multiply_adds / limits.float32
+            seconds += limits.seconds_for(float32=num_keys * layers.multiply_adds)
     return seconds
 
 

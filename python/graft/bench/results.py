@@ -61,6 +61,7 @@ class Results:
     limits: Limits | None = None
     rows: dict[str, Row] = field(default_factory=dict)  # by the name of their figure
     runs: list[Run] = field(default_factory=list)
+    gpu: str | None = None  # the one that graft ran on
 
     def by_round(self, figure: str, program: str = GRAFT) -> dict[int, float]:
         runs = (run for run in self.runs if run.program == program and figure in run.figures)
@@ -82,7 +83,8 @@ class Results:
         return [number(ceiling), f"{self.share(figure):.0%}"] if ceiling else ["", ""]
 
     def notes(self) -> list[str]:
-        notes = [f"{self.cpu}. {self.limits.describe()}" if self.limits else f"{self.cpu}."]
+        machine = f"{self.gpu}, beside {self.cpu}." if self.gpu else f"{self.cpu}."
+        notes = [f"{machine} {self.limits.describe()}" if self.limits else machine]
         if num_disturbed := sum(run.is_disturbed for run in self.runs):
             runs = counted(len(self.runs), "run")
             notes.append(f"Other processes disturbed {num_disturbed} of {runs}.")

@@ -39,6 +39,7 @@ class Rounds:
 
     def run(self, entrants: Sequence[Entrant]) -> None:
         """If a program other than graft fails, it only loses the rest of that workload."""
+        self._results.gpu = self._subject.gpu
         self._set_ceilings(self._subject.limits)
         for name, workload in WORKLOADS.items():
             setup = workload.setup(self._results.sizes)
@@ -48,7 +49,8 @@ class Rounds:
 
     def _set_ceilings(self, limits: Limits | None) -> None:
         results = self._results
-        results.limits = limits.best_with(results.limits) if limits and results.limits else limits
+        if limits:
+            results.limits = limits.best_with(results.limits) if results.limits else limits
         for name, workload in WORKLOADS.items():
             ceiling = self._subject.ceiling(workload, results.limits)
             results.rows[name] = Row(workload.title(results.sizes), workload.unit, ceiling)

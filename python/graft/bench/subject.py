@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from graft.cpu_binding import bind_this_thread
 from graft.engine_args import EngineArgs
 from graft.errors import CheckpointError, OptionError
 from graft.hub import Hub
+
+logger = logging.getLogger(__name__)
 
 _RANK = 16
 _Result = TypeVar("_Result")
@@ -41,6 +44,18 @@ class Subject:
                 f"The workloads need a context of {MIN_CONTEXT} tokens, but this one has "
                 f"{self._facts.max_model_len}. Raise --max-model-len."
             )
+        self.gpu = self._find_gpu() if self._facts.gpu_name else None
+        if self.gpu is None:
+            self._options.device = "cpu"
+            if (args.device or "").startswith("cuda"):
+                logger.warning("No GPU can be used, so this times the CPU. `graft check` says why.")
+
+    def _find_gpu(self) -> str | None:
+        """Only a start tells whether the GPU holds the model."""
+        info = _on_engine_cpus(lambda: _core.Engine(self._options)).info
+        for warning in info.warnings:
+            logger.warning("%s", warning)
+        return info.gpu_name or None
 
     def add_random_adapters(self, folder: Path) -> None:
         rank = min(_RANK, self._args.max_lora_rank or _RANK)
@@ -72,7 +87,9 @@ class Subject:
     @property
     def program(self) -> Graft:
         secrets = {"HF_TOKEN": self._args.hf_token} if self._args.hf_token else {}
-        return Graft(self.name, list(_flags_of(self._args)), self._adapters, secrets)
+        # Every server must run where the limits were measured.
+        variables = secrets | {"GRAFT_DEVICE": "cuda" if self.gpu else "cpu"}
+        return Graft(self.name, list(_flags_of(self._args)), self._adapters, variables)
 
     @cached_property
     def limits(self) -> Limits | None:
@@ -83,6 +100,8 @@ class Subject:
         if self._args.tensor_parallel_size != 1:
             return None
         found = _on_engine_cpus(lambda: _core.measure_limits(self._options))
+        if found.gpu_name != (self.gpu or ""):  # another program has taken the GPU's memory
+            return None
         return Limits(*(getattr(found, field.name) for field in dataclasses.fields(Limits)))
 
     def ceiling(self, workload: Workload, limits: Limits | None) -> float | None:

@@ -17,7 +17,13 @@ def describe_checkpoint(facts: _core.CheckpointFacts) -> Checkpoint:
         formats=[FormatGroup(g.format, g.num_parameters, kinds(g.modules)) for g in facts.formats],
         skipped=[Skipped(each.reason, len(each.names), each.names[0]) for each in facts.skipped],
         assumed=facts.assumed,
-        memory=Memory(facts.stored_bytes, facts.sequence_bytes, facts.available_bytes),
+        memory=Memory(
+            facts.stored_bytes,
+            facts.sequence_bytes,
+            facts.available_bytes,
+            gpu=facts.gpu_name or None,
+            gpu_available_bytes=facts.gpu_available_bytes or None,
+        ),
     )
 
 
@@ -27,6 +33,17 @@ def kinds(modules: Iterable[str]) -> dict[str, int]:
 
 def memory_findings(memory: Memory) -> Iterator[Finding]:
     """For when no load has told."""
+    if memory.gpu_available_bytes:
+        if memory.stored_bytes <= memory.gpu_available_bytes:
+            return
+        yield Finding(
+            "memory",
+            "weights",
+            f"The weights take {shown_bytes(memory.stored_bytes)} as stored, but graft may use "
+            f"only {shown_bytes(memory.gpu_available_bytes)} of the {memory.gpu}. Raise "
+            "--gpu-memory-utilization, use --tensor-parallel-size, or use a more strongly "
+            "quantized copy.",
+        )
     if memory.stored_bytes > memory.available_bytes:
         yield Finding(
             "memory",
@@ -35,6 +52,14 @@ def memory_findings(memory: Memory) -> Iterator[Finding]:
             f"use only {shown_bytes(memory.available_bytes)}. Serve it on a larger machine, or use "
             "a more strongly quantized copy.",
         )
+
+
+def start_finding(warning: str) -> Finding:
+    """Of one of the warnings that an engine starts with."""
+    names_device = any(word in warning for word in ("CPU", "GPU", "CUDA", "kernels"))
+    if names_device and not warning.startswith("One sequence"):
+        return Finding("device", "device", warning)
+    return Finding("memory", "cache", warning)
 
 
 def _kind_of(module: str) -> str:

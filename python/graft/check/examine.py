@@ -11,7 +11,7 @@ from pathlib import Path
 
 from graft import _core
 from graft.check.adapters import AdapterCheck
-from graft.check.describe import describe_checkpoint, memory_findings
+from graft.check.describe import describe_checkpoint, memory_findings, start_finding
 from graft.check.findings import Finding, finding_of
 from graft.check.hollow import write_hollow_copy
 from graft.check.portability import portability_findings
@@ -25,6 +25,10 @@ from graft.model import Model, load_model, load_text_side
 
 # The reference is slow, and this many are enough to fill a kernel's tiles and two cache blocks.
 _NUM_COMPARED_TOKENS = 40
+_CPU_REMEDY = (
+    "Try --no-int8-rounding, then GRAFT_ISA=portable. --dtype float32 is always right, and slow."
+)
+_GPU_REMEDY = "Try --dtype float32, which uses no tensor cores, then --device cpu."
 
 
 def examine(
@@ -50,6 +54,7 @@ class _Examination:
         self._progress = progress
         self._hub = Hub(args.download_dir, args.hf_token)
         self._folder: Path | None = None
+        self._is_on_gpu = False
 
     def add(self, *findings: Finding) -> None:
         """Names the model's files from its folder, which is long and may be a stand-in."""
@@ -129,8 +134,9 @@ class _Examination:
         model = load_model(self._args)
         try:
             assert self._report.checkpoint is not None
+            self._is_on_gpu = model.engine.info.device == "cuda"
             self._report.checkpoint.memory.loaded_bytes = model.engine.info.weight_bytes
-            self.add(*(Finding("memory", "cache", text) for text in model.engine.info.warnings))
+            self.add(*map(start_finding, model.engine.info.warnings))
             self._progress("Reading the built-in text")
             if base := self._read_text(model):
                 for check in checks:
@@ -171,6 +177,8 @@ class _Examination:
         self._progress("Holding the fast path against the reference")
         plain = (c for c in checks if c.entry.kl is not None and not c.facts.replaced_modules)
         folder = next((check.folder for check in plain), None)
+        if not self._is_on_gpu:  # the weights alone might fit where the engine did not
+            options.device = "cpu"
         agreement = _core.compare_paths(options, tokens, folder)
         stages = ["embedding", *(f"layer {i}" for i in range(len(agreement.errors) - 2)), "head"]
         errors = dict(zip(stages, agreement.errors, strict=True))
@@ -178,10 +186,10 @@ class _Examination:
         kl = agreement.kl if math.isfinite(agreement.kl) else None
         self._report.fast_path = FastPath(agreement.instruction_set, kl, errors, first)
         if first:
+            remedy = _GPU_REMEDY if self._is_on_gpu else _CPU_REMEDY
             message = (
                 f"Given the same input as the reference, the {agreement.instruction_set} kernels "
-                f"are off by {errors[first]:.0%} here, which rounding does not explain. Try "
-                "--no-int8-rounding, then GRAFT_ISA=portable. --dtype float32 is always right, and "
-                "slow. Please report it."
+                f"are off by {errors[first]:.0%} here, which rounding does not explain. "
+                f"{remedy} Please report it."
             )
             self.add(Finding("fast-path-departs", first, message))

@@ -28,6 +28,7 @@ WARNINGS = (
     "servers-differ",
     "tokenizer-doubtful",
     "memory",
+    "device",
     "near-chance",
     "adapter-no-effect",
     "adapter-near-chance",

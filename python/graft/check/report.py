@@ -25,6 +25,8 @@ class Memory:
     sequence_bytes: int  # the cache for one sequence of max_model_len
     available_bytes: int
     loaded_bytes: int | None = None
+    gpu: str | None = None  # the one that a server would try first
+    gpu_available_bytes: int | None = None
 
 
 @dataclass(frozen=True)

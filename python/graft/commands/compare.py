@@ -18,7 +18,15 @@ if TYPE_CHECKING:
 
 SUMMARY = "Measure how far two checkpoints, adapters or servers differ on your prompts."
 
-_SHARED_FLAGS = ("lora_base_model", "max_model_len", "num_threads", "download_dir", "hf_token")
+_SHARED_FLAGS = (
+    "device",
+    "gpu_memory_utilization",
+    "lora_base_model",
+    "max_model_len",
+    "num_threads",
+    "download_dir",
+    "hf_token",
+)
 _GATES = {
     "--max-kl": "Highest KL, in nats a token.",
     "--min-top1": "Lowest top-1 agreement, from 0 to 1.",

@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
     # Unwinding removes a folder that is half written.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
+    os.environ["GRAFT_DEVICE"] = "cpu"  # nothing is generated, and the files are the same anywhere
     output = Path(os.path.expanduser(args.output))
     note = export_moved_adapter(EngineArgs.from_cli_args(args), args.adapter, output)
     print(f"Wrote {output}. {note}")

@@ -9,13 +9,14 @@ import signal
 import sys
 from typing import TYPE_CHECKING
 
+from graft import _core
 from graft.command_line import add_model_arguments
 from graft.engine_args import EngineArgs
 from graft.errors import OptionError
 from graft.files import Json
 from graft.tools import local_app
 from graft.tools.batch_input import BatchLine, read_lines
-from graft.tools.batch_journal import Journal
+from graft.tools.batch_journal import CPU, Journal
 from graft.tools.terminal import harmless
 
 if TYPE_CHECKING:
@@ -26,11 +27,14 @@ logger = logging.getLogger(__name__)
 
 SUMMARY = "Answer a file of requests in OpenAI's batch format. An interrupted run resumes."
 
-# These change no answer, so a run may resume with other values.
+# A run may resume with other values of these. They change no answer, but for the device's rounding.
 _TUNING = (
+    "device",
     "download_dir",
     "enable_log_requests",
     "enable_prefix_caching",
+    "enforce_eager",
+    "gpu_memory_utilization",
     "kv_cache_memory_bytes",
     "lora_memory_bytes",
     "max_cpu_loras",
@@ -119,9 +123,23 @@ def _answer(
         bar.update()
 
     context = local_app.load(args)
+    with explained("write", str(journal.path)):
+        _note_device(context.model.engine.info, journal)
     metrics, done = _metrics(context, args), total - len(pending)
     with tqdm(desc="Running batch", unit="req", initial=done, total=total, mininterval=1) as bar:
         asyncio.run(run_lines(context, metrics, pending, record))
+
+
+def _note_device(info: _core.EngineInfo, journal: Journal) -> None:
+    device = f"{info.gpu_name} ({info.instruction_set})" if info.gpu_name else CPU
+    if (first := journal.claim(device)) != device:
+        logger.warning(
+            "This batch began on the %s and continues on the %s, which rounds differently, so its "
+            "answers may differ from those of one whole run. To start again, delete %s.",
+            first,
+            device,
+            journal.path,
+        )
 
 
 def _leave(number: int, _: object) -> None:

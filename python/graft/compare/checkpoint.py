@@ -52,6 +52,8 @@ class Checkpoint:
                 self.head_labels = _head_labels(model, self._adapter)
                 if lease.adapter().handle.is_moved:
                     self.description += " (moved into the checkpoint's scales)"
+            if gpu := model.engine.info.gpu_name:  # the other side may not be on one
+                self.description += f" on {gpu}"
             yield from self._answers(model, question)
 
     def _answers(self, model: Model, question: Question) -> Iterator[tuple[int, Answer]]:

@@ -1,6 +1,7 @@
 """Keeps a batch's results as they come, so that a run that is killed loses none of them.
 
-The first line names the settings. Each of the others is a request's key, a space and its result.
+The first line names the settings, and the GPU if the batch began on one. Each of the others is a
+request's key, a space and its result.
 """
 
 import fcntl
@@ -13,11 +14,15 @@ from graft.errors import OptionError
 from graft.files import Json
 
 _HEADER = b"graft-batch-journal "
+_DEVICE_KEY = "began_on"
+CPU = "CPU"
 
 
 class Journal:
     def __init__(self, path: Path, settings: Json) -> None:
         self.path = path
+        self._settings = settings
+        self._first_device = CPU
         self._offsets: dict[str, int] = {}
         self._file = path.open("a+b")
         try:
@@ -37,6 +42,13 @@ class Journal:
         if not self._offsets:
             self.path.unlink(missing_ok=True)
         self._file.close()
+
+    def claim(self, device: str) -> str:
+        """Gives the device that the batch began on, which is this one if it has no result yet."""
+        if not self._offsets and device != self._first_device:
+            self._first_device = device
+            self._start(self._settings | {_DEVICE_KEY: device})
+        return self._first_device
 
     def add(self, key: str, result: Json) -> None:
         offset = self._append(f"{key} {json.dumps(result)}".encode())
@@ -78,16 +90,20 @@ class Journal:
                 break
             self._offsets[key.decode(errors="replace")] = end + len(key) + 1
             end += len(line)
-        current = json.dumps(settings, default=str).encode()
         if self._offsets:
+            current = json.dumps(settings, default=str)
             self._check_settings(header.removeprefix(_HEADER), json.loads(current))
             self._file.truncate(end)
         else:
-            self._file.truncate(0)
-            self._append(_HEADER + current)
+            self._start(settings)
+
+    def _start(self, header: Json) -> None:
+        self._file.truncate(0)
+        self._append(_HEADER + json.dumps(header, default=str).encode())
 
     def _check_settings(self, stored: bytes, current: Json) -> None:
         earlier = json.loads(stored) if _is_whole(stored) else {}
+        self._first_device = earlier.pop(_DEVICE_KEY, CPU)
         if changed := [
             name for name in earlier | current if earlier.get(name) != current.get(name)
         ]:
