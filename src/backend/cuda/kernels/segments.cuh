@@ -1,0 +1,68 @@
+#pragma once
+
+#include "backend/cuda/kernels/device.cuh"
+#include "backend/cuda/kernels/matmul.h"
+
+// What the plain and the tensor-core matmuls share about segments and their adapters.
+
+namespace graft::cuda {
+
+constexpr int count_octets(int cols) { return (cols + kOctet - 1) / kOctet; }
+
+// The rows' scales of a kScaledF16 matrix in the plain layout.
+GRAFT_DEVICE const float* row_scales_of(const std::byte* data, int rows, int cols) {
+  return reinterpret_cast<const float*>(reinterpret_cast<const uint4*>(data) +
+                                        static_cast<std::size_t>(count_octets(cols)) * rows);
+}
+
+// The last segment for which starts_by(its first token, its index) holds, as it must for the first.
+// A whole warp calls this, so that 32 segments cost one wait for memory.
+template <class StartsBy>
+GRAFT_DEVICE int find_segment(const MatmulProblem& problem, const StartsBy& starts_by) {
+  int count = 0;
+#pragma unroll 1
+  for (int first = 0; first < problem.num_segments; first += kWarpSize) {
+    const int index = first + threadIdx.x % kWarpSize;
+    const bool holds =
+        index < problem.num_segments && starts_by(__ldg(&problem.segments[index].begin), index);
+    count += __popc(__ballot_sync(kAllLanes, holds));
+  }
+  return count - 1;
+}
+
+// The share of A x that a block computes.
+struct LowRankWork {
+  MatmulSegment segment;
+  int slot;
+  int first_token;
+  int num_tokens;
+  int first_rank;
+  int part;
+
+  [[nodiscard]] GRAFT_DEVICE bool is_spare() const {
+    return num_tokens <= 0 || first_rank >= segment.rank;
+  }
+};
+
+GRAFT_DEVICE LowRankWork find_low_rank_work(const LowRankArgs& args, const MatmulProblem& problem) {
+  const unsigned num_rank_tiles = args.out.cols / kLowRankTile;
+  const unsigned tile = blockIdx.x / args.num_parts;
+  const int slot = tile / num_rank_tiles;
+  const int index =
+      find_segment(problem, [&](int begin, int s) { return begin / kLowRankTile + s <= slot; });
+  const MatmulSegment segment = problem.segments[index];
+  const int first = segment.begin + (slot - segment.begin / kLowRankTile - index) * kLowRankTile;
+  return {.segment = segment,
+          .slot = slot,
+          .first_token = first,
+          .num_tokens = min(min(segment.end, problem.num_tokens) - first, kLowRankTile),
+          .first_rank = static_cast<int>(tile % num_rank_tiles) * kLowRankTile,
+          .part = static_cast<int>(blockIdx.x % args.num_parts)};
+}
+
+GRAFT_DEVICE float apply_gain_and_bias(float value, const float* gain, const float* bias, int row) {
+  if (gain != nullptr) value *= __ldg(gain + row);
+  return bias != nullptr ? value + __ldg(bias + row) : value;
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,199 @@
+#include "backend/cuda/matmul.h"
+
+#include <algorithm>
+#include <bit>
+#include <stdexcept>
+#include <string>
+
+#include "backend/cuda/kernels/fragments.h"
+
+namespace graft::cuda {
+namespace {
+
+constexpr int kMaxProblemsPerLaunch = 65535;
+// In a band, 16 tiles of x and 8 blocks of 4-bit weights are what about 128 blocks read.
+constexpr int kMaxBandTiles = 16;
+// The bit of MatmulBounds::loops for has_own_loop(). The others are those of the encodings.
+constexpr int kOwnLoopBit = static_cast<int>(Encoding::kScaledF16) + 1;
+
+// Launches a grid of [shape.blocks.x, problems], in several launches if it is too high for one.
+template <class Args>
+void launch_for_problems(Stream& stream, std::string_view kernel, LaunchShape shape, Args args,
+                         int num_problems, int max_at_once = kMaxProblemsPerLaunch) {
+  max_at_once = std::clamp(max_at_once, 1, kMaxProblemsPerLaunch);
+  for (int first = 0; first < num_problems; first += max_at_once) {
+    shape.blocks.y = std::min(max_at_once, num_problems - first);
+    stream.launch(kernel, shape, args);
+    args.problems += shape.blocks.y;
+  }
+}
+
+int count_low_rank_slots(const MatmulTable& table) {
+  return (table.max_tokens - 1) / kLowRankTile + table.max_segments;
+}
+
+void launch_plain_matmuls(Stream& stream, const MatmulTable& table) {
+  const MatmulBounds& bounds = table.bounds;
+  const int num_warps = std::clamp(bounds.cols / 256, 1, kPlainMaxWarps);
+  const auto shape_of = [&](int num_blocks) {
+    return LaunchShape{{num_blocks}, 32 * num_warps, num_warps * kPlainSharedBytesPerWarp};
+  };
+  LowRankRows low_rank{.cols = round_up(bounds.plain.max_rank, kLowRankTile)};
+  if (low_rank.cols > 0) {
+    low_rank.floats =
+        stream.arena().allocate<float>(product(table.num_scratch_rows, low_rank.cols));
+    const int num_slots = count_low_rank_slots(table);
+    launch_for_problems(
+        stream, "plain_low_rank", shape_of(num_slots * (low_rank.cols / kLowRankTile)),
+        LowRankArgs{table.problems, low_rank, nullptr, nullptr, num_slots, 1}, table.num_problems);
+  }
+  const int tile_tokens = std::clamp(stream.tuning.tile_tokens.value_or(kPlainTile), 1, kPlainTile);
+  const int num_tiles = ceil_div(table.max_tokens, tile_tokens);
+  launch_for_problems(
+      stream, "plain_matmul", shape_of(num_tiles * ceil_div(bounds.plain.max_rows, kPlainTile)),
+      PlainMatmulArgs{table.problems, low_rank, tile_tokens, num_tiles}, table.num_problems);
+}
+
+LowRankRows launch_low_rank(Stream& stream, const MatmulTable& table) {
+  const int cols = round_up(table.bounds.fragments.max_rank, kLowRankTile);
+  if (cols == 0) return {};
+  Arena& arena = stream.arena();
+  const std::size_t count = product(table.num_scratch_rows, cols);
+  const LowRankRows rows{nullptr, arena.allocate<std::uint16_t>(count),
+                         arena.allocate<float>(table.num_scratch_rows), cols};
+  const int num_slots = count_low_rank_slots(table);
+  const int num_parts = ceil_div(table.bounds.cols, kLowRankPartCols);
+  const Arena::Scope scope(arena);
+  launch_for_problems(stream, "low_rank",
+                      {{num_slots * (cols / kLowRankTile) * num_parts}, kLowRankThreads},
+                      LowRankArgs{table.problems, rows, arena.allocate<float>(count * num_parts),
+                                  stream.counters(), num_slots, num_parts},
+                      table.num_problems, Stream::kNumCounters / num_slots);
+  return rows;
+}
+
+int shared_bytes_for_loops(std::uint32_t loops, int tile_tokens, bool is_wgmma) {
+  int most = 0;
+  for (int bit = 0; bit <= kOwnLoopBit; ++bit) {
+    if ((loops >> bit & 1) == 0) continue;
+    const PipelineShape shape =
+        bit == kOwnLoopBit
+            ? pipeline_shape(Encoding::kInt4, kWholeChunkShift, tile_tokens, is_wgmma)
+            : pipeline_shape(static_cast<Encoding>(bit), 0, tile_tokens, is_wgmma);
+    most = std::max(most, matmul_shared_bytes(shape, tile_tokens));
+  }
+  return most;
+}
+
+int choose_tile_tokens(const Stream& stream, const MatmulTable& table, bool is_wgmma) {
+  const int wanted = stream.tuning.tile_tokens.value_or(table.max_tokens);
+  int tokens = static_cast<int>(
+      std::bit_ceil(static_cast<unsigned>(std::clamp(wanted, kMinTileTokens, kMaxTileTokens))));
+  while (tokens > kMinTileTokens && shared_bytes_for_loops(table.bounds.loops, tokens, is_wgmma) >
+                                        stream.gpu().max_shared_bytes) {
+    tokens /= 2;
+  }
+  return tokens;
+}
+
+// Splitting costs a round trip through memory, which pays if a third of the GPU would be idle.
+bool should_split_inputs(const Stream& stream, const MatmulTable& table, int num_tiles) {
+  const MatmulBounds& bounds = table.bounds;
+  const std::int64_t num_blocks =
+      bounds.num_row_blocks * table.num_problems * num_tiles / bounds.num_weights;
+  return stream.tuning.splits_inputs.value_or(3 * num_blocks <
+                                              2 * stream.gpu().num_multiprocessors);
+}
+
+void launch_fragment_matmuls(Stream& stream, const MatmulTable& table, bool is_wgmma) {
+  const MatmulBounds& bounds = table.bounds;
+  const int tile_tokens = choose_tile_tokens(stream, table, is_wgmma);
+  const int num_tiles = ceil_div(table.max_tokens, tile_tokens);
+  const int num_bands = ceil_div(num_tiles, kMaxBandTiles);
+  MatmulArgs args{.problems = table.problems,
+                  .low_rank = launch_low_rank(stream, table),
+                  .num_row_blocks = ceil_div(bounds.fragments.max_rows, kBlockRows),
+                  .band_tiles = ceil_div(num_tiles, num_bands),
+                  .num_parts = 1};
+  const int blocks_per_problem = num_bands * args.num_row_blocks * args.band_tiles;
+  const std::size_t num_counters = product(blocks_per_problem, table.num_problems);
+  if (bounds.max_parts > 1 && num_counters <= Stream::kNumCounters &&
+      should_split_inputs(stream, table, num_tiles)) {
+    args.num_parts = bounds.max_parts;
+    args.counters = stream.counters();
+    args.partial_sums = stream.arena().allocate<float>(
+        product(num_counters, args.num_parts, tile_tokens, kBlockRows));
+  }
+  launch_for_problems(stream,
+                      (is_wgmma ? "matmul_wgmma_" : "matmul_mma_") + std::to_string(tile_tokens),
+                      {{blocks_per_problem * args.num_parts},
+                       kMatmulThreads,
+                       shared_bytes_for_loops(bounds.loops, tile_tokens, is_wgmma)},
+                      args, table.num_problems);
+}
+
+}  // namespace
+
+MatmulSegment segment_of(const LinearSegment& segment) {
+  const auto entry_of = [&](const Vector* vector) {
+    return vector == nullptr ? nullptr : values_of(vector) + segment.first_output;
+  };
+  MatmulSegment out{.begin = segment.begin,
+                    .end = segment.end,
+                    .gain = entry_of(segment.gain),
+                    .bias = entry_of(segment.bias)};
+  if (segment.lora_a == nullptr) return out;
+  const WeightView& a = view_of(*segment.lora_a);
+  const WeightView& b = view_of(*segment.lora_b);
+  if (a.is_fragments || b.is_fragments || std::min(a.encoding, b.encoding) < Encoding::kScaledF16) {
+    throw std::invalid_argument(
+        "An adapter's A and B must be dense, and made with WeightUse::kAdapterA and kAdapterB.");
+  }
+  out.rank = a.rows;
+  out.scale = segment.scale;
+  out.lora_a = a.data;
+  out.lora_b = b.data;
+  out.a_encoding = a.encoding;
+  out.b_encoding = b.encoding;
+  return out;
+}
+
+void MatmulBounds::include(const WeightView& weight, int rank) {
+  MatmulBounds one{.cols = weight.cols};
+  (weight.is_fragments ? one.fragments : one.plain) = {weight.rows, rank};
+  if (weight.is_fragments) {
+    one.max_packed_cols = weight.packed_cols;
+    one.max_parts = count_parts(weight.packed_cols);
+    one.loops = 1U << (has_own_loop(weight.encoding, weight.slot_shift)
+                           ? kOwnLoopBit
+                           : static_cast<int>(weight.encoding));
+    one.num_weights = 1;
+    one.num_row_blocks = ceil_div(weight.rows, kBlockRows);
+  }
+  include(one);
+}
+
+void MatmulBounds::include(const MatmulBounds& other) {
+  const auto widen = [](Layout& layout, const Layout& by) {
+    layout = {std::max(layout.max_rows, by.max_rows), std::max(layout.max_rank, by.max_rank)};
+  };
+  cols = std::max(cols, other.cols);
+  widen(plain, other.plain);
+  widen(fragments, other.fragments);
+  max_packed_cols = std::max(max_packed_cols, other.max_packed_cols);
+  max_parts = std::max(max_parts, other.max_parts);
+  loops |= other.loops;
+  num_weights += other.num_weights;
+  num_row_blocks += other.num_row_blocks;
+}
+
+void launch_matmuls(Stream& stream, Path path, const MatmulTable& table) {
+  if (table.num_problems == 0 || table.max_tokens == 0) return;
+  const Arena::Scope scope(stream.arena());
+  if (table.bounds.fragments.max_rows > 0) {
+    launch_fragment_matmuls(stream, table, path == Path::kWgmma);
+  }
+  if (table.bounds.plain.max_rows > 0) launch_plain_matmuls(stream, table);
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backend/cuda/kernels/matmul.h"
+#include "base/digest.h"
+#include "quant/canonical.h"
+
+// Lays weights out on the host as the kernels read them. Any thread may call these functions.
+
+namespace graft::cuda {
+
+// The bytes of one allocation, and a view that lacks its pointers until they are on the device.
+class PackedWeight {
+ public:
+  // The sizes of the arrays that WeightView points at. The data comes first.
+  struct Sizes {
+    std::size_t data_bytes = 0;
+    std::size_t num_scales = 0;
+    std::size_t num_zeros = 0;
+    std::size_t table_bytes = 0;
+    std::size_t num_groups = 0;
+    std::size_t num_order = 0;
+  };
+
+  // All bytes start as zeros.
+  PackedWeight(const WeightView& shape, const Sizes& sizes);
+
+  std::byte* data() { return bytes_.data(); }
+  float* scales() { return at<float>(scales_); }
+  std::uint8_t* zeros() { return at<std::uint8_t>(zeros_); }
+  std::byte* table() { return at<std::byte>(table_); }
+  std::int32_t* groups() { return at<std::int32_t>(groups_); }
+  std::int32_t* order() { return at<std::int32_t>(order_); }
+
+  [[nodiscard]] std::span<const std::byte> bytes() const { return bytes_; }
+  [[nodiscard]] WeightView view_at(const std::byte* address) const;
+  [[nodiscard]] Digest order_digest() const;
+
+ private:
+  template <class T>
+  T* at(std::size_t offset) {
+    return reinterpret_cast<T*>(bytes_.data() + offset);
+  }
+
+  WeightView shape_;
+  std::vector<std::byte> bytes_;
+  // Offsets, of which 0 means that the array is absent.
+  std::size_t scales_ = 0;
+  std::size_t zeros_ = 0;
+  std::size_t table_ = 0;
+  std::size_t groups_ = 0;
+  std::size_t order_ = 0;
+};
+
+// In the plain layout, with no value changed.
+PackedWeight pack_plain(const CanonicalWeight& weight);
+
+// In the plain layout as kScaledF16, which is how tensor cores take an adapter.
+PackedWeight pack_adapter(const CanonicalWeight& weight);
+
+// Unset if padding its groups would make the weight much larger. Its rows have no say in that.
+std::optional<PackedWeight> pack_fragments(const CanonicalWeight& weight);
+
+// What the packers share.
+
+// Of a quantized form.
+Encoding encoding_of(const CanonicalWeight& weight);
+const Codes& codes_of(const CanonicalWeight& weight);
+const GroupScales& scales_of(const CanonicalWeight& weight);
+
+// The power of two that, as a divisor, brings `largest` into [2^14, 2^15), or as near as it can.
+float row_scale_for(double largest);
+
+// Rounds rows to FP16, each divided by a scale of its own.
+class RowRounder {
+ public:
+  explicit RowRounder(const CanonicalWeight& weight) : weight_(weight), values_(weight.cols) {}
+
+  // Writes `cols` values, and returns the scale. Rows should come in order.
+  float round(int row, std::uint16_t* out);
+
+ private:
+  const CanonicalWeight& weight_;
+  std::vector<float> values_;
+};
+
+}  // namespace graft::cuda
