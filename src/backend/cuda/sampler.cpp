@@ -163,7 +163,7 @@ Pending<std::vector<Sampled>> CudaBackend::sample(Tensor logits, std::span<const
   const Arena::Scope scratch(arena());
   const int stride = round_up(vocab_size, 4);
   const auto num_threads = static_cast<int>(std::bit_ceil<unsigned>(
-      std::clamp(ceil_div(vocab_size, kStripColsPerThread), 32, kMaxRowThreads)));
+      std::clamp(ceil_div(vocab_size, kStripColsPerThread), 32, kMaxSampleThreads)));
   stream_.launch("sample_rows", {{logits.rows}, num_threads},
                  SampleArgs{logits.data, stream_.put(rows), stream_.token_slots(),
                             allocate(logits.rows, stride).data, allocate(logits.rows, stride).data,

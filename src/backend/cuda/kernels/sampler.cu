@@ -244,7 +244,7 @@ class RowSampler {
 
 }  // namespace
 
-GRAFT_KERNEL(kMaxRowThreads, 1) sample_rows(const SampleArgs args) {
+GRAFT_KERNEL(kMaxSampleThreads, 1) sample_rows(const SampleArgs args) {
   __shared__ SelectionMemory memory;
   const SampleOutcome outcome = RowSampler(args, memory).run();
   if (threadIdx.x != 0) return;

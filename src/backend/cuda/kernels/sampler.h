@@ -84,6 +84,9 @@ struct SampleRow {
   std::int32_t* token_slot = nullptr;
 };
 
+// With more, a thread would have too few registers.
+inline constexpr int kMaxSampleThreads = 512;
+
 // The kernel sample_rows, with a block for each row. Its threads are a power of two.
 struct SampleArgs {
   const float* logits;

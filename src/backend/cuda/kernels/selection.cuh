@@ -16,13 +16,13 @@ using Mass = unsigned long long;
 // larger key and no two have the same.
 using RankKey = unsigned long long;
 
-inline constexpr int kBinsPerThread = 2;
+inline constexpr int kBinsPerThread = 4;
 
 struct SelectionMemory {
   // Shared memory adds only 32 bits in one instruction, so a bin's mass has two halves.
-  unsigned low_bins[kBinsPerThread * kMaxRowThreads];
-  unsigned high_bins[kBinsPerThread * kMaxRowThreads];
-  Mass of_warps[kMaxRowThreads / kWarpSize];
+  unsigned low_bins[kBinsPerThread * kMaxSampleThreads];
+  unsigned high_bins[kBinsPerThread * kMaxSampleThreads];
+  Mass of_warps[kMaxSampleThreads / kWarpSize];
   Mass found[3];
   int num_collected;
 };
@@ -99,13 +99,16 @@ class Vocabulary {
 struct ByLogit {
   static constexpr bool kIsCount = true;
   static GRAFT_DEVICE unsigned bits(float logit) { return ordered_bits(logit); }
+  static GRAFT_DEVICE float value_in(RankKey key) {
+    return from_ordered_bits(static_cast<unsigned>(key >> 32));
+  }
 };
 
 // Ranks tokens by their weights, which are their masses. A weight's top two bits are always zero.
 struct ByWeight {
   static constexpr bool kIsCount = false;
   static GRAFT_DEVICE unsigned bits(float weight) { return __float_as_uint(weight) << 2; }
-  static GRAFT_DEVICE float weight_in(RankKey key) {
+  static GRAFT_DEVICE float value_in(RankKey key) {
     return __uint_as_float(static_cast<unsigned>(key >> 34));
   }
 };
@@ -168,7 +171,7 @@ GRAFT_DEVICE ScoredToken find_best(const Vocabulary& vocabulary, const float* ro
   const RankKey key =
       block_reduce(vocabulary.key(ordered_bits(has_nan ? infinity() : best.value), best.id),
                    memory.of_warps, [](RankKey a, RankKey b) { return max(a, b); });
-  return {vocabulary.id_of(key), from_ordered_bits(static_cast<unsigned>(key >> 32))};
+  return {vocabulary.id_of(key), ByLogit::value_in(key)};
 }
 
 // Radix selection. The tokens whose keys are at least the result are the fewest best ones whose
@@ -189,8 +192,9 @@ GRAFT_DEVICE RankKey select_best(const Vocabulary& vocabulary, const float* row,
     }
     __syncthreads();
     vocabulary.for_each(row, [&](int id, float value) {
+      if (value < floor) return;
       const RankKey digit = (vocabulary.key(Order::bits(value), id) - low) >> shift;
-      if (digit >= 1U << step || value < floor) return;
+      if (digit >= 1U << step) return;
       const int bin = num_bins - 1 - static_cast<int>(digit);
       if constexpr (Order::kIsCount) {
         atomicAdd(&memory.low_bins[bin], 1U);
@@ -208,8 +212,10 @@ GRAFT_DEVICE RankKey select_best(const Vocabulary& vocabulary, const float* row,
     target = crossing.needed;
     // It ends once no token of the bin can be spared, which is at the latest when there is one.
     Mass lightest = 1;
-    if constexpr (!Order::kIsCount) lightest = vocabulary.mass(Order::weight_in(low));
+    if constexpr (!Order::kIsCount) lightest = vocabulary.mass(Order::value_in(low));
     if (crossing.mass - lightest < target) return max(low, RankKey{Order::bits(floor)} << 32);
+    // Most tokens now fail the cheapest test. If `low` holds the bits of a NaN, fmaxf ignores it.
+    floor = fmaxf(floor, Order::value_in(low));
   }
 }
 
@@ -240,8 +246,9 @@ GRAFT_DEVICE void list_best(const Vocabulary& vocabulary, const float* row, int 
                             ScoredToken* out, SelectionMemory& memory) {
   if (threadIdx.x == 0) memory.num_collected = 0;
   const RankKey cut = select_best<ByLogit>(vocabulary, row, count, -infinity(), memory);
+  const float floor = ByLogit::value_in(cut);
   vocabulary.for_each(row, [&](int id, float value) {
-    if (vocabulary.key(ordered_bits(value), id) < cut) return;
+    if (value < floor || vocabulary.key(ordered_bits(value), id) < cut) return;
     out[atomicAdd(&memory.num_collected, 1)] = {id, value};
   });
   sort_best_first(out, count);
