@@ -8,10 +8,8 @@
 namespace graft::cuda {
 namespace {
 
-constexpr bool kHasTensorCoreKernels = false;
-
 PackedWeight pack_for_path(const CanonicalWeight& weight, WeightUse use, Path path) {
-  if (path == Path::kPlain || !kHasTensorCoreKernels) return pack_plain(weight);
+  if (path == Path::kPlain) return pack_plain(weight);
   if (use == WeightUse::kAdapterA || use == WeightUse::kAdapterB) return pack_adapter(weight);
   std::optional<PackedWeight> packed = pack_fragments(weight);
   return packed ? std::move(*packed) : pack_plain(weight);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/cuda/kernels/device.cuh"
 #include "backend/cuda/kernels/matmul.h"
+#include "backend/cuda/kernels/tensor_cores.cuh"
 
 // What the plain and the tensor-core matmuls share about segments and their adapters.
 
@@ -13,6 +13,15 @@ constexpr int count_octets(int cols) { return (cols + kOctet - 1) / kOctet; }
 GRAFT_DEVICE const float* row_scales_of(const std::byte* data, int rows, int cols) {
   return reinterpret_cast<const float*>(reinterpret_cast<const uint4*>(data) +
                                         static_cast<std::size_t>(count_octets(cols)) * rows);
+}
+
+// sums [16, 8] += a [16, 32] * b [32, 8], straight from the plain layout. Lane 4 g + c gives octet
+// c of a's rows g and g + 8, and of b's token g. That reorders the columns, but alike on both
+// sides.
+GRAFT_DEVICE void mma_octets(float (&sums)[4], const uint4& upper, const uint4& lower,
+                             const uint4& b) {
+  mma(sums, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+  mma(sums, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
 }
 
 // The last segment for which starts_by(its first token, its index) holds, as it must for the first.

@@ -1,0 +1,205 @@
+#pragma once
+
+#include "backend/cuda/kernels/device.cuh"
+#include "backend/cuda/kernels/fragments.h"
+
+// Turns packed weights into the FP16 operands of tensor cores. fragments.h has the layout.
+
+namespace graft::cuda {
+
+using Fragment = Half2[4];
+
+GRAFT_DEVICE Half2 subtract_halves(Half2 a, Half2 b) {
+  Half2 out;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
+  return out;
+}
+
+GRAFT_DEVICE Half2 multiply_halves(Half2 a, Half2 b) {
+  Half2 out;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
+  return out;
+}
+
+// One half of a pair, twice. The assembler folds this into the instruction that reads it.
+GRAFT_DEVICE Half2 repeat_half(Half2 pair, int index) {
+  std::uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[index]));
+  return pair;
+}
+
+// (word & mask) | bits in one instruction, which the compiler does not find for two constants.
+GRAFT_DEVICE std::uint32_t mask_and_set(std::uint32_t word, std::uint32_t mask,
+                                        std::uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// Nibble i of the selector's low half picks byte i of the result from the eight of `low` and
+// `high`. If its top bit is set, the result is that byte's sign in all eight bits.
+GRAFT_DEVICE std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high,
+                                      std::uint32_t selector) {
+  std::uint32_t out;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));
+  return out;
+}
+
+inline constexpr Half2 kLowCodeBits = 0x64006400;     // kLowCodeOffset
+inline constexpr Half2 kHighNibbleBits = 0x54005400;  // kHighNibbleOffset
+
+// Each of these unpacks a lane's words of one step, and knows nothing of zeros and scales.
+
+struct Int4Codes {
+  static constexpr Encoding kEncoding = Encoding::kInt4;
+
+  GRAFT_DEVICE void unpack(const std::uint32_t* words, Fragment& out) const {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const std::uint32_t word = words[0] >> (4 * i);
+      out[i] = mask_and_set(word, 0x000F000F, kLowCodeBits);
+      out[i + 1] = mask_and_set(word, 0x00F000F0, kHighNibbleBits);
+    }
+  }
+};
+
+struct Int8Codes {
+  static constexpr Encoding kEncoding = Encoding::kInt8;
+
+  GRAFT_DEVICE void unpack(const std::uint32_t* words, Fragment& out) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      out[i] = pick_bytes(words[i / 2], kLowCodeBits, i % 2 == 0 ? 0x5150 : 0x5352);
+    }
+  }
+};
+
+struct Fp8Codes {
+  static constexpr Encoding kEncoding = Encoding::kFp8;
+
+  GRAFT_DEVICE void unpack(const std::uint32_t* words, Fragment& out) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // Each code is extended by its sign to 16 bits. The mask keeps the topmost copy of the sign.
+      out[i] = pick_bytes(words[i / 2], 0, i % 2 == 0 ? 0x9180 : 0xB3A2) << 7 & 0xBF80BF80;
+    }
+  }
+};
+
+class CodebookCodes {
+ public:
+  static constexpr Encoding kEncoding = Encoding::kCodebook;
+
+  GRAFT_DEVICE explicit CodebookCodes(const void* table)
+      : low_bytes_(__ldg(static_cast<const uint4*>(table))),
+        high_bytes_(__ldg(static_cast<const uint4*>(table) + 1)) {}
+
+  GRAFT_DEVICE void unpack(const std::uint32_t* words, Fragment& out) const {
+    // A permute reaches 8 entries. So both halves of the table are read, and the code's top bit
+    // then chooses between them.
+    const std::uint32_t entries = words[0] & 0x77777777;
+    const std::uint32_t sides = mask_and_set(words[0] >> 1, 0x44444444, 0x32103210);
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const auto look_up = [&](const uint4& bytes) {
+        return pick_bytes(pick_bytes(bytes.x, bytes.y, entries >> (8 * i)),
+                          pick_bytes(bytes.z, bytes.w, entries >> (8 * i)), sides >> (8 * i));
+      };
+      const std::uint32_t low = look_up(low_bytes_);
+      const std::uint32_t high = look_up(high_bytes_);
+      out[i] = pick_bytes(low, high, 0x5140);
+      out[i + 1] = pick_bytes(low, high, 0x7362);
+    }
+  }
+
+ private:
+  uint4 low_bytes_;
+  uint4 high_bytes_;
+};
+
+struct DenseCodes {
+  static constexpr Encoding kEncoding = Encoding::kScaledF16;
+
+  GRAFT_DEVICE void unpack(const std::uint32_t* words, Fragment& out) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) out[i] = words[i];
+  }
+};
+
+// Decodes a row tile's chunk from shared memory, in two halves.
+template <class Codes, bool kIsOneSlot = false>
+class Decoder {
+ public:
+  static constexpr Encoding kEncoding = Codes::kEncoding;
+  static constexpr int kCols = chunk_cols(kEncoding);
+  static constexpr int kSteps = kCols / kStep / 2;  // of one half
+  static constexpr int kLeastSlotShift = kIsOneSlot ? kWholeChunkShift : 0;
+
+  GRAFT_DEVICE Decoder(const Codes& codes, int slot_shift)
+      : codes_(codes), slot_shift_(kIsOneSlot ? kWholeChunkShift : slot_shift) {}
+
+  [[nodiscard]] GRAFT_DEVICE int slot_shift() const { return slot_shift_; }
+
+  GRAFT_DEVICE void decode(const std::byte* chunk, int half, Fragment (&out)[kSteps]) const {
+    constexpr int kStepWords = bits_of(kEncoding) / 4;
+    constexpr int kLoads = kSteps * kStepWords / 4;
+    const unsigned lane = threadIdx.x % kWarpSize;
+    std::uint32_t words[4 * kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const uint4 four = reinterpret_cast<const uint4*>(chunk)[(half * kLoads + i) * 32 + lane];
+      words[4 * i] = four.x, words[4 * i + 1] = four.y;
+      words[4 * i + 2] = four.z, words[4 * i + 3] = four.w;
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      codes_.unpack(words + step * kStepWords, out[step]);
+      if constexpr (slot_bytes(kEncoding) > 0) {
+        const int slot = (half * kSteps + step) >> slot_shift_;
+        apply_scales(chunk + chunk_code_bytes(kEncoding) + slot * slot_bytes(kEncoding), out[step]);
+      }
+    }
+  }
+
+ private:
+  GRAFT_DEVICE static void apply_scales(const std::byte* slot, Fragment& values) {
+    const unsigned g = threadIdx.x % kWarpSize / 4;
+    Half2 scales;
+    if constexpr (has_zeros(kEncoding)) {
+      const uint2 both = reinterpret_cast<const uint2*>(slot)[g];
+      scales = both.x;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        values[i] = subtract_halves(values[i], repeat_half(both.y, i % 2));
+    } else {
+      scales = reinterpret_cast<const Half2*>(slot)[g];
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = multiply_halves(values[i], repeat_half(scales, i % 2));
+  }
+
+  Codes codes_;
+  int slot_shift_;
+};
+
+// Calls `use` with the weight's decoder. One kernel has the loops of them all, so that a launch can
+// mix forms.
+template <class Use>
+GRAFT_DEVICE void with_decoder(const WeightView& weight, const Use& use) {
+  const int shift = weight.slot_shift;
+  if (has_own_loop(weight.encoding, shift)) {
+    use(Decoder<Int4Codes, true>({}, shift));
+  } else if (weight.encoding == Encoding::kInt4) {
+    use(Decoder<Int4Codes>({}, shift));
+  } else if (weight.encoding == Encoding::kInt8) {
+    use(Decoder<Int8Codes>({}, shift));
+  } else if (weight.encoding == Encoding::kFp8) {
+    use(Decoder<Fp8Codes>({}, shift));
+  } else if (weight.encoding == Encoding::kCodebook) {
+    use(Decoder<CodebookCodes>(CodebookCodes(weight.table), shift));
+  } else {
+    use(Decoder<DenseCodes>({}, shift));
+  }
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,240 @@
+#pragma once
+
+#include "backend/cuda/kernels/decoders.cuh"
+#include "backend/cuda/kernels/matmul_epilogue.cuh"
+
+// The matmul on tensor cores. A block takes 128 rows of a weight, which are the instruction's A
+// operand, and Core::kTokens tokens.
+//
+// Bits: a part of the columns is one chain of steps that starts from zero, and the parts are added
+// in order. Neither depends on the tile, or on whether the parts have blocks of their own.
+//
+// A Core issues the instructions. It has:
+//   kTokens, kIsWgmma
+//   kRowTiles, kTokenTiles   how many tiles of 16 rows and of 8 tokens a warp has
+//   sums                     [kRowTiles * kTokenTiles][4], in the layout of an mma
+//   first_row_tile(), first_token()   where the warp's tiles start in the block's
+//   publish_copies()         makes the thread's finished copies visible to the instruction
+//   multiply(decoder, x, weights, row_tile_bytes)   adds one stage to `sums`
+//   wait()                   after which `sums` may be used
+
+namespace graft::cuda {
+
+// In a stage, x is panels of [tokens, 64]. The eight octets of a token are swizzled: octet i is at
+// place i ^ (token % 8). That is what wgmma expects, and it spares ldmatrix all bank conflicts.
+inline constexpr int kPanelOctets = 8;
+inline constexpr int kPanelRowBytes = 128;
+
+template <int kTokens>
+constexpr unsigned offset_of_octet(unsigned token, unsigned octet) {
+  return (octet / kPanelOctets * kTokens + token) * kPanelRowBytes + (octet ^ token) % 8 * 16;
+}
+
+// The columns that a block sums.
+struct ColumnRange {
+  int begin;
+  int end;
+  int part_cols;
+};
+
+// Streams chunks of x and of the weight through a ring of stages in shared memory.
+template <class Core, class Decoder>
+class Pipeline {
+ public:
+  GRAFT_DEVICE Pipeline(const Decoder& decoder, const MatmulProblem& problem,
+                        const OutputTile& tile, const ColumnRange& columns)
+      : decoder_(decoder),
+        chunk_bytes_(chunk_bytes(Decoder::kEncoding, decoder.slot_shift())),
+        num_chunks_((columns.end - columns.begin) / Decoder::kCols),
+        part_chunks_(columns.part_cols / Decoder::kCols),
+        tokens_left_(tile.num_tokens - static_cast<int>(threadIdx.x / kOctets)),
+        x_pass_stride_(kPassTokens * problem.half_cols) {
+    // A warp copies one row tile. Past the weight's end it copies the last one again.
+    const int row = min(static_cast<int>(threadIdx.x / kWarpSize * kStep), tile.num_rows - 1);
+    const std::size_t chunk = static_cast<std::size_t>((tile.first_row + row) / kStep) *
+                                  (problem.weight.packed_cols / Decoder::kCols) +
+                              columns.begin / Decoder::kCols;
+    weights_ = problem.weight.data + chunk * chunk_bytes_ + threadIdx.x % kWarpSize * 16;
+    const std::size_t token = tile.first_token + threadIdx.x / kOctets;
+    x_ =
+        problem.half_x + token * problem.half_cols + columns.begin + threadIdx.x % kOctets * kOctet;
+  }
+
+  // Starts to fill the first stages.
+  GRAFT_DEVICE void start() {
+#pragma unroll 1
+    for (int chunk = 0; chunk < kShape.num_ahead; ++chunk) {
+      fetch(chunk, chunk * kShape.stage_bytes);
+    }
+  }
+
+  // Goes on from where start() of an equal Pipeline has stopped.
+  template <int kTiles>
+  GRAFT_DEVICE void run(Core& core, float (&totals)[kTiles][4]) {
+    weights_ += kShape.num_ahead * chunk_bytes_;
+    x_ += kShape.num_ahead * Decoder::kCols;
+    int read_offset = 0;
+    int write_offset = kShape.num_ahead * kShape.stage_bytes;
+#pragma unroll 1
+    for (int chunk = 0; chunk < num_chunks_;) {
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) core.sums[i / 4][i % 4] = 0;
+      const int end = min(chunk + part_chunks_, num_chunks_);
+#pragma unroll 1
+      do {
+        wait_for_copies<kShape.num_ahead - 1>();
+        Core::publish_copies();
+        // Now every thread's copies have arrived, and no warp still reads the stage to be refilled.
+        __syncthreads();
+        fetch(chunk + kShape.num_ahead, write_offset);
+        const std::byte* stage = matmul_memory + kMatmulHeaderBytes + read_offset;
+        core.multiply(decoder_, stage, stage + kShape.x_bytes, kShape.row_tile_bytes);
+        write_offset = Core::kIsWgmma ? next_stage(write_offset) : read_offset;
+        read_offset = next_stage(read_offset);
+      } while (++chunk < end);
+      core.wait();
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) totals[i / 4][i % 4] += core.sums[i / 4][i % 4];
+    }
+  }
+
+ private:
+  static constexpr PipelineShape kShape =
+      pipeline_shape(Decoder::kEncoding, Decoder::kLeastSlotShift, Core::kTokens, Core::kIsWgmma);
+  static constexpr int kOctets = Decoder::kCols / kOctet;
+  static constexpr int kPassTokens = kMatmulThreads / kOctets;  // that the block copies at once
+
+  GRAFT_DEVICE static int next_stage(int offset) {
+    return offset == (kShape.num_stages - 1) * kShape.stage_bytes ? 0 : offset + kShape.stage_bytes;
+  }
+
+  // Past the last chunk it commits an empty group, so that one count of groups suits every wait.
+  GRAFT_DEVICE void fetch(int chunk, int stage_offset) {
+    constexpr int kCodeBytes = chunk_code_bytes(Decoder::kEncoding);
+    if (chunk < num_chunks_) {
+      const std::uint32_t stage = shared_address(matmul_memory) + kMatmulHeaderBytes + stage_offset;
+      const int lane_offset = threadIdx.x % kWarpSize * 16;
+      const std::uint32_t to =
+          stage + kShape.x_bytes + threadIdx.x / kWarpSize * kShape.row_tile_bytes + lane_offset;
+#pragma unroll
+      for (int at = 0; at < kCodeBytes; at += kLoadBytes) copy_async(to + at, weights_ + at);
+      if (kCodeBytes + lane_offset < chunk_bytes_) {
+        copy_async(to + kCodeBytes, weights_ + kCodeBytes);
+      }
+      const unsigned token = threadIdx.x / kOctets;
+      const std::uint32_t x_to =
+          stage + offset_of_octet<Core::kTokens>(token, threadIdx.x % kOctets);
+      const std::uint16_t* from = x_;
+#pragma unroll
+      for (int first = 0; first < Core::kTokens; first += kPassTokens, from += x_pass_stride_) {
+        if (Core::kTokens >= kPassTokens || token < Core::kTokens) {
+          copy_async(x_to + first * kPanelRowBytes, from, first < tokens_left_);
+        }
+      }
+    }
+    commit_copies();
+    weights_ += chunk_bytes_;
+    x_ += Decoder::kCols;
+  }
+
+  Decoder decoder_;
+  int chunk_bytes_;
+  int num_chunks_;
+  int part_chunks_;
+  int tokens_left_;  // from the first that this thread copies
+  int x_pass_stride_;
+  const std::byte* weights_;  // the thread's next source, as is x_
+  const std::uint16_t* x_;
+};
+
+// Hands the block's totals to the last block of its tile. That one gets the sum of all, and true.
+template <int kTiles>
+GRAFT_DEVICE bool add_parts(const MatmulArgs& args, int num_parts, float (&totals)[kTiles][4]) {
+  constexpr int kPartStride = kTiles * kMatmulThreads;
+  const unsigned tile = (blockIdx.y * gridDim.x + blockIdx.x) / args.num_parts;
+  float4* parts = reinterpret_cast<float4*>(args.partial_sums) +
+                  static_cast<std::size_t>(tile) * args.num_parts * kPartStride + threadIdx.x;
+  float4* own = parts + blockIdx.x % args.num_parts * kPartStride;
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) {
+    own[i * kMatmulThreads] = {totals[i][0], totals[i][1], totals[i][2], totals[i][3]};
+  }
+  if (!arrives_last(args.counters + tile, num_parts)) return false;
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) totals[i / 4][i % 4] = 0;
+  // As many parts as there are registers for are loaded before any is added.
+  constexpr int kAtOnce = std::min(kMaxParts, 16 / kTiles);
+#pragma unroll 1
+  for (int first = 0; first < num_parts; first += kAtOnce, parts += kAtOnce * kPartStride) {
+    float4 values[kAtOnce * kTiles] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kTiles; ++i) {
+      if (first + i / kTiles < num_parts) values[i] = __ldcg(parts + i * kMatmulThreads);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kTiles; ++i) {
+      float(&sum)[4] = totals[i % kTiles];
+      sum[0] += values[i].x, sum[1] += values[i].y, sum[2] += values[i].z, sum[3] += values[i].w;
+    }
+  }
+  return true;
+}
+
+template <class Core>
+GRAFT_DEVICE void matmul_block(const MatmulArgs& args) {
+  const MatmulProblem& in_table = args.problems[blockIdx.y];
+  const MatmulProblem problem = in_table;
+  unsigned index = blockIdx.x;
+  const auto take = [&](unsigned count) {
+    const int digit = index % count;
+    index /= count;
+    return digit;
+  };
+  const int part = take(args.num_parts);
+  const int tile_in_band = take(args.band_tiles);
+  const int first_row = take(args.num_row_blocks) * kBlockRows;
+  const int first_token = (index * args.band_tiles + tile_in_band) * Core::kTokens;
+  const WeightView& weight = problem.weight;
+  if (first_token >= problem.num_tokens || !weight.is_fragments || first_row >= weight.rows) return;
+  const OutputTile tile{first_row, min(weight.rows - first_row, kBlockRows), first_token,
+                        min(problem.num_tokens - first_token, Core::kTokens)};
+  ColumnRange columns{0, weight.packed_cols, part_cols(weight.packed_cols)};
+  const int num_parts = args.num_parts == 1 ? 1 : count_parts(weight.packed_cols);
+  if (part >= num_parts) return;
+  if (num_parts > 1) {
+    columns.begin = part * columns.part_cols;
+    columns.end = min(columns.begin + columns.part_cols, columns.end);
+  }
+
+  with_decoder(weight, [&]<class Decoder>(const Decoder& decoder) {
+    Pipeline<Core, Decoder>(decoder, problem, tile, columns).start();
+  });
+  Epilogue(problem, tile).prepare(part == 0);
+  Core core(tile);
+  float totals[Core::kRowTiles * Core::kTokenTiles][4] = {};
+  with_decoder(weight, [&]<class Decoder>(const Decoder& decoder) {
+    Pipeline<Core, Decoder>(decoder, problem, tile, columns).run(core, totals);
+  });
+  __syncthreads();
+  if (num_parts > 1 && !add_parts(args, num_parts, totals)) return;
+
+  const int row = Core::first_row_tile() * kStep + threadIdx.x % kWarpSize / 4;
+  const int token = Core::first_token() + threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < Core::kRowTiles * Core::kTokenTiles; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      Epilogue::put(row + i / Core::kTokenTiles * kStep + j / 2 * 8,
+                    token + i % Core::kTokenTiles * 8 + j % 2, totals[i][j]);
+    }
+  }
+  // The problem is read again, so that the main loop need not keep it in registers.
+  const MatmulProblem again = in_table;
+  Epilogue(again, tile).finish(args.low_rank);
+}
+
+#define GRAFT_MATMUL_KERNEL(name, Core, tokens)                   \
+  GRAFT_KERNEL(kMatmulThreads, blocks_per_multiprocessor(tokens)) \
+  name##_##tokens(const MatmulArgs args) { matmul_block<Core<tokens>>(args); }
+
+}  // namespace graft::cuda

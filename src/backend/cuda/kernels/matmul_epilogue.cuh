@@ -1,0 +1,247 @@
+#pragma once
+
+#include "backend/cuda/kernels/fragments.h"
+#include "backend/cuda/kernels/segments.cuh"
+#include "backend/cuda/kernels/tensor_cores.cuh"
+
+// What a block of the tensor-core matmul does with its sums: it undoes the scales, adds each
+// token's adapter, and applies gain and bias. This works on a tile in shared memory, so it is the
+// same code for every decoder, tile and instruction.
+
+namespace graft::cuda {
+
+extern __shared__ __align__(1024) std::byte matmul_memory[];
+
+// The outputs of a block.
+struct OutputTile {
+  int first_row;
+  int num_rows;
+  int first_token;
+  int num_tokens;
+};
+
+class Epilogue {
+ public:
+  GRAFT_DEVICE Epilogue(const MatmulProblem& problem, const OutputTile& tile)
+      : problem_(problem), tile_(tile) {}
+
+  // Call it while the first weights are on their way, so that all these waits for memory overlap.
+  // One block of each tile should prefetch. A barrier must follow.
+  GRAFT_DEVICE void prepare(bool prefetches) const {
+    static_assert(kBlockRows + kMaxTileTokens == kMatmulThreads);
+    const int token = static_cast<int>(threadIdx.x) - kBlockRows;
+    float scale = 0;
+    if (token < 0) {
+      if (threadIdx.x < tile_.num_rows) {
+        scale = __ldg(problem_.weight.scales + tile_.first_row + threadIdx.x);
+      }
+    } else if (token < tile_.num_tokens) {
+      scale = __ldg(problem_.half_scales + tile_.first_token + token);
+    }
+    const int member = threadIdx.x % kTeam;
+#pragma unroll 1
+    for (int i = threadIdx.x / kTeam; i < problem_.num_segments; i += kMatmulThreads / kTeam) {
+      const MatmulSegment segment = problem_.segments[i];
+      const int begin = max(segment.begin - tile_.first_token, 0);
+      const int end = min(segment.end - tile_.first_token, tile_.num_tokens);
+#pragma unroll 1
+      for (int t = begin + member; t < end; t += kTeam) header().segment_of_token[t] = i;
+      if (prefetches && begin < end) prefetch_terms(segment, member);
+    }
+    header().scales[threadIdx.x] = scale;
+  }
+
+  // Takes the sum of one row and token of the tile. The pipeline must be done with its stages.
+  GRAFT_DEVICE static void put(int row, int token, float sum) {
+    result(row, token) = sum * (header().scales[row] * header().scales[kBlockRows + token]);
+  }
+
+  // All threads call it, once they have put their sums.
+  GRAFT_DEVICE void finish(const LowRankRows& low_rank) const {
+    __syncthreads();
+    if (low_rank.cols > 0) {
+      if (threadIdx.x / kWarpSize * kStep < tile_.num_rows) add_adapters(low_rank);
+      __syncthreads();
+    }
+    store();
+  }
+
+ private:
+  struct Header {
+    float scales[kBlockRows + kMaxTileTokens];  // of the rows, and then of the tokens
+    int segment_of_token[kMaxTileTokens];
+  };
+  static_assert(sizeof(Header) <= kMatmulHeaderBytes);
+
+  static constexpr int kTeam = 8;         // threads that prepare one segment
+  static constexpr int kPieceTokens = 8;  // the width of an mma
+  static constexpr int kPiecesAtOnce = 4;
+
+  // Up to kPieceTokens consecutive tokens of one segment, and the warp's rows of their B (A x).
+  struct Piece {
+    int first_token = 0;
+    int num_tokens = 0;
+    int rank = 0;
+    const std::byte* lora_b = nullptr;
+    float scale = 0;
+    float sums[4] = {};
+  };
+
+  GRAFT_DEVICE static Header& header() { return *reinterpret_cast<Header*>(matmul_memory); }
+
+  GRAFT_DEVICE static float& result(int row, int token) {
+    return reinterpret_cast<float*>(matmul_memory +
+                                    kMatmulHeaderBytes)[token * kResultStride + row];
+  }
+
+  [[nodiscard]] GRAFT_DEVICE const MatmulSegment& segment_of(int token) const {
+    return problem_.segments[header().segment_of_token[token]];
+  }
+
+  // Asks the L2 cache for the tile's rows of an array.
+  template <class Row>
+  GRAFT_DEVICE void prefetch_rows(const Row* rows, int member) const {
+    constexpr int kRowsPerLine = 128 / sizeof(Row);
+#pragma unroll 1
+    for (int i = member * kRowsPerLine; i < tile_.num_rows; i += kTeam * kRowsPerLine) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(rows + tile_.first_row + i));
+    }
+  }
+
+  GRAFT_DEVICE void prefetch_terms(const MatmulSegment& segment, int member) const {
+    constexpr int kMaxOctets = 16;  // more would hold up the main loop
+    const int rows = problem_.weight.rows;
+    if (segment.gain != nullptr) prefetch_rows(segment.gain, member);
+    if (segment.bias != nullptr) prefetch_rows(segment.bias, member);
+    if (segment.rank == 0) return;
+    prefetch_rows(row_scales_of(segment.lora_b, rows, segment.rank), member);
+    const auto* octets = reinterpret_cast<const uint4*>(segment.lora_b);
+#pragma unroll 1
+    for (int i = min(count_octets(segment.rank), kMaxOctets); i > 0; --i, octets += rows) {
+      prefetch_rows(octets, member);
+    }
+  }
+
+  // Each warp takes its row tile. A token's sum has a column of the mma to itself, so its bits do
+  // not depend on how the pieces fall, and nothing crosses from one token to another.
+  GRAFT_DEVICE void add_adapters(const LowRankRows& low_rank) const {
+#pragma unroll 1
+    for (int first = 0; first < tile_.num_tokens; first += kWarpSize) {
+      // Each lane describes the piece that would start at its token.
+      const int token = first + threadIdx.x % kWarpSize;
+      Piece own;
+      if (token < tile_.num_tokens) {
+        const MatmulSegment& segment = segment_of(token);
+        const int begin = max(segment.begin - tile_.first_token, 0);
+        const int end = min(segment.end - tile_.first_token, tile_.num_tokens);
+        if ((token - begin) % kPieceTokens == 0) {
+          own = {token, min(end - token, kPieceTokens), segment.rank, segment.lora_b,
+                 segment.scale};
+        }
+      }
+      unsigned starts = __ballot_sync(kAllLanes, own.rank > 0);
+      while (starts != 0) {
+        Piece pieces[kPiecesAtOnce];
+#pragma unroll
+        for (Piece& piece : pieces) {
+          piece = piece_of_lane(own, __ffs(starts) - 1);
+          if (starts == 0) piece.rank = piece.num_tokens = 0;
+          starts &= starts - 1;
+        }
+        add_pieces(pieces, low_rank);
+      }
+    }
+  }
+
+  GRAFT_DEVICE static Piece piece_of_lane(const Piece& own, int lane) {
+    const auto take = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
+    return {take(own.first_token), take(own.num_tokens), take(own.rank),
+            reinterpret_cast<const std::byte*>(take(reinterpret_cast<std::uintptr_t>(own.lora_b))),
+            take(own.scale)};
+  }
+
+  // The loads of all pieces are issued together, because in decoding each is another adapter's.
+  GRAFT_DEVICE void add_pieces(Piece (&pieces)[kPiecesAtOnce], const LowRankRows& low_rank) const {
+    const int g = threadIdx.x % kWarpSize / 4;
+    const int c = threadIdx.x % 4;
+    const int row = threadIdx.x / kWarpSize * kStep + g;
+    const int rows = problem_.weight.rows;
+    const int upper = min(tile_.first_row + row, rows - 1);
+    const int lower = min(tile_.first_row + row + 8, rows - 1);
+    const int first_scratch_row = problem_.first_scratch_row + tile_.first_token;
+    int max_rank = 0;
+#pragma unroll
+    for (const Piece& piece : pieces) max_rank = max(max_rank, piece.rank);
+#pragma unroll 1
+    for (int first = 0; first < max_rank; first += 4 * kOctet) {
+      const int octet = first / kOctet + c;
+      uint4 b[kPiecesAtOnce][2] = {};
+      uint4 x[kPiecesAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kPiecesAtOnce; ++i) {
+        const Piece& piece = pieces[i];
+        if (octet * kOctet >= piece.rank) continue;
+        const uint4* octets =
+            reinterpret_cast<const uint4*>(piece.lora_b) + static_cast<std::size_t>(octet) * rows;
+        const std::size_t at = first_scratch_row + piece.first_token + min(g, piece.num_tokens - 1);
+        b[i][0] = __ldg(octets + upper);
+        b[i][1] = __ldg(octets + lower);
+        x[i] = __ldg(reinterpret_cast<const uint4*>(low_rank.halves + at * low_rank.cols) + octet);
+      }
+#pragma unroll
+      for (int i = 0; i < kPiecesAtOnce; ++i) {
+        if (first < pieces[i].rank) mma_octets(pieces[i].sums, b[i][0], b[i][1], x[i]);
+      }
+    }
+    float row_scales[kPiecesAtOnce][2] = {};
+    float token_scales[kPiecesAtOnce][2] = {};
+#pragma unroll
+    for (int i = 0; i < kPiecesAtOnce; ++i) {
+      const Piece& piece = pieces[i];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        if (piece.rank == 0) continue;
+        row_scales[i][j] =
+            __ldg(row_scales_of(piece.lora_b, rows, piece.rank) + (j == 0 ? upper : lower));
+        token_scales[i][j] = __ldg(low_rank.scales + first_scratch_row + piece.first_token +
+                                   min(2 * c + j, piece.num_tokens - 1));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPiecesAtOnce; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (2 * c + j % 2 >= pieces[i].num_tokens) continue;
+        float& value = result(row + j / 2 * 8, pieces[i].first_token + 2 * c + j % 2);
+        const float delta = pieces[i].sums[j] * (row_scales[i][j / 2] * token_scales[i][j % 2]);
+        value = fmaf(delta, pieces[i].scale, value);
+      }
+    }
+  }
+
+  GRAFT_DEVICE void store() const {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+    for (int token = threadIdx.x / kWarpSize; token < tile_.num_tokens; token += kMatmulWarps) {
+      const float* gain = segment_of(token).gain;
+      const float* bias = segment_of(token).bias;
+      float values[kBlockRows / kWarpSize];
+#pragma unroll
+      for (int i = 0; i < kBlockRows / kWarpSize; ++i) {
+        const int row = min(i * kWarpSize + lane, tile_.num_rows - 1);
+        values[i] = apply_gain_and_bias(result(row, token), gain, bias, tile_.first_row + row);
+      }
+      float* out = problem_.out + tile_.first_row +
+                   static_cast<std::size_t>(tile_.first_token + token) * problem_.weight.rows;
+#pragma unroll
+      for (int i = 0; i < kBlockRows / kWarpSize; ++i) {
+        if (i * kWarpSize + lane < tile_.num_rows) out[i * kWarpSize + lane] = values[i];
+      }
+    }
+  }
+
+  const MatmulProblem& problem_;
+  OutputTile tile_;
+};
+
+}  // namespace graft::cuda

@@ -1,0 +1,77 @@
+// The tensor-core matmul with mma.sync, for every GPU from sm_80 on.
+
+#include "backend/cuda/kernels/matmul.cuh"
+
+namespace graft::cuda {
+namespace {
+
+template <int kTileTokens>
+class MmaCore {
+ public:
+  static constexpr int kTokens = kTileTokens;
+  static constexpr bool kIsWgmma = false;
+  // In a wide tile a warp takes twice the rows and half the tokens. It then reads half as much of
+  // x, without which shared memory would be slower than the tensor cores.
+  static constexpr int kRowTiles = kTokens >= 64 ? 2 : 1;
+  static constexpr int kTokenTiles = kTokens / 8 / kRowTiles;
+
+  GRAFT_DEVICE explicit MmaCore(const OutputTile& tile)
+      : has_work_(first_row_tile() * kStep < tile.num_rows && first_token() < tile.num_tokens) {}
+
+  GRAFT_DEVICE static int first_row_tile() {
+    return threadIdx.x / kWarpSize * kRowTiles % kMatmulWarps;
+  }
+  GRAFT_DEVICE static int first_token() {
+    return threadIdx.x / kWarpSize * kRowTiles / kMatmulWarps * kTokenTiles * 8;
+  }
+  GRAFT_DEVICE static void publish_copies() {}
+  GRAFT_DEVICE void wait() {}
+
+  template <class Decoder>
+  GRAFT_DEVICE void multiply(const Decoder& decoder, const std::byte* x, const std::byte* weights,
+                             int row_tile_bytes) {
+    if (!has_work_) return;
+    constexpr int kSteps = Decoder::kSteps;
+    const unsigned lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Fragment a[kRowTiles][kSteps];
+#pragma unroll
+      for (int r = 0; r < kRowTiles; ++r) {
+        decoder.decode(weights + (first_row_tile() + r) * row_tile_bytes, half, a[r]);
+      }
+#pragma unroll
+      for (int step = 0; step < kSteps; step += 2) {
+        const unsigned octet = 2 * (half * kSteps + step) + lane / 8;
+        const std::uint32_t address =
+            shared_address(x) + offset_of_octet<kTokens>(first_token() + lane % 8, octet);
+#pragma unroll
+        for (int t = 0; t < kTokenTiles; ++t) {
+          Half2 b[4];
+          load_matrices(b, address + t * 8 * kPanelRowBytes);
+#pragma unroll
+          for (int i = 0; i < 2 * kRowTiles; ++i) {
+            const int r = i % kRowTiles;
+            const int s = i / kRowTiles;
+            mma(sums[r * kTokenTiles + t], a[r][step + s], b[2 * s], b[2 * s + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  float sums[kRowTiles * kTokenTiles][4];
+
+ private:
+  bool has_work_;
+};
+
+}  // namespace
+
+GRAFT_MATMUL_KERNEL(matmul_mma, MmaCore, 8)
+GRAFT_MATMUL_KERNEL(matmul_mma, MmaCore, 16)
+GRAFT_MATMUL_KERNEL(matmul_mma, MmaCore, 32)
+GRAFT_MATMUL_KERNEL(matmul_mma, MmaCore, 64)
+GRAFT_MATMUL_KERNEL(matmul_mma, MmaCore, 128)
+
+}  // namespace graft::cuda

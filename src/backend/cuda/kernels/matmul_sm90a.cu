@@ -1,0 +1,121 @@
+// The tensor-core matmul with Hopper's wgmma. The weights come from registers and x from shared
+// memory. The instructions run asynchronously, while the warps decode the next half of a chunk.
+
+#include "backend/cuda/kernels/matmul.cuh"
+
+namespace graft::cuda {
+namespace {
+
+#define GRAFT_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define GRAFT_SUMS_8(i) GRAFT_SUMS_4(i), GRAFT_SUMS_4(i + 1)
+#define GRAFT_SUMS_16(i) GRAFT_SUMS_8(i), GRAFT_SUMS_8(i + 2)
+#define GRAFT_SUMS_32(i) GRAFT_SUMS_16(i), GRAFT_SUMS_16(i + 4)
+#define GRAFT_SUMS_64(i) GRAFT_SUMS_32(i), GRAFT_SUMS_32(i + 8)
+
+#define GRAFT_NAMES_4 "%0, %1, %2, %3"
+#define GRAFT_NAMES_8 GRAFT_NAMES_4 ", %4, %5, %6, %7"
+#define GRAFT_NAMES_16 GRAFT_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define GRAFT_NAMES_32                                                                           \
+  GRAFT_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+                 "%31"
+#define GRAFT_NAMES_64                                                               \
+  GRAFT_NAMES_32                                                                     \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+// Starts sums [64, tokens] += a [64, 16] * x [16, tokens], by four warps.
+#define GRAFT_DEFINE_WGMMA(tokens, count, inputs)                                            \
+  GRAFT_DEVICE void wgmma(float(&sums)[tokens / 8][4], const Fragment& a, std::uint64_t x) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens                                 \
+                 "k16.f32.f16.f16 {" GRAFT_NAMES_##count "}, " inputs ", 1, 1, 1, 0;"        \
+                 : GRAFT_SUMS_##count(0)                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(x)                        \
+                 : "memory");                                                                \
+  }
+
+GRAFT_DEFINE_WGMMA(8, 4, "{%4, %5, %6, %7}, %8")
+GRAFT_DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12")
+GRAFT_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
+GRAFT_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
+GRAFT_DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
+
+// Waits until at most that many of the warp's groups of wgmma are unfinished.
+template <int kUnfinished>
+GRAFT_DEVICE void wait_for_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kUnfinished) : "memory");
+}
+
+// Describes 16 columns of x at `address` / 16: swizzled over 128 bytes, with 1,024 bytes from one
+// group of 8 tokens to the next.
+GRAFT_DEVICE std::uint64_t describe_x(std::uint32_t address_in_octets) {
+  constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
+  constexpr std::uint64_t kGroupStride = std::uint64_t{8 * kPanelRowBytes / 16} << 32;
+  constexpr std::uint32_t kUnusedStride = 1 << 16;
+  return kSwizzle128 | kGroupStride | (kUnusedStride + address_in_octets);
+}
+
+template <int kTileTokens>
+class WgmmaCore {
+ public:
+  static constexpr int kTokens = kTileTokens;
+  static constexpr bool kIsWgmma = true;
+  static constexpr int kRowTiles = 1;
+  static constexpr int kTokenTiles = kTokens / 8;
+
+  GRAFT_DEVICE explicit WgmmaCore(const OutputTile& /*tile*/) {}
+
+  GRAFT_DEVICE static int first_row_tile() { return threadIdx.x / kWarpSize; }
+  GRAFT_DEVICE static int first_token() { return 0; }
+  GRAFT_DEVICE static void publish_copies() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  GRAFT_DEVICE void wait() {
+    wait_for_wgmma<0>();
+    pin_sums();
+  }
+
+  // Each half is a group with registers of its own. So on return this stage may still be in use,
+  // but the one before it is not.
+  template <class Decoder>
+  GRAFT_DEVICE void multiply(const Decoder& decoder, const std::byte* x, const std::byte* weights,
+                             int row_tile_bytes) {
+    constexpr int kSteps = Decoder::kSteps;
+    const std::uint32_t x_in_octets = shared_address(x) % (1 << 18) / 16;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      wait_for_wgmma<1>();
+      Fragment a[kSteps];
+      decoder.decode(weights + first_row_tile() * row_tile_bytes, half, a);
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
+      pin_sums();
+      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const unsigned offset = offset_of_octet<kTokens>(0, 2 * (half * kSteps + step));
+        wgmma(sums, a[step], describe_x(x_in_octets + offset / 16));
+      }
+      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+  }
+
+  float sums[kTokenTiles][4];
+
+ private:
+  // Keeps the compiler from moving its own reads and writes of the sums past this point.
+  GRAFT_DEVICE void pin_sums() {
+#pragma unroll
+    for (int i = 0; i < 4 * kTokenTiles; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+  }
+};
+
+}  // namespace
+
+GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 8)
+GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 16)
+GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 32)
+GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 64)
+GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 128)
+
+}  // namespace graft::cuda
