@@ -1,6 +1,7 @@
 # Tests of the CUDA backend's ops. They run on whichever libcuda.so.1 the loader finds, and ctest
 # gives them the simulator. Each file is a program of its own, so that the slow ones run in parallel.
-add_library(graft_cuda_testing STATIC support.cpp $<TARGET_OBJECTS:graft_cuda>
+add_library(graft_cuda_testing STATIC support.cpp ../cpp/support/experts_cases.cpp
+  $<TARGET_OBJECTS:graft_cuda>
   $<TARGET_OBJECTS:graft_backend> $<TARGET_OBJECTS:graft_quant> $<TARGET_OBJECTS:graft_checkpoint>
   $<TARGET_OBJECTS:graft_base>)
 get_property(kernel_objects GLOBAL PROPERTY GRAFT_KERNEL_OBJECTS)

@@ -306,23 +306,27 @@ Projection LoadedExperts::load(const ExpertsData::Linear& linear) {
            .first_output = first_output_}};
 }
 
+std::vector<ExpertSegment> LoadedExperts::segments(int begin, int end) const {
+  std::vector<ExpertSegment> all;
+  for (int row = begin; row < end; ++row) {
+    if (row == begin || data_.bank_of_row[row] != data_.bank_of_row[row - 1]) {
+      all.emplace_back(banks_[data_.bank_of_row[row]]).begin = row - begin;
+    }
+    all.back().end = row + 1 - begin;
+  }
+  return all;
+}
+
 std::vector<float> LoadedExperts::run(int begin, int end,
                                       std::function<Tensor(Tensor)> gather) const {
   const ExpertsCase& spec = data_.spec;
-  std::vector<ExpertSegment> segments;
-  for (int row = begin; row < end; ++row) {
-    if (row == begin || data_.bank_of_row[row] != data_.bank_of_row[row - 1]) {
-      segments.emplace_back(banks_[data_.bank_of_row[row]]).begin = row - begin;
-    }
-    segments.back().end = row + 1 - begin;
-  }
   const auto x = backend_.allocate_owned(end - begin, spec.hidden_size);
   const auto logits = backend_.allocate_owned(end - begin, spec.num_experts);
   const auto out = backend_.allocate_owned(end - begin, count_kept(spec.hidden_size));
   backend_.write(rows_in(data_.x, spec.hidden_size, begin, end), x->view());
   backend_.write(rows_in(data_.logits, spec.num_experts, begin, end), logits->view());
-  backend_.experts({x->view(), logits->view(), out->view(), spec.router, spec.gating, segments,
-                    std::move(gather)});
+  backend_.experts({x->view(), logits->view(), out->view(), spec.router, spec.gating,
+                    segments(begin, end), std::move(gather)});
   return backend_.read(out->view());
 }
 

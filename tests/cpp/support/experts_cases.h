@@ -72,7 +72,9 @@ class LoadedExperts {
   LoadedExperts(Backend& backend, const ExpertsData& data, int first_output = 0,
                 int end_output = 1 << 30);
 
-  // The op's results for the data's rows in [begin, end), or for all of them.
+  // For the data's rows in [begin, end).
+  [[nodiscard]] std::vector<ExpertSegment> segments(int begin, int end) const;
+  // The op's results for those rows, or for all of them.
   [[nodiscard]] std::vector<float> run(int begin, int end,
                                        std::function<Tensor(Tensor)> gather = {}) const;
   [[nodiscard]] std::vector<float> run() const { return run(0, data_.spec.num_rows); }
