@@ -77,14 +77,22 @@ class Epilogue {
   static constexpr int kPieceTokens = 8;  // the width of an mma
   static constexpr int kPiecesAtOnce = 4;
 
-  // Up to kPieceTokens consecutive tokens of one segment, and the warp's rows of their B (A x).
+  // Up to kPieceTokens consecutive tokens of one segment. With no adapter, its rank is 0.
   struct Piece {
     int first_token = 0;
     int num_tokens = 0;
     int rank = 0;
     const std::byte* lora_b = nullptr;
     float scale = 0;
-    float sums[4] = {};
+
+    // The piece that another lane holds. A lane of -1 gives one of rank 0.
+    [[nodiscard]] GRAFT_DEVICE Piece of_lane(int lane) const {
+      const auto take = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
+      const int its_rank = take(rank);
+      return {take(first_token), take(num_tokens), lane < 0 ? 0 : its_rank,
+              reinterpret_cast<const std::byte*>(take(reinterpret_cast<std::uintptr_t>(lora_b))),
+              take(scale)};
+    }
   };
 
   GRAFT_DEVICE static Header& header() { return *reinterpret_cast<Header*>(matmul_memory); }
@@ -141,80 +149,78 @@ class Epilogue {
       }
       unsigned starts = __ballot_sync(kAllLanes, own.rank > 0);
       while (starts != 0) {
-        Piece pieces[kPiecesAtOnce];
+        int lanes[kPiecesAtOnce];
 #pragma unroll
-        for (Piece& piece : pieces) {
-          piece = piece_of_lane(own, __ffs(starts) - 1);
-          if (starts == 0) piece.rank = piece.num_tokens = 0;
+        for (int& lane : lanes) {
+          lane = __ffs(starts) - 1;
           starts &= starts - 1;
         }
-        add_pieces(pieces, low_rank);
+        add_pieces(own, lanes, low_rank);
       }
     }
   }
 
-  GRAFT_DEVICE static Piece piece_of_lane(const Piece& own, int lane) {
-    const auto take = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
-    return {take(own.first_token), take(own.num_tokens), take(own.rank),
-            reinterpret_cast<const std::byte*>(take(reinterpret_cast<std::uintptr_t>(own.lora_b))),
-            take(own.scale)};
-  }
-
-  // The loads of all pieces are issued together, because in decoding each is another adapter's.
-  GRAFT_DEVICE void add_pieces(Piece (&pieces)[kPiecesAtOnce], const LowRankRows& low_rank) const {
-    const int g = threadIdx.x % kWarpSize / 4;
-    const int c = threadIdx.x % 4;
-    const int row = threadIdx.x / kWarpSize * kStep + g;
+  // The loads of several pieces are issued together, because in decoding each is another adapter's.
+  // To save registers, a piece stays with its lane and is fetched whenever it is needed.
+  GRAFT_DEVICE void add_pieces(const Piece& own, const int (&lanes)[kPiecesAtOnce],
+                               const LowRankRows& low_rank) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const int g = lane / 4;
+    const int c = lane % 4;
+    const int first_row = threadIdx.x / kWarpSize * kStep;
     const int rows = problem_.weight.rows;
-    const int upper = min(tile_.first_row + row, rows - 1);
-    const int lower = min(tile_.first_row + row + 8, rows - 1);
-    const int first_scratch_row = problem_.first_scratch_row + tile_.first_token;
+    const auto row_of_b = [&](int i) { return min(tile_.first_row + first_row + i, rows - 1); };
+    const auto scratch_row = [&](const Piece& piece, int i) -> std::size_t {
+      return problem_.first_scratch_row + tile_.first_token + piece.first_token +
+             min(i, piece.num_tokens - 1);
+    };
+    float scales[kPiecesAtOnce] = {};  // 16 lanes have those of B's rows, and the next of A x
     int max_rank = 0;
 #pragma unroll
-    for (const Piece& piece : pieces) max_rank = max(max_rank, piece.rank);
+    for (int i = 0; i < kPiecesAtOnce; ++i) {
+      const Piece piece = own.of_lane(lanes[i]);
+      max_rank = max(max_rank, piece.rank);
+      const float* scale = lane < kStep
+                               ? row_scales_of(piece.lora_b, rows, piece.rank) + row_of_b(lane)
+                               : low_rank.scales + scratch_row(piece, lane - kStep);
+      if (piece.rank > 0) scales[i] = __ldg(scale);
+    }
+    float sums[kPiecesAtOnce][4] = {};
 #pragma unroll 1
     for (int first = 0; first < max_rank; first += 4 * kOctet) {
       const int octet = first / kOctet + c;
       uint4 b[kPiecesAtOnce][2] = {};
       uint4 x[kPiecesAtOnce] = {};
+      bool has_terms[kPiecesAtOnce];
 #pragma unroll
       for (int i = 0; i < kPiecesAtOnce; ++i) {
-        const Piece& piece = pieces[i];
+        const Piece piece = own.of_lane(lanes[i]);
+        has_terms[i] = first < piece.rank;
         if (octet * kOctet >= piece.rank) continue;
-        const uint4* octets =
+        const uint4* of_b =
             reinterpret_cast<const uint4*>(piece.lora_b) + static_cast<std::size_t>(octet) * rows;
-        const std::size_t at = first_scratch_row + piece.first_token + min(g, piece.num_tokens - 1);
-        b[i][0] = __ldg(octets + upper);
-        b[i][1] = __ldg(octets + lower);
-        x[i] = __ldg(reinterpret_cast<const uint4*>(low_rank.halves + at * low_rank.cols) + octet);
+        const std::uint16_t* of_x = low_rank.halves + scratch_row(piece, g) * low_rank.cols;
+        b[i][0] = __ldg(of_b + row_of_b(g));
+        b[i][1] = __ldg(of_b + row_of_b(g + 8));
+        x[i] = __ldg(reinterpret_cast<const uint4*>(of_x) + octet);
       }
 #pragma unroll
       for (int i = 0; i < kPiecesAtOnce; ++i) {
-        if (first < pieces[i].rank) mma_octets(pieces[i].sums, b[i][0], b[i][1], x[i]);
-      }
-    }
-    float row_scales[kPiecesAtOnce][2] = {};
-    float token_scales[kPiecesAtOnce][2] = {};
-#pragma unroll
-    for (int i = 0; i < kPiecesAtOnce; ++i) {
-      const Piece& piece = pieces[i];
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        if (piece.rank == 0) continue;
-        row_scales[i][j] =
-            __ldg(row_scales_of(piece.lora_b, rows, piece.rank) + (j == 0 ? upper : lower));
-        token_scales[i][j] = __ldg(low_rank.scales + first_scratch_row + piece.first_token +
-                                   min(2 * c + j, piece.num_tokens - 1));
+        if (has_terms[i]) mma_octets(sums[i], b[i][0], b[i][1], x[i]);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kPiecesAtOnce; ++i) {
+    for (int i = 0; i < kPiecesAtOnce && lanes[i] >= 0; ++i) {
+      const Piece piece = own.of_lane(lanes[i]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        if (2 * c + j % 2 >= pieces[i].num_tokens) continue;
-        float& value = result(row + j / 2 * 8, pieces[i].first_token + 2 * c + j % 2);
-        const float delta = pieces[i].sums[j] * (row_scales[i][j / 2] * token_scales[i][j % 2]);
-        value = fmaf(delta, pieces[i].scale, value);
+        const int row = g + j / 2 * 8;
+        const int token = 2 * c + j % 2;
+        const float delta = sums[i][j] * (__shfl_sync(kAllLanes, scales[i], row) *
+                                          __shfl_sync(kAllLanes, scales[i], kStep + token));
+        if (token >= piece.num_tokens) continue;
+        float& value = result(first_row + row, piece.first_token + token);
+        value = fmaf(delta, piece.scale, value);
       }
     }
   }
