@@ -22,3 +22,8 @@ foreach(source ${test_sources})
   set_tests_properties(cuda_${name} PROPERTIES LABELS cuda TIMEOUT 1200
     ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/simulator)
 endforeach()
+
+# Again on a card with 99 KiB of shared memory, and with the rounding of its tensor cores.
+add_test(NAME cuda_attention_test_l4 COMMAND cuda_attention_test --gtest_brief=1 --gtest_filter=*/mma)
+set_tests_properties(cuda_attention_test_l4 PROPERTIES LABELS cuda TIMEOUT 1200 ENVIRONMENT
+  "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/simulator;GRAFT_SIM_CARD=l4;GRAFT_SIM_EXACT=1")
