@@ -202,8 +202,13 @@ GRAFT_KERNEL(kRecurrentThreads) prepare_delta(const DeltaArgs args) {
   }
 }
 
-GRAFT_KERNEL(kRecurrentThreads) delta_rule_32(const DeltaArgs args) { run_delta_rule<32>(args); }
-GRAFT_KERNEL(kRecurrentThreads) delta_rule_128(const DeltaArgs args) { run_delta_rule<128>(args); }
-GRAFT_KERNEL(kRecurrentThreads) delta_rule_256(const DeltaArgs args) { run_delta_rule<256>(args); }
+// Without the second bound, ptxas may spill registers to fit more blocks on a multiprocessor.
+GRAFT_KERNEL(kRecurrentThreads, 3) delta_rule_32(const DeltaArgs args) { run_delta_rule<32>(args); }
+GRAFT_KERNEL(kRecurrentThreads, 3) delta_rule_128(const DeltaArgs args) {
+  run_delta_rule<128>(args);
+}
+GRAFT_KERNEL(kRecurrentThreads, 2) delta_rule_256(const DeltaArgs args) {
+  run_delta_rule<256>(args);
+}
 
 }  // namespace graft::cuda
