@@ -177,9 +177,16 @@ TEST_P(TiledAttentionTest, NoAccessHasABankConflictAndCopiesUseWholeSectors) {
 
 TEST_P(TiledAttentionTest, AFirstPartOfSeveralSpansChangesNoBit) {
   // The short sequences raise the share of a block to two spans, of the long one's four.
-  const AttentionProblem problem({1, 1, 8}, 1600, random_);
+  const AttentionProblem problem({8, 1, 8}, 1600, random_);
   std::vector<SequenceSpan> spans(8 * gpu_->stream().gpu().num_multiprocessors, problem.span(0, 1));
   spans[0] = problem.span(1599, 1600);
+  const auto num_rows = static_cast<int>(spans.size());
+  for (int row = 0; row < num_rows; ++row) spans[row].first_row = row;
+  const cuda::AttentionPlan plan =
+      cuda::plan_attention(*gpu_, {.q = {nullptr, num_rows, problem.q_cols()}, .sequences = spans},
+                           {nullptr, cuda::CacheEncoding::kF16, 1, 8}, 64);
+  ASSERT_EQ(plan.num_partial_floats, product(3, 8, cuda::partial_floats(8)));
+
   const auto store = problem.make_store(*gpu_);
   problem.step(*gpu_, *store, {problem.span(0, 1600)}, AttentionProblem::kStores);
   const auto batch = problem.step(*gpu_, *store, spans, AttentionProblem::kAttends);
