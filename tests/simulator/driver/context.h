@@ -11,6 +11,7 @@
 
 #include "driver/stream.h"
 #include "fault.h"
+#include "machine/global_races.h"
 
 namespace graft::sim {
 
@@ -76,7 +77,8 @@ struct Context {
   std::atomic<CUresult> sticky_error = CUDA_SUCCESS;
   const std::shared_ptr<DeviceMemory> memory;
 
-  std::mutex kernel_mutex;  // Kernels run one at a time. This also guards the next two.
+  std::mutex kernel_mutex;  // Kernels run one at a time. This also guards the next three.
+  GlobalRaces global_races;
   std::mt19937_64 random;
   uint64_t num_kernels_run = 0;
 

@@ -93,7 +93,7 @@ const Program& Kernel::program(Context& context) {
     context.fail(fault);
     context.check_health();
   }
-  executor_ = std::make_unique<Executor>(*program_, context.device);
+  executor_ = std::make_unique<Executor>(*program_, context.device, context.global_races);
   return *program_;
 }
 

@@ -42,12 +42,12 @@ void count_bank_conflicts(Counts& counts, const Row& addresses, LaneMask active,
 }
 
 void count_sectors(Counts& counts, const uint64_t* bases, int64_t offset, LaneMask active,
-                   uint32_t size_bytes, Direction direction) {
+                   uint32_t size_bytes, Access access) {
   uint64_t addresses[kWarpSize];
   int count = 0;
   for_each_lane(active, [&](int lane) { addresses[count++] = bases[lane] + offset; });
   std::sort(addresses, addresses + count);
-  const bool loads = direction == Direction::kLoad;
+  const bool loads = access < Access::kStore;
   for (int i = 0; i < count; ++i) {
     if (i == 0 || addresses[i] != addresses[i - 1]) {
       (loads ? counts.load_bytes : counts.store_bytes) += size_bytes;
@@ -56,6 +56,29 @@ void count_sectors(Counts& counts, const uint64_t* bases, int64_t offset, LaneMa
       ++(loads ? counts.load_sectors : counts.store_sectors);
     }
   }
+}
+
+LaneMask check_global_races(GlobalRaces& races, const uint64_t* bases, int64_t offset,
+                            LaneMask active, uint32_t size_bytes, const uint32_t* used_bytes,
+                            Access access) {
+  LaneMask contested = 0;
+  if (access == Access::kAtomic || access == Access::kStrongLoad) {
+    races.note_acquire();
+  } else if (access == Access::kStore) {
+    for_each_lane(active, [&](int lane) {
+      if (races.note_write(bases[lane] + offset, size_bytes)) contested |= 1U << lane;
+    });
+  } else if (races.written_end() != 0) {
+    const uint64_t start = races.written_start() & -uint64_t{size_bytes};
+    const uint64_t length = races.written_end() - start;
+    const LaneMask near =
+        lanes_where([&](int lane) { return bases[lane] + offset - start < length; });
+    for_each_lane(active & near, [&](int lane) {
+      races.check_read(bases[lane] + offset, used_bytes != nullptr ? used_bytes[lane] : size_bytes,
+                       access == Access::kNonCoherentLoad, lane);
+    });
+  }
+  return contested;
 }
 
 uint64_t address_of_lane(Warp& warp, const Instruction& instruction, int lane) {
@@ -75,7 +98,7 @@ Space space_of(uint64_t generic_address) {
 
 // Local memory, parameters, and generic addresses, which may differ in their space between lanes.
 void locate_each(Warp& warp, const Instruction& instruction, LaneMask active, uint32_t size_bytes,
-                 Direction direction, Places& places) {
+                 Access access, Places& places) {
   Block& block = *warp.block;
   const bool is_generic = instruction.space == Space::kGeneric;
   LaneMask global = 0;
@@ -87,7 +110,7 @@ void locate_each(Warp& warp, const Instruction& instruction, LaneMask active, ui
       check_access("local", address, size_bytes, block.program->local_bytes, lane);
       places.bytes[lane] = &warp.local[lane * block.program->local_bytes + address];
     } else if (space == Space::kParam) {
-      if (direction == Direction::kStore) {
+      if (access >= Access::kStore) {
         throw Fault(CUDA_ERROR_INVALID_ADDRESS_SPACE, "a kernel's parameters are read-only", lane);
       }
       check_access("parameter", address, size_bytes, block.parameters.size(), lane);
@@ -98,9 +121,9 @@ void locate_each(Warp& warp, const Instruction& instruction, LaneMask active, ui
   });
   if (global != 0) {
     uint8_t* bytes[kWarpSize];
-    locate_global(warp, instruction, global,
-                  warp.operand<uint64_t>(instruction, instruction.num_written), instruction.offset,
-                  size_bytes, direction, bytes);
+    places.contested = locate_global(warp, instruction, global,
+                                     warp.operand<uint64_t>(instruction, instruction.num_written),
+                                     instruction.offset, size_bytes, access, bytes);
     blend64(places.bytes, bytes, global);
   }
 }
@@ -148,9 +171,9 @@ Row locate_shared(Warp& warp, const Instruction& instruction, LaneMask active,
   return addresses;
 }
 
-void locate_global(Warp& warp, const Instruction& instruction, LaneMask active,
-                   const uint64_t* bases, int64_t offset, uint32_t size_bytes, Direction direction,
-                   uint8_t** bytes, const uint32_t* used_bytes) {
+LaneMask locate_global(Warp& warp, const Instruction& instruction, LaneMask active,
+                       const uint64_t* bases, int64_t offset, uint32_t size_bytes, Access access,
+                       uint8_t** bytes, const uint32_t* used_bytes) {
   // Usually all lanes are within the allocation that the first one uses.
   const Allocation& allocation = allocation_near(bases[first_lane(active)] + offset);
   const int device = warp.block->device;
@@ -177,21 +200,26 @@ void locate_global(Warp& warp, const Instruction& instruction, LaneMask active,
     });
   }
   if (warp.block->profile != nullptr) {
-    count_sectors(warp.block->counts_of(instruction), bases, offset, active, size_bytes, direction);
+    count_sectors(warp.block->counts_of(instruction), bases, offset, active, size_bytes, access);
   }
+  GlobalRaces* races = warp.block->global_races;
+  return races == nullptr
+             ? 0
+             : check_global_races(*races, bases, offset, active, size_bytes, used_bytes, access);
 }
 
 void locate(Warp& warp, const Instruction& instruction, LaneMask active, uint32_t size_bytes,
-            Direction direction, Places& places) {
+            Access access, Places& places) {
   if (instruction.space == Space::kGlobal) {
-    return locate_global(warp, instruction, active,
-                         warp.operand<uint64_t>(instruction, instruction.num_written),
-                         instruction.offset, size_bytes, direction, places.bytes);
+    places.contested = locate_global(warp, instruction, active,
+                                     warp.operand<uint64_t>(instruction, instruction.num_written),
+                                     instruction.offset, size_bytes, access, places.bytes);
+    return;
   }
   if (instruction.space == Space::kShared) {
     places.shared = active;
   } else {
-    locate_each(warp, instruction, active, size_bytes, direction, places);
+    locate_each(warp, instruction, active, size_bytes, access, places);
   }
   if (places.shared == 0) return;
   const Row addresses = locate_shared(warp, instruction, places.shared, size_bytes);

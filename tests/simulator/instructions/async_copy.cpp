@@ -28,7 +28,7 @@ void start_copy(Warp& warp, const Instruction& instruction, LaneMask active) {
   if (const LaneMask reading =
           active & lanes_where([&](int lane) { return valid_bytes[lane] > 0; })) {
     locate_global(warp, instruction, reading, warp.operand<uint64_t>(instruction, 1),
-                  *warp.operand<int64_t>(instruction, 2), kBytes, Direction::kLoad, copy.from,
+                  *warp.operand<int64_t>(instruction, 2), kBytes, Access::kLoad, copy.from,
                   valid_bytes);
   }
   SharedMemory& shared = warp.block->shared;
@@ -52,7 +52,7 @@ void land(Warp& warp, const PendingCopy& copy, LaneMask lanes) {
       if (copy.valid_bytes[lane] > 0) std::memcpy(to, copy.from[lane], copy.valid_bytes[lane]);
     }
     if (shared.checks_races())
-      shared.note_copy_landed<kBytes>(copy.to[lane], warp.index, needs_fence);
+      shared.note_copy_landed<kBytes>(copy.to[lane], warp.index, lane, needs_fence);
   });
 }
 

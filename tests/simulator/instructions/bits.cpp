@@ -158,6 +158,11 @@ bool decode_bits(Decoder& decoder) {
     decode_field(decoder);
   } else if (name == "popc" || name == "clz" || name == "brev" || name == "bfind") {
     decode_scan(decoder);
+  } else if (name == "bmsk" && decoder.take("clamp")) {
+    decoder.emit_simple(lanewise([](uint32_t start, uint32_t length) {
+                          return start < 32 ? low_bits<uint32_t>(length) << start : 0;
+                        }),
+                        decoder.take_type(), kB32, 2);
   } else if (name == "lop3") {
     decoder.emit_simple(lanewise([](uint32_t a, uint32_t b, uint32_t c, Mode table) {
                           return look_up(a, b, c, table.value);

@@ -164,6 +164,7 @@ void decode_barrier(Decoder& decoder) {
     decoder.require_one_of({"sync"});
     const Handler check = [](Warp& warp, const Instruction& instruction, LaneMask active) {
       members_of(warp, instruction, active);
+      warp.block->shared.note_warp_barrier();
     };
     decoder.emit(check, {}, {decoder.source(0, kB32)}).flow = Flow::kMembers;
     return;

@@ -1,5 +1,5 @@
 // Loads, stores and atomic operations. Blocks run one after another, so global memory is always
-// coherent, and the modifiers for caches and ordering have no effect.
+// coherent. Fences and the modifiers for ordering matter only to the checks for races.
 #include <algorithm>
 #include <cstring>
 
@@ -21,11 +21,12 @@ void check_races(Warp& warp, const Places& places, Note note) {
   });
 }
 
+// The mode is the kind of Access.
 template <typename T, int kCount>
 void load(Warp& warp, const Instruction& instruction, LaneMask active) {
   constexpr int kBytes = sizeof(T) * kCount;
   Places places;
-  locate(warp, instruction, active, kBytes, Direction::kLoad, places);
+  locate(warp, instruction, active, kBytes, static_cast<Access>(instruction.mode), places);
   check_races(warp, places, [&](SharedMemory& shared, uint32_t address, int lane) {
     shared.note_read<kBytes>(address, warp.index, lane);
   });
@@ -55,7 +56,7 @@ template <typename T, int kCount>
 void store(Warp& warp, const Instruction& instruction, LaneMask active) {
   constexpr int kBytes = sizeof(T) * kCount;
   Places places;
-  locate(warp, instruction, active, kBytes, Direction::kStore, places);
+  locate(warp, instruction, active, kBytes, Access::kStore, places);
   T values[kWarpSize][kCount];
   for (int i = 0; i < kCount; ++i) {
     const Stored<T>* source = warp.operand<Stored<T>>(instruction, i + 1);
@@ -63,6 +64,12 @@ void store(Warp& warp, const Instruction& instruction, LaneMask active) {
   }
   check_races(warp, places, [&](SharedMemory& shared, uint32_t address, int lane) {
     shared.note_write<kBytes>(address, values[lane], warp.index, lane);
+  });
+  for_each_lane(places.contested, [&](int lane) {
+    if (std::memcmp(places.bytes[lane], values[lane], kBytes) == 0) return;
+    throw Fault(CUDA_ERROR_LAUNCH_FAILED,
+                "its write to global memory races with another warp's write of a different value",
+                lane);
   });
   for_each_lane(active, [&](int lane) { std::memcpy(places.bytes[lane], values[lane], kBytes); });
 }
@@ -85,14 +92,25 @@ Handler for_vector(int bits, size_t count, Choose choose) {
   return bits == 32 ? for_count<uint32_t>(count, choose) : for_count<uint64_t>(count, choose);
 }
 
-void take_ordering(Decoder& decoder) {
-  decoder.take_one_of({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"});
-  decoder.take_one_of({"cta", "gpu", "sys"});
+void emit_device_fence(Decoder& decoder) {
+  const Handler fence = [](Warp& warp, const Instruction&, LaneMask) {
+    if (warp.block->global_races != nullptr) warp.block->global_races->note_fence();
+  };
+  decoder.emit(fence, {}, {});
+}
+
+// Returns whether the access is strong. One that releases gets its fence.
+bool take_ordering(Decoder& decoder) {
+  const bool beyond_block = decoder.take_one_of({"cta", "gpu", "sys"}) != 0;
+  if (decoder.take_one_of({"release", "acq_rel"}) < 0) {
+    return decoder.take_one_of({"weak", "volatile", "relaxed", "acquire"}) > 0;
+  }
+  if (beyond_block) emit_device_fence(decoder);
+  return true;
 }
 
 // Takes what ld and st have in common, and returns the operands that hold the values.
 std::span<const Operand> take_values(Decoder& decoder, size_t index) {
-  take_ordering(decoder);
   decoder.take_one_of({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
   if (decoder.take("L2::cache_hint")) decoder.operand(2);
   decoder.take_starting_with("L1::");
@@ -103,7 +121,9 @@ std::span<const Operand> take_values(Decoder& decoder, size_t index) {
 }
 
 void decode_load(Decoder& decoder) {
-  decoder.take("nc");
+  const Access access = decoder.take("nc")       ? Access::kNonCoherentLoad
+                        : take_ordering(decoder) ? Access::kStrongLoad
+                                                 : Access::kLoad;
   const Type type = decoder.take_type();
   const Address where = decoder.address(1, decoder.take_space());
   std::vector<Reg> results;
@@ -115,7 +135,7 @@ void decode_load(Decoder& decoder) {
   const Handler handler = for_vector(type.bits, results.size(), [&]<typename T>(T, auto count) {
     return is_uniform ? Handler{load_parameter<T, count()>} : Handler{load<T, count()>};
   });
-  decoder.emit_access(handler, where, results, {});
+  decoder.emit_access(handler, where, results, {}, static_cast<uint32_t>(access));
   if (!type.is_signed() || type.bits >= 32) return;
   for (const Reg result : results) {
     decoder.emit(type.bits == 8 ? lanewise([](int8_t a) { return a; })
@@ -125,6 +145,7 @@ void decode_load(Decoder& decoder) {
 }
 
 void decode_store(Decoder& decoder) {
+  take_ordering(decoder);
   const Type type = decoder.take_type();
   std::vector<Reg> values;
   for (const Operand& item : take_values(decoder, 1)) values.push_back(decoder.source(item, type));
@@ -179,7 +200,7 @@ T updated(Atomic operation, T old, T value, T replacement) {
 template <typename T>
 void atomic(Warp& warp, const Instruction& instruction, LaneMask active) {
   Places places;
-  locate(warp, instruction, active, sizeof(T), Direction::kStore, places);
+  locate(warp, instruction, active, sizeof(T), Access::kAtomic, places);
   check_races(warp, places, [&](SharedMemory& shared, uint32_t address, int lane) {
     shared.note_atomic(address, sizeof(T), warp.index, lane);
   });
@@ -219,8 +240,8 @@ void decode_fence(Decoder& decoder) {
     decoder.emit(fence, {}, {});
     return;
   }
-  decoder.take_one_of({"sc", "gl"});
-  take_ordering(decoder);
+  decoder.take_one_of({"sc", "acq_rel"});
+  if (decoder.require_one_of({"cta", "gl", "gpu", "sys"}) > 0) emit_device_fence(decoder);
 }
 
 }  // namespace

@@ -33,9 +33,11 @@ void deliver_reduction(Warp& warp, uint32_t num_votes, uint32_t num_threads) {
 
 }  // namespace
 
-Executor::Executor(const Program& program, int device) : program_(program) {
+Executor::Executor(const Program& program, int device, GlobalRaces& global_races)
+    : program_(program), global_races_(global_races) {
   block_.program = &program;
   block_.device = device;
+  if (settings().check_races) block_.global_races = &global_races;
 }
 
 void Executor::run(Launch launch, Counts* profile, std::mt19937_64& random) {
@@ -46,6 +48,7 @@ void Executor::run(Launch launch, Counts* profile, std::mt19937_64& random) {
   block_.dynamic_shared_bytes = launch.dynamic_shared_bytes;
   const uint32_t num_threads = block_.size[0] * block_.size[1] * block_.size[2];
   prepare_warps(num_threads);
+  global_races_.begin_launch(block_.device);
 
   std::vector<uint64_t> blocks(uint64_t{launch.grid_size[0]} * launch.grid_size[1] *
                                launch.grid_size[2]);
@@ -97,12 +100,16 @@ void Executor::run_block(uint32_t num_threads, std::mt19937_64& random) {
                           ? program_.static_shared_bytes
                           : program_.dynamic_shared_offset + block_.dynamic_shared_bytes,
                       settings().check_races);
+  global_races_.begin_block();
   for (Warp* warp : order_) start_warp(*warp, num_threads);
   const auto is_waiting = [](const Warp* warp) { return warp->barrier.instruction != nullptr; };
   while (true) {
     if (settings().seed != 0) std::shuffle(order_.begin(), order_.end(), random);
     for (Warp* warp : order_) {
-      if (!is_waiting(warp)) run_warp(*warp);
+      if (is_waiting(warp) || warp->alive == 0) continue;
+      global_races_.begin_span(warp->index);
+      run_warp(*warp);
+      block_.shared.note_warp_barrier();
     }
     const auto waiting = std::ranges::find_if(order_, is_waiting);
     if (waiting == order_.end()) return;
@@ -142,6 +149,7 @@ bool Executor::release_barrier(const BarrierWait& barrier) {
     deliver_reduction(*warp, num_votes, num_threads);
     warp->barrier = {};
   }
+  global_races_.note_barrier();
   if (arrived == alive) {
     block_.shared.note_barrier();
   } else {

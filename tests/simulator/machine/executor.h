@@ -20,7 +20,8 @@ struct Launch {
 // It keeps its warps between launches, so that their constants are filled in only once.
 class Executor {
  public:
-  Executor(const Program& program, int device);
+  // All kernels of a device share `global_races`.
+  Executor(const Program& program, int device, GlobalRaces& global_races);
 
   // `profile` has an element for each instruction, or is null. A Fault names the place and thread.
   void run(Launch launch, Counts* profile, std::mt19937_64& random);
@@ -32,6 +33,7 @@ class Executor {
   bool release_barrier(const BarrierWait& barrier);
 
   const Program& program_;
+  GlobalRaces& global_races_;
   Block block_;
   std::vector<Warp> warps_;
   std::vector<Warp*> order_;  // The warps that this launch uses.

@@ -66,6 +66,12 @@ uint8_t* poisoned_bytes(size_t size_bytes) {
   return data;
 }
 
+void drop_writers(Allocation& allocation) {
+  if (allocation.writers != nullptr)
+    munmap(allocation.writers, allocation.size_bytes * sizeof(uint32_t));
+  allocation.writers = nullptr;
+}
+
 }  // namespace
 
 uint64_t allocate_global(size_t size_bytes, int device) {
@@ -90,6 +96,23 @@ void free_global(uint64_t address) {
     munmap(allocation.data, allocation.size_bytes);
   }
   allocation.data = nullptr;
+  drop_writers(allocation);
+}
+
+void track_writers(uint64_t address) {
+  const std::lock_guard lock(windows_mutex);
+  Allocation& allocation = windows[window_of(address)];
+  void* zeros = mmap(nullptr, allocation.size_bytes * sizeof(uint32_t), PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_NORESERVE | MAP_ANONYMOUS, -1, 0);
+  if (zeros == MAP_FAILED) host_is_full();
+  allocation.writers = static_cast<uint32_t*>(zeros);
+}
+
+void forget_writers(int device) {
+  const std::lock_guard lock(windows_mutex);
+  for (Allocation& allocation : windows) {
+    if (allocation.writers != nullptr && allocation.device == device) drop_writers(allocation);
+  }
 }
 
 const Allocation& allocation_near(uint64_t address) { return windows[window_of(address)]; }

@@ -38,6 +38,7 @@ void release_warp_barriers(Warp& warp, const Instruction* code) {
     }
     path = {path.pc + 1, path.lanes, false};
   }
+  warp.block->shared.note_warp_barrier();
 }
 
 // Runs `lanes` from `pc` until they branch apart, wait, exit, or reach another path at `stop`.

@@ -7,10 +7,12 @@
 namespace graft::sim {
 
 void SharedMemory::reset(uint32_t size_bytes, bool check_races) {
+  note_warp_barrier();
   size_bytes_ = size_bytes;
   check_races_ = check_races && size_bytes > 0;
   data_.assign(kSharedBase + size_bytes, 0xFF);
   shadow_.assign(check_races_ ? data_.size() : 0, 0);
+  lane_shadow_.resize(shadow_.size());
 }
 
 void SharedMemory::note_atomic(uint32_t address, int size_bytes, int warp, int lane) {
@@ -30,6 +32,13 @@ void SharedMemory::note_proxy_fence(int warp) {
     const bool concurrent = ((shadow & kWritten) != 0) & ((shadow & kOwner) != self);
     shadow = static_cast<int8_t>(concurrent ? shadow : shadow & ~kUnfenced);
   }
+}
+
+void SharedMemory::note_warp_barrier() {
+  if (lane_writes_end_ == 0) return;
+  std::memset(&lane_shadow_[lane_writes_start_], 0, lane_writes_end_ - lane_writes_start_);
+  lane_writes_start_ = ~0U;
+  lane_writes_end_ = 0;
 }
 
 void SharedMemory::note_barrier() {
@@ -72,6 +81,13 @@ void SharedMemory::report(uint32_t address, int size_bytes, int warp, int lane, 
   throw Fault(CUDA_ERROR_LAUNCH_FAILED,
               concat("warp ", warp, writes ? " writes" : " reads", " shared memory at offset ",
                      address - kSharedBase, " ", cause),
+              lane);
+}
+
+void SharedMemory::report_other_lane(uint32_t address, int lane) {
+  throw Fault(CUDA_ERROR_LAUNCH_FAILED,
+              concat("it reads shared memory at offset ", address - kSharedBase,
+                     " that another lane of the warp wrote: no __syncwarp() lies between them"),
               lane);
 }
 

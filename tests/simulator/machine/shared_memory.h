@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -13,7 +14,9 @@ inline constexpr uint32_t kSharedBase = 1024;
 //
 // Each byte has a shadow, which holds the warp that wrote it since the last barrier, or else the
 // first that read it. One owner is enough, because a warp runs from one barrier to the next without
-// interruption. Callers check bounds, and call the note_* functions only if checks_races().
+// interruption. A second shadow holds the lane of the running warp that wrote it since the last
+// __syncwarp(), whom no other lane may follow with a read. Callers check bounds, and call the
+// note_* functions only if checks_races().
 class SharedMemory {
  public:
   // Fills the memory with NaNs for a new block.
@@ -25,12 +28,11 @@ class SharedMemory {
 
   template <int kBytes>
   void note_read(uint32_t address, int warp, int lane) {
-    const auto shadow = load<kBytes>(address);
-    const int8_t owner = owner_code(warp);
-    if (any<kBytes>(((shadow & kWritten) != 0) & ((shadow & kOwner) != owner))) [[unlikely]] {
-      report(address, kBytes, warp, lane, false);
-    }
-    store<kBytes>(address, shadow | (((shadow & kOwner) == 0) & owner));
+    note_warp_read<kBytes>(address, warp, lane);
+    if (address >= lane_writes_end_) return;
+    const Shadows writers = load<kBytes>(lane_shadow_, address);
+    if (any<kBytes>((writers > 0) & (writers != owner_code(lane))))
+      report_other_lane(address, lane);
   }
 
   // Call this before the bytes change. Two warps may write the same `value`.
@@ -40,6 +42,7 @@ class SharedMemory {
       if (!repeats_a_write(address, kBytes, value)) report(address, kBytes, warp, lane, true);
     }
     std::memset(&shadow_[address], owner_code(warp) | kWritten | kUnfenced, kBytes);
+    note_lane_write<kBytes>(address, lane);
   }
 
   // From the start of a cp.async until it has been awaited, nothing may touch its bytes.
@@ -50,7 +53,8 @@ class SharedMemory {
   }
 
   template <int kBytes>
-  void note_copy_landed(uint32_t address, int warp, bool needs_fence) {
+  void note_copy_landed(uint32_t address, int warp, int lane, bool needs_fence) {
+    note_lane_write<kBytes>(address, lane);
     std::memset(&shadow_[address], owner_code(warp) | kWritten | (needs_fence ? kUnfenced : 0),
                 kBytes);
   }
@@ -59,12 +63,14 @@ class SharedMemory {
 
   // A read of 16 bytes by wgmma, which sees other writes only after a fence.proxy.async.
   void note_async_read(uint32_t address, int warp) {
-    note_read<16>(address, warp, 0);
-    if (any<16>(load<16>(address) & kUnfenced)) report_missing_fence(address);
+    note_warp_read<16>(address, warp, 0);
+    if (any<16>(load<16>(shadow_, address) & kUnfenced)) report_missing_fence(address);
   }
 
   void note_proxy_fence(int warp);
 
+  // A __syncwarp(), or the end of the running warp's turn.
+  void note_warp_barrier();
   // A barrier of the whole block, or of the warps in a mask.
   void note_barrier();
   void note_barrier(uint32_t warps);
@@ -78,20 +84,20 @@ class SharedMemory {
   static constexpr int8_t kWritten = 0x40;
   static constexpr int8_t kUnfenced = -0x80;
 
-  static int8_t owner_code(int warp) { return static_cast<int8_t>(warp + 1); }
+  static int8_t owner_code(int index) { return static_cast<int8_t>(index + 1); }
 
   // Reads exactly kBytes, since a wider load would wait for the narrow stores before it.
   template <int kBytes>
-  Shadows load(uint32_t address) const {
+  static Shadows load(const std::vector<int8_t>& from, uint32_t address) {
     using Halves = uint64_t __attribute__((vector_size(16)));
     uint64_t halves[2] = {};
-    std::memcpy(halves, &shadow_[address], kBytes);
+    std::memcpy(halves, &from[address], kBytes);
     return reinterpret_cast<Shadows>(Halves{halves[0], halves[1]});
   }
 
   template <int kBytes>
-  void store(uint32_t address, Shadows shadows) {
-    std::memcpy(&shadow_[address], &shadows, kBytes);
+  static void store(std::vector<int8_t>& to, uint32_t address, Shadows shadows) {
+    std::memcpy(&to[address], &shadows, kBytes);
   }
 
   template <int kBytes>
@@ -102,17 +108,41 @@ class SharedMemory {
   }
 
   template <int kBytes>
+  void note_warp_read(uint32_t address, int warp, int lane) {
+    const auto shadow = load<kBytes>(shadow_, address);
+    const int8_t owner = owner_code(warp);
+    if (any<kBytes>(((shadow & kWritten) != 0) & ((shadow & kOwner) != owner))) [[unlikely]] {
+      report(address, kBytes, warp, lane, false);
+    }
+    store<kBytes>(shadow_, address, shadow | (((shadow & kOwner) == 0) & owner));
+  }
+
+  // Lanes that write the same byte are taken to agree, and any lane may then read it.
+  template <int kBytes>
+  void note_lane_write(uint32_t address, int lane) {
+    const Shadows writers = load<kBytes>(lane_shadow_, address);
+    const Shadows is_shared = (writers != 0) & (writers != owner_code(lane));
+    store<kBytes>(lane_shadow_, address, is_shared | owner_code(lane));
+    lane_writes_start_ = std::min(lane_writes_start_, address);
+    lane_writes_end_ = std::max(lane_writes_end_, address + kBytes);
+  }
+
+  template <int kBytes>
   bool is_held_by_another(uint32_t address, int warp) const {
-    const Shadows owners = load<kBytes>(address) & kOwner;
+    const Shadows owners = load<kBytes>(shadow_, address) & kOwner;
     return any<kBytes>((owners != 0) & (owners != owner_code(warp)));
   }
 
   bool repeats_a_write(uint32_t address, int size_bytes, const void* value) const;
   [[noreturn]] void report(uint32_t address, int size_bytes, int warp, int lane, bool writes) const;
+  [[noreturn]] static void report_other_lane(uint32_t address, int lane);
   [[noreturn]] static void report_missing_fence(uint32_t address);
 
-  std::vector<uint8_t> data_;  // Both are indexed by address.
+  std::vector<uint8_t> data_;  // All three are indexed by address.
   std::vector<int8_t> shadow_;
+  std::vector<int8_t> lane_shadow_;   // 0 for nobody, a lane's code, or -1 for several.
+  uint32_t lane_writes_start_ = ~0U;  // It is zero outside this range.
+  uint32_t lane_writes_end_ = 0;
   uint32_t size_bytes_ = 0;
   bool check_races_ = false;
 };

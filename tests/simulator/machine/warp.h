@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "machine/global_races.h"
 #include "machine/program.h"
 #include "machine/shared_memory.h"
 
@@ -31,7 +32,8 @@ struct Block {
   }
 
   const Program* program = nullptr;
-  Counts* profile = nullptr;  // One for each instruction, or null.
+  Counts* profile = nullptr;            // One for each instruction, or null.
+  GlobalRaces* global_races = nullptr;  // Null if races are not checked.
   std::span<uint8_t> parameters;
   int device = 0;
   Dim3 grid_size{};
@@ -89,7 +91,8 @@ struct Warp {
     return at<T>(instruction.operands[position]);
   }
 
-  void set_predicate(const Instruction& instruction, int position, LaneMask value, LaneMask active) {
+  void set_predicate(const Instruction& instruction, int position, LaneMask value,
+                     LaneMask active) {
     LaneMask& predicate = *operand<LaneMask>(instruction, position);
     predicate = (predicate & ~active) | (value & active);
   }
