@@ -24,7 +24,8 @@ class Block {
 // The half in which tokens meet.
 class TokenMixer : public Block {
  public:
-  // `angles` has the step's angles under each of the model's RoPEs.
+  // `angles` has the step's angles under each of the model's RoPEs, and then a column of its
+  // query factors, if the model has any.
   [[nodiscard]] virtual Tensor mix(const Step& step, Tensor x,
                                    std::span<const Tensor> angles) const = 0;
   // The wanted rows of what mix() gives. The cache gets all that mix() would leave there.

@@ -1,6 +1,7 @@
 #include "layers/embedding.h"
 
 #include <algorithm>
+#include <cassert>
 
 #include "layers/linear.h"
 
@@ -17,12 +18,24 @@ void add_delta(Backend& backend, const ModuleOverride& change, std::span<const T
 
 void replace_tokens(Backend& backend, const ModuleOverride& change, std::span<const TokenId> tokens,
                     Tensor out) {
+  std::vector<int> rows;
+  std::vector<TokenId> indexes;  // into the adapter's table
   for (int row = 0; row < out.rows; ++row) {
+    assert(tokens[row] >= 0);
     const auto found = std::ranges::lower_bound(change.token_ids, tokens[row]);
     if (found == change.token_ids.end() || *found != tokens[row]) continue;
-    const auto index = static_cast<TokenId>(found - change.token_ids.begin());
-    backend.embed(*change.token_table, {&index, 1}, out.slice(row, row + 1));
+    rows.push_back(row);
+    indexes.push_back(static_cast<TokenId>(found - change.token_ids.begin()));
   }
+  const Arena::Scope temporaries(backend.arena());
+  const Tensor own = backend.allocate(static_cast<int>(rows.size()), out.cols);
+  backend.embed(*change.token_table, indexes, own);
+  backend.scatter_rows(own, rows, out);
+}
+
+bool embed_alike(const ModuleOverride& a, const ModuleOverride& b) {
+  return a.table == b.table && a.token_table == b.token_table && a.lora_table == b.lora_table &&
+         a.gain == b.gain;
 }
 
 }  // namespace
@@ -30,15 +43,18 @@ void replace_tokens(Backend& backend, const ModuleOverride& change, std::span<co
 Tensor Embedding::operator()(const Rows& rows, std::span<const TokenId> all_tokens) const {
   Backend& backend = *rows.backend;
   const Tensor all = rows.allocate(module_->cols);
-  for (const Segment& segment : rows.segments) {
-    const ModuleOverride& change = segment.override_of(*module_);
-    const Tensor out = all.slice(segment.begin, segment.end);
-    const auto tokens = all_tokens.subspan(segment.begin, out.rows);
+  const auto are_alike = [&](const Segment& a, const Segment& b) {
+    return embed_alike(a.override_of(*module_), b.override_of(*module_));
+  };
+  rows.for_each_run(are_alike, [&](std::span<const Segment> run) {
+    const ModuleOverride& change = run.front().override_of(*module_);
+    const Tensor out = all.slice(run.front().begin, run.back().end);
+    const auto tokens = all_tokens.subspan(run.front().begin, out.rows);
     backend.embed(change.table ? *change.table : *module_->table, tokens, out);
     if (change.token_table) replace_tokens(backend, change, tokens, out);
     if (change.lora_table) add_delta(backend, change, tokens, out);
     if (change.gain) backend.scale_columns(out, *change.gain);
-  }
+  });
   return all;
 }
 

@@ -13,6 +13,7 @@ class Embedding {
 
   [[nodiscard]] const Module& module() const { return *module_; }
 
+  // A token may be a token_in_slot(), unless its adapter has_token_rows().
   Tensor operator()(const Rows& rows, std::span<const TokenId> all_tokens) const;
 
  private:

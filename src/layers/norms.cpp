@@ -3,18 +3,25 @@
 #include "layers/parameter.h"
 
 namespace graft {
+namespace {
+
+// Normalizes each part of each row, under its adapter's gain, in one op.
+void normalize_parts(const Rows& rows, const Module& module, float eps, Tensor x, Tensor out) {
+  std::vector<VectorSegment> gains = runs_by_gain(rows, module);
+  const int num_parts = x.cols / module.rows;
+  for (VectorSegment& run : gains) {
+    run.begin *= num_parts;
+    run.end *= num_parts;
+  }
+  rows.backend->rms_norm_by_segment(x.split_rows(module.rows), gains, eps,
+                                    out.split_rows(module.rows));
+}
+
+}  // namespace
 
 Tensor RmsNorm::operator()(const Rows& rows, Tensor x) const {
   const Tensor out = rows.allocate(x.cols);
-  const auto share_gain = [&](const Segment& a, const Segment& b) {
-    return &gain_of(*module_, a) == &gain_of(*module_, b);
-  };
-  rows.for_each_run(share_gain, [&](std::span<const Segment> run) {
-    const auto parts = [&](Tensor all) {
-      return all.slice(run.front().begin, run.back().end).split_rows(module_->rows);
-    };
-    rows.backend->rms_norm(parts(x), gain_of(*module_, run.front()), eps_, parts(out));
-  });
+  normalize_parts(rows, *module_, eps_, x, out);
   return out;
 }
 
@@ -26,14 +33,15 @@ Tensor PlainRmsNorm::operator()(const Rows& rows, Tensor x) const {
 
 Tensor LayerNorm::operator()(const Rows& rows, Tensor x) const {
   const Tensor out = rows.allocate(x.cols);
-  for (const Segment& segment : rows.segments) {
-    const auto parts = [&](Tensor all) {
-      return all.slice(segment.begin, segment.end).split_rows(module_->rows);
-    };
-    const auto& saved_bias = segment.override_of(*module_).bias;
-    rows.backend->center(parts(x), parts(out));
-    rows.backend->rms_norm(parts(out), gain_of(*module_, segment), eps_, parts(out));
-    rows.backend->shift_columns(parts(out), saved_bias ? *saved_bias : *module_->bias);
+  const int size = module_->rows;
+  rows.backend->center(x.split_rows(size), out.split_rows(size));
+  normalize_parts(rows, *module_, eps_, out, out);
+  const auto bias_of = [&](const Segment& segment) -> const Vector& {
+    const auto& saved = segment.override_of(*module_).bias;
+    return saved ? *saved : *module_->bias;
+  };
+  for (const VectorSegment& run : runs_by_vector(rows, bias_of)) {
+    rows.backend->shift_columns(out.slice(run.begin, run.end).split_rows(size), *run.vector);
   }
   return out;
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "layers/step.h"
 #include "modules/module_table.h"
 
@@ -9,6 +11,23 @@ namespace graft {
 inline const Vector& gain_of(const Module& module, const Segment& segment) {
   const auto& saved = segment.override_of(module).gain;
   return saved ? *saved : *module.gain;
+}
+
+// The longest runs of rows for which vector_of(segment) is the same vector.
+template <class VectorOf>
+std::vector<VectorSegment> runs_by_vector(const Rows& rows, const VectorOf& vector_of) {
+  std::vector<VectorSegment> runs;
+  for (const Segment& segment : rows.segments) {
+    const Vector* vector = &vector_of(segment);
+    if (runs.empty() || runs.back().vector != vector) runs.push_back({segment.begin, 0, vector});
+    runs.back().end = segment.end;
+  }
+  return runs;
+}
+
+inline std::vector<VectorSegment> runs_by_gain(const Rows& rows, const Module& module) {
+  return runs_by_vector(
+      rows, [&](const Segment& segment) -> const Vector& { return gain_of(module, segment); });
 }
 
 // A small tensor that stands alone in a checkpoint.
@@ -23,15 +42,15 @@ class Parameter {
 
   // Multiplies the columns of x by it, in place.
   void scale(const Rows& rows, Tensor x) const {
-    for (const Segment& segment : rows.segments) {
-      rows.backend->scale_columns(x.slice(segment.begin, segment.end), of(segment));
+    for (const VectorSegment& run : runs_by_gain(rows, *module_)) {
+      rows.backend->scale_columns(x.slice(run.begin, run.end), *run.vector);
     }
   }
 
   // Adds it to each row of x, in place.
   void shift(const Rows& rows, Tensor x) const {
-    for (const Segment& segment : rows.segments) {
-      rows.backend->shift_columns(x.slice(segment.begin, segment.end), of(segment));
+    for (const VectorSegment& run : runs_by_gain(rows, *module_)) {
+      rows.backend->shift_columns(x.slice(run.begin, run.end), *run.vector);
     }
   }
 

@@ -74,16 +74,6 @@ Tensor SelfAttention::encode(const Rows& rows, Tensor x, const std::optional<Rms
   return config_.qk_norm == QkNorm::kPlainAfterRope ? plain_norm_(rows, x) : x;
 }
 
-void SelfAttention::scale_by_position(const Step& step, Tensor q) const {
-  std::vector<float> values;
-  values.reserve(step.positions.size());
-  for (const Position& position : step.positions)
-    values.push_back(config_.query_factor(position[0]));
-  const Tensor factors = step.rows.allocate(1);
-  step.rows.backend->write(values, factors);
-  step.rows.backend->scale_rows(q, factors);
-}
-
 Tensor SelfAttention::mix(const Step& step, Tensor x, std::span<const Tensor> angles) const {
   std::array<Tensor, 3> qkv;
   apply_linears(step.rows, x, projections_, qkv);
@@ -114,7 +104,7 @@ Tensor SelfAttention::attend(const Step& step, Tensor queries, Tensor k, Tensor 
   Tensor q = is_gated ? half_of_heads(rows, queries, head_dim, 0) : queries;
   if (q.rows > 0) {
     q = encode(rows, q, q_norm_, angles);
-    if (config_.query_factor) scale_by_position(step, q);
+    if (config_.scales_queries) rows.backend->scale_rows(q, angles.back());
   }
   if (k.rows > 0) {
     if (config_.values_come_from_k_proj) v = rows.columns(k, 0, k.cols);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 
 #include "layers/blocks.h"
@@ -23,9 +22,8 @@ struct AttentionConfig {
   std::optional<int> rope = 0;    // which of the model's
   bool pairs_neighbours = false;  // as in Rotation
   QkNorm qk_norm = QkNorm::kNone;
-  std::optional<float> scale;  // of the scores; unset is 1 / sqrt(head_dim)
-  // If set, gives one more factor for the query at a position.
-  std::function<float(int position)> query_factor;
+  std::optional<float> scale;   // of the scores; unset is 1 / sqrt(head_dim)
+  bool scales_queries = false;  // by the model's query factor for their position
   Reach reach;
   bool sees_whole_images = false;
 
@@ -58,7 +56,6 @@ class SelfAttention final : public TokenMixer {
   // Normalizes and rotates queries or keys.
   [[nodiscard]] Tensor encode(const Rows& rows, Tensor x, const std::optional<RmsNorm>& norm,
                               std::span<const Tensor> angles) const;
-  void scale_by_position(const Step& step, Tensor q) const;
   // Takes the outputs of the projections. `k` and `v` have no rows if the cache has them already,
   // and `queries` has none if they are only to be stored.
   Tensor attend(const Step& step, Tensor queries, Tensor k, Tensor v,

@@ -21,6 +21,8 @@ LoraAdapter::LoraAdapter(const ModuleTable& model, ModuleOverrides overrides, Di
       overrides_(std::move(overrides)),
       replaces_matrices_(std::ranges::any_of(
           overrides_, [](const auto& entry) { return entry.second.weight != nullptr; })),
+      has_token_rows_(std::ranges::any_of(
+          overrides_, [](const auto& entry) { return entry.second.token_table != nullptr; })),
       digest_(digest),
       info_(std::move(info)),
       invocation_(std::move(invocation)) {

@@ -59,6 +59,8 @@ class LoraAdapter final : public Adapter {
   // The model's own bank, if the adapter changes none of the layer's experts.
   [[nodiscard]] const ExpertBank& bank_of(const ExpertLayer& layer) const;
   [[nodiscard]] bool replaces_matrices() const { return replaces_matrices_; }
+  // Whether it has embeddings of its own for some tokens, which the host has to pick out by id.
+  [[nodiscard]] bool has_token_rows() const { return has_token_rows_; }
   // Covers all that shapes the adapter's effect once it is on, and neither its name nor its path.
   [[nodiscard]] const Digest& digest() const { return digest_; }
   [[nodiscard]] bool belongs_to(const ModuleTable& model) const {
@@ -78,6 +80,7 @@ class LoraAdapter final : public Adapter {
   ModuleOverrides overrides_;
   std::vector<std::unique_ptr<ExpertBank>> banks_;  // by layer id; null where nothing changes
   bool replaces_matrices_;
+  bool has_token_rows_;
   Digest digest_;
   AdapterInfo info_;
   Invocation invocation_;

@@ -91,7 +91,17 @@ class Decoder final : public Model {
     }
     if (spec_.side_inputs) stream.side_inputs = spec_.side_inputs(step, stream.hidden);
     for (const Rope& rope : ropes_) stream.angles.push_back(rope.angles(step));
+    if (spec_.query_factor) stream.angles.push_back(query_factors(step));
     return stream;
+  }
+
+  [[nodiscard]] Tensor query_factors(const Step& step) const {
+    std::vector<float> values(step.positions.size());
+    std::ranges::transform(step.positions, values.begin(),
+                           [&](const Position& at) { return spec_.query_factor(at[0]); });
+    const Tensor factors = step.rows.allocate(1);
+    step.rows.backend->write(values, factors);
+    return factors;
   }
 
   void run_layer(int index, const Step& step, const Stream& stream) const {

@@ -58,6 +58,8 @@ struct DecoderSpec {
   int hidden_size = 0;
   NormConfig norm;
   std::vector<RopeConfig> ropes;
+  // If set, gives a factor for the query at a position, in the layers that ask for one.
+  std::function<float(int position)> query_factor;
   std::vector<std::unique_ptr<DecoderLayer>> layers;
 
   std::optional<float> embedding_scale;  // of tokens, and not of images

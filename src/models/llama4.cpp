@@ -32,18 +32,15 @@ std::vector<bool> read_dense_layers(const Config& config, int num_layers) {
 }
 
 // Layers without RoPE sharpen their attention as a sequence grows.
-AttentionConfig without_rope(const Config& config, AttentionConfig attention) {
-  attention.rope.reset();
+std::function<float(int position)> read_query_factor(const Config& config) {
   if (config.is_blank("attn_temperature_tuning") && config.contains("attn_temperature_tuning")) {
-    return attention;
+    return nullptr;
   }
-  attention.query_factor = [stride = read_size(config, "floor_scale", 8192, kMaxPositions),
-                            slope =
-                                static_cast<float>(config.get("attn_scale", 0.1))](int position) {
+  return [stride = read_size(config, "floor_scale", 8192, kMaxPositions),
+          slope = static_cast<float>(config.get("attn_scale", 0.1))](int position) {
     const int num_strides = (position + 1) / stride;
     return 1 + slope * std::log1p(static_cast<float>(num_strides));
   };
-  return attention;
 }
 
 }  // namespace
@@ -61,7 +58,10 @@ DecoderSpec make_llama4(const FamilyParts& parts) {
                                  .rms_norm_eps = 1e-5});
   decoder.read_rope({.theta = 5e5});
   decoder.read_attention_bias();
-  const AttentionConfig unrotated = without_rope(config, decoder.attention);
+  decoder.spec.query_factor = read_query_factor(config);
+  AttentionConfig unrotated = decoder.attention;
+  unrotated.rope.reset();
+  unrotated.scales_queries = decoder.spec.query_factor != nullptr;
   decoder.attention.pairs_neighbours = true;
   if (config.get("use_qk_norm", true)) {
     decoder.attention.qk_norm = AttentionConfig::QkNorm::kPlainAfterRope;
