@@ -86,9 +86,22 @@ std::optional<StateSpan> CacheManager::advance(CacheHold& hold, std::span<const 
                                                int begin, int end) {
   // Published before they are computed, so that requests that arrive together share their prefix:
   // a step writes all of a layer's keys before it reads any.
-  publish(hold, tokens, begin, end);
+  const auto known = tokens.first(tokens.size() - (tokens.back() < 0 ? 1 : 0));
+  const int known_end = std::min(end, static_cast<int>(known.size()));
+  publish(hold, known, begin, known_end);
   if (!states_) return std::nullopt;
-  return states_->advance(*hold.state, hold.keys.of_blocks, begin, end);
+  StateSpan span = states_->advance(*hold.state, hold.keys.of_blocks, begin, end);
+  if (caches_prefixes_ && known_end < end && end % kBlockSize == 0) {
+    states_->add_unnamed_snapshot(*hold.state, span);
+  }
+  return span;
+}
+
+void CacheManager::publish_last_block(CacheHold& hold, std::span<const TokenId> tokens) {
+  const auto end = static_cast<int>(tokens.size());
+  if (!caches_prefixes_ || end % kBlockSize != 0) return;
+  publish(hold, tokens, end - 1, end);
+  if (states_) states_->name_snapshot(*hold.state, hold.keys.of_blocks.back());
 }
 
 int CacheManager::add_draft(CacheHold& hold, int begin, int end, int count,

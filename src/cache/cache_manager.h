@@ -29,7 +29,7 @@ class CacheManager {
  public:
   CacheManager(const CacheSize& size, bool caches_prefixes);
 
-  // Must precede the calls that make up a step, once the previous step has run.
+  // Must precede the calls that make up a step, once the previous step has been queued.
   void begin_step();
 
   // How many of the first `most` tokens the cache could stand in for.
@@ -43,8 +43,11 @@ class CacheManager {
   // Makes room for a chunk that starts at `num_computed`. False if there is too little.
   bool grow(CacheHold& hold, int num_computed, int num_tokens);
   // Counts tokens [begin, end) as computed by this step, and says what recurrent layers must do.
+  // The last token may be a token_in_slot().
   std::optional<StateSpan> advance(CacheHold& hold, std::span<const TokenId> tokens, int begin,
                                    int end);
+  // Once that token is known, and before the next begin_step(): publishes the block that it ends.
+  void publish_last_block(CacheHold& hold, std::span<const TokenId> tokens);
   // Makes room for up to `count` guessed tokens after those, and extends `state` over them. Returns
   // for how many.
   int add_draft(CacheHold& hold, int begin, int end, int count, std::optional<StateSpan>& state);

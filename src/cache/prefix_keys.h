@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cassert>
 #include <span>
 #include <vector>
 
@@ -34,6 +35,7 @@ struct PrefixKeys {
   void extend(std::span<const TokenId> tokens) {
     while (of_blocks.size() < tokens.size() / kBlockSize) {
       const auto block = tokens.subspan(of_blocks.size() * kBlockSize, kBlockSize);
+      assert(block.back() >= 0);  // not a token_in_slot()
       const Digest before = stem(static_cast<int>(of_blocks.size()));
       of_blocks.push_back(before.with_bytes(std::as_bytes(block)));
     }

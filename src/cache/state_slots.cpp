@@ -69,6 +69,20 @@ StateSpan StateSlots::advance(StateHold& hold, std::span<const Digest> keys, int
   return span;
 }
 
+void StateSlots::add_unnamed_snapshot(StateHold& hold, StateSpan& span) {
+  if (pool_.num_available() == 0) return;
+  hold.unnamed = being_written_.emplace_back(pool_.allocate());
+  span.snapshots.push_back({span.num_tokens, *hold.unnamed});
+}
+
+void StateSlots::name_snapshot(StateHold& hold, const Digest& key) {
+  const std::optional<BlockId> slot = std::exchange(hold.unnamed, std::nullopt);
+  if (!slot || pool_.find(key)) return;
+  if (hold.trailing) pool_.unpublish(*hold.trailing);
+  hold.trailing = key;
+  pool_.publish(*slot, key);
+}
+
 void StateSlots::add_draft(StateHold& hold, int count, StateSpan& span) {
   for (int i = 0; i < count; ++i) {
     span.snapshots.push_back({span.num_tokens++, hold.in_draft.emplace_back(pool_.allocate())});

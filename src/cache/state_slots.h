@@ -14,6 +14,7 @@ struct StateHold {
   std::optional<BlockId> current;  // what the next token starts from: zeros, a snapshot, or `own`
   std::vector<int> landmarks;      // where a snapshot is to stay
   std::optional<Digest> trailing;  // the key of a snapshot that the next one replaces
+  std::optional<BlockId> unnamed;  // a snapshot of this step whose last token is not known yet
   std::vector<BlockId> in_draft;   // the state before each token of a draft; `own` gets the last
 };
 
@@ -31,8 +32,9 @@ class StateSlots {
   // Lets go of the snapshots that the previous step read and wrote.
   void begin_step();
 
-  // As BlockGroup's. There is no room while the snapshot is yet to be written, as no step may read
-  // one that it writes. Attention layers alone could have resumed after `num_shared_blocks`.
+  // These work as BlockGroup's of the same names. A step may not read a snapshot that it writes, so
+  // has_room() is false until the next one. `num_shared_blocks` is the length of the prefix that
+  // attention layers have cached.
   void rule_out(std::span<const Digest> keys, std::vector<bool>& can_resume) const;
   [[nodiscard]] bool has_room(std::span<const Digest> keys) const;
   StateHold resume(std::span<const Digest> keys, int num_shared_blocks, int num_tokens);
@@ -40,6 +42,10 @@ class StateSlots {
 
   // What this step does with the slots to compute tokens [begin, end). Its first_row is not set.
   StateSpan advance(StateHold& hold, std::span<const Digest> keys, int begin, int end);
+  // For a span that completes a block with a token that is not known yet. The first saves its last
+  // state, if there is room. The second publishes that, and must come before the next begin_step().
+  void add_unnamed_snapshot(StateHold& hold, StateSpan& span);
+  void name_snapshot(StateHold& hold, const Digest& key);
   // A state cannot be cut back, so each of `count` guessed tokens takes a slot, which must be
   // available, until settle() keeps the state after those that were right: tokens [begin, end).
   void add_draft(StateHold& hold, int count, StateSpan& span);

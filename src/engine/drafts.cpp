@@ -6,9 +6,6 @@
 namespace graft {
 namespace {
 
-// A step takes about as long to read the weights as to compute this many rows.
-constexpr double kRowsPerRead = 4;
-
 struct Candidate {
   Guess guess;
   std::size_t chunk = 0;
@@ -31,7 +28,8 @@ std::vector<Candidate> gather_candidates(std::span<const Chunk> chunks) {
 
 }  // namespace
 
-std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, int budget) {
+std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, int budget,
+                                                int rows_per_weight_read) {
   std::vector<Candidate> candidates = gather_candidates(chunks);
   std::vector<std::vector<TokenId>> drafts(chunks.size());
   if (candidates.empty()) return drafts;
@@ -39,12 +37,12 @@ std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, i
   std::ranges::stable_sort(candidates, std::greater<>(),
                            [](const Candidate& candidate) { return candidate.guess.chance; });
 
-  // A guess costs a row and yields its chance. It is taken if that beats the step's yield per row,
-  // which nears 1 as the step fills: a busy engine tries only what is all but certain. All of the
-  // step's sequences wait for that row and one gains, so only its share of the read is counted.
+  // Add a draft token only if its chance of acceptance exceeds yield / cost: the step's expected
+  // tokens over its rows. That nears 1 as the step fills, so a busy engine tries only what is all
+  // but certain. Reading the weights counts as more rows, shared among the step's sequences.
   double yield = 0.0;
   for (const Chunk& chunk : chunks) yield += chunk.end - chunk.begin;
-  double cost = yield + kRowsPerRead / static_cast<double>(chunks.size());
+  double cost = yield + rows_per_weight_read / static_cast<double>(chunks.size());
   for (const Candidate& candidate : candidates) {
     if (budget-- <= 0 || candidate.guess.chance * cost <= yield) break;
     drafts[candidate.chunk].push_back(candidate.guess.token);

@@ -10,7 +10,7 @@ PlacedImage* next_image(Sequence* sequence) {
   return sequence->images.move_on_to(sequence->num_computed);
 }
 
-void give(Sequence* sequence, std::shared_ptr<const std::vector<float>> features) {
+void give(Sequence* sequence, std::shared_ptr<const OwnedTensor> features) {
   next_image(sequence)->features = std::move(features);
   sequence->was_held_up = true;
 }
@@ -55,12 +55,14 @@ void FeatureSupply::run_stage(std::span<Sequence* const> lacking) {
   for (Sequence* sequence : lacking) {
     if (awaits_job(sequence)) job_->awaited_by.push_back(sequence->id);
   }
-  if (followers_ != nullptr) followers_->run_image_stage();
-  job_->encoder.run_stage(backend_);
+  const bool takes_whole_tiles = backend_.traits().is_asynchronous;
+  do {
+    if (followers_ != nullptr) followers_->run_image_stage();
+    job_->encoder.run_stage(backend_);
+  } while (takes_whole_tiles && !job_->encoder.is_between_tiles());
   if (!job_->encoder.is_done()) return;
 
-  const auto values = job_->encoder.features();
-  const auto features = std::make_shared<const std::vector<float>>(values.begin(), values.end());
+  const Features features = job_->encoder.take_features();
   for (Sequence* sequence : lacking) {
     if (awaits_job(sequence)) give(sequence, features);
   }
@@ -89,8 +91,8 @@ FeatureSupply::Features FeatureSupply::recall(const Digest& key) {
 void FeatureSupply::remember(const Digest& key, Features features) {
   std::size_t total_bytes = 0;
   const auto first_over = std::ranges::find_if(recent_, [&](const auto& recent) {
-    total_bytes += recent.second->size() * sizeof(float);
-    return total_bytes + features->size() * sizeof(float) > kRecentBytes;
+    total_bytes += recent.second->size_bytes();
+    return total_bytes + features->size_bytes() > kRecentBytes;
   });
   recent_.erase(first_over, recent_.end());
   recent_.emplace_front(key, std::move(features));

@@ -15,7 +15,8 @@
 namespace graft {
 
 // Gets each running sequence the features of the next image that it has to compute. It encodes one
-// image at a time, in stages, so that steps can run in between.
+// image at a time, in stages, so that steps can run in between. An asynchronous backend is fast
+// enough to take all the stages of a tile at once.
 class FeatureSupply {
  public:
   // A cached prefix ends with a block, and so seldom with an image. Lest another question about an
@@ -36,7 +37,7 @@ class FeatureSupply {
   void forget_all() { recent_.clear(); }
 
  private:
-  using Features = std::shared_ptr<const std::vector<float>>;
+  using Features = std::shared_ptr<const OwnedTensor>;
 
   struct Job {
     Digest key;

@@ -50,7 +50,8 @@ class LocalEngine final : public EngineCore {
                logprobs_mode_of(options), followers),
         FeatureSupply(loaded_.model().vision(), backend, options.enable_prefix_caching, followers),
         SchedulerLimits{plan.cache, plan.max_num_seqs, info_.max_num_batched_tokens,
-                        options.max_loras, options.enable_prefix_caching, speculation.lookup},
+                        options.max_loras, options.enable_prefix_caching, speculation.lookup,
+                        backend.traits().rows_per_weight_read},
         outbox);
   }
 

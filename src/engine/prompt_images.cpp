@@ -10,6 +10,12 @@
 
 namespace graft {
 
+int PlacedImage::num_tokens_before(int index) const {
+  int count = 0;
+  for (const TokenRange& run : runs) count += std::clamp(index, run.begin, run.end) - run.begin;
+  return count;
+}
+
 Position PromptImages::position_of(int index) const {
   if (index < std::ssize(positions)) return positions[index];
   const int last = static_cast<int>(positions.size()) - 1;

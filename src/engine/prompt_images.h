@@ -20,10 +20,12 @@ struct PlacedImage {
   std::vector<TokenRange> runs;  // the tokens that its features replace, in order
   Digest key;                    // covers all that shapes the features
   // [tokens, hidden size]. Null until they are made, and again once they have been used.
-  std::shared_ptr<const std::vector<float>> features;
+  std::shared_ptr<const OwnedTensor> features;
 
   [[nodiscard]] int begin() const { return runs.front().begin; }
   [[nodiscard]] int end() const { return runs.back().end; }
+  // How many of its tokens come before `index`, which is also that token's row of the features.
+  [[nodiscard]] int num_tokens_before(int index) const;
 };
 
 // A prompt's images, and what follows from them for its tokens.

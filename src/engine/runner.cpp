@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <tuple>
-
-#include "vision/vision.h"
 
 namespace graft {
 namespace {
@@ -15,11 +14,13 @@ std::pair<int, int> outputs_of(const Sequence& sequence, const Model& model) {
   return {sequence.adapter->info().num_labels, sequence.adapter->info().vocab_size};
 }
 
-Prediction classify(Sequence* sequence, std::vector<float> logits) {
-  const bool is_finite = std::ranges::all_of(logits, [](float x) { return std::isfinite(x); });
-  return {.sequence = sequence,
-          .sampled = {is_finite ? Sampled::Status::kOk : Sampled::Status::kNotFinite},
-          .label_logits = std::move(logits)};
+// A step reads the slots that the one before it wrote, so steps take the two halves in turn.
+constexpr int kSlotsPerStep = kNumTokenSlots / 2;
+
+// Whether the host must know a sequence's next token before it can schedule that token.
+bool needs_token_on_host(const Sequence& sequence) {
+  return sequence.is_constrained || sequence.lookup ||
+         (sequence.adapter != nullptr && sequence.adapter->has_token_rows());
 }
 
 }  // namespace
@@ -45,28 +46,29 @@ void Runner::append(const Chunk& chunk, Step& step, std::vector<Wanted>& wanted)
 }
 
 void Runner::append_features(std::span<const Chunk> chunks, Step& step) {
-  std::vector<std::span<const float>> features;  // of each image row
+  std::vector<Tensor> parts;  // of each image, the features that its chunk needs
   int first_row = 0;
   for (const Chunk& chunk : chunks) {
     for (const PlacedImage& placed : chunk.sequence->images.placed) {
       if (placed.end() <= chunk.begin || placed.begin() >= chunk.end) continue;
-      std::span<const float> rest = *placed.features;
-      const std::size_t width = rest.size() / placed.image->info().num_tokens;
+      parts.push_back(placed.features->view().slice(placed.num_tokens_before(chunk.begin),
+                                                    placed.num_tokens_before(chunk.end)));
       for (const TokenRange& run : placed.runs) {
-        for (int index = run.begin; index < run.end; ++index, rest = rest.subspan(width)) {
-          if (index < chunk.begin || index >= chunk.end) continue;
+        const int end = std::min(run.end, chunk.end);
+        for (int index = std::max(run.begin, chunk.begin); index < end; ++index) {
           step.image_rows.push_back(first_row + index - chunk.begin);
-          features.push_back(rest.first(width));
         }
       }
     }
     first_row += chunk.end - chunk.begin;
   }
-  if (features.empty()) return;
-  step.image_features = backend_.allocate(static_cast<int>(features.size()),
-                                          static_cast<int>(features.front().size()));
-  for (int row = 0; row < step.image_features.rows; ++row) {
-    backend_.write(features[row], step.image_features.slice(row, row + 1));
+  if (step.image_rows.empty()) return;
+  step.image_features =
+      backend_.allocate(static_cast<int>(step.image_rows.size()), parts.front().cols);
+  int row = 0;
+  for (const Tensor part : parts) {
+    backend_.copy_columns(part, 0, step.image_features.slice(row, row + part.rows));
+    row += part.rows;
   }
 }
 
@@ -91,7 +93,7 @@ void Runner::copy_blocks(const std::vector<BlockCopy>& copies) {
   cache_.copy_blocks(copies);
 }
 
-std::vector<Prediction> Runner::run(std::vector<Chunk> chunks) {
+Launched Runner::launch(std::vector<Chunk> chunks) {
   // Side by side, the rows of one adapter make one segment, and its weights are read once. So are
   // the base's, if the adapters that replace some of them come last.
   std::ranges::sort(chunks, {}, [](const Chunk& chunk) {
@@ -107,62 +109,109 @@ std::vector<Prediction> Runner::run(std::vector<Chunk> chunks) {
   if (followers_ != nullptr) followers_->forward(step);
   const Tensor hidden = model_.forward(step);
 
-  std::vector<Prediction> predictions;
+  Launched launched{.allows_overlap = allows_overlap(wanted)};
+  first_slot_ = kSlotsPerStep - first_slot_;
   for_each_slice(wanted, [&](std::span<const Wanted> slice, int first) {
     Rows rows{&backend_};
     for (const Wanted& row : slice) rows.append(1, row.sequence->adapter_at(row.index));
     if (followers_ != nullptr) followers_->logits(rows, first);
-    predict(slice, model_.logits(rows, hidden.slice(first, first + rows.count())), predictions);
+    predict(slice, model_.logits(rows, hidden.slice(first, first + rows.count())), launched);
   });
-  return predictions;
+  backend_.submit();
+  return launched;
 }
 
-std::vector<Prediction> Runner::sample_held(std::span<Sequence* const> sequences) {
+// Followers do not sample, so they have to be sent every token.
+bool Runner::allows_overlap(std::span<const Wanted> wanted) const {
+  if (!is_asynchronous() || followers_ != nullptr) return false;
+  int num_open = 0;
+  for (const Wanted& row : wanted) {
+    if (!row.is_open()) continue;
+    if (++num_open > kSlotsPerStep || needs_token_on_host(*row.sequence)) return false;
+  }
+  return true;
+}
+
+Launched Runner::launch_held(std::span<Sequence* const> sequences) {
   std::vector<Wanted> wanted;
   for (Sequence* sequence : sequences) {
     const bool is_gated = sequence->is_constrained && sequence->mask.empty();
-    if (sequence->held_logits.empty() || is_gated) continue;
+    if (!sequence->holds_logits || is_gated) continue;
+    sequence->holds_logits = false;
     wanted.push_back({sequence, sequence->num_tokens() - 1});
   }
-  std::vector<Prediction> predictions;
+  Launched launched;
   for_each_slice(wanted, [&](std::span<const Wanted> slice, int /*first*/) {
-    const Tensor logits = backend_.allocate(
-        static_cast<int>(slice.size()), static_cast<int>(slice[0].sequence->held_logits.size()));
+    const auto held = [&](int row) { return slice[row].sequence->held_logits->view(); };
+    const Tensor logits = backend_.allocate(static_cast<int>(slice.size()), held(0).cols);
     for (int row = 0; row < logits.rows; ++row) {
-      backend_.write(std::exchange(slice[row].sequence->held_logits, {}),
-                     logits.slice(row, row + 1));
+      backend_.copy_columns(held(row), 0, logits.slice(row, row + 1));
     }
-    sample(slice, logits, predictions);
+    sample(slice, logits, launched);
   });
+  return launched;
+}
+
+std::vector<Prediction> Runner::collect(const Launched& launched) {
+  std::vector<Prediction> predictions;
+  for (const auto& part : launched.parts) {
+    std::ranges::move(part(), std::back_inserter(predictions));
+  }
   return predictions;
 }
 
-void Runner::predict(std::span<const Wanted> wanted, Tensor logits,
-                     std::vector<Prediction>& predictions) {
+void Runner::predict(std::span<const Wanted> wanted, Tensor logits, Launched& launched) {
   const auto is_sampled = [](const Wanted& row) {
     return !row.sequence->classify && !(row.sequence->is_constrained && row.is_open());
   };
   for (int begin = 0, end = 1; begin < logits.rows; begin = end++) {
-    Sequence* sequence = wanted[begin].sequence;
+    Sequence& sequence = *wanted[begin].sequence;
     if (is_sampled(wanted[begin])) {
       while (end < logits.rows && is_sampled(wanted[end])) ++end;
-      sample(wanted.subspan(begin, end - begin), logits.slice(begin, end), predictions);
-    } else if (sequence->classify) {
-      predictions.push_back(classify(sequence, backend_.read(logits.slice(begin, end))));
+      sample(wanted.subspan(begin, end - begin), logits.slice(begin, end), launched);
+    } else if (sequence.classify) {
+      classify(sequence, logits.slice(begin, end), launched);
     } else {
-      sequence->held_logits = backend_.read(logits.slice(begin, end));
+      hold(sequence, logits.slice(begin, end));
     }
   }
 }
 
-void Runner::sample(std::span<const Wanted> wanted, Tensor logits,
-                    std::vector<Prediction>& predictions) {
-  std::vector<SampleOp> ops(wanted.size());
-  std::ranges::transform(wanted, ops.begin(), [&](const Wanted& row) { return sample_op(row); });
-  std::vector<Sampled> results = backend_.sample(logits, ops)();
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    predictions.push_back({wanted[i].sequence, !wanted[i].is_open(), std::move(results[i])});
+void Runner::classify(Sequence& sequence, Tensor logits, Launched& launched) {
+  launched.parts.emplace_back([&sequence, read = backend_.read_later(logits)] {
+    Prediction prediction{.sequence = &sequence, .label_logits = read()};
+    if (!std::ranges::all_of(prediction.label_logits, [](float x) { return std::isfinite(x); })) {
+      prediction.sampled.status = Sampled::Status::kNotFinite;
+    }
+    return std::vector{prediction};
+  });
+}
+
+void Runner::hold(Sequence& sequence, Tensor logits) {
+  if (!sequence.held_logits) sequence.held_logits = backend_.allocate_owned(1, logits.cols);
+  backend_.copy_columns(logits, 0, sequence.held_logits->view());
+  sequence.holds_logits = true;
+}
+
+void Runner::sample(std::span<const Wanted> wanted, Tensor logits, Launched& launched) {
+  std::vector<SampleOp> ops;
+  std::vector<Prediction> predictions;
+  for (const Wanted& row : wanted) {
+    ops.push_back(sample_op(row));
+    predictions.push_back({row.sequence, !row.is_open()});
+    if (!launched.allows_overlap || !row.is_open()) continue;
+    const int slot = first_slot_ + static_cast<int>(launched.next_tokens.size());
+    ops.back().token_slot = slot;
+    launched.next_tokens.push_back({row.sequence, token_in_slot(slot)});
   }
+  launched.parts.emplace_back(
+      [predictions = std::move(predictions), read = backend_.sample(logits, ops)]() mutable {
+        std::vector<Sampled> results = read();
+        for (std::size_t i = 0; i < results.size(); ++i) {
+          predictions[i].sampled = std::move(results[i]);
+        }
+        return std::move(predictions);
+      });
 }
 
 SampleOp Runner::sample_op(const Wanted& wanted) const {

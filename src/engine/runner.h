@@ -23,6 +23,20 @@ struct Prediction {
   std::vector<float> label_logits;
 };
 
+// Work that has been handed to the backend, and whose results nobody has waited for yet.
+struct Launched {
+  struct NextToken {
+    Sequence* sequence = nullptr;
+    TokenId in_slot = 0;
+  };
+
+  // Whether the next step can be launched before this one is collected. If so, `next_tokens` stand
+  // for the tokens that this one chooses.
+  bool allows_overlap = false;
+  std::vector<NextToken> next_tokens;
+  std::vector<Pending<std::vector<Prediction>>> parts;
+};
+
 // Turns the scheduler's chunks into forward passes, and their logits into tokens.
 class Runner {
  public:
@@ -37,16 +51,20 @@ class Runner {
 
   // Whether a step can be given up halfway. Followers would be left waiting in the middle of it.
   [[nodiscard]] bool can_give_up() const { return followers_ == nullptr; }
+  // Hands over what a step that was given up had queued, so that its memory is freed.
+  void give_up() { backend_.submit(); }
+  [[nodiscard]] bool is_asynchronous() const { return backend_.traits().is_asynchronous; }
 
   void copy_blocks(const std::vector<BlockCopy>& copies);
 
-  // Computes the chunks in one pass. A sequence's predictions come together and in order. A
-  // constrained one gets held_logits in place of its next token, so its mask can be made meanwhile.
-  // One with a draft gets a token after each part of it, chosen as if that part were its output.
-  std::vector<Prediction> run(std::vector<Chunk> chunks);
-
-  // Uses up the held logits of the sequences that are no longer waiting for a mask.
-  std::vector<Prediction> sample_held(std::span<Sequence* const> sequences);
+  // Starts computing the chunks in one pass, and does not wait for it. A constrained sequence gets
+  // held_logits in place of its next token, so that its mask can be made meanwhile. One with a
+  // draft gets a token after each part of it, chosen as if that part were its output.
+  Launched launch(std::vector<Chunk> chunks);
+  // Samples from the held logits of the sequences that are no longer waiting for a mask.
+  Launched launch_held(std::span<Sequence* const> sequences);
+  // Waits once for all the results. A sequence's predictions come together and in order.
+  static std::vector<Prediction> collect(const Launched& launched);
 
  private:
   // A token whose logits are needed.
@@ -62,8 +80,11 @@ class Runner {
   void append_features(std::span<const Chunk> chunks, Step& step);
   template <class Work>
   void for_each_slice(std::span<const Wanted> wanted, const Work& work);
-  void predict(std::span<const Wanted> wanted, Tensor logits, std::vector<Prediction>& predictions);
-  void sample(std::span<const Wanted> wanted, Tensor logits, std::vector<Prediction>& predictions);
+  [[nodiscard]] bool allows_overlap(std::span<const Wanted> wanted) const;
+  void predict(std::span<const Wanted> wanted, Tensor logits, Launched& launched);
+  void classify(Sequence& sequence, Tensor logits, Launched& launched);
+  void hold(Sequence& sequence, Tensor logits);
+  void sample(std::span<const Wanted> wanted, Tensor logits, Launched& launched);
   [[nodiscard]] SampleOp sample_op(const Wanted& wanted) const;
 
   const Model& model_;
@@ -71,6 +92,7 @@ class Runner {
   KvCache cache_;
   LogprobsMode logprobs_mode_;
   Followers* followers_;
+  int first_slot_ = 0;  // of the half of the token slots that the latest step writes
 };
 
 }  // namespace graft

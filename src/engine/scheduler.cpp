@@ -36,6 +36,8 @@ void Scheduler::wait(std::unique_ptr<Sequence> sequence) {
 
 std::vector<Chunk> Scheduler::schedule() {
   cache_.begin_step();
+  latest_hits_.clear();
+  scheduled_from_slots_.clear();
   std::vector<Chunk> chunks;
   bool may_admit = true;
   int budget = limits_.max_num_batched_tokens;
@@ -59,6 +61,7 @@ std::vector<Chunk> Scheduler::schedule() {
     if (end == begin) continue;
     chunks.push_back(
         {&sequence, begin, end, cache_.advance(sequence.cache, sequence.tokens, begin, end)});
+    if (sequence.has_token_in_slot()) scheduled_from_slots_.push_back(sequence.id);
     sequence.num_computed = end;
     budget -= end - begin;
   }
@@ -67,7 +70,7 @@ std::vector<Chunk> Scheduler::schedule() {
 }
 
 void Scheduler::add_drafts(std::span<Chunk> chunks, int budget) {
-  const auto drafts = choose_drafts(chunks, budget);
+  const auto drafts = choose_drafts(chunks, budget, limits_.rows_per_weight_read);
   for (std::size_t i = 0; i < chunks.size(); ++i) {
     if (drafts[i].empty()) continue;
     Chunk& chunk = chunks[i];
@@ -88,9 +91,19 @@ void Scheduler::settle(Sequence& sequence, int num_accepted) {
   sequence.num_draft_tokens = 0;
 }
 
+void Scheduler::publish_known_tokens() {
+  for (const RequestId id : std::exchange(scheduled_from_slots_, {})) {
+    Sequence* sequence = find(id);
+    // Its token may have ended it, or its step may have been given up.
+    if (sequence == nullptr || sequence->num_computed == 0) continue;
+    cache_.publish_last_block(sequence->cache, sequence->tokens);
+  }
+}
+
 // Moves the first waiting sequence to `place` among the running ones, if there is room for it.
 bool Scheduler::admit_first(int place) {
   Sequence& sequence = *waiting_.front();
+  if (sequence.is_in_flight) return false;
   if (num_running() >= limits_.max_num_seqs || !has_adapter_slot(sequence)) return false;
   // With a spare block for each sequence, nobody is preempted again for a block's worth of steps.
   const int num_spare = running_.empty() ? 0 : num_running() + 1;
@@ -99,6 +112,7 @@ bool Scheduler::admit_first(int place) {
   if (!num_cached) return false;
 
   sequence.num_computed = *num_cached;
+  if (*num_cached > 0) latest_hits_.push_back(sequence.id);
   if (!sequence.was_preempted) sequence.num_cached_tokens = *num_cached / kBlockSize * kBlockSize;
   if (!sequence.start_time) sequence.start_time = Clock::now();
   running_.insert(running_.begin() + place, std::move(waiting_.front()));
@@ -146,7 +160,8 @@ void Scheduler::send_back(int place) {
   cache_.release(sequence->cache);
   sequence->num_computed = 0;
   sequence->images.drop_features();
-  sequence->held_logits = std::vector<float>();
+  sequence->holds_logits = false;
+  sequence->held_logits.reset();
   wait(std::move(sequence));
 }
 
@@ -154,9 +169,15 @@ bool Scheduler::retry_alone(Sequence& sequence) {
   if (!std::exchange(sequence.cache.has_met_other_tokens, false)) return false;
   sequence.lookup.reset();
   sequence.cache.may_copy = false;
-  sequence.was_preempted = true;
-  send_back(place_in(running_, sequence));
+  restart(sequence);
   return true;
+}
+
+void Scheduler::restart(Sequence& sequence) {
+  sequence.tokens.resize(sequence.num_settled_tokens());
+  sequence.num_draft_tokens = 0;
+  sequence.was_preempted = true;
+  if (const int place = place_in(running_, sequence); place >= 0) send_back(place);
 }
 
 void Scheduler::start_over() {

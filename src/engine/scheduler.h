@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "backend/backend.h"
 #include "cache/cache_manager.h"
 #include "engine/sequence.h"
 
@@ -20,6 +21,7 @@ struct SchedulerLimits {
   std::optional<int> max_loras;
   bool enable_prefix_caching = true;
   std::optional<LookupSettings> lookup;  // unset: no drafts
+  int rows_per_weight_read = BackendTraits().rows_per_weight_read;
 };
 
 // Decides which tokens each step computes. It counts tokens and blocks and knows no model: a prompt
@@ -29,6 +31,9 @@ struct SchedulerLimits {
 // Sequences rank by priority and then by arrival, and none starts before a waiting one of better
 // rank. When blocks run out the last gives up its own and waits again, so the first always
 // advances. One that has nothing to compute yet, for want of a mask or an image, is passed over.
+//
+// A step may be scheduled while the one before is in flight. A sequence that is preempted then
+// starts again only once its results have been collected.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerLimits& limits)
@@ -44,16 +49,22 @@ class Scheduler {
   // Must follow the step for each sequence that got a draft, unless it is removed. Takes the draft
   // out of its tokens. The first `num_accepted` stay computed, for the caller to add again.
   void settle(Sequence& sequence, int num_accepted);
+  // Must follow a step that was scheduled with tokens in slots, once those are known.
+  void publish_known_tokens();
+  // The sequences that the latest schedule() started from something in the cache.
+  [[nodiscard]] const std::vector<RequestId>& latest_hits() const { return latest_hits_; }
 
   // Null if there is no sequence by that id. Removing one frees its blocks.
   [[nodiscard]] Sequence* find(RequestId id) const;
   std::unique_ptr<Sequence> remove(RequestId id);
   // Keeps what a sequence has computed from being reused.
   void distrust(const Sequence& sequence) { cache_.forget(sequence.cache); }
-  // For a running sequence whose result is not finite. Attention gives a later token's value the
+  // For a sequence whose result is not finite. Attention gives a later token's value the
   // weight 0, which does not cancel an infinity, so the fault may lie in a draft or in a copied
   // block. If it had either, it starts again with neither.
   bool retry_alone(Sequence& sequence);
+  // Makes a sequence give up its draft and all that it has computed, and wait again.
+  void restart(Sequence& sequence);
   void reset_prefix_cache() { cache_.forget_all(); }
   // For when a step has failed: no sequence goes on from anything that is in the cache.
   void start_over();
@@ -80,6 +91,8 @@ class Scheduler {
   std::deque<std::unique_ptr<Sequence>> running_;  // both in order of rank
   std::deque<std::unique_ptr<Sequence>> waiting_;
   std::unordered_map<RequestId, Sequence*> by_id_;
+  std::vector<RequestId> latest_hits_;
+  std::vector<RequestId> scheduled_from_slots_;  // in the latest step
   std::uint64_t num_preemptions_ = 0;
 };
 

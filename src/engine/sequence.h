@@ -19,6 +19,10 @@ class LoraAdapter;
 
 using Clock = std::chrono::steady_clock;
 
+inline double seconds_between(Clock::time_point from, Clock::time_point to) {
+  return std::chrono::duration<double>(to - from).count();
+}
+
 // A request on its way through the engine.
 struct Sequence {
   RequestId id = 0;  // ascends in order of arrival
@@ -29,7 +33,8 @@ struct Sequence {
   std::vector<TokenId> stop_token_ids;  // end-of-sequence ids included, where they apply
   int max_length = 0;                   // prompt and output
 
-  std::vector<TokenId> tokens;  // the prompt, then the output
+  // The prompt, then the output. While a step in flight chooses the last, it is a token_in_slot().
+  std::vector<TokenId> tokens;
   int num_prompt_tokens = 0;
   PromptImages images;
   std::vector<TokenLogprobs> prompt_logprobs;  // so far, until they are sent
@@ -41,7 +46,8 @@ struct Sequence {
 
   // The logits of a constrained sequence's next token and the mask for it wait here for each other.
   bool is_constrained = false;
-  std::vector<float> held_logits;
+  bool holds_logits = false;
+  std::unique_ptr<OwnedTensor> held_logits;  // kept from one token to the next
   std::vector<std::uint32_t> mask;
 
   std::optional<PromptLookup> lookup;  // unset: it takes no drafts
@@ -53,13 +59,15 @@ struct Sequence {
   int num_computed = 0;
   int num_cached_tokens = 0;
   bool was_preempted = false;
-  bool was_held_up = false;  // by an image, since its latest chunk
+  bool was_held_up = false;   // by an image, since its latest chunk
+  bool is_in_flight = false;  // it has a chunk in a step whose results are yet to be collected
   CacheHold cache;
   Clock::time_point arrival_time = Clock::now();
   std::optional<Clock::time_point> start_time;
 
   [[nodiscard]] int num_tokens() const { return static_cast<int>(tokens.size()); }
   [[nodiscard]] int num_settled_tokens() const { return num_tokens() - num_draft_tokens; }
+  [[nodiscard]] bool has_token_in_slot() const { return tokens.back() < 0; }
   [[nodiscard]] std::span<const TokenId> prompt() const {
     return std::span(tokens).first(num_prompt_tokens);
   }

@@ -5,16 +5,13 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "engine/feature_supply.h"
 #include "engine/outbox.h"
-#include "engine/runner.h"
-#include "engine/scheduler.h"
+#include "engine/stepper.h"
 #include "graft/engine.h"
 
 namespace graft {
@@ -52,25 +49,10 @@ class StepLoop {
 
   void run();
   bool read_inbox(bool may_sleep);
-  bool step();
-  bool supply_features();
-  void accept(std::vector<Prediction> predictions);
-  std::span<Prediction> verify(std::span<Prediction> predictions);
-  void accept(Prediction& prediction);
-  void fail(const Prediction& prediction);
-  Output& add_output(const Sequence& sequence);
-  void end(RequestId id, FinishReason reason, std::string error = {});
   void publish();
 
   Outbox& outbox_;
-  bool caches_prefixes_;
-
-  // The loop's own.
-  Runner runner_;
-  FeatureSupply features_;
-  Scheduler scheduler_;
-  EngineStats totals_;
-  std::vector<Output> outputs_;
+  Stepper stepper_;  // the loop's own
 
   mutable std::mutex mutex_;  // guards the next five
   std::condition_variable woken_;

@@ -31,22 +31,31 @@ void ImageEncoder::run_stage(Backend& backend) {
   const Arena::Scope scope(backend.arena());
   const TilePass pass{&backend, adapter_, &image_->tiles()[tile_], &image_->values(),
                       vision_->shape()};
-  Tensor hidden;
   if (layer_ == 0) {
-    hidden = vision_->embed(pass);
-    num_rows_ = hidden.rows;
-  } else {
-    hidden = backend.allocate(num_rows_, static_cast<int>(hidden_.size() / num_rows_));
-    backend.write(hidden_, hidden);
+    const Tensor embedded = vision_->embed(pass);
+    hidden_ = backend.allocate_owned(embedded.rows, embedded.cols);
+    backend.copy_columns(embedded, 0, hidden_->view());
   }
   if (layer_ < vision_->num_layers()) {
-    vision_->run_layer(layer_++, pass, hidden);
-    hidden_ = backend.read(hidden);
-    return;
+    vision_->run_layer(layer_++, pass, hidden_->view());
+  } else {
+    finish_tile(pass);
   }
-  const std::vector<float> features = backend.read(vision_->project(pass, hidden));
-  features_.insert(features_.end(), features.begin(), features.end());
-  hidden_ = std::vector<float>();
+  backend.submit();
+}
+
+void ImageEncoder::finish_tile(const TilePass& pass) {
+  const Tensor projected = vision_->project(pass, hidden_->view());
+  if (!features_) {
+    int num_tokens = 0;
+    for (const Bitmap& tile : image_->tiles()) {
+      num_tokens += (tile.size / pass.shape.token_size()).area();
+    }
+    features_ = pass.backend->allocate_owned(num_tokens, projected.cols);
+  }
+  const int first = std::exchange(num_tokens_done_, num_tokens_done_ + projected.rows);
+  pass.backend->copy_columns(projected, 0, features_->view().slice(first, num_tokens_done_));
+  hidden_.reset();
   layer_ = 0;
   ++tile_;
 }

@@ -95,21 +95,24 @@ class ImageEncoder {
       : vision_(&vision), image_(std::move(image)), adapter_(adapter) {}
 
   [[nodiscard]] bool is_done() const { return tile_ == image_->tiles().size(); }
-  // Runs ops, so only on the thread that runs steps.
+  [[nodiscard]] bool is_between_tiles() const { return layer_ == 0; }
+  // Queues ops, so only on the thread that runs steps. It never waits for them.
   void run_stage(Backend& backend);
 
-  // Once done: [info().num_tokens, the decoder's hidden size], for Backend::write.
-  [[nodiscard]] std::span<const float> features() const { return features_; }
+  // Once done: [info().num_tokens, the decoder's hidden size].
+  std::unique_ptr<OwnedTensor> take_features() { return std::move(features_); }
 
  private:
+  void finish_tile(const TilePass& pass);
+
   const Vision* vision_;
   std::shared_ptr<const TiledImage> image_;
   const LoraAdapter* adapter_;
   std::size_t tile_ = 0;
   int layer_ = 0;
-  int num_rows_ = 0;  // of hidden_
-  std::vector<float> hidden_;
-  std::vector<float> features_;
+  std::unique_ptr<OwnedTensor> hidden_;  // of the tile in progress
+  std::unique_ptr<OwnedTensor> features_;
+  int num_tokens_done_ = 0;
 };
 
 // What a family builds its Vision from, and declares its modules to.

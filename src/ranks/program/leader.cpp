@@ -95,9 +95,9 @@ void Leader::forward(const Step& step) {
                 .positions = step.positions,
                 .states = step.states,
                 .image_rows = step.image_rows,
-                .image_features = step.rows.backend->read(step.image_features),
                 .wanted_indexes = step.wanted_indexes,
                 .wanted = to_send(step.wanted)};
+  if (!step.image_rows.empty()) sent.image_features = step.rows.backend->read(step.image_features);
   for (const std::vector<SequenceSpan>& group : step.sequences) {
     std::vector<SentSpan>& spans = sent.sequences.emplace_back();
     for (const SequenceSpan& span : group) {

@@ -1,24 +1,12 @@
 #include <algorithm>
-#include <map>
 
 #include "backend/cpu/instruction_sets.h"
-#include "engine/pictures.h"
+#include "engine/traffic.h"
 #include "support/engines.h"
 #include "support/properties.h"
 
 namespace graft::test {
 namespace {
-
-constexpr int kMaxLength = 160;  // more than one span of attention
-
-constexpr const char* kLookup =
-    R"({"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1, "prompt_lookup_max": 3})";
-
-struct Scene {
-  const char* model;
-  const char* kv_cache_dtype;
-  std::vector<std::string> adapters;
-};
 
 const std::vector<Scene> kScenes = {
     {"llama-awq", "auto", {"llama-r8", "llama-r64", "llama-qv", "llama-head"}},
@@ -40,71 +28,6 @@ const std::vector<Scene> kFamilyScenes = {
     {"gemma4", "auto", {"gemma4-all"}},
     {"gemma4-moe", "auto", {"gemma4-moe-all"}},
 };
-
-// A request, its adapter's folder or nothing, and the pictures to put into its prompt.
-struct Job {
-  Request request;
-  std::filesystem::path adapter;
-  std::vector<int> pictures;
-};
-
-Job any_job(const Scene& scene, bool may_show_pictures = false) {
-  // With two kinds of prompt, many share a prefix.
-  const bool is_long = *between(0, 5) == 0;
-  Job job{make_request(is_long ? *between(110, 140) : *between(1, 36),
-                       is_long ? *between(1, 20) : *between(20, 60), *between(0, 1))};
-  SamplingParams& sampling = job.request.sampling;
-  if (*between(0, 3) == 0) sampling.prompt_logprobs = 2;
-  if (*between(0, 1) == 0) {
-    sampling.temperature = 0.9F;
-    sampling.top_p = 0.9F;
-    sampling.repetition_penalty = 1.2F;
-    sampling.seed = *between(0, 3);
-  }
-  const int adapter = *between(-1, static_cast<int>(scene.adapters.size()) - 1);
-  if (may_show_pictures && !is_long) {
-    job.pictures.resize(*between(0, 2));
-    for (int& picture : job.pictures) picture = *between(0, 1);
-  }
-  if (adapter >= 0) job.adapter = fixture("adapters") / scene.adapters[adapter];
-  return job;
-}
-
-// What the longest sequence needs, and a few more blocks and recurrent states.
-std::size_t tight_cache_bytes(EngineOptions options, int num_more_blocks, int num_more_states) {
-  options.max_num_seqs = 1;
-  const auto measure = [&](bool caches_prefixes) {
-    options.enable_prefix_caching = caches_prefixes;
-    return Engine(options).info().kv_cache_bytes;
-  };
-  const std::size_t with_one_state = measure(false);
-  const std::size_t state_bytes = (measure(true) - with_one_state) / 17;
-  const std::size_t block_bytes = (with_one_state - state_bytes) / (*options.max_model_len / 16);
-  return with_one_state + num_more_blocks * block_bytes + num_more_states * state_bytes;
-}
-
-EngineOptions any_load_settings(EngineOptions options) {
-  options.kv_cache_memory_bytes = tight_cache_bytes(options, *between(0, 2), *between(3, 8));
-  options.num_threads = *between(1, 4);
-  options.max_num_batched_tokens = *between(0, 1) == 0 ? *between(1, 12) : *between(13, 300);
-  options.max_num_seqs = *between(3, 8);
-  options.enable_prefix_caching = *between(0, 3) > 0;
-  if (*between(0, 1) == 0) options.speculative_config = kLookup;
-  if (*between(0, 4) == 0) options.max_loras = *between(1, 2);
-  return options;
-}
-
-std::vector<Output> run_together(Engine& engine, const std::vector<Job>& jobs) {
-  std::map<std::filesystem::path, std::shared_ptr<const Adapter>> adapters = {{"", nullptr}};
-  std::vector<Request> requests;
-  for (const Job& job : jobs) {
-    if (!adapters.contains(job.adapter)) adapters[job.adapter] = engine.load_adapter(job.adapter);
-    Request& request = requests.emplace_back(job.request);
-    request.adapter = adapters[job.adapter];
-    for (const int picture : job.pictures) insert_picture(engine, picture, request);
-  }
-  return engine.generate(requests);
-}
 
 std::vector<std::string> backend_names() {
   std::vector<std::string> names = {"reference"};
@@ -245,12 +168,7 @@ TEST_P(FamilyInvariance, DraftsThatAreRightOrWrongChangeNoAnswer) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Of, FamilyInvariance, ::testing::ValuesIn(kFamilyScenes),
-                         [](const auto& scene) {
-                           std::string name = scene.param.model;
-                           std::ranges::replace_if(
-                               name, [](char c) { return c == '.' || c == '-'; }, '_');
-                           return name;
-                         });
+                         [](const auto& scene) { return name_of(scene.param); });
 
 INSTANTIATE_TEST_SUITE_P(On, Invariance, ::testing::ValuesIn(backend_names()),
                          [](const auto& backend) { return backend.param; });

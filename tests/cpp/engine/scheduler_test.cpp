@@ -26,6 +26,11 @@ std::vector<TokenId> count_up(int length, int first = 0, std::vector<TokenId> st
   return start;
 }
 
+struct NoFeatures final : OwnedTensor {
+  [[nodiscard]] std::size_t size_bytes() const override { return 0; }
+  [[nodiscard]] Tensor view() const override { return {}; }
+};
+
 // Drives a scheduler with no model. A made-up cache remembers which prefix each place was written
 // for, so that any read of another sequence's state, or of none, shows as a fault.
 class Driver {
@@ -67,7 +72,7 @@ class Driver {
       num_computed += chunk.end - chunk.begin;
       if (chunk.end < sequence.num_tokens()) continue;
       if (sequence.is_constrained) {
-        sequence.held_logits = {0.0F};
+        sequence.holds_logits = true;
       } else {
         for (int count = verify(sequence); count > 0; --count) add_token(sequence);
       }
@@ -80,10 +85,10 @@ class Driver {
     for (Sequence* sequence : scheduler.running()) {
       PlacedImage* image = sequence->images.move_on_to(sequence->num_computed);
       if (image != nullptr && !image->features) {
-        image->features = std::make_shared<std::vector<float>>();
+        image->features = std::make_shared<NoFeatures>();
         sequence->was_held_up = true;
       }
-      if (!std::exchange(sequence->held_logits, {}).empty()) add_token(*sequence);
+      if (std::exchange(sequence->holds_logits, false)) add_token(*sequence);
     }
   }
 

@@ -1,0 +1,48 @@
+#include "engine/step_in_flight.h"
+
+#include <utility>
+
+namespace graft {
+
+StepInFlight::StepInFlight(std::span<const Chunk> chunks, Launched launched)
+    : launched_(std::move(launched)) {
+  for (const Chunk& chunk : chunks) {
+    sequences_.push_back(chunk.sequence);
+    num_tokens_ += chunk.end - chunk.begin;
+  }
+}
+
+void StepInFlight::mark_sequences() {
+  for (Sequence* sequence : sequences_) sequence->is_in_flight = !dropped_.contains(sequence);
+  for (const auto& [sequence, in_slot] : launched_.next_tokens) {
+    const bool goes_on = sequence->num_tokens() + 1 < sequence->max_length;
+    if (sequence->is_in_flight && goes_on) sequence->tokens.push_back(in_slot);
+  }
+}
+
+void StepInFlight::keep_ended(std::unique_ptr<Sequence> sequence) {
+  // Its caller may count on the adapter's memory as soon as it sees the request end.
+  sequence->adapter.reset();
+  const Sequence* address = sequence.get();
+  dropped_[address] = std::move(sequence);
+}
+
+StepInFlight::Results StepInFlight::collect() {
+  Results results;
+  for (Prediction& prediction : Runner::collect(launched_)) {
+    const auto dropped = dropped_.find(prediction.sequence);
+    if (dropped == dropped_.end()) {
+      results.predictions.push_back(std::move(prediction));
+    } else if (dropped->second && prediction.sampled.status == Sampled::Status::kNotFinite) {
+      results.ended_not_finite.push_back(prediction.sequence);
+    }
+  }
+  for (Sequence* sequence : sequences_) {
+    if (dropped_.contains(sequence)) continue;
+    sequence->is_in_flight = false;
+    if (sequence->has_token_in_slot()) sequence->tokens.pop_back();
+  }
+  return results;
+}
+
+}  // namespace graft

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/runner.h"
+#include "engine/sequence.h"
+
+namespace graft {
+
+// A step between its launch and its collection, during which its sequences may end or start again.
+//
+// Such a sequence gives back its blocks and its recurrent state at once, though the step still
+// writes to them. That is safe, since whoever gets them next uses them in a later step.
+class StepInFlight {
+ public:
+  struct Results {
+    std::vector<Prediction> predictions;  // of the sequences that were not dropped
+    // Those that have ended, and whose logits were not finite. They live as long as the step.
+    std::vector<const Sequence*> ended_not_finite;
+  };
+
+  StepInFlight(std::span<const Chunk> chunks, Launched launched);
+
+  [[nodiscard]] bool allows_overlap() const { return launched_.allows_overlap; }
+  [[nodiscard]] int num_tokens() const { return num_tokens_; }
+
+  // Sets is_in_flight, and appends a token_in_slot() to each sequence that will go on after the
+  // token that this step chooses. The step before must have been collected.
+  void mark_sequences();
+  // Discards the step's results for a sequence, which must not be marked yet.
+  void drop(const Sequence& sequence) { dropped_.try_emplace(&sequence); }
+  // The same for one that has ended, marked or not.
+  void keep_ended(std::unique_ptr<Sequence> sequence);
+  // Waits for the results, and undoes mark_sequences().
+  Results collect();
+
+ private:
+  Launched launched_;
+  std::vector<Sequence*> sequences_;
+  int num_tokens_ = 0;
+  // The values own those that have ended, so that no new sequence can get one of these addresses.
+  std::unordered_map<const Sequence*, std::unique_ptr<Sequence>> dropped_;
+};
+
+}  // namespace graft

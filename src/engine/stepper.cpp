@@ -1,0 +1,235 @@
+#include "engine/stepper.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+namespace graft {
+namespace {
+
+constexpr const char* kNothingAllowed =
+    "No token is left to choose: allowed_token_ids, bad_words, min_tokens and the output's "
+    "constraint together rule out all of them. Loosen one of these.";
+constexpr const char* kNotFinite =
+    "The model computed a NaN or an infinity for this request. Check the adapter and the "
+    "checkpoint; if they are sound, their values need --dtype float32.";
+
+}  // namespace
+
+Stepper::Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& limits)
+    : caches_prefixes_(limits.enable_prefix_caching),
+      runner_(std::move(runner)),
+      features_(std::move(features)),
+      scheduler_(limits),
+      totals_{.num_accepted_tokens_per_position = std::vector<std::uint64_t>(
+                  limits.lookup ? limits.lookup->num_speculative_tokens : 0)} {}
+
+void Stepper::allow_tokens(RequestId id, std::vector<std::uint32_t> mask) {
+  Sequence* sequence = scheduler_.find(id);
+  if (sequence == nullptr || !sequence->is_constrained) return;
+  sequence->is_constrained = !mask.empty();
+  sequence->mask = std::move(mask);
+}
+
+void Stepper::reset_prefix_cache() {
+  scheduler_.reset_prefix_cache();
+  features_.forget_all();
+}
+
+void Stepper::sample_held() { accept(Runner::collect(runner_.launch_held(scheduler_.running()))); }
+
+bool Stepper::step() {
+  const std::vector<Chunk> chunks = scheduler_.schedule();
+  runner_.copy_blocks(scheduler_.take_copies());
+  std::optional<StepInFlight> next;
+  try {
+    if (!chunks.empty()) next.emplace(chunks, runner_.launch(chunks));
+  } catch (const std::bad_alloc& error) {
+    if (!runner_.can_give_up()) throw;
+    give_up(chunks, error);
+    return true;
+  }
+  std::optional<StepInFlight> previous = std::exchange(in_flight_, std::move(next));
+  if (previous) {
+    unchecked_hits_ = scheduler_.latest_hits();
+    collect(*previous);
+    unchecked_hits_.clear();
+    scheduler_.publish_known_tokens();
+  }
+  if (in_flight_) in_flight_->mark_sequences();
+  return previous || in_flight_;
+}
+
+void Stepper::finish_unless_overlapped() {
+  if (in_flight_ && !in_flight_->allows_overlap()) finish();
+}
+
+void Stepper::finish() {
+  if (auto step = std::exchange(in_flight_, std::nullopt)) collect(*step);
+}
+
+void Stepper::collect(StepInFlight& step) {
+  StepInFlight::Results results = step.collect();
+  ++totals_.num_steps;
+  totals_.num_computed_tokens += step.num_tokens();
+  for (const Sequence* sequence : results.ended_not_finite) distrust(*sequence);
+  accept(std::move(results.predictions));
+}
+
+// Fails the chunks of a step that could not be launched. The step before it still counts.
+void Stepper::give_up(std::span<const Chunk> chunks, const std::bad_alloc& error) {
+  std::vector<RequestId> ids;
+  for (const Chunk& chunk : chunks) ids.push_back(chunk.sequence->id);
+  finish();
+  fail_for_memory(ids, error);
+  // Blocks were published, and may have been taken, that now will not be filled.
+  scheduler_.start_over();
+}
+
+bool Stepper::supply_features() {
+  try {
+    return features_.work_for(scheduler_.running());
+  } catch (const std::bad_alloc& error) {
+    if (!runner_.can_give_up()) throw;
+    fail_for_memory(features_.cancel(), error);
+    return true;
+  }
+}
+
+void Stepper::fail_for_memory(std::span<const RequestId> ids, const std::bad_alloc& error) {
+  runner_.give_up();
+  const std::string_view cause = error.what();
+  const bool has_figures = cause.find_first_of("0123456789") != std::string_view::npos;
+  const std::string message = fmt::format(
+      "The engine ran out of memory{}. Lower {}--max-num-batched-tokens, --kv-cache-memory-bytes "
+      "or the size of the images.",
+      has_figures ? fmt::format(": {}", cause) : "",
+      runner_.is_asynchronous() ? "--gpu-memory-utilization, " : "");
+  for (const RequestId id : ids) end(id, FinishReason::kError, message);
+}
+
+void Stepper::accept(std::vector<Prediction> predictions) {
+  for (std::span<Prediction> rest = predictions; !rest.empty();) {
+    std::size_t count = 1;
+    while (count < rest.size() && rest[count].sequence == rest.front().sequence) ++count;
+    for (Prediction& prediction : verify(rest.first(count))) {
+      if (prediction.sampled.status != Sampled::Status::kOk) {
+        fail(prediction);
+        break;
+      }
+      accept(prediction);
+    }
+    rest = rest.subspan(count);
+  }
+}
+
+// Settles a sequence's draft, if it has one. Returns those of its predictions that follow no wrong
+// guess, which are the ones that steps without a draft would have made.
+std::span<Prediction> Stepper::verify(std::span<Prediction> predictions) {
+  Sequence& sequence = *predictions.front().sequence;
+  const auto draft = std::span(sequence.tokens).last(sequence.num_draft_tokens);
+  if (draft.empty()) return predictions;
+  int num_accepted = 0;
+  for (; num_accepted < std::ssize(draft); ++num_accepted) {
+    const Sampled& sampled = predictions[num_accepted].sampled;
+    if (sampled.status != Sampled::Status::kOk) break;
+    if (sampled.token.token_id != draft[num_accepted]) break;
+    ++totals_.num_accepted_tokens_per_position[num_accepted];
+  }
+  ++totals_.num_drafts;
+  totals_.num_draft_tokens += draft.size();
+  scheduler_.settle(sequence, num_accepted);
+  return predictions.first(num_accepted + 1);
+}
+
+void Stepper::fail(const Prediction& prediction) {
+  Sequence& sequence = *prediction.sequence;
+  const bool is_finite = prediction.sampled.status != Sampled::Status::kNotFinite;
+  if (!is_finite) {
+    distrust(sequence);
+    if (scheduler_.retry_alone(sequence)) {
+      if (in_flight_) in_flight_->drop(sequence);
+      return;
+    }
+  }
+  end(sequence.id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite);
+}
+
+// Takes out of the caches what a sequence has computed. Whoever may have been given some of it
+// while its step was in flight starts again.
+void Stepper::distrust(const Sequence& sequence) {
+  scheduler_.distrust(sequence);
+  features_.forget(sequence.images);
+  for (const RequestId id : std::exchange(unchecked_hits_, {})) {
+    Sequence& taker = *scheduler_.find(id);
+    scheduler_.distrust(taker);
+    scheduler_.restart(taker);
+    if (in_flight_) in_flight_->drop(taker);
+  }
+}
+
+void Stepper::accept(Prediction& prediction) {
+  Sequence& sequence = *prediction.sequence;
+  TokenLogprobs& token = prediction.sampled.token;
+  if (prediction.is_prompt_token) {
+    sequence.prompt_logprobs.push_back(std::move(token));
+    return;
+  }
+  if (caches_prefixes_ && sequence.output().empty()) {
+    totals_.num_prefix_queries += sequence.num_prompt_tokens;
+    totals_.num_prefix_hits += sequence.num_cached_tokens;
+  }
+  if (sequence.classify) {
+    end(sequence.id, FinishReason::kStop);
+    outputs_.back().label_logits = std::move(prediction.label_logits);
+    return;
+  }
+  ++totals_.num_generated_tokens;
+  sequence.tokens.push_back(token.token_id);
+  sequence.mask.clear();
+  Output& output = add_output(sequence);
+  output.token_ids = {token.token_id};
+  if (sequence.params.logprobs) output.logprobs.push_back(std::move(token));
+  output.prompt_logprobs = std::exchange(sequence.prompt_logprobs, {});
+
+  if (sequence.stops_at(sequence.tokens.back())) {
+    end(sequence.id, FinishReason::kStop);
+  } else if (sequence.num_tokens() >= sequence.max_length) {
+    end(sequence.id, FinishReason::kLength);
+  }
+}
+
+Output& Stepper::add_output(const Sequence& sequence) {
+  return outputs_.emplace_back(Output{
+      .request_id = sequence.id,
+      .num_cached_tokens = sequence.num_cached_tokens,
+      .queued_seconds =
+          seconds_between(sequence.arrival_time, sequence.start_time.value_or(Clock::now()))});
+}
+
+void Stepper::end(RequestId id, FinishReason reason, std::string error) {
+  std::unique_ptr<Sequence> sequence = scheduler_.remove(id);
+  if (!sequence) return;
+  Output& output = add_output(*sequence);
+  output.finish_reason = reason;
+  output.error = std::move(error);
+  if (in_flight_) in_flight_->keep_ended(std::move(sequence));
+}
+
+void Stepper::end_all(FinishReason reason, const std::string& error) {
+  in_flight_.reset();
+  for (const RequestId id : scheduler_.ids()) end(id, reason, error);
+  features_.cancel();
+}
+
+const EngineStats& Stepper::count() {
+  totals_.num_running = scheduler_.num_running();
+  totals_.num_waiting = scheduler_.num_waiting();
+  totals_.num_used_blocks = scheduler_.cache().num_held_blocks();
+  totals_.num_preemptions = scheduler_.num_preemptions();
+  return totals_;
+}
+
+}  // namespace graft

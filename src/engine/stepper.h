@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/feature_supply.h"
+#include "engine/runner.h"
+#include "engine/scheduler.h"
+#include "engine/step_in_flight.h"
+#include "graft/engine.h"
+
+namespace graft {
+
+// Takes requests through their steps: it schedules, launches, and turns results into outputs. On an
+// asynchronous backend it launches step n + 1 before it collects step n, so the device never waits
+// for the host. All of it belongs to the step loop's thread.
+//
+// A step that runs out of memory fails only its own requests. After any exception that comes out
+// of here, only end_all() and the methods that follow it may be relied on.
+class Stepper {
+ public:
+  Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& limits);
+
+  void add(std::unique_ptr<Sequence> sequence) { scheduler_.add(std::move(sequence)); }
+  // These three are Engine's of the same names.
+  void allow_tokens(RequestId id, std::vector<std::uint32_t> mask);
+  void abort(RequestId id) { end(id, FinishReason::kAbort); }
+  void reset_prefix_cache();
+
+  // A turn of the loop calls these four in order. Two return whether there was anything to do.
+
+  // Gives a token to each constrained sequence that has both its logits and its mask.
+  void sample_held();
+  // Launches the next step, if there is one, and then collects the one that was in flight.
+  bool step();
+  // Collects the step just launched, if the next cannot be scheduled without its results.
+  void finish_unless_overlapped();
+  bool supply_features();
+
+  // Discards the results of the step in flight.
+  void end_all(FinishReason reason, const std::string& error);
+  const EngineStats& count();
+  std::vector<Output> take_outputs() { return std::exchange(outputs_, {}); }
+
+ private:
+  void finish();
+  void collect(StepInFlight& step);
+  void give_up(std::span<const Chunk> chunks, const std::bad_alloc& error);
+  void fail_for_memory(std::span<const RequestId> ids, const std::bad_alloc& error);
+  void accept(std::vector<Prediction> predictions);
+  std::span<Prediction> verify(std::span<Prediction> predictions);
+  void accept(Prediction& prediction);
+  void fail(const Prediction& prediction);
+  void distrust(const Sequence& sequence);
+  Output& add_output(const Sequence& sequence);
+  void end(RequestId id, FinishReason reason, std::string error = {});
+
+  bool caches_prefixes_;
+  Runner runner_;
+  FeatureSupply features_;
+  Scheduler scheduler_;
+  std::optional<StepInFlight> in_flight_;  // the latest that was launched
+  // While a step is collected: the sequences that the next one has started from the cache.
+  std::vector<RequestId> unchecked_hits_;
+  EngineStats totals_;
+  std::vector<Output> outputs_;
+};
+
+}  // namespace graft
