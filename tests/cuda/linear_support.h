@@ -39,6 +39,8 @@ class Layer {
     }
   }
 
+  [[nodiscard]] const Weight& weight() const { return *weight_; }
+
   // For tokens from `first` on, as many as `out` has rows.
   [[nodiscard]] LinearOp op(int first, Tensor out) const {
     LinearOp op{weight_.get(), out};

@@ -82,6 +82,7 @@ void CudaBackend::linear(Tensor x, std::span<const LinearOp> ops) {
   const Arena::Scope scope(arena());
   round_inputs(stream_, x, ops, problems);
   table.problems = stream_.put(problems);
+  table.host_copy = problems;
   launch_matmuls(stream_, path_, table);
 }
 

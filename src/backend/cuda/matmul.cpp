@@ -85,51 +85,69 @@ int shared_bytes_for_loops(std::uint32_t loops, int tile_tokens, bool is_wgmma) 
   return most;
 }
 
-int choose_tile_tokens(const Stream& stream, const MatmulTable& table, bool is_wgmma) {
-  const int wanted = stream.tuning.tile_tokens.value_or(table.max_tokens);
-  int tokens = static_cast<int>(
-      std::bit_ceil(static_cast<unsigned>(std::clamp(wanted, kMinTileTokens, kMaxTileTokens))));
-  while (tokens > kMinTileTokens && shared_bytes_for_loops(table.bounds.loops, tokens, is_wgmma) >
-                                        stream.gpu().max_shared_bytes) {
-    tokens /= 2;
+struct MatmulVariant {
+  int tile_tokens;
+  bool is_wgmma;
+  int shared_bytes;
+};
+
+// The narrowest tile that covers a problem's tokens, or else the widest that the GPU has room for.
+MatmulVariant choose_variant(const Stream& stream, Path path, const MatmulTable& table) {
+  const unsigned wanted = std::clamp(stream.tuning.tile_tokens.value_or(table.max_tokens),
+                                     kMinTileTokens, kMaxTileTokens);
+  for (int tokens = static_cast<int>(std::bit_ceil(wanted));; tokens /= 2) {
+    const bool is_wgmma = path == Path::kWgmma && tokens >= stream.tuning.min_wgmma_tokens;
+    const int shared_bytes = shared_bytes_for_loops(table.bounds.loops, tokens, is_wgmma);
+    if (shared_bytes <= stream.gpu().max_shared_bytes || tokens == kMinTileTokens) {
+      return {tokens, is_wgmma, shared_bytes};
+    }
   }
-  return tokens;
 }
 
-// Splitting costs a round trip through memory, which pays if a third of the GPU would be idle.
-bool should_split_inputs(const Stream& stream, const MatmulTable& table, int num_tiles) {
-  const MatmulBounds& bounds = table.bounds;
-  const std::int64_t num_blocks =
-      bounds.num_row_blocks * table.num_problems * num_tiles / bounds.num_weights;
+// Splitting sends each part's tile through memory. For a narrow tile that pays as soon as one
+// multiprocessor would be idle, and for a wide one if a third of them would.
+bool should_split_inputs(const Stream& stream, const MatmulTable& table, int tile_tokens) {
+  const std::int64_t num_blocks = table.bounds.num_row_blocks * table.num_problems *
+                                  ceil_div(table.max_tokens, tile_tokens) /
+                                  table.bounds.num_weights;
+  const int busy_thirds = tile_tokens <= 32 ? 3 : 2;
   return stream.tuning.splits_inputs.value_or(3 * num_blocks <
-                                              2 * stream.gpu().num_multiprocessors);
+                                              busy_thirds * stream.gpu().num_multiprocessors);
 }
 
-void launch_fragment_matmuls(Stream& stream, const MatmulTable& table, bool is_wgmma) {
-  const MatmulBounds& bounds = table.bounds;
-  const int tile_tokens = choose_tile_tokens(stream, table, is_wgmma);
+// Sets the row blocks of `args`, and returns the height of the grid.
+int lay_out_row_blocks(const MatmulTable& table, MatmulArgs& args) {
+  if (table.host_copy.empty() || table.num_problems > kMaxJoinedProblems) {
+    args.num_row_blocks = ceil_div(table.bounds.fragments.max_rows, kBlockRows);
+    return table.num_problems;
+  }
+  for (int i = 0; i < table.num_problems; ++i) {
+    if (i > 0) args.joined_starts[i - 1] = args.num_row_blocks;
+    args.num_row_blocks += ceil_div(table.host_copy[i].weight.rows, kBlockRows);
+  }
+  return 1;
+}
+
+void launch_fragment_matmuls(Stream& stream, Path path, const MatmulTable& table) {
+  const auto [tile_tokens, is_wgmma, shared_bytes] = choose_variant(stream, path, table);
   const int num_tiles = ceil_div(table.max_tokens, tile_tokens);
   const int num_bands = ceil_div(num_tiles, kMaxBandTiles);
   MatmulArgs args{.problems = table.problems,
                   .low_rank = launch_low_rank(stream, table),
-                  .num_row_blocks = ceil_div(bounds.fragments.max_rows, kBlockRows),
                   .band_tiles = ceil_div(num_tiles, num_bands),
                   .num_parts = 1};
-  const int blocks_per_problem = num_bands * args.num_row_blocks * args.band_tiles;
-  const std::size_t num_counters = product(blocks_per_problem, table.num_problems);
-  if (bounds.max_parts > 1 && num_counters <= Stream::kNumCounters &&
-      should_split_inputs(stream, table, num_tiles)) {
-    args.num_parts = bounds.max_parts;
+  const int height = lay_out_row_blocks(table, args);
+  const int width = num_bands * args.num_row_blocks * args.band_tiles;
+  if (table.bounds.max_parts > 1 && product(width, height) <= Stream::kNumCounters &&
+      should_split_inputs(stream, table, tile_tokens)) {
+    args.num_parts = table.bounds.max_parts;
     args.counters = stream.counters();
     args.partial_sums = stream.arena().allocate<float>(
-        product(num_counters, args.num_parts, tile_tokens, kBlockRows));
+        product(width, height, args.num_parts, tile_tokens, kBlockRows));
   }
   launch_for_problems(stream,
                       (is_wgmma ? "matmul_wgmma_" : "matmul_mma_") + std::to_string(tile_tokens),
-                      {{blocks_per_problem * args.num_parts},
-                       kMatmulThreads,
-                       shared_bytes_for_loops(bounds.loops, tile_tokens, is_wgmma)},
-                      args, table.num_problems);
+                      {{width * args.num_parts}, kMatmulThreads, shared_bytes}, args, height);
 }
 
 }  // namespace
@@ -190,9 +208,7 @@ void MatmulBounds::include(const MatmulBounds& other) {
 void launch_matmuls(Stream& stream, Path path, const MatmulTable& table) {
   if (table.num_problems == 0 || table.max_tokens == 0) return;
   const Arena::Scope scope(stream.arena());
-  if (table.bounds.fragments.max_rows > 0) {
-    launch_fragment_matmuls(stream, table, path == Path::kWgmma);
-  }
+  if (table.bounds.fragments.max_rows > 0) launch_fragment_matmuls(stream, path, table);
   if (table.bounds.plain.max_rows > 0) launch_plain_matmuls(stream, table);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <utility>
 
 #include "backend/cuda/cuda_backend.h"
@@ -80,6 +81,7 @@ struct MatmulTable {
   int max_segments = 1;      // of one problem
   int num_scratch_rows = 0;  // see MatmulProblem::first_scratch_row
   MatmulBounds bounds;
+  std::span<const MatmulProblem> host_copy;  // if there is one, which allows a tighter grid
 };
 
 // Queues A x if there are adapters, and then the matmul: two launches for each layout that occurs.

@@ -26,6 +26,9 @@ struct Tuning {
   std::optional<bool> splits_keys;    // whether each span of attention's keys has its own block
   bool fuses = true;                  // whether an op may join the launch before it
   bool uses_graphs = true;
+  // On Path::kWgmma, narrower tiles use mma.sync. Raise it only on a GPU where the two instructions
+  // have been seen to give equal bits.
+  int min_wgmma_tokens = 0;
 };
 
 // Values that kernels write and the host then reads.

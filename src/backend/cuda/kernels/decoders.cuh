@@ -21,19 +21,21 @@ GRAFT_DEVICE Half2 multiply_halves(Half2 a, Half2 b) {
   return out;
 }
 
-// One half of a pair, twice. The assembler folds this into the instruction that reads it.
-GRAFT_DEVICE Half2 repeat_half(Half2 pair, int index) {
-  std::uint16_t halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[index]));
-  return pair;
+// Each half of a pair, twice. The assembler folds this into the instructions that read them.
+GRAFT_DEVICE void repeat_halves(Half2 pair, Half2 (&out)[2]) {
+  std::uint16_t low;
+  std::uint16_t high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(out[0]) : "h"(low));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(out[1]) : "h"(high));
 }
 
 // (word & mask) | bits in one instruction, which the compiler does not find for two constants.
 GRAFT_DEVICE std::uint32_t mask_and_set(std::uint32_t word, std::uint32_t mask,
                                         std::uint32_t bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
-  return word;
+  std::uint32_t out;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(out) : "r"(word), "r"(mask), "r"(bits));
+  return out;
 }
 
 // Nibble i of the selector's low half picks byte i of the result from the eight of `low` and
@@ -151,31 +153,42 @@ class Decoder {
       words[4 * i] = four.x, words[4 * i + 1] = four.y;
       words[4 * i + 2] = four.z, words[4 * i + 3] = four.w;
     }
+    Slot slot;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       codes_.unpack(words + step * kStepWords, out[step]);
       if constexpr (slot_bytes(kEncoding) > 0) {
-        const int slot = (half * kSteps + step) >> slot_shift_;
-        apply_scales(chunk + chunk_code_bytes(kEncoding) + slot * slot_bytes(kEncoding), out[step]);
+        if (step == 0 || !kIsOneSlot)
+          slot = load_slot(chunk, (half * kSteps + step) >> slot_shift_);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          Half2& pair = out[step][i];
+          if constexpr (has_zeros(kEncoding)) pair = subtract_halves(pair, slot.zeros[i % 2]);
+          pair = multiply_halves(pair, slot.scales[i % 2]);
+        }
       }
     }
   }
 
  private:
-  GRAFT_DEVICE static void apply_scales(const std::byte* slot, Fragment& values) {
+  // For the lane's two rows.
+  struct Slot {
+    Half2 scales[2];
+    Half2 zeros[2];
+  };
+
+  GRAFT_DEVICE static Slot load_slot(const std::byte* chunk, int index) {
+    const std::byte* entries = chunk + chunk_code_bytes(kEncoding) + index * slot_bytes(kEncoding);
     const unsigned g = threadIdx.x % kWarpSize / 4;
-    Half2 scales;
+    Slot slot{};
     if constexpr (has_zeros(kEncoding)) {
-      const uint2 both = reinterpret_cast<const uint2*>(slot)[g];
-      scales = both.x;
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        values[i] = subtract_halves(values[i], repeat_half(both.y, i % 2));
+      const uint2 both = reinterpret_cast<const uint2*>(entries)[g];
+      repeat_halves(both.x, slot.scales);
+      repeat_halves(both.y, slot.zeros);
     } else {
-      scales = reinterpret_cast<const Half2*>(slot)[g];
+      repeat_halves(reinterpret_cast<const Half2*>(entries)[g], slot.scales);
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = multiply_halves(values[i], repeat_half(scales, i % 2));
+    return slot;
   }
 
   Codes codes_;

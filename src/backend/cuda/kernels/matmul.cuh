@@ -180,10 +180,15 @@ GRAFT_DEVICE bool add_parts(const MatmulArgs& args, int num_parts, float (&total
   return true;
 }
 
-template <class Core>
-GRAFT_DEVICE void matmul_block(const MatmulArgs& args) {
-  const MatmulProblem& in_table = args.problems[blockIdx.y];
-  const MatmulProblem problem = in_table;
+// What a block's place in the grid stands for.
+struct BlockPlace {
+  int problem;
+  int row_block;
+  int token_tile;
+  int part;
+};
+
+GRAFT_DEVICE BlockPlace find_place(const MatmulArgs& args) {
   unsigned index = blockIdx.x;
   const auto take = [&](unsigned count) {
     const int digit = index % count;
@@ -192,24 +197,40 @@ GRAFT_DEVICE void matmul_block(const MatmulArgs& args) {
   };
   const int part = take(args.num_parts);
   const int tile_in_band = take(args.band_tiles);
-  const int first_row = take(args.num_row_blocks) * kBlockRows;
-  const int first_token = (index * args.band_tiles + tile_in_band) * Core::kTokens;
+  const int row_block = take(args.num_row_blocks);
+  BlockPlace place{static_cast<int>(blockIdx.y), row_block,
+                   static_cast<int>(index) * args.band_tiles + tile_in_band, part};
+#pragma unroll
+  for (const int start : args.joined_starts) {
+    if (start == 0 || row_block < start) continue;
+    ++place.problem;
+    place.row_block = row_block - start;
+  }
+  return place;
+}
+
+template <class Core>
+GRAFT_DEVICE void matmul_block(const MatmulArgs& args) {
+  const BlockPlace place = find_place(args);
+  const MatmulProblem problem = args.problems[place.problem];
+  const int first_row = place.row_block * kBlockRows;
+  const int first_token = place.token_tile * Core::kTokens;
   const WeightView& weight = problem.weight;
   if (first_token >= problem.num_tokens || !weight.is_fragments || first_row >= weight.rows) return;
   const OutputTile tile{first_row, min(weight.rows - first_row, kBlockRows), first_token,
                         min(problem.num_tokens - first_token, Core::kTokens)};
   ColumnRange columns{0, weight.packed_cols, part_cols(weight.packed_cols)};
   const int num_parts = args.num_parts == 1 ? 1 : count_parts(weight.packed_cols);
-  if (part >= num_parts) return;
+  if (place.part >= num_parts) return;
   if (num_parts > 1) {
-    columns.begin = part * columns.part_cols;
+    columns.begin = place.part * columns.part_cols;
     columns.end = min(columns.begin + columns.part_cols, columns.end);
   }
 
   with_decoder(weight, [&]<class Decoder>(const Decoder& decoder) {
     Pipeline<Core, Decoder>(decoder, problem, tile, columns).start();
   });
-  Epilogue(problem, tile).prepare(part == 0);
+  Epilogue(problem, tile).prepare(place.part == 0);
   Core core(tile);
   float totals[Core::kRowTiles * Core::kTokenTiles][4] = {};
   with_decoder(weight, [&]<class Decoder>(const Decoder& decoder) {
@@ -229,7 +250,7 @@ GRAFT_DEVICE void matmul_block(const MatmulArgs& args) {
     }
   }
   // The problem is read again, so that the main loop need not keep it in registers.
-  const MatmulProblem again = in_table;
+  const MatmulProblem again = args.problems[place.problem];
   Epilogue(again, tile).finish(args.low_rank);
 }
 

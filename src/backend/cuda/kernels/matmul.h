@@ -121,6 +121,8 @@ struct PlainMatmulArgs {
   int num_token_tiles;
 };
 
+inline constexpr int kMaxJoinedProblems = 4;
+
 // The kernels matmul_mma_N and matmul_wgmma_N, whose blocks take N tokens. The grid is
 // [bands * num_row_blocks * band_tiles * num_parts, problems]: the blocks that run together take a
 // band of token tiles and a few blocks of rows, so that both stay in the L2 cache.
@@ -132,6 +134,9 @@ struct MatmulArgs {
   int num_row_blocks;
   int band_tiles;
   int num_parts;  // 1 if a block sums all parts of the columns itself
+  // A few problems of known heights, such as q, k and v, may share one row of the grid, so that the
+  // shorter ones leave no spare blocks. Problem i + 1 then starts at this row block. 0 is unused.
+  int joined_starts[kMaxJoinedProblems - 1];
 };
 
 }  // namespace graft::cuda

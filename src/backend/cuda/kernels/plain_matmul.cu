@@ -113,6 +113,25 @@ GRAFT_DEVICE float add_products(float sum, const Octet& weights, const float* x)
 // Unrolled loops over tokens stop only at these counts, to spend less on testing for their end.
 constexpr bool may_stop_at(int token) { return token > 0 && (token <= 2 || token % 4 == 0); }
 
+// Into a column of a Tile. Past the end of x it writes zeros.
+GRAFT_DEVICE void copy_column(const float* x, int cols, int col, int num_tokens, float* out) {
+  constexpr int kAtOnce = 8;
+  const float* const end = out + num_tokens * kPlainTile;
+  if (col >= cols) {
+#pragma unroll 1
+    for (; out != end; out += kPlainTile) *out = 0;
+    return;
+  }
+  x += col;
+#pragma unroll 1
+  for (int left = num_tokens; left >= kAtOnce; left -= kAtOnce) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i, out += kPlainTile, x += cols) *out = __ldg(x);
+  }
+#pragma unroll 1
+  for (; out != end; out += kPlainTile, x += cols) *out = __ldg(x);
+}
+
 // Leaves each warp's sums in its tile, as [token, lane].
 GRAFT_DEVICE void multiply(const WeightView& weight, int row, const float* x, int num_tokens) {
   const int lane = threadIdx.x % kWarpSize;
@@ -124,12 +143,7 @@ GRAFT_DEVICE void multiply(const WeightView& weight, int row, const float* x, in
   float sums[kPlainTile] = {};
 #pragma unroll 1
   for (int first = threadIdx.x - lane; first < weight.cols; first += blockDim.x) {
-    const bool is_inside = first + lane < weight.cols;
-    const float* column = x + first + lane;
-#pragma unroll 4
-    for (int token = 0; token < num_tokens; ++token, column += weight.cols) {
-      tile[token][lane] = is_inside ? __ldg(column) : 0.0F;
-    }
+    copy_column(x, weight.cols, first + lane, num_tokens, &tile[0][lane]);
     __syncwarp();
     const int count = min(weight.cols - first, kPlainTile);
 #pragma unroll 1
