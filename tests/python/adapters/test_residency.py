@@ -53,6 +53,18 @@ def use(residency, disk, names):
         held(residency, disk.slots[name]).release()
 
 
+@pytest.mark.parametrize(("evicts_first", "alive"), [(False, "ab"), (True, "b")])
+def test_a_gpus_budget_makes_room_before_a_read(evicts_first, alive):
+    disk = Disk(a=10, b=10, c=10)
+    residency = Residency(Budget(20, evicts_before_reading=evicts_first))
+    use(residency, disk, "ab")
+    disk.open.clear()
+    residency.lease(disk.slots["c"])
+    wait_until(lambda: "c" in disk.reads)
+    assert disk.names_alive() == alive
+    disk.open.set()
+
+
 @pytest.mark.parametrize("budget", [Budget(29), Budget(1000, 2)])
 def test_the_least_recently_used_is_evicted(budget):
     disk, residency = Disk(a=10, b=10, c=10), Residency(budget)

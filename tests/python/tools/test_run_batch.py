@@ -8,14 +8,23 @@ import threading
 
 import httpx
 import pytest
-from support import ADAPTERS, GRAFT, LLAMA, PATIENCE_SECONDS, run_graft, wait_until, write_files
+from support import (
+    ADAPTERS,
+    FIXTURES,
+    GRAFT,
+    LLAMA,
+    PATIENCE_SECONDS,
+    run_graft,
+    wait_until,
+    write_files,
+)
 
 from graft import OptionError
 from graft.cli import parse_args
 from graft.commands import run_batch
 from graft.tools.batch_files import Output
 from graft.tools.batch_input import read_lines
-from graft.tools.batch_journal import Journal
+from graft.tools.batch_journal import CPU, Journal
 
 MODEL = ["--model", str(LLAMA), "--lora-modules", f"llama-r8={ADAPTERS / 'llama-r8'}"]
 CHAT = {"messages": [{"role": "user", "content": "Zürich\u2028?"}], "max_tokens": 5, "seed": 1}
@@ -84,6 +93,29 @@ def test_a_run_that_is_ended_resumes_with_nothing_lost_or_doubled(number, server
     wanted = [[server.complete(prompt="a", seed=i, max_tokens=2)] for i in range(9)]
     assert list(map(choices, finished)) == wanted
     assert not journal.exists()
+
+
+def test_a_journal_of_version_0_1_resumes_with_the_flags_for_a_gpu(tmp_path):
+    # That version wrote it, with the same flags and the first two of these lines.
+    earlier = (FIXTURES / "batch-journal-0.1.0.txt").read_text()
+    lines = [line(str(i), "/v1/completions", prompt="a", seed=i, max_tokens=2) for i in range(3)]
+    journal = earlier.replace("tests/fixtures/models/llama", str(LLAMA))
+    write_files(tmp_path, {"in": "\n".join(lines), "out.partial": journal})
+    flags = ["--model", LLAMA, "--gpu-memory-utilization=0.8", "--device=cuda", "--enforce-eager"]
+    done = run_graft("run-batch", "-i", tmp_path / "in", "-o", tmp_path / "out", *flags)
+    assert "2 of 3 lines are done" in done.stderr
+    assert len(results((tmp_path / "out").read_text())) == 3
+
+
+def test_a_journal_knows_the_device_of_its_first_result(tmp_path):
+    path, settings = tmp_path / "journal", {"model": "m"}
+    for first, second in [(CPU, "H100"), ("H100", CPU)]:
+        with Journal(path, settings) as journal:
+            assert journal.claim(first) == first
+            journal.add("a", {})
+        with Journal(path, settings) as journal:
+            assert (journal.claim(second), "a" in journal) == (first, True)
+            journal.clear()
 
 
 def test_a_journal_cut_anywhere_keeps_exactly_its_whole_results(tmp_path):
