@@ -171,6 +171,18 @@ void rethrow_with_gpu_refusals() {
   }
 }
 
+void rethrow_as_gpu_refusal() {
+  try {
+    rethrow_with_gpu_refusals();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw gpu_refusal("The host has too little memory to pin for the GPU. Give the process more.");
+  } catch (const std::exception& error) {
+    throw gpu_refusal(fmt::format("The CUDA backend failed: {}", error.what()));
+  }
+}
+
 ChosenDevice open_device(const EngineOptions& options, int local_rank, int num_local_ranks) {
   if (options.device == "cpu") return {};
   try {
@@ -179,7 +191,7 @@ ChosenDevice open_device(const EngineOptions& options, int local_rank, int num_l
     if (options.device != "auto") throw gpu_refusal(error.what());
     return {.log = {.notes = {std::string("Running on the CPU. ") + error.what()}}};
   } catch (...) {
-    rethrow_with_gpu_refusals();
+    rethrow_as_gpu_refusal();
   }
 }
 

@@ -37,6 +37,8 @@ OptionError gpu_refusal(const std::string& reason);
 // Within a catch block: rethrows, with the CUDA backend's errors as a gpu_refusal(), as a rank
 // must.
 [[noreturn]] void rethrow_with_gpu_refusals();
+// The same after work that only a GPU needs, where any failure but graft's own errors is a refusal.
+[[noreturn]] void rethrow_as_gpu_refusal();
 
 struct GpuInUse {
   cuda::Gpu gpu;

@@ -106,9 +106,8 @@ class DryRun {
     const Tensor hidden = model_.forward(make_step(num_tokens));
     Rows rows{&backend_};
     rows.append(std::min(hidden.rows, kLogitRows), nullptr);
-    const SamplingParams params{.top_k = 50, .top_p = 0.9F, .repetition_penalty = 1.1F};
-    const std::vector<SampleOp> ops(
-        rows.count(), {.num_top_logprobs = std::min(20, model_.vocab_size()), .params = &params});
+    const SamplingParams params;
+    const std::vector<SampleOp> ops(rows.count(), {.params = &params});
     backend_.sample(model_.logits(rows, hidden.slice(0, rows.count())), ops);
   }
 
@@ -157,8 +156,12 @@ int max_chunk_tokens(const EngineOptions& options, const LoadedModel& loaded) {
 std::size_t reserve_largest_step(const EngineOptions& options, const LoadedModel& loaded) {
   const StepLimits limits = step_limits_of(options, loaded);
   if (!loaded.gpu()) return estimate_step_bytes(loaded, limits.num_tokens);
-  DryRun dry_run(options, loaded, limits);
-  return loaded.backend().reserve_arena([&] { dry_run.run(); });
+  try {
+    DryRun dry_run(options, loaded, limits);
+    return loaded.backend().reserve_arena([&] { dry_run.run(); });
+  } catch (...) {
+    rethrow_as_gpu_refusal();
+  }
 }
 
 }  // namespace graft

@@ -178,7 +178,7 @@ class LocalEngine final : public EngineCore {
 }  // namespace
 
 MemoryFacts gather_facts(const EngineOptions& options, const ProcessLimits& limits,
-                         const LoadedModel& loaded) try {
+                         const LoadedModel& loaded) {
   const auto& gpu = loaded.gpu();
   return {gpu ? gpu->budget_bytes : limits.memory_available_bytes,
           loaded.modules().size_bytes(),
@@ -186,8 +186,6 @@ MemoryFacts gather_facts(const EngineOptions& options, const ProcessLimits& limi
           loaded.cache_plan().costs(loaded.backend()),
           loaded.model().max_positions(),
           max_chunk_tokens(options, loaded)};
-} catch (...) {
-  rethrow_with_gpu_refusals();
 }
 
 std::unique_ptr<EngineCore> make_local_engine(const EngineOptions& options,

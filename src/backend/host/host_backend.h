@@ -63,9 +63,6 @@ class HostBackend : public Backend {
 
  protected:
   HostBackend(ThreadPool& pool, LogitsMath math, DeltaKernel delta_kernel);
-  // With the threads and kernels of another.
-  explicit HostBackend(const HostBackend* like)
-      : pool_(like->pool_), samplers_(like->samplers_), delta_kernel_(like->delta_kernel_) {}
 
   ThreadPool& pool() { return pool_; }
 
