@@ -137,7 +137,7 @@ DeviceLog start_on_best_device(const EngineOptions& options, const Start& start)
     start_with_gpu_refusals(settled, start);
     return log;
   } catch (const OptionError& error) {
-    if (error.subject() != kRefusalSubject) throw;
+    if (!is_gpu_refusal(error)) throw;
     refusal = error.what();
   }
   if (!forced.empty()) {
@@ -157,6 +157,8 @@ DeviceLog start_on_best_device(const EngineOptions& options, const Start& start)
 OptionError gpu_refusal(const std::string& reason) {
   return {Fault::kOther, std::string(kRefusalSubject), reason};
 }
+
+bool is_gpu_refusal(const OptionError& error) { return error.subject() == kRefusalSubject; }
 
 void rethrow_with_gpu_refusals() {
   try {

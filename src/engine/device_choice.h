@@ -33,6 +33,7 @@ DeviceLog start_on_best_device(const EngineOptions& options, const Start& start)
 
 // Says that the GPU cannot serve, and why. It survives the trip between ranks.
 OptionError gpu_refusal(const std::string& reason);
+bool is_gpu_refusal(const OptionError& error);
 
 // Within a catch block: rethrows, with the CUDA backend's errors as a gpu_refusal(), as a rank
 // must.

@@ -64,6 +64,9 @@ class DryRun {
     if (const Vision* vision = model_.vision()) run_tower(*vision);
   }
 
+  // After run(): what the largest image holds outside the arena.
+  [[nodiscard]] std::size_t image_bytes() const { return image_bytes_; }
+
  private:
   static constexpr int kUsualRank = 128;
 
@@ -134,7 +137,9 @@ class DryRun {
         backend_.allocate(pass.patch_grid().area() + num_class_rows, embedded.cols);
     allocate_for_adapters(std::min(hidden.rows, limits_.num_tokens));
     if (vision.num_layers() > 0) vision.run_layer(0, pass, hidden);
-    static_cast<void>(vision.project(pass, hidden));
+    const Tensor features = vision.project(pass, hidden);
+    image_bytes_ =
+        sizeof(float) * (product(hidden.rows, hidden.cols) + product(features.rows, features.cols));
   }
 
   const Model& model_;
@@ -145,6 +150,7 @@ class DryRun {
   std::vector<BlockId> blocks_;
   std::size_t num_groups_;  // of the cache
   KvCache cache_;
+  std::size_t image_bytes_ = 0;
 };
 
 }  // namespace
@@ -158,7 +164,8 @@ std::size_t reserve_largest_step(const EngineOptions& options, const LoadedModel
   if (!loaded.gpu()) return estimate_step_bytes(loaded, limits.num_tokens);
   try {
     DryRun dry_run(options, loaded, limits);
-    return loaded.backend().reserve_arena([&] { dry_run.run(); });
+    const std::size_t arena_bytes = loaded.backend().reserve_arena([&] { dry_run.run(); });
+    return arena_bytes + dry_run.image_bytes();
   } catch (...) {
     rethrow_as_gpu_refusal();
   }

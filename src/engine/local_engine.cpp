@@ -22,6 +22,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
+MemoryPlan plan_for(const EngineOptions& options, const LoadedModel& loaded,
+                    const MemoryFacts& facts) {
+  if (!loaded.gpu()) return plan_memory(options, facts);
+  try {
+    return plan_gpu_memory(options, facts);
+  } catch (const OptionError& error) {
+    if (loaded.model().vision() == nullptr || !is_gpu_refusal(error)) throw;
+    throw gpu_refusal(
+        fmt::format("{} A step includes the largest image: --mm-processor-kwargs or "
+                    "--language-model-only can shrink it.",
+                    error.what()));
+  }
+}
+
 class LocalEngine final : public EngineCore {
  public:
   LocalEngine(const EngineOptions& options, const ProcessLimits& limits, Outbox& outbox,
@@ -36,8 +50,7 @@ class LocalEngine final : public EngineCore {
     loaded_.describe(info_);
     MemoryFacts facts = gather_facts(options, limits, loaded_);
     if (followers != nullptr) followers->agree(info_, facts);
-    const MemoryPlan plan =
-        loaded_.gpu() ? plan_gpu_memory(options, facts) : plan_memory(options, facts);
+    const MemoryPlan plan = plan_for(options, loaded_, facts);
     if (followers != nullptr) followers->make_cache(plan.cache);
     describe(plan, facts);
     least_free_bytes_ = plan.reserve_bytes / 4;
