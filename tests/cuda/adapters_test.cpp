@@ -1,4 +1,5 @@
 #include "linear_support.h"
+#include "quant/restate.h"
 
 namespace graft::test {
 namespace {
@@ -33,10 +34,11 @@ class AdaptersTest : public CudaTest {
 };
 
 TEST_P(AdaptersTest, AdaptersGainsAndBiasesFollowTheirDefinition) {
-  // In order, with a column order, and on the plain kernel.
-  for (const Grouping& grouping : {Grouping{32}, Grouping{32, true}, Grouping{3}}) {
-    const auto base = random_weight(Form::kInt4, 133, 91, grouping, random_);
-    expect_definition(base, mixed_segments(base), random_floats(product(kTokens, 91), random_));
+  // In order, with a column order on unaligned and on aligned rows, and on the plain kernel.
+  for (const auto& [cols, grouping] :
+       {std::pair{91, Grouping{32}}, {91, {32, true}}, {168, {32, true}}, {91, {3}}}) {
+    const auto base = random_weight(Form::kInt4, 133, cols, grouping, random_);
+    expect_definition(base, mixed_segments(base), random_floats(product(kTokens, cols), random_));
   }
 }
 
@@ -93,6 +95,20 @@ TEST_P(AdaptersTest, ARowHasTheSameBitsAloneAndAmongOtherAdaptersInEveryVariant)
   }
   EXPECT_TRUE(same_bits(Layer(*gpu_, base, {{0, 3}}).run(rows_in(x, base.cols, 0, 3)),
                         rows_in(together, base.rows, 0, 3)));
+}
+
+TEST_P(AdaptersTest, AShareOfTheOutputsHasTheBitsOfTheWhole) {
+  constexpr int kFirst = 16;
+  constexpr int kCount = 21;
+  const auto base = random_weight(Form::kInt4, kFirst + kCount, 1100, {}, random_);
+  SegmentSpec segment = random_adapter(0, 1, base, Form::kBf16, 40, random_);
+  segment.bias = random_floats(base.rows, random_);
+  const std::vector<float> x = random_floats(base.cols, random_);
+  const std::vector<float> whole = Layer(*gpu_, base, {segment}).run(x);
+  segment.b = rows_of(*segment.b, kFirst, kCount);
+  segment.first_output = kFirst;
+  EXPECT_TRUE(same_bits(Layer(*gpu_, rows_of(base, kFirst, kCount), {segment}).run(x),
+                        std::span(whole).subspan(kFirst)));
 }
 
 TEST_P(AdaptersTest, EachTokenMayHaveAnAdapterOfItsOwn) {

@@ -139,6 +139,14 @@ TEST_P(LinearTest, MagnitudesFarOutsideFp16KeepTheirPrecision) {
   expect_product(dense_weight(kRows, kCols, values), x);
 }
 
+// Scaled to the row's largest, these are subnormal in FP16, down to its very last place.
+TEST_P(LinearTest, AWeightFarBelowItsRowsLargestSurvives) {
+  const std::vector<float> row = {1, 0x1p-29F, -0x1.8p-33F, 0x1p-38F};
+  std::vector<float> identity(16);
+  for (int k = 0; k < 4; ++k) identity[5 * k] = 1;
+  EXPECT_TRUE(all_near(multiply(dense_weight(1, 4, row), identity), row, 0));
+}
+
 TEST_P(LinearTest, TheLargestCodesDoNotOverflow) {
   constexpr float kScale = 255.0F / 128;  // just below a power of two, and its sums are exact
   for (const int bits : {4, 8}) {

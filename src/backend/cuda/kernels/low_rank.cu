@@ -8,75 +8,103 @@ namespace graft::cuda {
 namespace {
 
 constexpr int kWarps = kLowRankThreads / kWarpSize;
-constexpr int kRounds = kLowRankPartCols / kWarps / (4 * kOctet);  // of mma_octets, for each warp
-constexpr int kRankTiles = kLowRankTile / 16;
+constexpr int kWarpCols = kLowRankPartCols / kWarps;
+constexpr int kRoundCols = 4 * kOctet;  // what one mma_octets takes
+constexpr int kRounds = kWarpCols / kRoundCols;
 
 // The padding spreads an mma's sums over all banks.
 using WarpSums = float[kLowRankTile][kLowRankTile + 4];
 
-// Rounds an octet of x as round_rows() does, for a weight whose HalfRows are in another order.
-GRAFT_DEVICE uint4 round_octet(const float* x, int count, float inverse_scale) {
-  float values[kOctet];
-#pragma unroll
-  for (int i = 0; i < kOctet; ++i) values[i] = i < count ? __ldg(x + i) * inverse_scale : 0.0F;
-  return {to_half2(values[0], values[1]), to_half2(values[2], values[3]),
-          to_half2(values[4], values[5]), to_half2(values[6], values[7])};
+GRAFT_DEVICE uint4 round_octet(const float4& low, const float4& high, float factor) {
+  return {to_half2(low.x * factor, low.y * factor), to_half2(low.z * factor, low.w * factor),
+          to_half2(high.x * factor, high.y * factor), to_half2(high.z * factor, high.w * factor)};
 }
 
-// Loads a lane's octets of one token, which are 4 apart.
-GRAFT_DEVICE void load_x(const MatmulProblem& problem, std::size_t token, int first_octet,
-                         uint4 (&out)[kRounds]) {
-  const int cols = problem.weight.cols;
-  if (problem.weight.order == nullptr) {
-    const auto* octets = reinterpret_cast<const uint4*>(problem.half_x + token * problem.half_cols);
+// Rounds x as round_rows() does, for a weight whose HalfRows are in another order than A's columns.
+// `count` values are left in the row.
+GRAFT_DEVICE void round_x(const float* x, int count, float factor, uint4 (&out)[kRounds]) {
+  if (count % kOctet == 0 && reinterpret_cast<std::uintptr_t>(x) % 16 == 0) {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      const int octet = first_octet + 4 * i;
-      if (octet * kOctet < cols) out[i] = __ldg(octets + octet);
+      const auto* quads = reinterpret_cast<const float4*>(x + i * kRoundCols);
+      if (i * kRoundCols < count) out[i] = round_octet(__ldg(quads), __ldg(quads + 1), factor);
     }
     return;
   }
-  const float inverse_scale = 1 / __ldg(problem.half_scales + token);
+  // Unrolled, this would take too many registers. So the results are shifted into place.
+#pragma unroll 1
+  for (int round = 0; round < kRounds; ++round, x += kRoundCols, count -= kRoundCols) {
 #pragma unroll
-  for (int i = 0; i < kRounds; ++i) {
-    const int col = (first_octet + 4 * i) * kOctet;
-    out[i] = round_octet(problem.x + token * cols + col, cols - col, inverse_scale);
+    for (int i = 1; i < kRounds; ++i) out[i - 1] = out[i];
+    const auto at = [&](int i) { return i < count ? __ldg(x + i) : 0.0F; };
+    out[kRounds - 1] =
+        round_octet({at(0), at(1), at(2), at(3)}, {at(4), at(5), at(6), at(7)}, factor);
   }
 }
 
-// All of the warp's share of A is asked for at once, since in decoding that wait is all the cost.
-GRAFT_DEVICE void multiply(const MatmulProblem& problem, const LowRankWork& work, int first_col,
-                           WarpSums& out) {
-  const int g = threadIdx.x % kWarpSize / 4;
-  const int c = threadIdx.x % 4;
-  const int rank = work.segment.rank;
-  const int first_octet = first_col / kOctet + c;
-  uint4 a[kRounds][2 * kRankTiles] = {};
+// Loads a lane's octet of one token for each round. Past the row's end, `out` stays zeros.
+GRAFT_DEVICE void load_x(const MatmulProblem& problem, std::size_t token, int first_col,
+                         uint4 (&out)[kRounds]) {
+  const int count = problem.weight.cols - first_col;
+  if (problem.weight.order != nullptr) {
+    round_x(problem.x + token * problem.weight.cols + first_col, count,
+            1 / __ldg(problem.half_scales + token), out);
+    return;
+  }
+  const std::uint16_t* x = problem.half_x + token * problem.half_cols + first_col;
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
-    const int octet = first_octet + 4 * i;
-    const uint4* rows = reinterpret_cast<const uint4*>(work.segment.lora_a) +
-                        static_cast<std::size_t>(octet) * rank;
+    if (i * kRoundCols < count) out[i] = __ldg(reinterpret_cast<const uint4*>(x + i * kRoundCols));
+  }
+}
+
+GRAFT_DEVICE const uint4* octet_of_a(const MatmulSegment& segment, int row, int octet) {
+  return reinterpret_cast<const uint4*>(segment.lora_a) +
+         static_cast<std::size_t>(octet) * segment.rank + row;
+}
+
+// Multiplies the warp's columns of 16 of the block's rows. All of that share of A is asked for at
+// once, since in decoding that wait is the whole cost.
+GRAFT_DEVICE void multiply_row_tile(const MatmulProblem& problem, const LowRankWork& work,
+                                    int first_row, int first_col, WarpSums& out) {
+  const int g = threadIdx.x % kWarpSize / 4;
+  const int c = threadIdx.x % 4;
+  const int first_octet = first_col / kOctet + c;
+  uint4 a[kRounds][2] = {};
 #pragma unroll
-    for (int j = 0; j < 2 * kRankTiles; ++j) {
-      const int row = work.first_rank + 8 * j + g;
-      if (row < rank && octet * kOctet < problem.weight.cols) a[i][j] = __ldg(rows + row);
+  for (int i = 0; i < 2 * kRounds; ++i) {
+    const int octet = first_octet + i / 2 * 4;
+    const int row = work.first_rank + first_row + i % 2 * 8 + g;
+    if (row < work.segment.rank && octet * kOctet < problem.weight.cols) {
+      a[i / 2][i % 2] = __ldg(octet_of_a(work.segment, row, octet));
     }
   }
 #pragma unroll 1
   for (int first = 0; first < work.num_tokens; first += 8) {
     uint4 x[kRounds] = {};
-    if (first + g < work.num_tokens) load_x(problem, work.first_token + first + g, first_octet, x);
+    if (first + g < work.num_tokens)
+      load_x(problem, work.first_token + first + g, first_octet * kOctet, x);
+    float sums[4] = {};
 #pragma unroll
-    for (int r = 0; r < kRankTiles; ++r) {
-      float sums[4] = {};
-      if (work.first_rank + 16 * r < rank) {
+    for (int i = 0; i < kRounds; ++i) mma_octets(sums, a[i][0], a[i][1], x[i]);
 #pragma unroll
-        for (int i = 0; i < kRounds; ++i) mma_octets(sums, a[i][2 * r], a[i][2 * r + 1], x[i]);
-      }
-#pragma unroll
-      for (int j = 0; j < 4; ++j) out[first + 2 * c + j % 2][16 * r + g + j / 2 * 8] = sums[j];
-    }
+    for (int j = 0; j < 4; ++j) out[first + 2 * c + j % 2][first_row + g + j / 2 * 8] = sums[j];
+  }
+}
+
+// Rows of `out` beyond the adapter's rank may stay unwritten.
+GRAFT_DEVICE void multiply(const MatmulProblem& problem, const LowRankWork& work, int first_col,
+                           WarpSums& out) {
+  // There are not enough registers for both row tiles, so the second waits in the cache.
+  const int octet = first_col / kOctet + threadIdx.x % kWarpSize / 2;
+  const int row = work.first_rank + 16 + threadIdx.x % 2 * 8;
+  if (row < work.segment.rank && octet * kOctet < problem.weight.cols) {
+    prefetch_to_l2(octet_of_a(work.segment, row, octet));
+  }
+  const int num_rows = min(work.segment.rank - work.first_rank, kLowRankTile);
+#pragma unroll 1
+  for (int first = 0; first < num_rows; first += 16) {
+    multiply_row_tile(problem, work, first, first_col, out);
   }
 }
 
@@ -130,7 +158,7 @@ GRAFT_KERNEL(kLowRankThreads, 2) low_rank(const LowRankArgs args) {
   if (problem.num_tokens == 0 || !problem.weight.is_fragments) return;
   const LowRankWork work = find_low_rank_work(args, problem);
   if (work.is_spare()) return;
-  const int warp = threadIdx.x / kWarpSize;
+  const int warp = uniform_warp_index();
   const int lane = threadIdx.x % kWarpSize;
   const int rank = work.segment.rank;
   const int cols = problem.weight.cols;
@@ -141,7 +169,6 @@ GRAFT_KERNEL(kLowRankThreads, 2) low_rank(const LowRankArgs args) {
   const float token_scale =
       __ldg(problem.half_scales + work.first_token + min(lane, work.num_tokens - 1));
 
-  constexpr int kWarpCols = kLowRankPartCols / kWarps;
   const int first_col = work.part * kLowRankPartCols;
   const int num_warps = min((cols - first_col + kWarpCols - 1) / kWarpCols, kWarps);
   if (warp < num_warps) multiply(problem, work, first_col + warp * kWarpCols, sums[warp]);
@@ -153,7 +180,7 @@ GRAFT_KERNEL(kLowRankThreads, 2) low_rank(const LowRankArgs args) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      if (i < num_warps) sum += sums[i][token][lane];
+      if (i < num_warps && row < rank) sum += sums[i][token][lane];
     }
     const float scale = row_scale * __shfl_sync(kAllLanes, token_scale, token);
     args.partial_sums[((first_row + token) * args.num_parts + work.part) * args.out.cols + row] =

@@ -130,6 +130,8 @@ class Pipeline {
         if (Core::kTokens >= kPassTokens || token < Core::kTokens) {
           copy_async(x_to + first * kPanelRowBytes, from, first < tokens_left_);
         }
+        // Or else the compiler would keep each pass's offset in registers of its own.
+        asm volatile("" : "+l"(from));
       }
     }
     commit_copies();
@@ -239,8 +241,8 @@ GRAFT_DEVICE void matmul_block(const MatmulArgs& args) {
   __syncthreads();
   if (num_parts > 1 && !add_parts(args, num_parts, totals)) return;
 
-  const int row = Core::first_row_tile() * kStep + threadIdx.x % kWarpSize / 4;
-  const int token = Core::first_token() + threadIdx.x % 4 * 2;
+  const int row = core.first_row_tile() * kStep + threadIdx.x % kWarpSize / 4;
+  const int token = core.first_token() + threadIdx.x % 4 * 2;
 #pragma unroll
   for (int i = 0; i < Core::kRowTiles * Core::kTokenTiles; ++i) {
 #pragma unroll

@@ -60,7 +60,7 @@ class Epilogue {
   GRAFT_DEVICE void finish(const LowRankRows& low_rank) const {
     __syncthreads();
     if (low_rank.cols > 0) {
-      if (threadIdx.x / kWarpSize * kStep < tile_.num_rows) add_adapters(low_rank);
+      if (uniform_warp_index() * kStep < tile_.num_rows) add_adapters(low_rank);
       __syncthreads();
     }
     store();
@@ -112,7 +112,7 @@ class Epilogue {
     constexpr int kRowsPerLine = 128 / sizeof(Row);
 #pragma unroll 1
     for (int i = member * kRowsPerLine; i < tile_.num_rows; i += kTeam * kRowsPerLine) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(rows + tile_.first_row + i));
+      prefetch_to_l2(rows + tile_.first_row + i);
     }
   }
 

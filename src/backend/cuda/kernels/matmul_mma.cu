@@ -16,13 +16,12 @@ class MmaCore {
   static constexpr int kTokenTiles = kTokens / 8 / kRowTiles;
 
   GRAFT_DEVICE explicit MmaCore(const OutputTile& tile)
-      : has_work_(first_row_tile() * kStep < tile.num_rows && first_token() < tile.num_tokens) {}
+      : warp_(uniform_warp_index()),
+        has_work_(first_row_tile() * kStep < tile.num_rows && first_token() < tile.num_tokens) {}
 
-  GRAFT_DEVICE static int first_row_tile() {
-    return threadIdx.x / kWarpSize * kRowTiles % kMatmulWarps;
-  }
-  GRAFT_DEVICE static int first_token() {
-    return threadIdx.x / kWarpSize * kRowTiles / kMatmulWarps * kTokenTiles * 8;
+  [[nodiscard]] GRAFT_DEVICE int first_row_tile() const { return warp_ * kRowTiles % kMatmulWarps; }
+  [[nodiscard]] GRAFT_DEVICE int first_token() const {
+    return kRowTiles == 1 ? 0 : warp_ * kRowTiles / kMatmulWarps * kTokenTiles * 8;
   }
   GRAFT_DEVICE static void publish_copies() {}
   GRAFT_DEVICE void wait() {}
@@ -33,7 +32,8 @@ class MmaCore {
     if (!has_work_) return;
     constexpr int kSteps = Decoder::kSteps;
     const unsigned lane = threadIdx.x % kWarpSize;
-#pragma unroll
+    // The widest tile has no registers to work on both halves at once.
+#pragma unroll(kTokens == kMaxTileTokens ? 1 : 2)
     for (int half = 0; half < 2; ++half) {
       Fragment a[kRowTiles][kSteps];
 #pragma unroll
@@ -41,19 +41,21 @@ class MmaCore {
         decoder.decode(weights + (first_row_tile() + r) * row_tile_bytes, half, a[r]);
       }
 #pragma unroll
-      for (int step = 0; step < kSteps; step += 2) {
-        const unsigned octet = 2 * (half * kSteps + step) + lane / 8;
-        const std::uint32_t address =
-            shared_address(x) + offset_of_octet<kTokens>(first_token() + lane % 8, octet);
+      for (int step = 0; step < kSteps; step += kStepsPerLoad) {
+        const unsigned octet = 2 * (half * kSteps + step) + lane / 8 % (2 * kStepsPerLoad);
+        const unsigned token = first_token() + lane / 16 % kTilesPerLoad * 8 + lane % 8;
+        const std::uint32_t address = shared_address(x) + offset_of_octet<kTokens>(token, octet);
 #pragma unroll
-        for (int t = 0; t < kTokenTiles; ++t) {
+        for (int t = 0; t < kTokenTiles; t += kTilesPerLoad) {
           Half2 b[4];
           load_matrices(b, address + t * 8 * kPanelRowBytes);
 #pragma unroll
-          for (int i = 0; i < 2 * kRowTiles; ++i) {
-            const int r = i % kRowTiles;
-            const int s = i / kRowTiles;
-            mma(sums[r * kTokenTiles + t], a[r][step + s], b[2 * s], b[2 * s + 1]);
+          for (int i = 0; i < 2; ++i) {
+#pragma unroll
+            for (int r = 0; r < kRowTiles; ++r) {
+              mma(sums[r * kTokenTiles + t + i % kTilesPerLoad], a[r][step + i % kStepsPerLoad],
+                  b[2 * i], b[2 * i + 1]);
+            }
           }
         }
       }
@@ -63,6 +65,12 @@ class MmaCore {
   float sums[kRowTiles * kTokenTiles][4];
 
  private:
+  // One ldmatrix feeds two mma. They are of two token tiles if there are two, so that neither waits
+  // for the other.
+  static constexpr int kTilesPerLoad = std::min(kTokenTiles, 2);
+  static constexpr int kStepsPerLoad = 2 / kTilesPerLoad;
+
+  unsigned warp_;
   bool has_work_;
 };
 

@@ -7,6 +7,8 @@
 namespace graft::cuda {
 namespace {
 
+constexpr int kPlainMaxThreads = kPlainMaxWarps * kWarpSize;
+
 using Tile = float[kPlainTile][kPlainTile];
 using Octet = float[kOctet];
 
@@ -192,7 +194,7 @@ GRAFT_DEVICE float times_b(const MatmulSegment& segment, int rows, int row, cons
 
 }  // namespace
 
-GRAFT_KERNEL(kPlainMaxWarps* kWarpSize) plain_low_rank(const LowRankArgs args) {
+GRAFT_KERNEL(kPlainMaxThreads, 1) plain_low_rank(const LowRankArgs args) {
   const MatmulProblem problem = args.problems[blockIdx.y];
   if (problem.num_tokens == 0 || problem.weight.is_fragments) return;
   const LowRankWork work = find_low_rank_work(args, problem);
@@ -212,7 +214,7 @@ GRAFT_KERNEL(kPlainMaxWarps* kWarpSize) plain_low_rank(const LowRankArgs args) {
   }
 }
 
-GRAFT_KERNEL(kPlainMaxWarps* kWarpSize) plain_matmul(const PlainMatmulArgs args) {
+GRAFT_KERNEL(kPlainMaxThreads, 1) plain_matmul(const PlainMatmulArgs args) {
   const MatmulProblem problem = args.problems[blockIdx.y];
   const WeightView& weight = problem.weight;
   const int first_token = blockIdx.x % args.num_token_tiles * args.tile_tokens;
