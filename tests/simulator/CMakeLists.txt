@@ -1,6 +1,7 @@
 # A stand-in for libcuda.so.1 that interprets PTX. README.md describes it.
-file(GLOB interpreter_sources CONFIGURE_DEPENDS instructions/*.cpp machine/*.cpp)
+file(GLOB interpreter_sources CONFIGURE_DEPENDS instructions/*.cpp machine/*.cpp ptx/parser.cpp)
 file(GLOB other_sources CONFIGURE_DEPENDS *.cpp driver/*.cpp ptx/*.cpp)
+list(REMOVE_ITEM other_sources ${interpreter_sources})
 add_library(graft_simulator SHARED ${interpreter_sources} ${other_sources})
 set_target_properties(graft_simulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 UNITY_BUILD OFF
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator CXX_VISIBILITY_PRESET hidden)

@@ -28,21 +28,30 @@ enum Flag : uint32_t { kIsBfloat = 1, kSaturate = 2, kRelu = 4 };
 template <int kNumSources, typename Function>
 Handler halfwise(Function) {
   return [](Warp& warp, const Instruction& instruction, LaneMask active) {
-    const bool is_bfloat = (instruction.mode & kIsBfloat) != 0;
-    alignas(32) float in[kNumSources][kHalvesPerRow];
-    for (int source = 0; source < kNumSources; ++source) {
-      widen_halves(warp.operand(instruction, source + 1), in[source], kHalvesPerRow, is_bfloat);
-    }
-    alignas(32) float out[kHalvesPerRow];
-    for (int i = 0; i < kHalvesPerRow; ++i) {
-      out[i] = Function{}(in[0][i], in[1 % kNumSources][i], in[2 % kNumSources][i]);
-    }
-    if ((instruction.mode & (kSaturate | kRelu)) != 0) {
-      for (float& x : out) x = (instruction.mode & kSaturate) != 0 ? saturated(x) : x <= 0 ? 0 : x;
+    const uint32_t flags = instruction.mode;
+    const uint16_t* sources[kNumSources];
+    for (int index = 0; index < kNumSources; ++index) {
+      sources[index] = warp.operand<uint16_t>(instruction, index + 1);
     }
     uint32_t* result = warp.operand(instruction, 0);
     Row scratch;
-    narrow_to_halves(out, active == kAllLanes ? result : scratch.lanes, kHalvesPerRow, is_bfloat);
+    auto* halves = reinterpret_cast<uint16_t*>(active == kAllLanes ? result : scratch.lanes);
+    // Eight at a time, so that the floats stay in the host's registers.
+    for (int first = 0; first < kHalvesPerRow; first += 8) {
+      alignas(32) float in[kNumSources][8];
+      for (int index = 0; index < kNumSources; ++index) {
+        widen_halves(sources[index] + first, in[index], 8, (flags & kIsBfloat) != 0);
+      }
+      alignas(32) float out[8];
+#pragma GCC unroll 1
+      for (int i = 0; i < 8; ++i) {
+        out[i] = Function{}(in[0][i], in[1 % kNumSources][i], in[2 % kNumSources][i]);
+      }
+      if ((flags & (kSaturate | kRelu)) != 0) {
+        for (float& x : out) x = (flags & kSaturate) != 0 ? saturated(x) : x <= 0 ? 0 : x;
+      }
+      narrow_to_halves(out, halves + first, 8, (flags & kIsBfloat) != 0);
+    }
     if (active != kAllLanes) blend32(result, scratch.lanes, active);
   };
 }

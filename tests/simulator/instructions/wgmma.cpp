@@ -24,6 +24,9 @@ enum Flag : uint32_t {
   kAInRegisters = 16
 };
 
+constexpr size_t kMaxColumns = 256;
+constexpr int kMaxFragments = 4 + kMaxColumns / 4;
+
 // A matrix in shared memory, made of 8 x 8 fragments. Its outer dimension is M for A and N for B.
 class SharedMatrix {
  public:
@@ -44,17 +47,19 @@ class SharedMatrix {
   void read(Warp& warp, uint32_t group, uint32_t step, Row& fragment) const {
     SharedMemory& shared = warp.block->shared;
     const uint32_t first = start_ + fragment_offset(group, step);
+    uint32_t addresses[8];
+    uint32_t furthest = 0;
+#pragma GCC unroll 1
     for (uint32_t row = 0; row < 8; ++row) {
-      uint32_t address = first + row * row_bytes_;
-      address ^= (address >> 7 & (row_bytes_ / kFragmentRowBytes - 1)) << 4;
-      if (address < kSharedBase ||
-          address - kSharedBase + kFragmentRowBytes > shared.size_bytes()) {
-        check_access("shared", uint64_t{address} - kSharedBase, kFragmentRowBytes,
-                     shared.size_bytes(), -1);
-      }
-      if (shared.checks_races()) shared.note_async_read(address, warp.index);
-      std::memcpy(fragment_row(fragment, static_cast<int>(row)), shared.at(address),
-                  kFragmentRowBytes);
+      const uint32_t plain = first + row * row_bytes_;
+      addresses[row] = plain ^ (plain >> 7 & (row_bytes_ / kFragmentRowBytes - 1)) << 4;
+      furthest = std::max(furthest, addresses[row] - kSharedBase);
+    }
+    check_access("shared", furthest, kFragmentRowBytes, shared.size_bytes(), -1);
+    if (shared.checks_races()) shared.note_async_reads(addresses, warp.index);
+    const uint8_t* memory = shared.at(0);
+    for (int row = 0; row < 8; ++row) {
+      std::memcpy(fragment_row(fragment, row), memory + addresses[row], kFragmentRowBytes);
     }
     if (transposed_) transpose_fragment(fragment);
   }
@@ -78,10 +83,13 @@ class SharedMatrix {
   bool transposed_;
 };
 
-std::vector<Row> read_fragments(Warp& warp, const PendingProduct& product) {
+// Four of A, then two of B for every 8 columns.
+int count_fragments(const Instruction& instruction) { return 4 + instruction.num_written / 2; }
+
+void read_fragments(Warp& warp, const PendingProduct& product, Row* fragments) {
   const Instruction& instruction = *product.instruction;
   const int num_sums = instruction.num_written;
-  std::vector<Row> fragments(4 + num_sums / 2);
+
   for (int index = 0; index < 4; ++index) {
     if ((instruction.mode & kAInRegisters) != 0) {
       fragments[index] = *warp.operand<Row>(instruction, num_sums + 2 + index);
@@ -96,7 +104,6 @@ std::vector<Row> read_fragments(Warp& warp, const PendingProduct& product) {
   for (int index = 0; index < num_sums / 2; ++index) {
     b.read(warp, index / 2, index % 2, fragments[4 + index]);
   }
-  return fragments;
 }
 
 uint64_t read_descriptor(Warp& warp, const Instruction& instruction, int index) {
@@ -122,18 +129,23 @@ void issue(Warp& warp, const Instruction& instruction, LaneMask) {
     product.descriptors[0] = read_descriptor(warp, instruction, num_sums + 2);
   }
   product.descriptors[1] = read_descriptor(warp, instruction, num_sums + 1);
-  product.fragments = read_fragments(warp, product);
-  warp.products.push_back(std::move(product));
+  Row fragments[kMaxFragments];
+  read_fragments(warp, product, fragments);
+  warp.product_fragments.insert(warp.product_fragments.end(), fragments,
+                                fragments + count_fragments(instruction));
+  warp.products.push_back(product);
   if (warp.block->profile != nullptr) warp.block->counts_of(instruction).mma += num_sums / 4;
 }
 
-void complete(Warp& warp, const PendingProduct& product) {
+void complete(Warp& warp, const PendingProduct& product, const Row* in) {
   const Instruction& instruction = *product.instruction;
-  const std::vector<Row>& in = product.fragments;
-  if (warp.block->shared.checks_races() &&
-      std::memcmp(read_fragments(warp, product).data(), in.data(), in.size() * sizeof(Row)) != 0) {
-    throw Fault(CUDA_ERROR_LAUNCH_FAILED,
-                "shared memory changed before the wgmma that reads it had been awaited");
+  if (warp.block->shared.checks_races()) {
+    Row now[kMaxFragments];
+    read_fragments(warp, product, now);
+    if (std::memcmp(now, in, count_fragments(instruction) * sizeof(Row)) != 0) {
+      throw Fault(CUDA_ERROR_LAUNCH_FAILED,
+                  "shared memory changed before the wgmma that reads it had been awaited");
+    }
   }
   const Row* a[] = {&in[0], &in[1], &in[2], &in[3]};
   const LeftTile left(a, 2, (instruction.mode & kIsBfloat) != 0);
@@ -152,10 +164,13 @@ void complete(Warp& warp, const PendingProduct& product) {
 // The mode is the number of committed groups that may stay in flight.
 void wait_group(Warp& warp, const Instruction& instruction, LaneMask) {
   auto product = warp.products.begin();
+  auto fragments = warp.product_fragments.begin();
   for (; product != warp.products.end() && warp.product_groups - product->group > instruction.mode;
        ++product) {
-    complete(warp, *product);
+    complete(warp, *product, &*fragments);
+    fragments += count_fragments(*product->instruction);
   }
+  warp.product_fragments.erase(warp.product_fragments.begin(), fragments);
   warp.products.erase(warp.products.begin(), product);
 }
 
@@ -186,7 +201,8 @@ DraftInstruction& decode_product(Decoder& decoder) {
   std::vector<Reg> sums;
   for (const Operand& item : decoder.items(0))
     sums.push_back(pinned(decoder.destination(item, kF32)));
-  if (shape != concat("m64n", 2 * sums.size(), "k16")) reject("wrong number of registers");
+  if (2 * sums.size() > kMaxColumns || shape != concat("m64n", 2 * sums.size(), "k16"))
+    reject("wrong number of registers");
 
   std::vector<Reg> read{decoder.source(3, kPred), decoder.source(2, kB64)};
   uint32_t flags = 0;

@@ -91,6 +91,7 @@ void Executor::start_warp(Warp& warp, uint32_t num_threads) const {
   warp.local.assign(program_.local_bytes * kWarpSize, 0xFF);
   warp.copies.clear();
   warp.products.clear();
+  warp.product_fragments.clear();
   warp.products_fenced = false;
   for (const Program::Slot& slot : program_.poisoned) fill(warp, slot);
 }

@@ -6,6 +6,28 @@
 #include "machine/global_memory.h"
 
 namespace graft::sim {
+namespace {
+
+// Accesses of four bytes or more go four at a time. Their writers are aligned for that.
+using Writers = uint32_t __attribute__((vector_size(16)));
+
+// Whether any of the bytes was written by span `first` or a later one.
+bool any_since(const uint32_t* writers, uint32_t size_bytes, uint32_t first) {
+  Writers latest{};
+  uint32_t byte = 0;
+  for (; byte + 4 <= size_bytes; byte += 4) {
+    const Writers more = *reinterpret_cast<const Writers*>(writers + byte);
+    latest = latest > more ? latest : more;
+  }
+  const uint32_t number = std::max(std::max(latest[0], latest[1]), std::max(latest[2], latest[3]));
+#pragma GCC unroll 1
+  for (; byte < size_bytes; ++byte) {
+    if (writers[byte] >= first) return true;
+  }
+  return number >= first;
+}
+
+}  // namespace
 
 void GlobalRaces::begin_launch(int device) {
   first_number_ += static_cast<uint32_t>(spans_.size());
@@ -45,6 +67,7 @@ void GlobalRaces::check_read(uint64_t address, uint32_t size_bytes, bool non_coh
   const Allocation& allocation = allocation_near(address);
   if (allocation.writers == nullptr) return;
   const uint32_t* writers = allocation.writers + (address - allocation.address);
+  if (!any_since(writers, size_bytes, first_number_)) return;
   for (uint32_t byte = 0; byte < size_bytes; ++byte) {
     if (writers[byte] < first_number_ || (byte > 0 && writers[byte] == writers[byte - 1])) continue;
     const size_t span = writers[byte] - first_number_;
@@ -75,12 +98,12 @@ bool GlobalRaces::note_write(uint64_t address, uint32_t size_bytes) {
   if (allocation.writers == nullptr) track_writers(address);
   uint32_t* writers = allocation.writers + (address - allocation.address);
   const auto number = static_cast<uint32_t>(first_number_ + spans_.size() - 1);
-  bool races = false;
-  for (uint32_t byte = 0; byte < size_bytes; ++byte) {
-    races |=
-        writers[byte] >= first_number_ && !is_ordered_before_now(writers[byte] - first_number_);
-    writers[byte] = number;
-  }
+  const bool races =
+      any_since(writers, size_bytes, first_number_) &&
+      std::any_of(writers, writers + size_bytes, [&](uint32_t writer) {
+        return writer >= first_number_ && !is_ordered_before_now(writer - first_number_);
+      });
+  std::fill_n(writers, size_bytes, number);
   return races;
 }
 

@@ -42,6 +42,7 @@ class SharedMemory {
       if (!repeats_a_write(address, kBytes, value)) report(address, kBytes, warp, lane, true);
     }
     std::memset(&shadow_[address], owner_code(warp) | kWritten | kUnfenced, kBytes);
+    unfenced_chunks_[address / kChunkBytes] = 1;
     note_lane_write<kBytes>(address, lane);
   }
 
@@ -54,6 +55,7 @@ class SharedMemory {
 
   template <int kBytes>
   void note_copy_landed(uint32_t address, int warp, int lane, bool needs_fence) {
+    unfenced_chunks_[address / kChunkBytes] = 1;
     note_lane_write<kBytes>(address, lane);
     std::memset(&shadow_[address], owner_code(warp) | kWritten | (needs_fence ? kUnfenced : 0),
                 kBytes);
@@ -61,11 +63,8 @@ class SharedMemory {
 
   void note_atomic(uint32_t address, int size_bytes, int warp, int lane);
 
-  // A read of 16 bytes by wgmma, which sees other writes only after a fence.proxy.async.
-  void note_async_read(uint32_t address, int warp) {
-    note_warp_read<16>(address, warp, 0);
-    if (any<16>(load<16>(shadow_, address) & kUnfenced)) report_missing_fence(address);
-  }
+  // A read of 8 rows of 16 bytes by wgmma, which sees writes only after a fence.proxy.async.
+  void note_async_reads(const uint32_t* addresses, int warp);
 
   void note_proxy_fence(int warp);
 
@@ -78,6 +77,7 @@ class SharedMemory {
  private:
   using Shadows = int8_t __attribute__((vector_size(16)));
 
+  static constexpr uint32_t kChunkBytes = 128;
   static constexpr int8_t kOwner = 0x3F;  // 0 for nobody, a warp's code, or one of the next two.
   static constexpr int8_t kAtomics = 0x3E;
   static constexpr int8_t kInFlight = 0x3F;
@@ -136,13 +136,13 @@ class SharedMemory {
   bool repeats_a_write(uint32_t address, int size_bytes, const void* value) const;
   [[noreturn]] void report(uint32_t address, int size_bytes, int warp, int lane, bool writes) const;
   [[noreturn]] static void report_other_lane(uint32_t address, int lane);
-  [[noreturn]] static void report_missing_fence(uint32_t address);
 
   std::vector<uint8_t> data_;  // All three are indexed by address.
   std::vector<int8_t> shadow_;
   std::vector<int8_t> lane_shadow_;   // 0 for nobody, a lane's code, or -1 for several.
   uint32_t lane_writes_start_ = ~0U;  // It is zero outside this range.
   uint32_t lane_writes_end_ = 0;
+  std::vector<uint8_t> unfenced_chunks_;  // 1 where a fence may have something to do.
   uint32_t size_bytes_ = 0;
   bool check_races_ = false;
 };

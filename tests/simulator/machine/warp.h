@@ -58,8 +58,7 @@ struct PendingProduct {
   const Instruction* instruction;
   uint32_t group;
   bool accumulates;
-  uint64_t descriptors[2];     // Of A and B.
-  std::vector<Row> fragments;  // Four of A, then two of B for every 8 columns, as first read.
+  uint64_t descriptors[2];  // Of A and B.
 };
 
 struct BarrierWait {
@@ -109,6 +108,7 @@ struct Warp {
   std::vector<PendingCopy> copies;
   Row copy_groups{};  // How many groups each lane has committed.
   std::vector<PendingProduct> products;
+  std::vector<Row> product_fragments;  // Their operands in order, as read when they were issued.
   uint32_t product_groups = 0;
   bool products_fenced = false;
 };

@@ -14,8 +14,21 @@ namespace {
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 bool is_word_character(char c) {
-  return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '$' || c == '%' ||
-         c == '.';
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || is_digit(c) || c == '_' || c == '$' ||
+         c == '%' || c == '.';
+}
+
+// Several times faster than std::count, whose counter is too wide to vectorize well. Modules are
+// megabytes long, and every process loads them.
+size_t count(std::string_view text, char wanted) {
+  constexpr size_t kChunk = 224;
+  size_t total = 0;
+  for (; !text.empty(); text.remove_prefix(std::min(kChunk, text.size()))) {
+    uint8_t found = 0;
+    for (const char c : text.substr(0, kChunk)) found += c == wanted ? 1 : 0;
+    total += found;
+  }
+  return total;
 }
 
 // Splits PTX into words (which keep their dots), quoted strings and single marks.
@@ -59,12 +72,15 @@ class Lexer {
   // Passes over the block that the current token opens, and returns it.
   std::string_view skip_block() {
     const size_t start = at_ - 1;
-    for (int depth = 1; depth > 0; ++at_) {
-      if (at_ >= text_.size()) reject("the block at PTX line ", line_, " is not closed");
-      depth += static_cast<int>(text_[at_] == '{') - static_cast<int>(text_[at_] == '}');
+    for (size_t depth = 1; depth > 0;) {
+      const size_t close = text_.find('}', at_);
+      if (close == std::string_view::npos)
+        reject("the block at PTX line ", line_, " is not closed");
+      depth += count(text_.substr(at_, close - at_), '{') - 1;
+      at_ = close + 1;
     }
     const std::string_view block = text_.substr(start, at_ - start);
-    line_ += static_cast<int>(std::ranges::count(block, '\n'));
+    line_ += static_cast<int>(count(block, '\n'));
     advance();
     return block;
   }
@@ -74,7 +90,7 @@ class Lexer {
 
   void advance() {
     while (at_ < text_.size()) {
-      if (looking_at("//")) {
+      if (text_[at_] == '/' && looking_at("//")) {
         at_ = std::min(text_.find('\n', at_), text_.size());
       } else if (text_[at_] <= ' ') {
         line_ += static_cast<int>(text_[at_++] == '\n');
