@@ -30,6 +30,7 @@ void start_copy(Warp& warp, const Instruction& instruction, LaneMask active) {
     locate_global(warp, instruction, reading, warp.operand<uint64_t>(instruction, 1),
                   *warp.operand<int64_t>(instruction, 2), kBytes, Access::kLoad, copy.from,
                   valid_bytes);
+    for_each_lane(reading, [&](int lane) { __builtin_prefetch(copy.from[lane]); });
   }
   SharedMemory& shared = warp.block->shared;
   if (!shared.checks_races()) return;
