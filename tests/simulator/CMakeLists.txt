@@ -1,22 +1,28 @@
 # A stand-in for libcuda.so.1 that interprets PTX. README.md describes it.
+#
+# It stands in for a driver, so in every build type it is optimized and has no sanitizer. The time
+# goes into the interpreter's loops over lanes. The rest is built for a quick compilation.
 file(GLOB interpreter_sources CONFIGURE_DEPENDS instructions/*.cpp machine/*.cpp ptx/parser.cpp)
 file(GLOB other_sources CONFIGURE_DEPENDS *.cpp driver/*.cpp ptx/*.cpp)
 list(REMOVE_ITEM other_sources ${interpreter_sources})
-add_library(graft_simulator SHARED ${interpreter_sources} ${other_sources})
-set_target_properties(graft_simulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 UNITY_BUILD OFF
-  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator CXX_VISIBILITY_PRESET hidden)
-target_include_directories(graft_simulator PRIVATE .)
-target_include_directories(graft_simulator SYSTEM PRIVATE ${GRAFT_CUDA_INCLUDE_DIR})
-
-# It stands in for a driver, so in every build type it is optimized and has no sanitizer.
-# Instructions read one register as several types, and loops over lanes must vectorize.
-target_compile_options(graft_simulator PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
-  -Wno-psabi -fno-sanitize=all -fno-strict-aliasing -fno-trapping-math)
-set_source_files_properties(${interpreter_sources} PROPERTIES COMPILE_OPTIONS -O3)
-set_source_files_properties(${other_sources} PROPERTIES COMPILE_OPTIONS -O1)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_compile_options(graft_simulator PRIVATE -mavx2 -mfma -mf16c -mbmi)
-endif()
+add_library(graft_simulator_interpreter OBJECT ${interpreter_sources})
+add_library(graft_simulator SHARED ${other_sources} $<TARGET_OBJECTS:graft_simulator_interpreter>)
+target_compile_options(graft_simulator_interpreter PRIVATE -O3)
+target_compile_options(graft_simulator PRIVATE -O1)
+set_target_properties(graft_simulator_interpreter PROPERTIES UNITY_BUILD OFF)
+set_target_properties(graft_simulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+foreach(target graft_simulator graft_simulator_interpreter)
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  target_include_directories(${target} PRIVATE .)
+  target_include_directories(${target} SYSTEM PRIVATE ${GRAFT_CUDA_INCLUDE_DIR})
+  # Instructions read one register as several types, and comparisons of floats must vectorize.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+    -Wno-psabi -fno-sanitize=all -fno-strict-aliasing -fno-trapping-math)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    target_compile_options(${target} PRIVATE -mavx2 -mfma -mf16c -mbmi)
+  endif()
+endforeach()
 
 # The simulator's own tests. Their kernels are only interpreted, so they need no machine code.
 set(GRAFT_CUDA_ARCHITECTURES "")
