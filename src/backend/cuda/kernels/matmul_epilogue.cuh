@@ -85,6 +85,11 @@ class Epilogue {
     const std::byte* lora_b = nullptr;
     float scale = 0;
 
+    // Past the piece's end it repeats the last token.
+    [[nodiscard]] GRAFT_DEVICE int token(int index) const {
+      return first_token + min(index, num_tokens - 1);
+    }
+
     // The piece that another lane holds. A lane of -1 gives one of rank 0.
     [[nodiscard]] GRAFT_DEVICE Piece of_lane(int lane) const {
       const auto take = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
@@ -170,10 +175,10 @@ class Epilogue {
     const int first_row = threadIdx.x / kWarpSize * kStep;
     const int rows = problem_.weight.rows;
     const auto row_of_b = [&](int i) { return min(tile_.first_row + first_row + i, rows - 1); };
-    const auto scratch_row = [&](const Piece& piece, int i) -> std::size_t {
-      return problem_.first_scratch_row + tile_.first_token + piece.first_token +
-             min(i, piece.num_tokens - 1);
-    };
+    const std::size_t scratch_row = problem_.first_scratch_row + tile_.first_token;
+    const float* low_rank_scales = low_rank.scales + scratch_row;
+    const auto* low_rank_octets =
+        reinterpret_cast<const uint4*>(low_rank.halves + scratch_row * low_rank.cols);
     float scales[kPiecesAtOnce] = {};  // 16 lanes have those of B's rows, and the next of A x
     int max_rank = 0;
 #pragma unroll
@@ -182,13 +187,15 @@ class Epilogue {
       max_rank = max(max_rank, piece.rank);
       const float* scale = lane < kStep
                                ? row_scales_of(piece.lora_b, rows, piece.rank) + row_of_b(lane)
-                               : low_rank.scales + scratch_row(piece, lane - kStep);
+                               : low_rank_scales + piece.token(lane - kStep);
       if (piece.rank > 0) scales[i] = __ldg(scale);
     }
     float sums[kPiecesAtOnce][4] = {};
 #pragma unroll 1
     for (int first = 0; first < max_rank; first += 4 * kOctet) {
       const int octet = first / kOctet + c;
+      const unsigned upper = octet * rows + row_of_b(g);
+      const unsigned lower = octet * rows + row_of_b(g + 8);
       uint4 b[kPiecesAtOnce][2] = {};
       uint4 x[kPiecesAtOnce] = {};
       bool has_terms[kPiecesAtOnce];
@@ -197,12 +204,10 @@ class Epilogue {
         const Piece piece = own.of_lane(lanes[i]);
         has_terms[i] = first < piece.rank;
         if (octet * kOctet >= piece.rank) continue;
-        const uint4* of_b =
-            reinterpret_cast<const uint4*>(piece.lora_b) + static_cast<std::size_t>(octet) * rows;
-        const std::uint16_t* of_x = low_rank.halves + scratch_row(piece, g) * low_rank.cols;
-        b[i][0] = __ldg(of_b + row_of_b(g));
-        b[i][1] = __ldg(of_b + row_of_b(g + 8));
-        x[i] = __ldg(reinterpret_cast<const uint4*>(of_x) + octet);
+        const auto* of_b = reinterpret_cast<const uint4*>(piece.lora_b);
+        b[i][0] = __ldg(of_b + upper);
+        b[i][1] = __ldg(of_b + lower);
+        x[i] = __ldg(low_rank_octets + (piece.token(g) * (low_rank.cols / kOctet) + octet));
       }
 #pragma unroll
       for (int i = 0; i < kPiecesAtOnce; ++i) {
