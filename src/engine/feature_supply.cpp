@@ -60,6 +60,7 @@ void FeatureSupply::run_stage(std::span<Sequence* const> lacking) {
     if (followers_ != nullptr) followers_->run_image_stage();
     job_->encoder.run_stage(backend_);
   } while (takes_whole_tiles && !job_->encoder.is_between_tiles());
+  backend_.submit();
   if (!job_->encoder.is_done()) return;
 
   const Features features = job_->encoder.take_features();

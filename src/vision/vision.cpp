@@ -41,7 +41,6 @@ void ImageEncoder::run_stage(Backend& backend) {
   } else {
     finish_tile(pass);
   }
-  backend.submit();
 }
 
 void ImageEncoder::finish_tile(const TilePass& pass) {

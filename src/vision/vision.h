@@ -96,7 +96,7 @@ class ImageEncoder {
 
   [[nodiscard]] bool is_done() const { return tile_ == image_->tiles().size(); }
   [[nodiscard]] bool is_between_tiles() const { return layer_ == 0; }
-  // Queues ops, so only on the thread that runs steps. It never waits for them.
+  // Queues ops, so only on the thread that runs steps. The caller submits them.
   void run_stage(Backend& backend);
 
   // Once done: [info().num_tokens, the decoder's hidden size].

@@ -8,8 +8,9 @@ namespace {
 
 constexpr std::size_t kArenaAlignment = 128;
 constexpr std::size_t kArenaChunkBytes = std::size_t{32} << 20;
-// The host may be this many submissions ahead before it waits for the GPU.
-constexpr std::size_t kMaxInFlight = 3;
+// The host may be this many submissions ahead before it waits for the GPU: two steps, and a tile of
+// an image after each.
+constexpr std::size_t kMaxInFlight = 4;
 
 }  // namespace
 
