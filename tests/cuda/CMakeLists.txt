@@ -27,3 +27,32 @@ endforeach()
 add_test(NAME cuda_attention_test_l4 COMMAND cuda_attention_test --gtest_brief=1 --gtest_filter=*/mma)
 set_tests_properties(cuda_attention_test_l4 PROPERTIES LABELS cuda TIMEOUT 1200 ENVIRONMENT
   "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/simulator;GRAFT_SIM_CARD=l4;GRAFT_SIM_EXACT=1")
+
+target_sources(cuda_engine_test PRIVATE ../cpp/support/files.cpp)
+target_compile_definitions(cuda_engine_test
+  PRIVATE GRAFT_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
+target_link_libraries(cuda_engine_test PRIVATE graft)
+set_property(TEST cuda_engine_test APPEND PROPERTY ENVIRONMENT GRAFT_DEVICE=cuda)
+
+# Runs the engine's own tests, those that match any of the patterns, on one simulated card.
+function(graft_test_on_gpu name card)
+  list(JOIN ARGN ":" filter)
+  add_test(NAME cuda_engine_${name} COMMAND graft_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(cuda_engine_${name} PROPERTIES LABELS cuda TIMEOUT 1200 ENVIRONMENT
+    "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/simulator;GRAFT_DEVICE=cuda;GRAFT_SIM_CARD=${card}")
+endfunction()
+
+# The ThreadSanitizer build of graft_tests leaves most of these out.
+if(NOT GRAFT_SANITIZE STREQUAL "thread")
+  # With GRAFT_DEVICE=cuda, "reference" means the float32 kernels and "portable" the tensor cores.
+  graft_test_on_gpu(models h100 Fixture/AgainstTransformers.The*)
+  graft_test_on_gpu(adapters a100 Fixture/PeftOption.*Matches* ALora.* Classifier.* Lifetime.*)
+  graft_test_on_gpu(invariance h100 On/Invariance.*/portable)
+  graft_test_on_gpu(invariance_in_float32 a100 On/Invariance.*/reference)
+  graft_test_on_gpu(families_on_ampere a100 Of/FamilyInvariance.*/qwen3_5_moe_gptq
+    Of/FamilyInvariance.*/gemma3)
+  graft_test_on_gpu(families_on_hopper h100 Of/FamilyInvariance.*/gemma4
+    Of/FamilyInvariance.*/llama4 Of/FamilyInvariance.Every*/internvl_fp8)
+  graft_test_on_gpu(requests h100 EngineTest.* BusyEngineTest.* Constraints.* SharedPrefix.*
+    RecurrentStates.* Images.*)
+endif()

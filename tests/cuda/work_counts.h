@@ -17,6 +17,17 @@ Function* simulator_function(const char* name) {
 
 inline bool is_simulated() { return simulator_function<void>("graft_sim_report") != nullptr; }
 
+// With `profiles`, each kernel that runs from now on is profiled too.
+inline void reset_counters(bool profiles) {
+  simulator_function<decltype(graft_sim_reset_counters)>("graft_sim_reset_counters")(profiles ? 1
+                                                                                              : 0);
+}
+
+inline nlohmann::json read_counters() {
+  return nlohmann::json::parse(
+      simulator_function<decltype(graft_sim_report)>("graft_sim_report")());
+}
+
 // The simulator's report on the ops that `work` calls, with a profile of each kernel.
 template <class Work>
 nlohmann::json count_work(cuda::CudaBackend& backend, const Work& work) {
@@ -25,15 +36,12 @@ nlohmann::json count_work(cuda::CudaBackend& backend, const Work& work) {
     const cuda::Device::Current current(backend.device());
     cuda::driver().cuStreamSynchronize(backend.device().compute_stream());
   };
-  const auto reset =
-      simulator_function<decltype(graft_sim_reset_counters)>("graft_sim_reset_counters");
   finish();
-  reset(1);
+  reset_counters(true);
   work();
   finish();
-  auto report =
-      nlohmann::json::parse(simulator_function<decltype(graft_sim_report)>("graft_sim_report")());
-  reset(0);
+  nlohmann::json report = read_counters();
+  reset_counters(false);
   return report;
 }
 

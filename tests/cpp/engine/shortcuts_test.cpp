@@ -37,6 +37,7 @@ TEST(PromptLookup, FollowsTheLongestMatchAndFindsAnotherWhereThatEnds) {
 
 TEST(SharedPrefix, IsComputedOnceForEachAdapterWhenItsRequestsArriveTogether) {
   EngineOptions options = options_for("llama-awq");
+  options.device_sets_batched_tokens = false;  // a block can be copied only in a later step
   Engine engine(options);
   options.enable_prefix_caching = false;
   Engine uncached(options);

@@ -119,8 +119,9 @@ TEST_F(Images, OtherRequestsGoOnWhileAPictureIsEncoded) {
   run(about(0));
   EXPECT_EQ(engine_.stats().num_steps, 1 + 4);
   // A tower of two layers takes three stages, in which the other request gets all of its tokens.
+  // A GPU runs them all after the first step.
   engine_.generate({about(1), make_request(3, 3, 1)});
-  EXPECT_EQ(engine_.stats().num_steps, 5 + 3 + 4);
+  EXPECT_EQ(engine_.stats().num_steps, 5 + (engine_.info().device == "cpu" ? 3 : 1) + 4);
 }
 
 TEST(FeatureSupply, EncodesOnlyWhatIsNeededAndOnce) {

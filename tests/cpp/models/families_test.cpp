@@ -21,6 +21,7 @@ std::vector<std::string> expectation_names() {
 struct Errors {
   double largest = 0;
   double mean = 0;
+  bool is_on_gpu = false;
 };
 
 // One file of logprobs from transformers and PEFT, with the model that it describes.
@@ -31,10 +32,12 @@ class AgainstTransformers : public ::testing::TestWithParam<std::string> {
   }
 
   // Scores each case's prompt and greedy continuation, all cases in one batch.
-  Errors score(const std::string& dtype, const std::string& instruction_set) {
+  Errors score(const std::string& dtype, const std::string& instruction_set,
+               bool int8_rounding = true) {
     EngineOptions options = options_for(model_.path());
     options.dtype = dtype;
     options.instruction_set = instruction_set;
+    options.int8_rounding = int8_rounding;
     Engine engine(options);
     std::vector<Request> requests;
     std::vector<double> expected;
@@ -50,7 +53,7 @@ class AgainstTransformers : public ::testing::TestWithParam<std::string> {
             engine.load_adapter(fixture("adapters") / entry["adapter"].get<std::string>());
       }
     }
-    Errors errors;
+    Errors errors{.is_on_gpu = engine.info().device == "cuda"};
     std::size_t count = 0;
     for (const Output& output : engine.generate(requests)) {
       for (const TokenLogprobs& token : output.prompt_logprobs) {
@@ -69,6 +72,13 @@ class AgainstTransformers : public ::testing::TestWithParam<std::string> {
 
 TEST_P(AgainstTransformers, TheReferenceBackendMatches) {
   EXPECT_LT(score("float32", "").largest, 2e-4);
+}
+
+// What is left is rounding to 16 bits. On the CPU the limit is FAST of test_reference.py. A GPU
+// rounds only to FP16, and must meet the limit that the tests of PEFT's options set for that.
+TEST_P(AgainstTransformers, TheTunedBackendMatchesWithoutInt8Rounding) {
+  const Errors errors = score("auto", "portable", false);
+  EXPECT_LT(errors.largest, errors.is_on_gpu ? 0.03 : 0.1);
 }
 
 // Random weights amplify rounding, but a misread weight or a lost adapter costs over 1 and 0.2.
