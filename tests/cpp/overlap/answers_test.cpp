@@ -107,6 +107,29 @@ TEST(Overlap, PreemptionWithATokenInFlightChangesNoAnswer) {
   }
 }
 
+// The second request repeats the first, a few tokens behind. Once it is preempted it can share the
+// first one's blocks, so there is room for it again while its token is still in flight.
+TEST(Overlap, APreemptedRequestStartsAgainOnlyOnceItsTokenIsKnown) {
+  EngineOptions options = options_for("llama");
+  options.max_model_len = kMaxLength;
+  const Job behind{make_request(5, kMaxLength)};
+  const Output expected = answer_alone(options, behind);
+  options.kv_cache_memory_bytes = tight_cache_bytes(options, 2, 0);
+  for (const int lead : {0, 1, 2}) {
+    Job ahead = behind;
+    std::copy_n(expected.token_ids.begin(), lead,
+                std::back_inserter(ahead.request.prompt_token_ids));
+    Rig rig(options);
+    EXPECT_TRUE(same_answer(rig.run({ahead, behind})[1], expected)) << lead;
+    EXPECT_GT(rig.engine().stats().num_preemptions, 0) << lead;
+    // Its output is in the cache under the right keys.
+    Job next_turn{make_request(5, 2)};
+    std::copy_n(expected.token_ids.begin(), 150,
+                std::back_inserter(next_turn.request.prompt_token_ids));
+    EXPECT_EQ(rig.run({next_turn})[0].num_cached_tokens, 144) << lead;
+  }
+}
+
 // Full attention; a sliding window; recurrent layers and images; images that are seen whole.
 INSTANTIATE_TEST_SUITE_P(Of, OverlappedAnswers,
                          ::testing::Values(Scene{"llama-awq", "auto", {"llama-r8", "llama-head"}},
