@@ -1,5 +1,6 @@
 """Llama models of any size: their work counted from the shape, and checkpoints to time."""
 
+import argparse
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -122,3 +123,9 @@ def checkpoint(models: Path, model: Llama) -> Path:
             write_checkpoint(unfinished := Path(scratch, model.name), model)
             unfinished.rename(folder)
     return folder
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Writes Llama-3.1-8B's shape in AWQ.")
+    parser.add_argument("folder", type=Path)
+    print(checkpoint(parser.parse_args().folder, LLAMA_8B))

@@ -63,6 +63,8 @@ class Scorer:
         options = _core.EngineOptions()
         options.model, options.dtype, options.quantization = model, dtype, self.quantization
         options.int8_rounding, options.num_threads = self.int8_rounding, self.num_threads
+        if dtype == "float32":
+            options.device = "cpu"
         options.max_model_len = len(self.windows[0]) + 1
         engine = _core.Engine(options)
         sampling = _core.SamplingParams()

@@ -4,10 +4,25 @@ set(GRAFT_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
   "The GPUs to assemble kernels for. For any other, the driver compiles the PTX at start")
 
 set(cuda_dir ${PROJECT_SOURCE_DIR}/src/backend/cuda)
+# With -fmad=false, two variants of a kernel cannot round the same sum differently. The PTX stays
+# uncompressed and has line numbers, for the simulator.
+set(GRAFT_NVCC_FLAGS -fatbin -std=c++20 -fmad=false -lineinfo --no-compress
+  --expt-relaxed-constexpr -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)
 if(GRAFT_CUDA AND NOT CMAKE_CROSSCOMPILING AND NOT GRAFT_BUILD_FUZZERS)
   find_package(CUDAToolkit 12 QUIET)
 endif()
-if(NOT (GRAFT_CUDA AND CUDAToolkit_FOUND))
+# An nvcc that refuses this machine's C++ compiler must not stop the rest of the build.
+if(GRAFT_CUDA AND CUDAToolkit_FOUND AND NOT GRAFT_NVCC_WORKS)
+  execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${GRAFT_NVCC_FLAGS} -arch=compute_80
+    -o ${PROJECT_BINARY_DIR}/trial.fatbin ${cuda_dir}/kernels/copy.cu
+    RESULT_VARIABLE nvcc_status ERROR_VARIABLE nvcc_errors)
+  if(nvcc_status EQUAL 0)
+    set(GRAFT_NVCC_WORKS ON CACHE INTERNAL "")
+  else()
+    message(WARNING "nvcc cannot compile a kernel:\n${nvcc_errors}")
+  endif()
+endif()
+if(NOT (GRAFT_CUDA AND CUDAToolkit_FOUND AND GRAFT_NVCC_WORKS))
   message(STATUS "Building without the CUDA backend, which needs nvcc 12 or later")
   target_sources(graft PRIVATE ${cuda_dir}/without_cuda.cpp)
   return()
@@ -19,7 +34,8 @@ if(CUDAToolkit_VERSION VERSION_LESS 12.8)
 endif()
 
 # Compiles `source` into the file `output`: PTX for compute_80, and machine code for each
-# architecture. A source named *_sm90a.cu is for Hopper alone. A register spill is an error.
+# architecture. A source named *_sm90a.cu is for Hopper alone. What the compilers say of registers,
+# spills and warnings goes into `output`.log, which bench/gpu_counts.py reads.
 function(graft_add_fatbin output source)
   if(source MATCHES "_sm90a\\.cu$")
     set(codes compute_90a)
@@ -34,13 +50,9 @@ function(graft_add_fatbin output source)
   list(TRANSFORM codes PREPEND "-gencode=arch=${virtual},code=")
   get_filename_component(source ${source} ABSOLUTE)
   get_filename_component(name ${source} NAME)
-  # With -fmad=false, two variants of a kernel cannot round the same sum differently. The PTX stays
-  # uncompressed and has line numbers, for the simulator.
   add_custom_command(OUTPUT ${output} DEPENDS ${source} DEPFILE ${output}.d VERBATIM
-    COMMAND ${GRAFT_NVCC} -fatbin -std=c++20 -fmad=false -lineinfo --no-compress
-      --expt-relaxed-constexpr -Werror all-warnings -Xptxas -warn-spills,-Werror ${codes}
-      -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
-      -MD -MF ${output}.d -o ${output} ${source}
+    COMMAND ${GRAFT_NVCC} ${GRAFT_NVCC_FLAGS} -Xptxas -v ${codes} -MD -MF ${output}.d -o ${output}
+      ${source} 2> ${output}.log || sh -c "cat \"$0\" && false" ${output}.log
     COMMENT "Building CUDA kernels ${name}")
 endfunction()
 

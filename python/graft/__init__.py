@@ -1,4 +1,4 @@
-"""Serve quantized language models with many LoRA adapters on a CPU."""
+"""Serve quantized language models with many LoRA adapters, on a CPU or an NVIDIA GPU."""
 
 from graft._core import __version__
 from graft.engine.arg_utils import AsyncEngineArgs

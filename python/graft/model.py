@@ -1,6 +1,7 @@
 """An engine together with everything that turns text into its requests."""
 
 import dataclasses
+import gc
 import logging
 import math
 import os
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from graft import _core
 from graft.adapters.labels import Labels
@@ -29,6 +31,10 @@ if TYPE_CHECKING:
     from graft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+# One for each model that holds a GPU's memory. Finished requests refer to their model from
+# reference cycles, so a model that was dropped stays until the garbage collector runs.
+_stores_on_gpu: WeakSet[AdapterStore] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class Model:
 def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None) -> Model:
     """Loads the weights on another thread while this one loads the rest and calls `meanwhile`."""
     args.log_unused()
+    if _stores_on_gpu:
+        gc.collect()
     hub = Hub(args.download_dir, args.hf_token)
     folder = hub.model(os.fspath(args.model), args.revision)
     with ThreadPoolExecutor(1, "graft-load") as pool:
@@ -97,11 +105,14 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         args.max_cpu_loras or math.inf,
         evicts_before_reading=info.device == "cuda",
     )
+    adapters = AdapterStore(loader, budget, enabled=args.enable_lora is not False)
+    if info.device == "cuda":
+        _stores_on_gpu.add(adapters)
     return Model(
         engine=engine,
         tokenizer=text_sides.base.tokenizer,
         chat_template=text_sides.base.chat_template,
-        adapters=AdapterStore(loader, budget, enabled=args.enable_lora is not False),
+        adapters=adapters,
         defaults=defaults,
         vocab_size=info.vocab_size,
         max_model_len=info.max_model_len,

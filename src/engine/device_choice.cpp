@@ -113,11 +113,9 @@ ChosenDevice open_gpu_for(const EngineOptions& options, int local_rank, int num_
   const DeviceMemory memory = opened.backend->memory().value_or(DeviceMemory{});
   GpuInUse gpu{opened.gpu, opened.num_gpus, memory,
                gpu_budget_bytes(options, memory, std::max(num_sharers, 1))};
-  opened.notes.insert(opened.notes.begin(),
-                      describe_gpu_in_use(gpu, *opened.backend, !options.enforce_eager));
-  return {std::move(opened.backend),
-          std::move(gpu),
-          {std::move(opened.notes), std::move(opened.warnings)}};
+  DeviceLog log{{describe_gpu_in_use(gpu, *opened.backend, !options.enforce_eager)},
+                std::move(opened.warnings)};
+  return {std::move(opened.backend), std::move(gpu), std::move(log)};
 }
 
 }  // namespace

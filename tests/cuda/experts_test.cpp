@@ -1,9 +1,6 @@
-#include <dlfcn.h>
-
-#include <nlohmann/json.hpp>
-
 #include "support.h"
 #include "support/experts_cases.h"
+#include "work_counts.h"
 
 namespace graft::test {
 namespace {
@@ -99,10 +96,7 @@ TEST_P(CudaExperts, AReplayedGraphFollowsANewRouting) {
 }
 
 TEST_P(CudaExperts, LaunchesDoNotGrowWithTheAdaptersAndNothingWaits) {
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-  const auto reset = reinterpret_cast<void (*)(int)>(dlsym(driver, "graft_sim_reset_counters"));
-  const auto report = reinterpret_cast<const char* (*)()>(dlsym(driver, "graft_sim_report"));
-  if (reset == nullptr) GTEST_SKIP() << "only the simulator counts";
+  if (!is_simulated()) GTEST_SKIP() << "only the simulator counts";
   const ExpertsData data(case_named("mixtral"));
   const LoadedExperts experts(*gpu_, data);
   const Operand x(*gpu_, data.spec.num_rows, data.spec.hidden_size, data.x);
@@ -110,7 +104,7 @@ TEST_P(CudaExperts, LaunchesDoNotGrowWithTheAdaptersAndNothingWaits) {
   const Operand out(*gpu_, data.spec.num_rows, data.spec.hidden_size);
   const auto count_launches = [&](int end) {
     static_cast<void>(x.read());
-    reset(0);
+    reset_counters(false);
     gpu_->experts({x.tensor().slice(0, end),
                    logits.tensor().slice(0, end),
                    out.tensor().slice(0, end),
@@ -118,7 +112,7 @@ TEST_P(CudaExperts, LaunchesDoNotGrowWithTheAdaptersAndNothingWaits) {
                    {},
                    experts.segments(0, end)});
     gpu_->submit();
-    const auto counters = nlohmann::json::parse(report());
+    const auto counters = read_counters();
     EXPECT_EQ(counters.at("host_syncs"), 0);
     return counters.at("launches").get<int>();
   };

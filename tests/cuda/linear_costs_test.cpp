@@ -1,12 +1,12 @@
 // What the simulator can say of the matmul's speed: launches, instructions and memory traffic.
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "linear_support.h"
+#include "work_counts.h"
 
 namespace graft::test {
 namespace {
@@ -14,17 +14,10 @@ namespace {
 using cuda::Path;
 using nlohmann::json;
 
-template <class Function>
-Function* of_simulator(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), name));
-}
-
 class LinearCosts : public CudaTest {
  protected:
   void SetUp() override {
-    if (of_simulator<void(int)>("graft_sim_reset_counters") == nullptr) {
-      GTEST_SKIP() << "only the simulator counts";
-    }
+    if (!is_simulated()) GTEST_SKIP() << "only the simulator counts";
     CudaTest::SetUp();
   }
 
@@ -38,11 +31,7 @@ class LinearCosts : public CudaTest {
       ops.push_back(
           layer.op(0, outs.emplace_back(*gpu_, num_tokens, layer.weight().rows()).tensor()));
     }
-    static_cast<void>(x.read());
-    of_simulator<void(int)>("graft_sim_reset_counters")(1);
-    gpu_->linear(x.tensor(), ops);
-    static_cast<void>(x.read());
-    return json::parse(of_simulator<const char*()>("graft_sim_report")()).at("kernels");
+    return count_work(*gpu_, [&] { gpu_->linear(x.tensor(), ops); }).at("kernels");
   }
 
   json main_loop(Form form, int group_size, int num_tokens) {
@@ -78,7 +67,7 @@ TEST_P(LinearCosts, ThreeProjectionsTakeThreeLaunchesWithAnyNumberOfAdapters) {
     int num_launches = 0;
     for (const auto& [name, kernel] :
          profile(projections(num_adapters, has_order), num_adapters).get<json::object_t>()) {
-      if (name != "copy_floats") num_launches += kernel.at("launches").get<int>();
+      num_launches += kernel.at("launches").get<int>();
     }
     EXPECT_EQ(num_launches, GetParam() == Path::kPlain ? 2 : 3) << num_adapters;
   }

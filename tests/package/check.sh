@@ -8,6 +8,8 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 # The compiler then sees the relative paths that it sees in ./run setup, and ccache can answer.
 export TMPDIR=$scratch CCACHE_BASEDIR=$scratch SKBUILD_BUILD_DIR=build/wheel
+# ./run setup has assembled the kernels for each GPU, and ccache cannot repeat that.
+export SKBUILD_CMAKE_DEFINE=GRAFT_CUDA_ARCHITECTURES=80
 # pip keeps the wheel of a URL that names its commit and package, so graft is built once.
 export PIP_CACHE_DIR=$scratch/pip-cache
 url="git+file://$root@$(git -C "$root" rev-parse HEAD)#egg=graft"

@@ -71,11 +71,15 @@ void Device::open() {
     check(driver().cuStreamCreate(stream, CU_STREAM_NON_BLOCKING), "making a stream");
   }
   for (const Fatbin& fatbin : embedded_fatbins()) {
-    if (fatbin.name.ends_with("_sm90a") && gpu_.architecture != 90) continue;
-    CUmodule module = nullptr;
-    check(driver().cuModuleLoadData(&module, fatbin.image), "loading graft's kernels");
-    modules_.push_back(module);
+    if (!fatbin.name.ends_with("_sm90a") || gpu_.architecture == 90) load_kernels(fatbin.image);
   }
+}
+
+void Device::load_kernels(const void* fatbin) {
+  const Current current(*this);
+  CUmodule module = nullptr;
+  check(driver().cuModuleLoadData(&module, fatbin), "loading graft's kernels");
+  modules_.push_back(module);
 }
 
 // Errors are ignored, since a GPU that has failed fails these calls too.

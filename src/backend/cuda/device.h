@@ -69,6 +69,9 @@ class Device : public std::enable_shared_from_this<Device> {
   // Uninitialized, and for the launches that are queued from now on. It does not wait.
   DeviceBuffer allocate(std::size_t size_bytes);
 
+  // Adds the kernels of a fatbin to graft's own. No other thread may use the Device meanwhile.
+  void load_kernels(const void* fatbin);
+
   // The rest is for Stream.
   [[nodiscard]] CUstream compute_stream() const { return compute_stream_; }
   [[nodiscard]] CUfunction find_kernel(const std::string& name) const;

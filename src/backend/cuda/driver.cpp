@@ -18,8 +18,9 @@ std::string describe(const Driver& calls, CUresult result) {
   const char* meaning = nullptr;
   calls.cuGetErrorName(result, &name);
   calls.cuGetErrorString(result, &meaning);
-  if (name == nullptr || meaning == nullptr)
+  if (name == nullptr || meaning == nullptr) {
     return fmt::format("error {}", static_cast<int>(result));
+  }
   return fmt::format("{} ({})", name, meaning);
 }
 
@@ -77,8 +78,7 @@ void check(CUresult result, const char* action) {
   if (result == CUDA_SUCCESS) return;
   throw DeviceError(
       fmt::format("The GPU failed while {}: {}. Look for Xid errors in the kernel's log, and start "
-                  "graft again; "
-                  "--device cpu avoids the GPU.",
+                  "graft again; --device cpu avoids the GPU.",
                   action, describe(driver(), result)));
 }
 

@@ -3,22 +3,20 @@
 #include <cuda.h>
 
 // The calls of NVIDIA's driver that graft makes. All of them are in CUDA 12.0.
-#define GRAFT_DRIVER_CALLS(X)                                                                      \
-  X(cuInit)                                                                                        \
-  X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGet)   \
-      X(cuDeviceGetName) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain)                       \
-          X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuMemGetInfo)      \
-              X(cuMemPoolCreate) X(cuMemPoolDestroy) X(cuMemPoolSetAttribute)                      \
-                  X(cuMemPoolGetAttribute) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync)            \
-                      X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) \
-                          X(cuMemsetD8Async) X(cuStreamCreate) X(cuStreamDestroy)                  \
-                              X(cuStreamSynchronize) X(cuEventCreate) X(cuEventRecord)             \
-                                  X(cuEventSynchronize) X(cuEventDestroy) X(cuModuleLoadData)      \
-                                      X(cuModuleUnload) X(cuModuleGetFunction)                     \
-                                          X(cuFuncSetAttribute) X(cuLaunchKernel) X(cuGraphCreate) \
-                                              X(cuGraphAddKernelNode)                              \
-                                                  X(cuGraphInstantiateWithFlags) X(cuGraphLaunch)  \
-                                                      X(cuGraphExecDestroy) X(cuGraphDestroy)
+// clang-format off
+#define GRAFT_DRIVER_CALLS(X) \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) \
+  X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) \
+  X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
+  X(cuMemPoolCreate) X(cuMemPoolDestroy) X(cuMemPoolSetAttribute) X(cuMemPoolGetAttribute) \
+  X(cuMemGetInfo) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) X(cuMemHostAlloc) X(cuMemFreeHost) \
+  X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemsetD8Async) \
+  X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) \
+  X(cuEventCreate) X(cuEventRecord) X(cuEventSynchronize) X(cuEventDestroy) \
+  X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) \
+  X(cuLaunchKernel) X(cuGraphCreate) X(cuGraphAddKernelNode) X(cuGraphInstantiateWithFlags) \
+  X(cuGraphLaunch) X(cuGraphExecDestroy) X(cuGraphDestroy)
+// clang-format on
 
 namespace graft::cuda {
 

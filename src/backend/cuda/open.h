@@ -51,8 +51,7 @@ struct Opened {
   std::unique_ptr<Backend> backend;
   Gpu gpu;
   int num_gpus = 0;
-  std::vector<std::string> notes;  // lines for a log
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings;  // lines for a log
 };
 
 // Thrown by open_gpu if this build has no kernels, or the machine has no NVIDIA driver or no GPU.

@@ -33,6 +33,20 @@ llm.generate(prompts, params, lora_request=[adapter, None, adapter], use_tqdm=Fa
 print(driver.graft_sim_report().decode())
 """
 
+_RELOADS = """
+import gc, json, sys
+from graft import LLM, LoRARequest, SamplingParams
+
+def answer():
+    llm = LLM(sys.argv[1], kv_cache_memory_bytes="100M")
+    adapter = LoRARequest("a", 1, sys.argv[2])
+    params = SamplingParams(max_tokens=2, temperature=0)
+    return llm.generate("a b", params, lora_request=adapter)[0].outputs[0].token_ids
+
+gc.disable()
+print(json.dumps([answer(), answer()]))
+"""
+
 
 def test_every_family_and_format_passes_its_dry_run():
     folders = sorted(MODELS.iterdir())
@@ -45,3 +59,10 @@ def test_steps_allocate_nothing():
     counters = run_script(_STEPS, model, adapter, GRAFT_DEVICE="cuda")
     assert counters["launches"] > 0
     assert counters["allocations"] == 0
+
+
+def test_a_dropped_llm_leaves_its_memory_to_the_next():
+    # Each takes over half of the card.
+    variables = {"GRAFT_DEVICE": "cuda", "GRAFT_SIM_MEMORY_MB": 300}
+    first, second = run_script(_RELOADS, MODELS / "llama", ADAPTERS / "llama-r8", **variables)
+    assert first == second

@@ -140,6 +140,11 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   });
 }
 
+// There is no profiler to start, and not every toolkit has the header that declares this.
+extern "C" [[gnu::visibility("default")]] CUresult cuProfilerStart() {
+  return call_in_context([](Context& /*context*/) {});
+}
+
 CUresult cuCtxSynchronize() {
   return call_in_context([](Context& context) {
     count(Counter::kHostSyncs);

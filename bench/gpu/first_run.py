@@ -1,0 +1,222 @@
+"""Builds, tests and times graft on a GPU, with no network, and writes one report as it goes."""
+
+import argparse
+import difflib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kit import KIT, ROOT
+from report import Job, Outcome, Report
+
+HERE = Path(__file__).resolve().parent
+WORK = ROOT / "build/gpu"
+SITE = WORK / "site"
+GRAFT = [sys.executable, "-m", "graft"]
+TOY_MODEL = ROOT / "tests/fixtures/models/llama-awq"
+NUM_CORES = len(os.sched_getaffinity(0))
+# Engines that share the GPU must each leave room for the others.
+SHARE_OF_MEMORY = "--gpu-memory-utilization=0.05"
+
+
+@dataclass
+class Run:
+    report: Report
+    build: Path
+    is_rehearsal: bool
+    architecture: str
+
+    def jobs(self, seconds: int, jobs: list[Job], at_once: int = 1) -> list[Outcome]:
+        """The simulator is thousands of times slower, and its machine may have few cores."""
+        return self.report.run(seconds * (20 if self.is_rehearsal else 1), jobs, at_once)
+
+    def skip(self, title: str, reason: str) -> None:
+        self.report.add(title, Outcome("skipped", reason))
+
+    def op_tests(self) -> list[Path]:
+        pattern = "cuda_stream_test" if self.is_rehearsal else "cuda_*_test"
+        return sorted((self.build / "tests/cuda").glob(pattern))
+
+
+def compile_graft(run: Run) -> None:
+    options = [
+        f"-DCMAKE_PREFIX_PATH={KIT / 'usr'}",
+        "-DFETCHCONTENT_FULLY_DISCONNECTED=ON",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        # A rehearsal runs the PTX, and times nothing that means anything.
+        f"-DGRAFT_CUDA_ARCHITECTURES={'' if run.is_rehearsal else run.architecture}",
+        f"-DCMAKE_BUILD_TYPE={'Emulate' if run.is_rehearsal else 'Release'}",
+        "-DGRAFT_KERNELS=portable",
+        "-DGRAFT_MPI=OFF",
+        "-DGRAFT_BUILD_PYTHON=ON",
+        "-DGRAFT_BUILD_TESTS=ON",
+    ]
+    configure = Job("Configure", ["cmake", "-G", "Ninja", "-B", run.build, *options])
+    run.jobs(30, [configure])
+    jobs = [Job("Build", ["cmake", "--build", run.build, "--", "-k", "0", "--quiet"])]
+    if not run.is_rehearsal:
+        jobs.append(Job("Write the 8B model", [sys.executable, "bench/llama_shapes.py", WORK]))
+    run.jobs(240, jobs, at_once=2)
+
+
+def install(build: Path) -> None:
+    shutil.copytree(ROOT / "python/graft", SITE / "graft", dirs_exist_ok=True)
+    for module in (build / "src/python").glob("_core*.so"):
+        shutil.copy(module, SITE / "graft")
+    launcher = WORK / "graft"
+    launcher.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m graft "$@" $GRAFT_FLAGS\n')
+    launcher.chmod(0o755)
+
+
+def compare_bits(run: Run) -> None:
+    program = [run.build / "bench/gpu/gpu_bits"]
+    simulator = {
+        "LD_LIBRARY_PATH": str(run.build / "simulator"),
+        "GRAFT_SIM_CARD": f"sm_{run.architecture}",
+        "GRAFT_SIM_EXACT": "1",
+    }
+    # In a rehearsal the simulator plays the card too.
+    on_card = Job("Bits of the card", program, simulator if run.is_rehearsal else {})
+    card, simulated = run.jobs(60, [on_card, Job("Bits of the simulator", program, simulator)], 2)
+    (run.report.path.parent / f"bits-sm{run.architecture}.txt").write_text(card.output)
+    changes = "\n".join(
+        difflib.unified_diff(simulated.output.splitlines(), card.output.splitlines(), n=0)
+    )
+    run.report.add(
+        "The card against the simulator", Outcome("failed" if changes else "passed", changes)
+    )
+
+
+def test_ops(run: Run) -> None:
+    jobs = [Job(test.name, [test, "--gtest_brief=1"]) for test in run.op_tests()]
+    tests = "On/Invariance.ARequest*/portable" if run.is_rehearsal else "*Invariance*"
+    command = [run.build / "tests/cpp/graft_tests", "--gtest_brief=1", f"--gtest_filter={tests}"]
+    run.jobs(120, [Job("Invariance", command), *jobs], NUM_CORES)
+
+
+def sanitize(run: Run) -> None:
+    if run.is_rehearsal or not shutil.which("compute-sanitizer"):
+        return run.skip("compute-sanitizer", "It needs a real GPU, and to be on the PATH.")
+    # The self-test launches every variant of the tuned kernels, on small inputs.
+    test = [run.build / "tests/cuda/cuda_self_test_test", "--gtest_brief=1"]
+    jobs = [
+        Job(tool, ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *test])
+        for tool in ("memcheck", "racecheck", "initcheck", "synccheck")
+    ]
+    run.jobs(90, jobs, len(jobs))
+
+
+def test_models(run: Run) -> None:
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/python/test_reference.py"]
+    jobs = [Job("Models against transformers", tests + ["-k", "llama-awq"] * run.is_rehearsal)]
+    cases = sorted(KIT.glob("corpus/cases/*/*.json"))[: 1 if run.is_rehearsal else None]
+    checker = [sys.executable, KIT / "check.py", "--graft", WORK / "graft"]
+    for group in sorted({case.parent.name for case in cases}):
+        names = [f"{group}/{case.stem}" for case in cases if case.parent.name == group]
+        for mode, flag in (("with graphs", ""), ("without graphs", "--enforce-eager")):
+            flags = {"GRAFT_FLAGS": f"{SHARE_OF_MEMORY} {flag}"}
+            jobs.append(Job(f"Corpus, {group}, {mode}", [*checker, *names], flags))
+    run.jobs(150, jobs, min(NUM_CORES, 8))
+
+
+def time_kernels(run: Run) -> None:
+    toy = ["--toy"] * run.is_rehearsal
+    run.jobs(80, [Job("Every variant of the matmul", [run.build / "bench/gpu/gpu_tiles", *toy])])
+    if run.is_rehearsal or not importlib.util.find_spec("torch"):
+        return run.skip("PyTorch's kernels", "They need a real GPU, and PyTorch.")
+    run.jobs(40, [Job("PyTorch's kernels", [sys.executable, HERE / "torch_baselines.py"])])
+
+
+def time_server(run: Run) -> None:
+    model = TOY_MODEL if run.is_rehearsal else WORK / "repeated/llama-3.1-8b"
+    command = [*GRAFT, "bench", model, "--rounds=1"]
+    if run.is_rehearsal:
+        command += ["--max-model-len=16", "--workloads", "mixed", "decode"]
+    else:
+        command += ["--workloads", "mixed", "base", "prefill", "decode"]
+    run.jobs(150, [Job("graft bench", command)])
+
+
+def profile(run: Run) -> None:
+    command = [sys.executable, "bench/gpu_steps.py", WORK, *["--toy"] * run.is_rehearsal]
+    if not run.is_rehearsal:
+        metrics = "gpu__time_duration.sum,dram__throughput.avg.pct_of_peak_sustained_elapsed"
+        options = ["--clock-control=none", "--profile-from-start=off", "--print-summary=per-kernel"]
+        command = ["ncu", *options, f"--metrics={metrics}", *command]
+    batch = ["--adapters", f"--requests={2 if run.is_rehearsal else 64}"]
+    jobs = [Job("Each kernel, one request", command), Job("Each kernel, a batch", command + batch)]
+    run.jobs(90, jobs)
+
+
+STAGES: dict[str, Callable[[Run], None]] = {
+    "bits": compare_bits,
+    "ops": test_ops,
+    "sanitizer": sanitize,
+    "models": test_models,
+    "kernels": time_kernels,
+    "server": time_server,
+    "profile": profile,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./run gpu", description=__doc__)
+    add = parser.add_argument
+    add("--stages", nargs="*", choices=STAGES, default=list(STAGES), help="after the build")
+    add("--out", type=Path, default=WORK, help="the folder for the report")
+    add("--rehearse", action="store_true", help="run on the simulator, at toy sizes")
+    add("--built", type=Path, metavar="FOLDER", help="use this build, and need no kit")
+    arguments = parser.parse_args()
+    if not arguments.built and not KIT.is_dir():
+        parser.error(f"{KIT.name} is missing. Make it with ./run gpu-kit where there is a network.")
+    if not arguments.rehearse and not shutil.which("nvidia-smi"):
+        parser.error("nvidia-smi is missing. Without a GPU, use --rehearse.")
+    return arguments
+
+
+def find_architecture() -> str:
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    return subprocess.check_output(query, text=True).split()[0].replace(".", "")
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    out, build = arguments.out.resolve(), (arguments.built or WORK / "cmake").resolve()
+    os.chdir(ROOT)
+    for wheel in [] if arguments.built else KIT.glob("wheels/*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(SITE)
+    libraries = [str(build / "simulator")] if arguments.rehearse else []
+    libraries += filter(None, [os.getenv("LD_LIBRARY_PATH")])
+    environment = os.environ | {
+        "GRAFT_DEVICE": "cuda",
+        "HF_HUB_OFFLINE": "1",
+        "LD_LIBRARY_PATH": ":".join(libraries),
+        "PYTHONPATH": str(SITE),
+        "PYTHONUNBUFFERED": "1",
+    }
+    heading = "A rehearsal on the simulator" if arguments.rehearse else "graft on a GPU"
+    report = Report(out / "report.md", heading, environment)
+    run = Run(
+        report, build, arguments.rehearse, "90" if arguments.rehearse else find_architecture()
+    )
+    card = [] if arguments.rehearse else [Job("The card", ["nvidia-smi"])]
+    run.jobs(10, [*card, Job("The compiler", ["nvcc", "--version"])])
+
+    if not arguments.built:
+        compile_graft(run)
+    install(build)
+    for name in arguments.stages:
+        STAGES[name](run)
+    print(f"Failed: {', '.join(report.failures()) or 'nothing'}. The report is {report.path}.")
+    return 1 if report.failures() else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
