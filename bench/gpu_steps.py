@@ -32,7 +32,8 @@ def start(models: Path, model: Llama, *, enforce_eager: bool) -> tuple[LLM, list
     """Loads the model and its adapters onto the GPU, and writes them first if need be."""
     os.environ["GRAFT_DEVICE"] = "cuda"
     folder = checkpoint(models, model)
-    llm = LLM(folder, max_model_len=1024, enable_prefix_caching=False, enforce_eager=enforce_eager)
+    options = {"max_model_len": 1024, "enable_prefix_caching": False, "lora_rebase": "off"}
+    llm = LLM(folder, enforce_eager=enforce_eager, **options)
     adapters = []
     for index in range(NUM_ADAPTERS):
         path = folder.with_name(f"{folder.name}-adapter-{index}")

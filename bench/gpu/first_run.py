@@ -137,7 +137,7 @@ def time_server(run: Run) -> None:
     model = TOY_MODEL if run.is_rehearsal else WORK / "repeated/llama-3.1-8b"
     command = [*GRAFT, "bench", model, "--rounds=1"]
     if run.is_rehearsal:
-        command += ["--max-model-len=16", "--workloads", "mixed", "decode"]
+        command += ["--max-model-len=32", "--workloads", "mixed", "decode"]
     else:
         command += ["--workloads", "mixed", "base", "prefill", "decode"]
     run.jobs(150, [Job("graft bench", command)])
