@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graft.files import Json
-from graft.parsers.events import Event
+from graft.parsers.events import CallStart, Content, Event
 from graft.parsers.reasoning_formats import ReasoningFormat
 from graft.parsers.scanner import MalformedError, Reading, Scanner, Sink
 from graft.parsers.tool_formats import ToolFormat
@@ -22,6 +22,7 @@ class ReplyParser:
     ) -> None:
         self._reasoning = reasoning
         self._tool_format = tool_format
+        self._tools = tools
         self._openers = tool_format.openers if tool_format else ()
         self._scanner = Scanner()
         self._writer = Writer(self._scanner, tools)
@@ -60,10 +61,27 @@ class ReplyParser:
         scanner, sink = self._scanner, self._writer.reasoning
         yield from scanner.accept(reasoning.label, skip_space=False)
         openers = [opener for opener in self._openers if opener == reasoning.call_opener]
-        while (yield from scanner.until((reasoning.end, *openers), sink)) in openers:
+        if (yield from scanner.until((reasoning.end, *openers), sink)) not in openers:
+            yield from scanner.accept(reasoning.end)
+            return
+        # Only the rest of the reply tells whether a call here is a draft.
+        pieces: list[str] = []
+        yield from scanner.until((reasoning.end,), pieces.append)
+        rest = "".join(pieces)
+        is_closed = yield from scanner.accept(reasoning.end)
+        if is_closed and ((yield from scanner.peek("")) == "" or not self._ends_with_calls(rest)):
+            sink(rest)
+            return
+        scanner.unread(rest)
+        while (yield from scanner.until(openers, sink)):
             if (yield from self._read_calls(sink)):
                 break
-        yield from scanner.accept(reasoning.end)
+
+    def _ends_with_calls(self, text: str) -> bool:
+        """Whether it has calls, and no other text from the first of them on."""
+        parser = ReplyParser(None, self._tool_format, tools=self._tools)
+        kinds = [type(event) for event in parser.push(text) + parser.finish()]
+        return CallStart in kinds and Content not in kinds[kinds.index(CallStart) :]
 
     def _read_calls(self, otherwise: Sink) -> Reading[bool]:
         """Reads from an opener on. What proves to be no call goes to `otherwise` as it stands."""

@@ -34,6 +34,11 @@ class Scanner:
         consumed, self._consumed = self._consumed, []
         return "".join(consumed)
 
+    def unread(self, text: str) -> None:
+        """Puts back the end of what has been read."""
+        self._consumed = [self.take_consumed().removesuffix(text)]
+        self._text, self._position = text + self._text[self._position :], 0
+
     def peek(self, *markers: str, skip_space: bool = True) -> Reading[str | None]:
         """The first of the markers that comes next. The empty marker comes before any text."""
         for marker in markers:

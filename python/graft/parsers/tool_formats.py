@@ -4,7 +4,7 @@ import secrets
 import string
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graft.parsers import json_calls
 from graft.parsers.json_calls import NAME_CHARACTERS
@@ -36,6 +36,11 @@ class ToolFormat:
     def markers(self) -> tuple[str, ...]:
         """Texts that must reach the parser even if they are special tokens."""
         return self.openers + self.inner_markers
+
+    def only_at_start(self) -> "ToolFormat":
+        """For a reply that is either calls or an answer, in which an opener is mere text."""
+        leading = self.openers + self.leading_openers
+        return replace(self, openers=(), leading_openers=leading, inner_markers=self.markers)
 
 
 def _read_pythonic(scanner: Scanner, writer: Writer) -> Reading[None]:

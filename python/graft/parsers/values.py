@@ -1,6 +1,7 @@
 """Turns the notations in which models write arguments into JSON text, while they are written."""
 
 import codecs
+import itertools
 import json
 import math
 import re
@@ -41,7 +42,10 @@ class Notation:
 
 JSON = Notation({'"': _json_escape}, {"[": "]"})
 PYTHON = Notation(dict.fromkeys(('"""', "'''", '"', "'"), _python_escape), {"[": "]", "(": ")"})
-GEMMA = Notation({GEMMA_QUOTE: None, '"': _json_escape}, {"[": "]"}, has_bare_keys=True)
+# The model's own quote is the first. Quantized models slip into the other two.
+GEMMA = Notation(
+    {GEMMA_QUOTE: None, '"': _json_escape, "'": _python_escape}, {"[": "]"}, has_bare_keys=True
+)
 
 
 def escaped(text: str) -> str:
@@ -64,7 +68,7 @@ def read_items(
 def read_value(scanner: Scanner, notation: Notation, sink: Sink, depth: int = 0) -> Reading[None]:
     def member(separator: str) -> Reading[None]:
         sink(f"{separator}{(yield from _read_key(scanner, notation))}: ")
-        yield from scanner.expect(":")
+        yield from scanner.expect(*(":=" if notation.has_bare_keys else ":"))
         yield from read_value(scanner, notation, sink, depth + 1)
 
     def element(separator: str) -> Reading[None]:
@@ -107,13 +111,22 @@ def as_json(text: str, notation: Notation) -> str | None:
 
 
 def _read_string(scanner: Scanner, notation: Notation, quote: str, sink: Sink) -> Reading[None]:
-    read_escape = notation.quotes[quote]
-    stops = (quote, "\\") if read_escape else (quote,)
+    def read_until(*stops: str) -> Reading[str | None]:
+        return scanner.until(stops, lambda text: sink(escaped(text)))
+
     sink('"')
-    while (yield from scanner.until(stops, lambda text: sink(escaped(text)))) == "\\":
-        assert read_escape
-        sink((yield from read_escape(scanner)))
-    yield from scanner.expect(quote)
+    if read_escape := notation.quotes[quote]:
+        while (yield from read_until(quote, "\\")) == "\\":
+            sink((yield from read_escape(scanner)))
+        yield from scanner.expect(quote)
+    else:
+        # A quote that no punctuation follows is the first of a pair within the string.
+        for is_within_pair in itertools.cycle((False, True)):
+            yield from read_until(quote)
+            yield from scanner.expect(quote)
+            if not is_within_pair and (yield from scanner.peek(*",:=]}")):
+                break
+            sink(escaped('"'))
     sink('"')
 
 
@@ -123,6 +136,12 @@ def _read_key(scanner: Scanner, notation: Notation) -> Reading[str]:
         yield from _read_string(scanner, notation, quote, pieces.append)
         return "".join(pieces)
     key = yield from scanner.word("[^:,{}<]" if notation.has_bare_keys else "[0-9]")
+    name, equals, value = key.partition("=")
+    if equals and (
+        value.lstrip().startswith(("[", '"', "'")) or not (yield from scanner.peek(":"))
+    ):
+        scanner.unread(equals + value)
+        key = name
     return f'"{escaped(key.rstrip())}"'
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from graft.parsers.json_calls import NAME_CHARACTERS
-from graft.parsers.scanner import MalformedError, Reading, Scanner
+from graft.parsers.scanner import MalformedError, Reading, Scanner, Sink
 from graft.parsers.values import JSON, PYTHON, as_json, escaped
 from graft.parsers.writer import Writer
 
@@ -22,32 +22,57 @@ def read_qwen_xml(scanner: Scanner, writer: Writer) -> Reading[None]:
     root = writer.schemas.get(name)
     writer.start_call(name)
     writer.arguments("{")
+    properties = _member(root, "properties")
+    unwritten = set(properties) if isinstance(properties, dict) else None
     separator = ""
     while (yield from scanner.expect("<parameter=", "</function>")) == "<parameter=":
         key = (yield from scanner.word("[^<>\n]")).rstrip()
         yield from scanner.expect(">")
         writer.arguments(f'{separator}"{escaped(key)}": ')
         separator = ", "
-        types = allowed_types(_member(_member(root, "properties"), key), root)
-        yield from _read_parameter(scanner, writer, types)
+        unwritten = unwritten and unwritten - {key}
+        types = allowed_types(_member(properties, key), root)
+        yield from _read_parameter(scanner, writer, types, unwritten)
     writer.arguments("}")
     writer.end_call()
     yield from scanner.accept("</tool_call>")
 
 
-def _read_parameter(scanner: Scanner, writer: Writer, types: set[str]) -> Reading[None]:
+def _read_parameter(
+    scanner: Scanner, writer: Writer, types: set[str], next_keys: set[str] | None
+) -> Reading[None]:
     yield from scanner.accept("\n", skip_space=False)
     if types <= {"string"}:
         writer.arguments('"')
-        end = yield from scanner.until(_VALUE_ENDS, lambda text: writer.arguments(escaped(text)))
+        yield from _read_text(scanner, lambda text: writer.arguments(escaped(text)), next_keys)
         writer.arguments('"')
     else:
         pieces: list[str] = []
-        end = yield from scanner.until(_VALUE_ENDS, pieces.append)
+        yield from _read_text(scanner, pieces.append, next_keys)
         writer.arguments(_typed("".join(pieces), types))
-    if end is None:
-        raise MalformedError
-    yield from scanner.accept("</parameter>")
+
+
+def _read_text(scanner: Scanner, sink: Sink, next_keys: set[str] | None) -> Reading[None]:
+    """Values are not escaped, so a tag ends one only if what follows belongs after that tag.
+
+    `next_keys` are the parameters that may still come, or None if any may.
+    """
+    while tag := (yield from scanner.until(_VALUE_ENDS, sink)):
+        yield from scanner.accept(tag, skip_space=False)
+        if tag.endswith("</parameter>"):
+            if (yield from scanner.peek("<parameter=", "</function>")):
+                return
+        elif (yield from _starts_next_part(scanner, tag, next_keys)):
+            scanner.unread(tag)
+            return
+        sink(tag)
+    raise MalformedError
+
+
+def _starts_next_part(scanner: Scanner, tag: str, next_keys: set[str] | None) -> Reading[bool]:
+    if tag.endswith("</function>"):
+        return (yield from scanner.peek("</tool_call>", "<tool_call>", "<function=", "")) != ""
+    return next_keys is None or bool((yield from scanner.peek(*(f"{k}>" for k in next_keys))))
 
 
 def _typed(text: str, types: set[str]) -> str:

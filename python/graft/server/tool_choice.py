@@ -24,8 +24,6 @@ class ToolUse:
 
 def tool_use(target: Target, request: ChatRequest) -> ToolUse:
     choice, constraint = request.tool_choice or "auto", request.constraint()
-    if request.tools == []:
-        raise InvalidRequestError("tools is an empty list. Add a tool, or leave it out.", "tools")
     if choice == "none" or (choice == "auto" and not request.tools):
         return ToolUse(constraint)
     if not request.tools:
@@ -38,9 +36,12 @@ def tool_use(target: Target, request: ChatRequest) -> ToolUse:
                 '"auto", the default with tools, needs the server to be started with '
                 "--enable-auto-tool-choice and --tool-call-parser"
             )
+        specials = target.model.tokenizer.special_ids_by_text
+        if constraint and constraint.param == "response_format" and not constraint.structural_tag:
+            either = calls.calls_or_answer(parser, functions, specials, constraint)
+            return ToolUse(either, TOOL_FORMATS[parser].only_at_start(), request.tools)
         if constraint:  # it governs the whole reply, so there can be no call
             return ToolUse(constraint)
-        specials = target.model.tokenizer.special_ids_by_text
         strict = calls.strict_calls(parser, functions, specials)
         return ToolUse(strict, TOOL_FORMATS[parser], request.tools)
 

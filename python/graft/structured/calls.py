@@ -1,16 +1,21 @@
 """Constraints that make tool calls fit their tools' schemas."""
 
+import dataclasses
 import json
-from collections.abc import Callable, Container, Mapping
+import re
+from collections.abc import Container, Mapping
 
 from graft.errors import InvalidRequestError, brief
 from graft.files import Json
+from graft.parsers.values import GEMMA_QUOTE
 from graft.parsers.xml_calls import allowed_types, referenced
 from graft.structured import lark
 from graft.structured.params import StructuredOutputsParams
+from graft.structured.schemas import ANNOTATIONS, parts_of, simplified
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
-_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
+_ANY_TEXT = {"type": "any_text"}
+_ANNOTATIONS = ANNOTATIONS | {"type"}
 
 # What starts a call, what follows up to the arguments with NAME for the tool's, and what ends it.
 _Form = tuple[str, str, str]
@@ -53,41 +58,121 @@ def strict_calls(
     parser: str, functions: Mapping[str, Json], special_tokens: Container[str]
 ) -> StructuredOutputsParams | None:
     """The answer is free text, with calls in the family's own form. None if no tool is strict."""
-    if not any(function.get("strict") for function in functions.values()):
+    if not _has_strict(functions):
         return None
-    forms: list[_Form]
-    content: Callable[[Json], Json] = _json_format
-    if parser in ("qwen3_coder", "qwen3_xml"):
-        forms, content = _XML_FORMS, _xml_format
-    elif parser == "mistral" and "[ARGS]" in special_tokens:
-        forms = _NEWER_MISTRAL_FORMS
-    elif not (forms := _JSON_FORMS.get(parser, [])):
-        raise InvalidRequestError(
-            f"tools: strict cannot be enforced in the calls that the {parser} parser reads. Leave "
-            'it out, or set tool_choice to "required".',
-            "tools",
-        )
-    tags = [
-        {"begin": trigger + head.replace("NAME", name), "content": content(function), "end": end}
-        for trigger, head, end in forms
-        for name, function in functions.items()
-    ]
+    if not (forms := _forms_of(parser, special_tokens)):
+        raise _never_strict(parser)
+    tags = _tags(forms, functions)
     triggered = {"type": "triggered_tags", "triggers": [form[0] for form in forms], "tags": tags}
     return StructuredOutputsParams(structural_tag={"format": triggered}, param="tools")
 
 
+def calls_or_answer(
+    parser: str,
+    functions: Mapping[str, Json],
+    special_tokens: Container[str],
+    answer: StructuredOutputsParams,
+) -> StructuredOutputsParams:
+    """The reply is calls in the family's own form, or else the JSON that `answer` asks for."""
+    forms = _forms_of(parser, special_tokens)
+    if forms is _LLAMA_FORMS:
+        call = _llama_call(functions)
+    elif forms:
+        call = _any_of(*_tags(forms, functions))
+    elif _has_strict(functions):
+        raise _never_strict(parser)
+    else:
+        call = _gemma_call(functions) if parser == "gemma4" else _pythonic_calls(functions)
+    gap = {"type": "optional", "content": _any_of(_text("\n"), _text("; "))}
+    calls = _sequence(call, {"type": "star", "content": _sequence(gap, call)})
+    schema = {"type": "object"} if answer.json is None else answer.json
+    either = _any_of(calls, _json(schema))
+    return dataclasses.replace(
+        answer, json=None, json_object=None, structural_tag={"format": either}
+    )
+
+
+def _has_strict(functions: Mapping[str, Json]) -> bool:
+    return any(function.get("strict") for function in functions.values())
+
+
+def _forms_of(parser: str, special_tokens: Container[str]) -> list[_Form]:
+    """Empty for a notation in which no schema can be enforced."""
+    if parser in ("qwen3_coder", "qwen3_xml"):
+        return _XML_FORMS
+    if parser == "mistral" and "[ARGS]" in special_tokens:
+        return _NEWER_MISTRAL_FORMS
+    return _JSON_FORMS.get(parser, [])
+
+
+def _tags(forms: list[_Form], functions: Mapping[str, Json]) -> list[Json]:
+    arguments = _xml_format if forms is _XML_FORMS else _json_format
+    return [
+        _tag(trigger + head.replace("NAME", name), arguments(function), end)
+        for trigger, head, end in forms
+        for name, function in functions.items()
+    ]
+
+
+def _llama_call(functions: Mapping[str, Json]) -> Json:
+    """As a schema: llguidance's lexer never goes back, so a literal would shut out some answers."""
+    calls = []
+    for name, function in functions.items():
+        arguments = _json_format(function)["json_schema"]
+        for part in parts_of(arguments):
+            if str(part.get("$ref")).startswith("#"):
+                part["$ref"] = "#/properties/parameters" + part["$ref"][1:]
+        members = {"type": {"const": "function"}, "name": {"const": name}, "parameters": arguments}
+        schema = {"type": "object", "properties": members, "required": ["name", "parameters"]}
+        calls.append(_json(schema | {"additionalProperties": False}))
+    return _sequence({"type": "optional", "content": _text("<|python_tag|>")}, _any_of(*calls))
+
+
+def _gemma_call(functions: Mapping[str, Json]) -> Json:
+    string = _tag(GEMMA_QUOTE, _ANY_TEXT, GEMMA_QUOTE)
+    arguments = {"type": "star", "content": _any_of({"type": "regex", "pattern": "[^<]"}, string)}
+    names = _any_of(*(_text(f"<|tool_call>call:{name}{{") for name in functions))
+    return _sequence(names, arguments, _text("<tool_call|>"))
+
+
+def _pythonic_calls(functions: Mapping[str, Json]) -> Json:
+    pattern = rf"({'|'.join(map(re.escape, functions))})\((?s:.*)\)\]"
+    calls = _sequence(_text("["), {"type": "regex", "pattern": pattern})
+    return _any_of(calls, _sequence(_text("<|python_start|>"), calls, _text("<|python_end|>")))
+
+
+def _text(text: str) -> Json:
+    return {"type": "const_string", "value": text}
+
+
+def _json(schema: object) -> Json:
+    return {"type": "json_schema", "json_schema": schema}
+
+
+def _tag(begin: str, content: Json, end: str) -> Json:
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def _sequence(*elements: Json) -> Json:
+    return {"type": "sequence", "elements": list(elements)}
+
+
+def _any_of(*elements: Json) -> Json:
+    return {"type": "or", "elements": list(elements)}
+
+
 def _schema(function: Json) -> Json:
-    return {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}
+    return simplified({**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"})
 
 
 def _json_format(function: Json) -> Json:
     schema = _schema(function) if function.get("strict") else {"type": "object"}
-    return {"type": "json_schema", "json_schema": schema}
+    return _json(schema)
 
 
 def _xml_format(function: Json) -> Json:
     if not function.get("strict"):
-        return {"type": "any_text"}
+        return _ANY_TEXT
     schema = _schema(function)
     properties, required = schema.get("properties", {}), schema.get("required", [])
     definitions: Json = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
@@ -95,28 +180,26 @@ def _xml_format(function: Json) -> Json:
     is_listed = isinstance(properties, dict) and isinstance(required, list)
     if not is_listed or schema.keys() - plain - _ANNOTATIONS:
         raise _unenforceable(function["name"])
-    elements: list[Json] = [{"type": "const_string", "value": ""}]
+    elements = [_text("")]
     for key, value in properties.items():
-        content = _xml_value(key, value, definitions)
-        tag = {"type": "tag", "begin": f"<parameter={key}>\n", "content": content}
-        tag["end"] = "\n</parameter>\n"
+        tag = _tag(f"<parameter={key}>\n", _xml_value(key, value, definitions), "\n</parameter>\n")
         elements.append(tag if key in required else {"type": "optional", "content": tag})
-    return {"type": "sequence", "elements": elements}
+    return _sequence(*elements)
 
 
 def _xml_value(key: str, schema: object, definitions: Json) -> Json:
     """A string stands there bare, and any other value as JSON."""
     if isinstance(schema, dict) and "string" not in allowed_types(schema, definitions):
-        return {"type": "json_schema", "json_schema": schema | definitions}
+        return _json(schema | definitions)
     options = [_resolved(one, definitions) for one in _options(schema, definitions)]
     texts = [one for one in options if "string" in allowed_types(one, definitions)]
     if any(one.keys() <= _ANNOTATIONS for one in texts):
-        return {"type": "any_text"}
+        return _ANY_TEXT
     words = [word for one in texts for word in _choices(one) if isinstance(word, str)]
     if not words:
         raise _unenforceable(key)
     words += ["null"] * ("null" in allowed_types(schema, definitions))
-    return {"type": "or", "elements": [{"type": "const_string", "value": word} for word in words]}
+    return _any_of(*map(_text, words))
 
 
 def _options(schema: object, definitions: Json) -> list[object]:
@@ -140,5 +223,13 @@ def _unenforceable(name: str) -> InvalidRequestError:
     return InvalidRequestError(
         f"tools: the schema of {brief(name)} cannot be enforced in calls that are written as XML, "
         'where a string is either free or an enum. Leave out strict, or use "required".',
+        "tools",
+    )
+
+
+def _never_strict(parser: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"tools: strict cannot be enforced in the calls that the {parser} parser reads. Leave it "
+        'out, or set tool_choice to "required".',
         "tools",
     )

@@ -1,13 +1,15 @@
 """Compiles constraints on threads of its own, and keeps the latest for each tokenizer."""
 
+import hashlib
 import json
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from graft.structured import gbnf, lark, tags, trial
 from graft.structured.params import Constraint
@@ -18,6 +20,8 @@ from graft.text.tokenizer import Tokenizer
 Compiled = Future[LLMatcher | str]
 
 _NUM_KEPT = 32
+# A trial costs far more than compiling again, and only a digest is kept of one that passed.
+_NUM_PASSED = 4096
 _MAX_CAUSE_LENGTH = 300
 _SHORT_CHOICE_LENGTH = 8192
 
@@ -50,6 +54,7 @@ class _Compiler:
         self._vocabulary: LLTokenizer | None = None
         self._vocabulary_lock = threading.Lock()
         self._kept = OrderedDict[Constraint, Compiled]()
+        self._passed = deque[bytes](maxlen=_NUM_PASSED)
 
     def compile(self, constraint: Constraint, tokenizer: Tokenizer) -> Compiled:
         found = self._kept.pop(constraint, None)
@@ -65,7 +70,7 @@ class _Compiler:
             text, is_gbnf = _grammar_text(constraint, tokenizer)
             # Short lists are harmless, and often differ from one request to the next.
             if constraint.kind != "choice" or len(text) > _SHORT_CHOICE_LENGTH:
-                text = trial.tried(text, is_gbnf, self._vocab_size, tokenizer.special_ids_by_text)
+                text = self._tried(text, is_gbnf, tokenizer)
         except json.JSONDecodeError as error:
             return f"it is not valid JSON: {error}"
         except (ValueError, RecursionError) as error:
@@ -82,6 +87,14 @@ class _Compiler:
         # A warning means that a part of the grammar would be passed over.
         causes = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
         return brief_cause(causes[0]) if causes else matcher
+
+    def _tried(self, text: str, is_gbnf: bool, tokenizer: Tokenizer) -> str:
+        digest = hashlib.sha256(json.dumps([text, is_gbnf]).encode()).digest()
+        if digest in self._passed:
+            return str(gbnf_to_lark(text)) if is_gbnf else text
+        text = trial.tried(text, is_gbnf, self._vocab_size, tokenizer.special_ids_by_text)
+        self._passed.append(digest)
+        return text
 
 
 def _grammar_text(constraint: Constraint, tokenizer: Tokenizer) -> tuple[str, bool]:

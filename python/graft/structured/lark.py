@@ -1,16 +1,13 @@
 """The pieces of llguidance's Lark dialect that every kind of constraint is written with."""
 
-import copy
 import json
-from collections.abc import Iterator
 
 from graft.files import Json
 from graft.structured.params import Constraint
+from graft.structured.schemas import parts_of, simplified
 
 # Enough for any indentation. Without a bound, a weak model writes blanks until max_tokens.
 _WHITESPACE = r"[ \t\r\n]{1,64}"
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _OF_OBJECTS = {"properties", "patternProperties", "required", "minProperties", "enum", "const"}
 
 
@@ -40,28 +37,14 @@ def json_value(schema: object, style: Constraint | None = None) -> str:
         options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     elif style and style.whitespace_pattern is not None:
         options = {"whitespace_pattern": style.whitespace_pattern}
-    schema = copy.deepcopy(schema)
-    parts = list(_parts(schema))
+    schema = simplified(schema)
+    parts = list(parts_of(schema))
     # As in vLLM, no properties are made up beside those listed. Where schemas are combined that
     # could change what is valid, so it takes a request.
     if (style and style.disable_additional_properties) or not any(map(_combines, parts)):
         for part in filter(_lists_its_properties, parts):
             part.setdefault("additionalProperties", False)
     return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
-
-
-def _parts(schema: object) -> Iterator[Json]:
-    """A schema and all that it holds."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _parts(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in _SCHEMAS:
-                yield from _parts(value)
-            elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-                yield from _parts(list(value.values()))
 
 
 def _combines(schema: Json) -> bool:

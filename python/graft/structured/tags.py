@@ -22,6 +22,7 @@ _FIELDS = {
     "sequence": {"elements"},
     "or": {"elements"},
     "optional": {"content"},
+    "star": {"content"},
     "tag": {"begin", "content", "end"},
     "triggered_tags": {"triggers", "tags", "at_least_one", "stop_after_first"},
     "tags_with_separator": {"tags", "separator", "at_least_one", "stop_after_first"},
@@ -79,6 +80,8 @@ class _Writer:
                 return self._rule(" | ".join(self.format(one, is_last=is_last) for one in options))
             case "optional":
                 return f"({self.format(_field(given, 'content', dict), is_last=is_last)})?"
+            case "star":
+                return f"({self.format(_field(given, 'content', dict))})*"
             case "tag":
                 return self._tag(given)
             case "tags_with_separator":

@@ -12,7 +12,8 @@ from graft import _core
 from graft.errors import CheckpointError, InvalidRequestError, OptionError, brief
 from graft.files import Json, read_optional_json, read_text
 from graft.text.jinja import compile_template
-from graft.text.messages import content_text, count_images, normalize_message
+from graft.text.messages import content_text, count_images, developer_as_system, normalize_message
+from graft.text.omissions import warn_of_omissions
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +80,9 @@ class ChatTemplate:
         _check_arguments(messages, add_generation_prompt and continue_final_message, variables)
         source = self._source(has_tools=tools is not None)
         conversation = [normalize_message(m, f"messages[{i}]") for i, m in enumerate(messages)]
+        knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
+        if not knows_developer and any(m["role"] == "developer" for m in conversation):
+            conversation = developer_as_system(conversation)
         for message in conversation:
             if count_images(message["content"]) and image_tokens is None:
                 raise InvalidRequestError("This model takes no image_url parts.", "messages")
@@ -101,6 +105,12 @@ class ChatTemplate:
             raise InvalidRequestError(
                 "The chat template made no text of these messages. Check both.", "messages"
             )
+        warn_of_omissions(
+            lambda marked, more: self._run(source, marked, add_generation_prompt, context | more),
+            conversation,
+            tools,
+            documents,
+        )
         return _cut_at_end_mark(text) if continue_final_message else text
 
     def _source(self, *, has_tools: bool) -> str:

@@ -6,8 +6,14 @@ from typing import Any
 
 from graft.errors import InvalidRequestError, brief
 from graft.files import Json
+from graft.text.omissions import warn_once
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXT_KEYS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    "refusal": "refusal",
+    "thinking": "thinking",
+    "tool_reference": "name",
+}
 # Where each type of part keeps its image. "image" is transformers' spelling, the rest are vLLM's.
 _IMAGE_KEYS = {
     "image_url": ("image_url",),
@@ -29,6 +35,7 @@ def normalize_message(given: object, where: str) -> Json:
         message["content"] = [
             _part(part, f"{where}.content[{i}]") for i, part in enumerate(content)
         ]
+        _move_thinking(message)
     elif not isinstance(content, str):
         raise _invalid(
             f"{where}.content must be a string or a list of parts, not {brief(content)}."
@@ -45,6 +52,28 @@ def normalize_message(given: object, where: str) -> Json:
         message["reasoning_content"] = reasoning[0]
         message.setdefault("thinking", reasoning[0])
     return message
+
+
+def _move_thinking(message: Json) -> None:
+    """An assistant's thinking parts are its reasoning. Anyone else's are text."""
+    parts = message["content"]
+    thoughts = [part["text"] for part in parts if part["type"] == "thinking"]
+    if thoughts and message["role"] == "assistant":
+        message.setdefault("reasoning_content", "\n".join(thoughts))
+        message["content"] = [part for part in parts if part["type"] != "thinking"]
+    elif thoughts:
+        message["content"] = [part | {"type": "text"} if "text" in part else part for part in parts]
+
+
+def developer_as_system(messages: list[Json]) -> list[Json]:
+    """As in vLLM, they join any system messages at the start, where every template takes one."""
+    messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    contents = [m["content"] for m in messages if m["role"] == "system"]
+    is_in_place = len(contents) == 1 and messages[0]["role"] == "system"
+    if is_in_place or any(map(count_images, contents)):  # images must keep their order
+        return messages
+    joined = {"role": "system", "content": "\n\n".join(filter(None, map(content_text, contents)))}
+    return [joined, *(m for m in messages if m["role"] != "system")]
 
 
 def content_text(content: str | list[Json]) -> str:
@@ -106,7 +135,7 @@ def _part(part: object, where: str) -> Json:
     text = part.get(_TEXT_KEYS[kind])
     if not isinstance(text, str):
         raise _invalid(f"{where}.{_TEXT_KEYS[kind]} must be a string, not {brief(text)}.")
-    return {"type": "text", "text": text}
+    return {"type": "thinking" if kind == "thinking" else "text", "text": text}
 
 
 def _tool_call(call: object, where: str) -> Json:
@@ -120,8 +149,10 @@ def _tool_call(call: object, where: str) -> Json:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise _invalid(f"{where}.function.arguments is not valid JSON: {error}.") from error
+        except (ValueError, RecursionError):
+            # A stream that was cut off leaves these, and a client sends them with every later turn.
+            warn_once("An earlier tool call's arguments are not valid JSON. The model sees none.")
+            arguments = {}
     return {**call, "function": {**function, "arguments": arguments}}
 
 

@@ -1,7 +1,7 @@
 """Builds the tokenizers pipeline that transformers' AutoTokenizer would, from any stored form.
 
-transformers uses tokenizer.json as it stands only for its generic class. For the Llama, Qwen2 and
-GPT-2 classes it keeps the vocabulary and merges, and puts the class's own steps around them.
+transformers uses tokenizer.json as it stands only for its generic class. For the classes of Llama,
+Qwen, Gemma and GPT-2 it keeps the vocabulary and merges, and puts its own steps around them.
 """
 
 from dataclasses import dataclass, field
@@ -13,18 +13,26 @@ from graft.files import damaged, read_json, read_text
 from graft.text import sentencepiece
 from graft.text.tokenizer_config import (
     DEFAULT_SPECIAL_TOKENS,
+    GEMMA,
     GENERIC,
     GPT2,
     LLAMA,
     QWEN2,
+    QWEN3_5,
     TokenizerConfig,
 )
 from graft.text.tokenizer_json import read_tokenizer_json
 
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+def _qwen_words(letters: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+# Qwen3.5 keeps combining marks inside their words.
+_WORDS = {QWEN2: _qwen_words(r"\p{L}"), QWEN3_5: _qwen_words(r"\p{L}\p{M}")}
 
 
 @dataclass
@@ -43,13 +51,13 @@ def load_pipeline(config: TokenizerConfig) -> Pipeline:
         return _from_tokenizer_json(config)
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
     has_sentencepiece = (folder / "tokenizer.model").exists()
-    if has_merges and config.tokenizer_class in (GPT2, QWEN2):
+    if has_merges and config.tokenizer_class in (GPT2, *_WORDS):
         return _with_class_steps(_read_bpe(config), config)
     if has_sentencepiece and config.tokenizer_class in (LLAMA, GENERIC):
         return _from_sentencepiece(config)
     if has_merges or has_sentencepiece:
         form = "vocab.json and merges.txt" if has_merges else "tokenizer.model"
-        known = f"{GPT2} or {QWEN2}" if has_merges else LLAMA
+        known = f"{GPT2}, {QWEN2} or {QWEN3_5}" if has_merges else LLAMA
         raise CheckpointError(
             f"{folder / 'tokenizer_config.json'}: graft reads {form} for tokenizer_class {known}, "
             f"but this is {config.tokenizer_class}. Set the class, or add a tokenizer.json."
@@ -119,21 +127,25 @@ def _from_sentencepiece(config: TokenizerConfig) -> Pipeline:
 
 def _with_class_steps(model: models.BPE, config: TokenizerConfig) -> Pipeline:
     name = config.tokenizer_class
-    model.byte_fallback = model.fuse_unk = name == LLAMA
+    model.byte_fallback = model.fuse_unk = name in (LLAMA, GEMMA)
     model.ignore_merges = False
-    model.dropout = model.unk_token = None
+    model.dropout = None
+    model.unk_token = "<unk>" if name == GEMMA else None
     backend = Tokenizer(model)
     prefix_space = config.flag("add_prefix_space", name == LLAMA)
     if name == LLAMA:
         scheme = "always" if config.flag("legacy", False) else "first"
         backend.pre_tokenizer = sentencepiece.metaspace(scheme if prefix_space else "never")
         backend.decoder = sentencepiece.decoder(strip_space=prefix_space)
+    elif name == GEMMA:
+        backend.normalizer = normalizers.Replace(" ", "\u2581")
+        backend.decoder = sentencepiece.decoder(strip_space=False)
     else:
         backend.decoder = decoders.ByteLevel()
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=name == GPT2)
         backend.pre_tokenizer = to_bytes
-        if name == QWEN2:
+        if name in _WORDS:
             backend.normalizer = normalizers.NFC()
-            to_words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+            to_words = pre_tokenizers.Split(Regex(_WORDS[name]), "isolated")
             backend.pre_tokenizer = pre_tokenizers.Sequence([to_words, to_bytes])
     return Pipeline(backend, default_special_tokens=DEFAULT_SPECIAL_TOKENS[name])

@@ -10,7 +10,9 @@ from graft.files import Json, read_optional_json
 
 LLAMA = "LlamaTokenizer"
 QWEN2 = "Qwen2Tokenizer"
+QWEN3_5 = "Qwen3_5Tokenizer"
 GPT2 = "GPT2Tokenizer"
+GEMMA = "GemmaTokenizer"
 # The class that adds nothing to what its files say.
 GENERIC = "TokenizersBackend"
 
@@ -18,7 +20,9 @@ _END_OF_TEXT = "<|endoftext|>"
 # An empty text means that the class has no such token.
 DEFAULT_SPECIAL_TOKENS = {
     LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    GEMMA: {f"{kind}_token": f"<{kind}>" for kind in ("bos", "eos", "unk", "pad", "mask")},
     QWEN2: dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+    QWEN3_5: dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
     GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT) | {"pad_token": ""},
 }
 # Tokens that the vocabulary lacks get their ids in this order.
@@ -26,8 +30,17 @@ _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad
 TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 # transformers takes these model types' class whatever the checkpoint declares.
-_FORCED_CLASSES = {"qwen2": QWEN2, "mistral": GENERIC}
-_DEFAULT_CLASSES = {"qwen3": QWEN2, "gpt2": GPT2}
+_FORCED_CLASSES = {
+    "mistral": GENERIC,
+    "qwen2": QWEN2,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN3_5),
+}
+_DEFAULT_CLASSES = {
+    "gpt2": GPT2,
+    "qwen3_5_text": QWEN3_5,
+    **dict.fromkeys(("gemma3", "gemma3_text"), GEMMA),
+    **dict.fromkeys(("internvl", "qwen2_moe", "qwen3", "qwen3_moe"), QWEN2),
+}
 
 
 @dataclass(frozen=True)

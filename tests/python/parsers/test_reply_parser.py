@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -131,7 +132,21 @@ def test_a_long_string_is_streamed_while_it_is_written(tool, text):
         ("pythonic", r"[now(a='''\x41\d''', b=(.5,))]", None, {"a": "A\\d", "b": [0.5]}),
         ("pythonic", "[now(a={1: true}, b='')]", None, {"a": {"1": True}, "b": ""}),
         ("gemma4", f"<|tool_call>call:f{{{Q}a:{Q}:None,b c:1}}", None, {"a:": None, "b c": 1}),
+        ("gemma4", "<|tool_call>call:f{a:['x'],b=[\"y:\"]}", None, {"a": ["x"], "b": ["y:"]}),
+        (
+            "gemma4",
+            f"<|tool_call>call:f{{a = 1,b={Q}{Q},c=d:2}}",
+            None,
+            {"a": 1, "b": "", "c=d": 2},
+        ),
+        ("gemma4", f"<|tool_call>call:f{{a:{Q}[{Q}x{Q}, {Q}y{Q}]{Q}}}", None, {"a": '["x", "y"]'}),
         ("qwen3_xml", "<function=now>\n<parameter=a>\n1\n</function>", None, {"a": "1"}),
+        (
+            "qwen3_xml",
+            "<function=weather>\n<parameter=city>\na\n<parameter=days>\n1\n</function></tool_call>",
+            None,
+            {"city": "a", "days": 1},
+        ),
         ("named", ' {"days": 2}', None, {"days": 2}),
     ],
 )
@@ -240,6 +255,81 @@ def test_only_a_whole_call_ends_the_reasoning():
     expected = (thought, None, [("now", {})])
     assert parse(f"<think>{thought}{HERMES_NOW}\n</think>", "hermes", "qwen3") == expected
     assert parse(f"<think>{HERMES_NOW}</think>b", "hermes", "deepseek_r1") == (HERMES_NOW, "b", [])
+
+
+@pytest.mark.parametrize(
+    ("thought", "answer", "num_calls"),
+    [
+        (f"I could send {HERMES_NOW} but no.", "Done.", 0),
+        (f"I could send {HERMES_NOW} but no.", "", 0),
+        (f"I could send {HERMES_NOW}", "Done.", 0),
+        (f"First {HERMES_NOW}, or rather {HERMES_NOW}", "", 0),
+        (f"I will send {HERMES_NOW}", HERMES_NOW, 1),
+    ],
+)
+def test_a_call_in_reasoning_that_is_then_closed_is_a_draft(thought, answer, num_calls):
+    reasoning, _, calls = parse(f"<think>{thought}</think>{answer}", "hermes", "qwen3")
+    assert (reasoning, len(calls)) == (thought, num_calls)
+
+
+def test_calls_in_reasoning_that_is_never_closed_are_made():
+    expected = ("So: ", None, [("now", {})] * 2)
+    assert parse(f"<think>So: {HERMES_NOW}\n{HERMES_NOW}", "hermes", "qwen3") == expected
+
+
+WRITERS = {
+    "hermes": lambda a: f"<tool_call>{json.dumps({'name': 'weather', 'arguments': a})}</tool_call>",
+    "llama3_json": lambda a: json.dumps({"name": "weather", "parameters": a}, ensure_ascii=False),
+    "pythonic": lambda a: f"[{as_python('weather', a)}]",
+    "mistral": lambda a: f"[TOOL_CALLS]weather[ARGS]{json.dumps(a)}",
+    "qwen3_coder": lambda a: as_xml("weather", a),
+    "gemma4": lambda a: f"<|tool_call>call:weather{as_gemma(a)}<tool_call|>",
+}
+# Where values are not escaped, a text that holds the very end of a value cannot be written.
+UNWRITABLE = {
+    "qwen3_coder": r"</parameter>\s*(<parameter=|</function>)|</function>\s*(</?tool_call>|<func)",
+    "gemma4": re.escape(Q),
+}
+FRAGMENTS = [
+    *"{}[]()\"'\\,:=; \n\t\x00a1é😀",
+    *{marker: None for one in TOOL_FORMATS.values() for marker in one.markers},
+    *(
+        "<think>",
+        "</think>",
+        "</parameter>",
+        "\n</parameter>\n",
+        "\n<parameter=x>",
+        "\n</function>",
+    ),
+]
+
+
+def random_text(rng):
+    return "".join(rng.choices(FRAGMENTS, k=rng.randrange(6)))
+
+
+def random_value(rng, depth=0):
+    scalars = [None, False, -(10**30), rng.uniform(-1, 1) * 1e-9, random_text(rng)]
+    if depth == 3 or rng.random() < 0.5:
+        return rng.choice(scalars)
+    items = [random_value(rng, depth + 1) for _ in range(rng.randrange(3))]
+    return items if rng.random() < 0.5 else dict(zip(("a b", "x=1", "é"), items, strict=False))
+
+
+@pytest.mark.parametrize("tool", WRITERS)
+def test_any_arguments_in_any_chunks_come_back_exactly(tool):
+    rng = random.Random(tool)
+    for _ in range(300):
+        arguments = {"city": random_text(rng), "area": {"a": random_value(rng)}, "days": 1}
+        texts = arguments["city"] + json.dumps(arguments["area"]).replace('\\"', '"')
+        if re.search(UNWRITABLE.get(tool, "(?!)"), texts):
+            continue
+        text = "<think>Hm.</think>" + WRITERS[tool](arguments)
+        cuts = sorted(rng.choices(range(len(text)), k=rng.randrange(40)))
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        reply = Reply.of(events_of(pieces, tool, "qwen3"))
+        assert reply.content is None, text
+        assert [json.loads(call.arguments) for call in reply.tool_calls] == [arguments], text
 
 
 @pytest.mark.parametrize(("tool", "text"), WRITTEN)

@@ -13,7 +13,6 @@ USER = {"role": "user", "content": "a"}
 VALID = {"completions": {"prompt": "a"}, "chat/completions": {"messages": [USER]}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
-BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 
 
 def error_of(response, status=400):
@@ -113,13 +112,11 @@ def test_a_bad_or_unsupported_field_is_named(server, route, fields):
         ("chat/completions", {"messages": [{"role": "user", "text": "a"}]}, "messages[0].content"),
         ("chat/completions", {"messages": [USER | {"content": 5}]}, "messages[0].content"),
         ("chat/completions", {"messages": [USER | {"content": [IMAGE]}]}, "image_url"),
-        ("chat/completions", {"messages": [USER, BAD_CALL]}, "arguments is not valid JSON"),
         ("completions", {"prompt": "a" * 2**23, "truncate_prompt_tokens": 1}, "at most"),
         ("completions", {"guided_regex": "a", "guided_choice": ["a"]}, "exactly one"),
         ("completions", {"structured_outputs": {"regexp": "a"}}, "structured_outputs"),
         ("chat/completions", {"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools[0] must be"),
-        ("chat/completions", {"tools": []}, "empty"),
         ("chat/completions", {"tools": [TOOL]}, "--enable-auto-tool-choice"),
         ("chat/completions", {"tools": [TOOL], "tool_choice": "required"}, "--tool-call-parser"),
         ("chat/completions", {"tools": [TOOL], "tool_choice": "any"}, "must be"),

@@ -223,3 +223,20 @@ def test_a_reply_goes_back_as_history(served, script):
     own = {"chat_template": "{{ enable_thinking }} {{ reasoning_effort }} {{ documents[0].text }}"}
     own["documents"] = [{"text": "Page"}]
     assert prompt(reasoning_effort="none", extra_body=own) == "False none Page"
+
+
+@pytest.mark.parametrize("text", [call_text("now"), '{"city": "much too long"'])
+def test_a_response_format_binds_the_content_and_leaves_calls_possible(served, script, text):
+    script(text)
+    wanted = {"name": "weather", "schema": Weather.model_json_schema()}
+    choice = ask(
+        served, tools=TOOLS, response_format={"type": "json_schema", "json_schema": wanted}
+    )
+    if "now" in text:
+        assert (choice.finish_reason, calls_of(choice)) == ("tool_calls", [["now", "{}"]])
+    else:
+        assert Weather.model_validate_json(choice.message.content).city.startswith("much")
+
+
+def test_an_empty_list_of_tools_is_no_tools(served):
+    assert ask(served, tools=[], max_tokens=3).message == ask(served, max_tokens=3).message

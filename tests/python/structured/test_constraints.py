@@ -55,6 +55,20 @@ def accepts(tokenizer, text, **kinds):
     return matcher.consume_tokens(tokenizer.encode_within_text(text)) and matcher.is_accepting()
 
 
+def test_a_constraint_that_was_evicted_needs_no_second_trial(llm, monkeypatch):
+    tokenizer, tried, trials = llm.get_tokenizer(), compiler.trial.tried, []
+    monkeypatch.setattr(compiler.trial, "tried", lambda *how: trials.append(how) or tried(*how))
+    for _ in range(2):
+        for kinds in ({"regex": "x{5}y"}, {"grammar": 'root ::= "xxxxx" [y]'}):
+            constraint = StructuredOutputsParams(**kinds).constraint
+            matcher = compiler.compile_constraint(constraint, tokenizer, 384, [383]).result()
+            assert matcher.deep_copy().consume_tokens(tokenizer.encode("xxxxxy", False))
+        for number in range(compiler._NUM_KEPT):
+            other = StructuredOutputsParams(choice=[str(number)]).constraint
+            compiler.compile_constraint(other, tokenizer, 384, [383])
+    assert len(trials) == 2
+
+
 def test_json_meets_its_schema(llm):
     outputs = samples(llm, json=PERSON)
     assert len({output.text for output in outputs}) == 8
@@ -167,7 +181,7 @@ def chain(length):
         ({"regex": "a(?=b)"}, "look-around"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
+        ({"json": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, '"not"'),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
         ({"json": chain(6000)}, "too deep"),  # would overflow llguidance's stack

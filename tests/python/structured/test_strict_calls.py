@@ -7,9 +7,10 @@ import jsonschema
 import pytest
 
 from graft import InvalidRequestError
-from graft.parsers import TOOL_FORMATS, Reply, ReplyParser
-from graft.structured.calls import strict_calls
+from graft.parsers import TOOL_FORMATS, Reply, ReplyParser, ToolCall
+from graft.structured.calls import calls_or_answer, strict_calls
 from graft.structured.compiler import compile_constraint
+from graft.structured.params import StructuredOutputsParams
 
 SCHEMA = {
     "type": "object",
@@ -32,10 +33,14 @@ STARTS = [
 ]
 
 
+@pytest.mark.parametrize("has_answer", [False, True])
 @pytest.mark.parametrize(("parser", "start"), STARTS)
-def test_any_way_through_the_grammar_is_a_valid_call(llm, parser, start):
+def test_any_way_through_the_grammar_is_a_valid_call(llm, parser, start, has_answer):
     tokenizer, rng = llm.get_tokenizer(), random.Random(1)
     constraint = strict_calls(parser, {"f": FUNCTION}, ()).constraint
+    if has_answer:
+        answer = StructuredOutputsParams(json={"type": "array"})
+        constraint = calls_or_answer(parser, {"f": FUNCTION}, (), answer).constraint
     first = compile_constraint(constraint, tokenizer, 384, [383]).result()
     for _ in range(10):
         matcher, token_ids = first.deep_copy(), tokenizer.encode(start, False)
@@ -58,3 +63,44 @@ def test_strict_is_refused_where_it_cannot_be_enforced(parser):
     assert strict_calls(parser, {"f": function}, ()) is None
     with pytest.raises(InvalidRequestError, match="cannot be enforced"):
         strict_calls(parser, {"f": function | {"strict": True}}, ())
+
+
+CALLS = {
+    "hermes": '<tool_call>\n{"name": "f", "arguments": {"a": "x"}}\n</tool_call>',
+    "llama3_json": '{"name": "f", "parameters": {"a": "x"}}',
+    "mistral": '[TOOL_CALLS][{"name": "f", "arguments": {"a": "x"}}]',
+    "qwen3_coder": "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>",
+    "pythonic": '[f(a="x")]',
+    "gemma4": '<|tool_call>call:f{a:<|"|>x<|"|>}<tool_call|>',
+}
+ANSWERS = [
+    '{"name": "Ada"}',
+    '{\n  "note": "<function=f></function>"\n}',
+    '{"type": "function"}',
+    '["f"]',
+]
+
+
+@pytest.mark.parametrize("parser", CALLS)
+def test_beside_a_schema_a_reply_is_calls_or_an_answer(llm, parser):
+    tokenizer, function = llm.get_tokenizer(), {"name": "f"}
+    schema = {"type": ["object", "array"], "additionalProperties": {"type": "string"}}
+    either = calls_or_answer(parser, {"f": function}, (), StructuredOutputsParams(json=schema))
+    first = compile_constraint(either.constraint, tokenizer, 384, [383]).result()
+
+    def read(text):
+        matcher = first.deep_copy()
+        if not (matcher.consume_tokens(tokenizer.encode(text, False)) and matcher.is_accepting()):
+            return None
+        reader = ReplyParser(
+            None, TOOL_FORMATS[parser].only_at_start(), "", [{"function": function}]
+        )
+        return Reply.of(reader.push(text) + reader.finish())
+
+    call = ToolCall("f", '{"a": "x"}')
+    assert read(CALLS[parser]) == Reply(None, None, [call])
+    assert read(f"{CALLS[parser]}\n{CALLS[parser]}") == Reply(None, None, [call, call])
+    for answer in ANSWERS:
+        assert read(answer) == Reply(None, answer, [])
+    for text in ("Sure", '{"name": 1}', CALLS[parser] + "Done"):
+        assert read(text) is None

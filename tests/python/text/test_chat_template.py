@@ -6,6 +6,7 @@ import pytest
 from support import TOKENIZERS, read_json, tokenizer_folder, write_files
 
 from graft import InvalidRequestError, OptionError
+from graft.text import omissions
 from graft.text.chat_template import ChatTemplate, load_chat_template
 from graft.text.tokenizer import Tokenizer
 
@@ -98,3 +99,65 @@ def test_an_override_is_a_file_a_name_or_a_template(tmp_path):
         load_chat_template(tmp_path, {}, "missing.jinja")
     with pytest.raises(OptionError, match="not valid Jinja at line 2"):
         load_chat_template(tmp_path, {}, "a\n{% if %}")
+
+
+EVERY_ROLE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+USERS_ONLY = "{% for m in messages if m.role == 'user' %}{{ m.content | trim }}{% endfor %}"
+FIND = {"type": "function", "function": {"name": "hello", "arguments": '{"city": "Par'}}
+
+
+def turn(role, content="hello", **fields):
+    return {"role": role, "content": content} | fields
+
+
+@pytest.fixture
+def warnings(caplog):
+    omissions.warn_once.cache_clear()
+    return caplog
+
+
+def test_a_developer_speaks_as_the_system_unless_the_template_knows_the_role():
+    rules = turn("developer", PARTS)
+    assert render(EVERY_ROLE, [rules, *HELLO]) == "[system]one\ntwo[user]hello"
+    late = [turn("system", "zero"), *HELLO, rules]
+    assert render(EVERY_ROLE, late) == "[system]zero\n\none\ntwo[user]hello"
+    knows = EVERY_ROLE + "{{ '!' if messages[0].role == 'developer' }}"
+    assert render(knows, [rules]) == "[developer]one\ntwo!"
+
+
+def test_thinking_parts_are_an_assistants_reasoning():
+    content = [{"type": "thinking", "thinking": "Hm"}, *PARTS[:1]]
+    source = "{% for m in messages %}[{{ m.reasoning_content }}]{{ m.content }}{% endfor %}"
+    assert render(source, [turn("user", content), turn("assistant", content)]) == "[]Hm\none[Hm]one"
+
+
+def test_a_call_that_was_cut_off_may_come_back_as_history(warnings):
+    source = EVERY_ROLE + "{{ messages[0].tool_calls[0].function | tojson }}"
+    assert render(source, [turn("assistant", tool_calls=[FIND])]).endswith('"arguments": {}}')
+    assert "not valid JSON" in warnings.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "part"),
+    [
+        ({"tools": [FIND]}, "leaves tools"),
+        ({"documents": [{"text": "hello"}]}, "leaves documents"),
+        ({"messages": [turn("system"), *HELLO]}, "'system'"),
+        ({"messages": [*HELLO, turn("tool", PARTS)]}, "'tool'"),
+        ({"messages": [*HELLO, turn("critic\n")]}, r"'critic\n'"),
+        ({"messages": [*HELLO, turn("user", tool_calls=[{"function": {}}])]}, "tool_calls"),
+        ({"messages": [turn("user", name="hello")]}, "names"),
+    ],
+)
+def test_what_a_template_leaves_out_is_logged_once(arguments, part, warnings):
+    for _ in range(2):
+        render(USERS_ONLY, **arguments)
+    (message,) = warnings.messages
+    assert part in message
+
+
+def test_a_template_that_prints_everything_draws_no_warning(warnings, tmp_path):
+    case = copy.deepcopy(CASES["tools"])
+    del case["arguments"]["conversation"][1]  # a note, which the template skips
+    render_case(case, tokenizer_folder(case, tmp_path))
+    assert not warnings.messages

@@ -67,7 +67,7 @@ def test_files_as_editors_save_them(name, way, tmp_path):
         ("spm-llama", {"tokenizer.model": LFS_POINTER}, "git lfs pull"),
         ("merges-gpt2", {"merges.txt": "#version: 0.2\n\nq zz\n"}, "merges.txt: line 3"),
         ("merges-gpt2", {"merges.txt": "#version: 0.2\n"}, "merges.txt: has no merges"),
-        ("merges-gpt2", {"tokenizer_config.json": {}}, "tokenizer_class GPT2Tokenizer or"),
+        ("merges-gpt2", {"tokenizer_config.json": {}}, "tokenizer_class GPT2Tokenizer, "),
     ],
 )
 def test_a_broken_file_is_named(name, files, words, tmp_path):
