@@ -90,6 +90,8 @@ struct EngineOptions {
   // Whether the device's own step size, 2,048 tokens on a GPU, replaces a max_num_batched_tokens
   // that is still at its default. Turn it off to have steps of exactly 256 tokens on a GPU.
   bool device_sets_batched_tokens = true;
+  // The most tokens of one prompt in a step, or 0 for no limit. It changes no output.
+  int long_prefill_token_threshold = 0;
 };
 
 // What was loaded and how the engine was sized. Fixed at start.

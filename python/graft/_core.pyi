@@ -49,6 +49,7 @@ class EngineOptions:
     enforce_eager: bool
     lora_memory_bytes: int | None
     device_sets_batched_tokens: bool
+    long_prefill_token_threshold: int
     def __init__(self) -> None: ...
 
 class EngineInfo:

@@ -19,16 +19,29 @@ _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    is_users_program = words[0].replace("_", "-") == "as-vllm"
     try:
-        args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.command != "as-vllm":  # whose process is the user's program's
+        args = parse_args(words)
+        if not is_users_program:
             _set_up_process()
         status: int = _module(args.command).run(args)
+        sys.stdout.flush()
     except GraftError as error:
         print(f"graft: error: {error}", file=sys.stderr)
         return 1
     except MemoryError:
         print("graft: error: out of memory. Use a smaller model or cache.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        if is_users_program:
+            raise
+        return 128 + signal.SIGINT
+    except OSError as error:  # such as a full disk, or a pipe that was closed
+        if is_users_program:
+            raise
+        print(f"graft: error: {error}", file=sys.stderr)
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (or the exit would try to flush it again)
         return 1
     return status
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import difflib
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +37,8 @@ class CommandParser(argparse.ArgumentParser):
         if unknown:
             # Only flags are quoted: a value may be a secret.
             flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
-            self.error(f"not supported: {' '.join(flags) or 'a value that follows no flag'}")
+            named = " ".join(map(self._with_suggestion, flags))
+            self.error(f"not supported: {named or 'a value that follows no flag'}")
         if "model_tag" in args:
             is_stored = any(self._dest(word) == "model" for word in stored)
             if args.model_tag and args.model not in (None, args.model_tag) and not is_stored:
@@ -45,6 +47,12 @@ class CommandParser(argparse.ArgumentParser):
             if not args.model:
                 self.error("name a model, before any flag that takes a list")
         return args
+
+    def _with_suggestion(self, flag: str, shown: str = "") -> str:
+        close = difflib.get_close_matches(
+            flag.replace("_", "-"), self._option_string_actions, 1, 0.8
+        )
+        return (shown or flag) + "".join(f" (did you mean {one}?)" for one in close)
 
     def _action(self, flag: str) -> argparse.Action | None:
         return self._option_string_actions.get(flag.replace("_", "-"))
@@ -91,11 +99,11 @@ class CommandParser(argparse.ArgumentParser):
         return self._respelt(list(self._flags_of_file(path, set(map(self._dest, words)))))
 
     def _flags_of_file(self, path: str, given: set[str | None]) -> Iterator[str]:
-        for key, value in _read_config(path).items():
+        for key, value, written in _read_config(path):
             flag = f"--{key}"
             action = self._action(flag.partition(".")[0])
             if action is None or action.dest in ("config", "help"):
-                self.error(f"{path}: not supported: {brief(key)}")
+                self.error(f"{path}: not supported: {self._with_suggestion(flag, brief(key))}")
             if value in (None, []) or action.dest in given:
                 continue
             if action.nargs == 0:
@@ -103,10 +111,12 @@ class CommandParser(argparse.ArgumentParser):
                     self.error(f"{path}: {key} must be true or false, not {brief(value)}")
                 opposites = [s for s in action.option_strings if s != flag.replace("_", "-")]
                 yield from [flag] if value else opposites[:1]
-            elif action.nargs == "+" and isinstance(value, list):
-                yield from [flag, *map(_as_word, value)]
+            elif action.nargs == "+" and isinstance(value, list) and isinstance(written, list):
+                yield from [flag, *map(_as_word, value, written)]
+            elif "." in flag and isinstance(value, bool):
+                yield f"{flag}={json.dumps(value)}"
             else:
-                yield f"{flag}={_as_word(value)}"
+                yield f"{flag}={_as_word(value, written)}"
 
 
 def _assign(fields: dict[str, Any], keys: list[str], text: str) -> None:
@@ -131,22 +141,30 @@ def _json_or_text(text: str) -> object:
         return text
 
 
-def _as_word(value: object) -> str:
-    is_json = isinstance(value, dict | list | bool)
-    return json.dumps(value, default=str) if is_json else str(value)
+def _as_word(value: object, written: object) -> str:
+    """A single value is taken as it was written: to YAML `off` is false, and 1.10 is 1.1."""
+    return written if isinstance(written, str) else json.dumps(value, default=str)
 
 
-def _read_config(path: str) -> dict[object, object]:
+def _read_config(path: str) -> list[tuple[object, object, object]]:
+    """Each key with its value, in YAML's types and with every scalar left as text."""
     import yaml
 
     try:
-        with Path(os.path.expanduser(path)).open("rb") as file:
-            config = yaml.safe_load(file)
+        data = Path(os.path.expanduser(path)).read_bytes()
+        config, texts = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
     except OSError as error:
         raise OptionError(f"--config: cannot read {path}: {error.strerror}.") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = " ".join(str(error).split())
-        raise OptionError(f"--config: {path} is not valid YAML: {cause}.") from error
+        # Its own message quotes the line, which may hold a secret.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        cause = " ".join(str(getattr(error, "problem", None) or error).split())
+        raise OptionError(f"--config: {path} is not valid YAML{where}: {cause}.") from error
     if not isinstance(config, dict | None):
         raise OptionError(f"--config: {path} must hold lines of the form `flag: value`.")
-    return config or {}
+    # A key that was merged in with `<<` has no text of its own.
+    return [
+        (key, value, texts.get(key, value if isinstance(value, list | dict) else str(value)))
+        for key, value in (config or {}).items()
+    ]

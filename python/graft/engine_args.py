@@ -17,7 +17,6 @@ from graft.images.limits import ImageLimits
 from graft.options import (
     AUTO,
     NO_PLUG_INS,
-    Options,
     choice,
     count,
     is_switched_on,
@@ -29,10 +28,15 @@ from graft.options import (
     switch,
 )
 from graft.parsers import REASONING_FORMATS
+from graft.vllm_flags import VllmFlags
 
 _INT64_MAX = 2**63 - 1
 _LORA_MEMORY_BYTES = 2 * 2**30
 _PATCH_CONFIG = "Put the setting in hf_overrides."
+_ONE_KIND_OF_SHARING = "graft shares a model only with --tensor-parallel-size."
+_ONE_FORMAT = "graft reads Hugging Face's files, as transformers does."
+# vLLM's loaders of safetensors files differ only in speed.
+_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 # Arguments of present and older versions of vLLM that stand for a key of speculative_config.
 _SPECULATIVE_KEYS = {
     "spec_method": "method",
@@ -46,7 +50,7 @@ _SPECULATIVE_KEYS = {
 
 
 @dataclass(repr=False)
-class EngineArgs(Options):
+class EngineArgs(VllmFlags):
     """Each field is also a flag of `graft serve`. None leaves a choice to the engine."""
 
     help_title = "engine"
@@ -193,7 +197,7 @@ class EngineArgs(Options):
     convert: str | None = no_effect(str, choices=("auto", "none", "classify"))
     task: str | None = no_effect(str, choices=("auto", "generate", "classify"))
     lora_dtype: str | None = no_effect(str)
-    tokenizer_mode: str | None = no_effect(str)
+    tokenizer_mode: str | None = no_effect(str, unmet=_ONE_FORMAT)
     speculative_config: dict[str, Any] | None = option(
         parse_json_object,
         'Guesses tokens from earlier ones, with {"method": "ngram"}.',
@@ -202,9 +206,9 @@ class EngineArgs(Options):
     compilation_config: object = no_effect(str, short="-cc")
     optimization_level: int | None = no_effect(int, short="-O")
     attention_backend: str | None = no_effect(str)
-    cpu_offload_gb: float | None = no_effect(float)
-    pipeline_parallel_size: int | None = no_effect(int, short="-pp")
-    data_parallel_size: int | None = no_effect(int, short="-dp")
+    cpu_offload_gb: float | None = no_effect(float, unmet="A model stays on one device.")
+    pipeline_parallel_size: int | None = no_effect(int, short="-pp", unmet=_ONE_KIND_OF_SHARING)
+    data_parallel_size: int | None = no_effect(int, short="-dp", unmet=_ONE_KIND_OF_SHARING)
     enable_expert_parallel: bool | None = no_effect(bool, short="-ep")
     distributed_executor_backend: str | None = no_effect(str)
     async_scheduling: bool | None = no_effect(bool)
@@ -247,6 +251,11 @@ class EngineArgs(Options):
     ngram_prompt_lookup_max: int | None = count(argparse.SUPPRESS)
     ngram_prompt_lookup_min: int | None = count(argparse.SUPPRESS)
 
+    config_format: str | None = no_effect(str, unmet=_ONE_FORMAT)
+    long_prefill_token_threshold: int | None = count(
+        "Most tokens of one prompt in a step. Default: 0, for no limit.", low=0
+    )
+
     def __post_init__(self) -> None:
         if str(self.max_model_len).strip().lower() in ("auto", str(AUTO)):
             self.max_model_len = None
@@ -260,7 +269,7 @@ class EngineArgs(Options):
             self.language_model_only = True
         if self.load_format == "bitsandbytes" and self.quantization in (None, "bitsandbytes"):
             self.quantization = "bitsandbytes"
-        elif self.load_format not in (None, "auto", "safetensors"):
+        elif self.load_format not in (None, *_LOAD_FORMATS):
             raise OptionError(
                 f"load_format must be auto, safetensors, or bitsandbytes with no other "
                 f"quantization, not {brief(self.load_format)}."

@@ -15,6 +15,7 @@ __all__ = [
     "AdapterError",
     "CheckpointError",
     "EngineStoppedError",
+    "GatedError",
     "GraftError",
     "HubError",
     "InvalidRequestError",
@@ -32,6 +33,10 @@ class HubError(GraftError):
 
 class NoSuchPathError(HubError):
     """There is nothing of that name, here or on the hub."""
+
+
+class GatedError(HubError):
+    """The hub has the repository, and refuses it to this account."""
 
 
 class OfflineError(HubError):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graft.adapters import layout
-from graft.errors import HubError, NoSuchPathError, OfflineError
+from graft.errors import GatedError, HubError, NoSuchPathError, OfflineError
 from graft.files import read_optional_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -27,6 +27,9 @@ _MODEL_CONFIGS = [
 _MODEL_FILES = [*_MODEL_CONFIGS, "model.safetensors"]
 _TOKENIZER, *_OLDER_VOCABULARIES = layout.VOCABULARY
 _TOKENIZER_FILES = [layout.MODEL_CONFIG, _TOKENIZER, *layout.TOKEN_SETTINGS, *layout.TEMPLATES]
+# vLLM fetches these only where it needs them, so a cache that it filled may lack them.
+_OFTEN_ABSENT = {*_MODEL_CONFIGS[2:], "chat_template.json"}
+_QUIET_SECONDS = 2
 _RANGE_TIMEOUT_SECONDS = 30
 _RANGE_RETRIES = 2
 
@@ -116,7 +119,7 @@ class Hub:
         return self._resolve(name, revision, _TOKENIZER_FILES, _other_vocabulary_files)
 
     def adapter(self, name: str) -> Path:
-        files = [layout.CONFIG, layout.WEIGHTS[0], *_TOKENIZER_FILES]
+        files = [layout.CONFIG, layout.WEIGHTS[0], *layout.OTHER_TRAINED_WEIGHTS, *_TOKENIZER_FILES]
         return self._resolve(name, None, files, _other_adapter_files)
 
     def snapshot(self, name: str, revision: str | None = None) -> Snapshot:
@@ -135,13 +138,23 @@ class Hub:
             raise NoSuchPathError(
                 f"{name!r}: no such folder, and not a hub id (OWNER/NAME). Check it."
             )
-        folder = self._download(name, revision, files)
+        try:
+            folder = self._download(name, revision, files)
+        except OfflineError:
+            folder = self._download(name, revision, [f for f in files if f not in _OFTEN_ABSENT])
         if patterns := rest(folder):
             self._download(name, folder.name, patterns)  # a snapshot is named after its commit
         return folder
 
     def _download(self, name: str, revision: str | None, patterns: list[str]) -> Path:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class LateBar(tqdm):
+            """Shows nothing for files that are in the cache."""
+
+            def __init__(self, *args: object, **options: object) -> None:
+                super().__init__(*args, **options, delay=_QUIET_SECONDS)  # type: ignore[no-untyped-call]
 
         # A leading "*" would match in subfolders too, where repositories keep other exports.
         at_top_only = any(pattern.startswith("*") for pattern in patterns)
@@ -153,6 +166,7 @@ class Hub:
                 token=self.token,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"] if at_top_only else None,
+                tqdm_class=LateBar,
             )
         except Exception as error:  # its HTTP library, and so its errors, vary with the version
             raise _failure(f"{name!r} is not a folder", error, revision) from error
@@ -170,9 +184,10 @@ def _other_adapter_files(folder: Path) -> list[str]:
 
 
 def _other_weight_files(folder: Path) -> list[str]:
-    if (folder / "model.safetensors").exists():
+    shards = _shards(folder)
+    if (folder / "model.safetensors").exists() and "model.safetensors" not in shards:
         return []
-    return list(map(glob.escape, _shards(folder))) or ["*.safetensors"]
+    return list(map(glob.escape, shards)) or ["*.safetensors"]
 
 
 def _shards(folder: Path) -> list[str]:
@@ -186,6 +201,8 @@ def _failure(start: str, error: Exception, revision: str | None) -> HubError:
     message = f"{start}, and {_explain(error, revision)}"
     if constants.HF_HUB_OFFLINE:
         return OfflineError(message)
+    if isinstance(error, errors.GatedRepoError):
+        return GatedError(message)
     is_absent = type(error) in (errors.RepositoryNotFoundError, errors.HFValidationError)
     return NoSuchPathError(message) if is_absent else HubError(message)
 

@@ -162,6 +162,8 @@ class LLM:
         use_tqdm: UseTqdm,
     ) -> list[_G]:
         """Runs every prompt: in one round, or in several if their adapters exceed the budget."""
+        if failure := self._model.engine.failure():  # after a fork, the lock may be held for good
+            raise EngineStoppedError(failure)
         pending = list(dict.fromkeys(loras))
         done: dict[int, _G] = {}
         with self._lock, contextlib.closing(Progress(use_tqdm, len(loras))) as progress:

@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -74,6 +75,7 @@ class Model:
 
 def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None) -> Model:
     """Loads the weights on another thread while this one loads the rest and calls `meanwhile`."""
+    began = time.monotonic()
     args.log_unused()
     if _stores_on_gpu:
         gc.collect()
@@ -99,6 +101,12 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         logger.warning("%s", warning)
     if defaults.values:
         logger.info("Sampling defaults from the generation config: %s", defaults.values)
+    logger.info(
+        "graft %s loaded the model in %.1f s: device %s, %s kernels, %d threads, %.0f MiB of KV "
+        "cache, sequences of up to %d tokens.",
+        *(_core.__version__, time.monotonic() - began, info.gpu_name or info.device),
+        *(info.instruction_set, info.num_threads, info.kv_cache_bytes / 2**20, info.max_model_len),
+    )
     loader = Loader(engine, hub, Rebaser(engine, hub, args, folder), text_sides)
     budget = Budget(
         args.lora_memory_bytes if info.lora_memory_bytes is None else info.lora_memory_bytes,

@@ -31,7 +31,7 @@ def parse_size(text: str) -> int:
     """Reads a count as vLLM does: 8k is 8000, 8K is 8192, and auto is -1."""
     if text.strip().lower() in ("auto", "-1"):
         return AUTO
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgtKMGT]?)", text.strip())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgtKMGT]?)", text.strip().replace("_", ""))
     if match:
         number, suffix = match.groups()
         base = 1024 if suffix.isupper() else 1000
@@ -75,6 +75,7 @@ class _Flag:
     is_secret: bool = False
     has_effect: bool = True
     refusal: str | None = None  # the cause and the remedy
+    unmet: str | None = None  # the same, for a warning that what it asks for will not happen
 
 
 def option(parse: Parse, description: str, *, default: object = None, **rest: Any) -> Any:
@@ -140,6 +141,10 @@ class Options:
     def log_unused(self) -> None:
         if unused := self.without_effect():
             logger.info("These options have no effect in graft: %s", ", ".join(unused))
+        flags = self._flags()
+        for name in unused:
+            if flags[name].unmet and not _is_usual_default(name, getattr(self, name)):
+                logger.warning("%s is not acted on. %s", _spelt(name), flags[name].unmet)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> None:
@@ -165,6 +170,12 @@ class Options:
 
 def _asks_for_nothing(value: object) -> bool:
     return value is None or value is False or value in ([], {})
+
+
+def _is_usual_default(name: str, value: object) -> bool:
+    is_count = name.endswith("parallel_size") or name == "nnodes"
+    usual = ("1",) if is_count else ("0", "0.0", "auto", "hf", "none")
+    return _asks_for_nothing(value) or str(value) in usual
 
 
 def _spelt(name: str) -> str:

@@ -1,8 +1,11 @@
 #include "graft/engine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "engine/local_engine.h"
@@ -10,17 +13,24 @@
 #include "ranks/remote_engine.h"
 
 namespace graft {
+namespace {
+
+constexpr const char* kForked =
+    "This engine was made before a fork, and its threads stayed in the parent process. Make it in "
+    "the process that uses it, or start workers with multiprocessing's spawn.";
+
+}  // namespace
 
 class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options) {
     check_options(options);
     const DeviceLog log = start_on_best_device(options, [&](const EngineOptions& settled) {
-      core = settled.tensor_parallel_size > 1
-                 ? make_remote_engine(settled, outbox)
-                 : make_local_engine(settled, probe_process_limits(), outbox);
+      core_ = settled.tensor_parallel_size > 1
+                  ? make_remote_engine(settled, outbox)
+                  : make_local_engine(settled, probe_process_limits(), outbox);
     });
-    info = core->info();
+    info = core_->info();
     log.add_to(info);
   }
 
@@ -30,49 +40,64 @@ class Engine::Impl {
     return ids;
   }
 
+  // A child of fork() has none of the engine's threads, and its locks may be held for good.
+  [[nodiscard]] bool is_forked() const { return getpid() != process_; }
+  void require_own_process() const {
+    if (is_forked()) throw EngineStoppedError(kForked);
+  }
+
+  [[nodiscard]] EngineCore& core() const {
+    require_own_process();
+    return *core_;
+  }
+
   Outbox outbox;
-  std::unique_ptr<EngineCore> core;
   EngineInfo info;
 
  private:
+  std::unique_ptr<EngineCore> core_;
+  pid_t process_ = getpid();
   std::atomic<RequestId> next_id_ = 1;
 };
 
 Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
 
-Engine::~Engine() = default;
+Engine::~Engine() {
+  // Destroying it would wait for threads that are not there.
+  if (impl_ && impl_->is_forked()) std::ignore = impl_.release();
+}
 
 const EngineInfo& Engine::info() const { return impl_->info; }
 
 std::shared_ptr<const Adapter> Engine::load_adapter(const std::filesystem::path& folder,
                                                     const ChannelScales* scales) const {
-  return impl_->core->load_adapter(folder, scales);
+  return impl_->core().load_adapter(folder, scales);
 }
 
 std::shared_ptr<const Adapter> Engine::write_moved_adapter(
     const std::filesystem::path& folder, const ChannelScales& scales,
     const std::filesystem::path& out, const std::string& base_model_name) const {
-  return impl_->core->write_moved_adapter(folder, scales, out, base_model_name);
+  return impl_->core().write_moved_adapter(folder, scales, out, base_model_name);
 }
 
 ChannelScales Engine::fit_channel_scales(const std::filesystem::path& original) const {
-  return impl_->core->fit_channel_scales(original);
+  return impl_->core().fit_channel_scales(original);
 }
 
-std::vector<OriginalPart> Engine::original_parts() const { return impl_->core->original_parts(); }
+std::vector<OriginalPart> Engine::original_parts() const { return impl_->core().original_parts(); }
 
 ChannelScales Engine::load_channel_scales(const std::filesystem::path& file) const {
-  return impl_->core->load_channel_scales(file);
+  return impl_->core().load_channel_scales(file);
 }
 
 std::shared_ptr<const Image> Engine::prepare_image(const Pixels& pixels,
                                                    const std::string& mm_processor_kwargs) const {
-  return impl_->core->prepare_image(pixels, mm_processor_kwargs);
+  return impl_->core().prepare_image(pixels, mm_processor_kwargs);
 }
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   std::vector<RequestId> ids = impl_->take_ids(requests.size());
-  impl_->core->submit(std::move(requests), ids.empty() ? 0 : ids.front());
+  impl_->core().submit(std::move(requests), ids.empty() ? 0 : ids.front());
   return ids;
 }
 
@@ -81,9 +106,10 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
     throw RequestError("is_constrained needs a mask for each token. Use submit() and poll().");
   }
   const std::vector<RequestId> ids = impl_->take_ids(requests.size());
+  impl_->require_own_process();
   impl_->outbox.reserve(ids);
   try {
-    impl_->core->submit(std::move(requests), ids.empty() ? 0 : ids.front());
+    impl_->core().submit(std::move(requests), ids.empty() ? 0 : ids.front());
   } catch (...) {
     impl_->outbox.cancel(ids);
     throw;
@@ -95,23 +121,28 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
 }
 
 void Engine::allow_tokens(RequestId id, std::vector<std::uint32_t> mask) {
-  impl_->core->allow_tokens(id, std::move(mask));
+  impl_->core().allow_tokens(id, std::move(mask));
 }
 
-void Engine::abort(RequestId id) { impl_->core->abort(id); }
+void Engine::abort(RequestId id) { impl_->core().abort(id); }
 
 std::vector<Output> Engine::poll(std::chrono::milliseconds timeout) {
+  impl_->require_own_process();
   return impl_->outbox.take(timeout);
 }
 
 int Engine::output_fd() const { return impl_->outbox.fd(); }
 
-EngineStats Engine::stats() const { return impl_->core->stats(); }
+EngineStats Engine::stats() const { return impl_->core().stats(); }
 
-std::optional<std::string> Engine::failure() const { return impl_->core->failure(); }
+std::optional<std::string> Engine::failure() const {
+  return impl_->is_forked() ? kForked : impl_->core().failure();
+}
 
-void Engine::reset_prefix_cache() { impl_->core->reset_prefix_cache(); }
+void Engine::reset_prefix_cache() { impl_->core().reset_prefix_cache(); }
 
-void Engine::stop() { impl_->core->stop(); }
+void Engine::stop() {
+  if (!impl_->is_forked()) impl_->core().stop();
+}
 
 }  // namespace graft

@@ -29,6 +29,7 @@ class Buffer {
  private:
   struct Unmap {
     std::size_t size_bytes;
+    bool is_aligned;  // to a huge page
     void operator()(std::byte* memory) const;
   };
   std::unique_ptr<std::byte, Unmap> memory_;

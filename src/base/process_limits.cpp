@@ -86,17 +86,32 @@ std::optional<double> cpu_quota_of(const fs::path& cgroup) {
   return quota / period;
 }
 
+void lower_memory_limit(std::size_t limit, std::size_t used, ProcessLimits& limits) {
+  limits.memory_limit_bytes = std::min(limits.memory_limit_bytes, limit);
+  limits.memory_available_bytes =
+      std::min(limits.memory_available_bytes, limit - std::min(limit, used));
+}
+
 void apply_memory_limit(const fs::path& cgroup, ProcessLimits& limits) {
   // Cached files count towards a cgroup's usage too, but give way, so they are left out.
   const std::size_t used =
       read_entry(cgroup / "memory.stat", "anon")
           .value_or(read_entry(cgroup / "memory.stat", "total_rss").value_or(0));
   for (const char* file : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
-    const auto limit = read_number(cgroup / file);
-    if (!limit) continue;
-    limits.memory_limit_bytes = std::min(limits.memory_limit_bytes, *limit);
-    limits.memory_available_bytes =
-        std::min(limits.memory_available_bytes, *limit - std::min(*limit, used));
+    if (const auto limit = read_number(cgroup / file)) lower_memory_limit(*limit, used, limits);
+  }
+}
+
+// `name` is that of a line of /proc/self/limits, and `usage` what counts towards it.
+void apply_ulimit(const fs::path& root, std::string_view name, std::string_view usage,
+                  ProcessLimits& limits) {
+  std::ifstream lines(root / "proc/self/limits");
+  for (std::string line; std::getline(lines, line);) {
+    std::size_t limit = 0;
+    if (!line.starts_with(name) || !(std::istringstream(line.substr(name.size())) >> limit))
+      continue;
+    const std::size_t used = read_entry(root / "proc/self/status", usage).value_or(0) * 1024;
+    lower_memory_limit(limit, used, limits);
   }
 }
 
@@ -150,6 +165,8 @@ ProcessLimits probe_process_limits(const fs::path& root, const std::vector<int>&
   limits.memory_available_bytes =
       read_entry(root / "proc/meminfo", "MemAvailable:").value_or(total_kib) * 1024;
   for (const fs::path& cgroup : cgroup_folders(root, "memory")) apply_memory_limit(cgroup, limits);
+  apply_ulimit(root, "Max address space", "VmSize:", limits);
+  apply_ulimit(root, "Max data size", "VmData:", limits);
   return limits;
 }
 

@@ -24,7 +24,7 @@ struct ProcessLimits {
 // The CPUs that the calling thread may run on.
 std::vector<int> allowed_cpus();
 
-// Reads /proc and /sys under `root`, for cgroups of version 1 and 2.
+// Reads /proc and /sys under `root`, for cgroups of version 1 and 2, and `ulimit -v` and `-d`.
 ProcessLimits probe_process_limits(const std::filesystem::path& root = "/",
                                    const std::vector<int>& cpus = allowed_cpus());
 

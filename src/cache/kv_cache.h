@@ -22,6 +22,10 @@ class CachePlan {
  public:
   explicit CachePlan(KvType type) : type_(type) {}
 
+  [[nodiscard]] bool is_fp8() const {
+    return type_ == KvType::kFp8E4M3 || type_ == KvType::kFp8E5M2;
+  }
+
   CacheSlot add(KvLayout layout, const Reach& reach);
   // Returns the index of a recurrent layer's store.
   int add_state(int num_floats);

@@ -28,6 +28,26 @@ std::string replaced(std::string name, std::string_view old_text, std::string_vi
 
 }  // namespace
 
+bool is_torch_wrapper(std::string_view word) {
+  return word == "_orig_mod" || word == "module" || word == "_fsdp_wrapped_module" ||
+         word == "_checkpoint_wrapped_module";
+}
+
+std::string plain_name(std::string_view stored) {
+  std::string name;
+  std::string_view previous;
+  for (std::size_t dot = 0; (dot = stored.find('.')) != std::string_view::npos;
+       stored.remove_prefix(dot + 1)) {
+    const std::string_view word = stored.substr(0, dot);
+    if (is_torch_wrapper(word) || (word == previous && word == "language_model")) continue;
+    name.append(previous = word).push_back('.');
+  }
+  name.append(stored);
+  constexpr std::string_view kPeft = "base_model.model.";
+  if (name.starts_with(kPeft)) name.erase(0, kPeft.size());
+  return replaced(std::move(name), "language_model.visual.", "visual.");
+}
+
 std::string common_name(std::string_view name) {
   // Gemma 4's tower wraps each projection, and some trainers unwrap it.
   if (leaf_of(name) == "linear") name = parent_of(name);

@@ -5,17 +5,14 @@
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "base/small_floats.h"
 #include "base/text.h"
-#include "checkpoint/config.h"
+#include "checkpoint/json.h"
 #include "graft/errors.h"
 
 namespace graft {
 namespace {
-
-namespace fs = std::filesystem;
 
 // Its objects are trees: an ordered one would take quadratic time over 100,000 tensors.
 using Header = nlohmann::json;
@@ -98,46 +95,6 @@ void require_exact_tiling(const FileBytes& file, std::vector<StoredTensor>& tens
     fail(file, "there are bytes after the last tensor", kCorrupt);
 }
 
-std::set<fs::path> shards_in_index(const Config& index, const fs::path& folder) {
-  const auto weight_map = index.child("weight_map");
-  if (!weight_map) index.fail("weight_map", "is missing. Download the file again.");
-  std::set<fs::path> shards;
-  for (const Json& shard : weight_map->json()) {
-    if (!shard.is_string() || fs::path(shard.get<std::string>()).has_parent_path()) {
-      index.fail("weight_map", "must map tensors to files in the same folder. Download it again.");
-    }
-    shards.insert(folder / shard.get<std::string>());
-  }
-  return shards;
-}
-
-std::set<fs::path> find_weight_files(const fs::path& folder) {
-  std::error_code error;
-  if (fs::exists(folder / "model.safetensors", error)) return {folder / "model.safetensors"};
-  if (const auto index = Config::read_if_present(folder / "model.safetensors.index.json")) {
-    return shards_in_index(*index, folder);
-  }
-  std::set<fs::path> files;
-  std::string other_format;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename().string();
-    if (name.starts_with(".") || name.starts_with("adapter_model.")) continue;
-    if (name.ends_with(".safetensors")) files.insert(entry.path());
-    if (name.ends_with(".gguf") || name.starts_with("pytorch_model")) other_format = name;
-  }
-  if (!files.empty()) return files;
-  throw CheckpointError(
-      Fault::kMissingFile, folder.string(),
-      fmt::format(
-          "{}: there is no model.safetensors or other safetensors file{}. Download the weights, or "
-          "save "
-          "them with transformers' save_pretrained.",
-          folder.string(),
-          other_format.empty()
-              ? ""
-              : fmt::format(", and graft does not read {}", printable(other_format))));
-}
-
 }  // namespace
 
 std::vector<StoredTensor> read_safetensors(const std::shared_ptr<const FileBytes>& file) {
@@ -162,14 +119,6 @@ std::vector<StoredTensor> read_safetensors(const std::shared_ptr<const FileBytes
     locate(tensor, item.value(), data);
   }
   require_exact_tiling(*file, tensors, data);
-  return tensors;
-}
-
-std::vector<StoredTensor> map_model_tensors(const fs::path& folder) {
-  std::vector<StoredTensor> tensors;
-  for (const fs::path& file : find_weight_files(folder)) {
-    std::ranges::move(read_safetensors(FileBytes::map(file)), std::back_inserter(tensors));
-  }
   return tensors;
 }
 

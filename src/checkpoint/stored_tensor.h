@@ -30,6 +30,7 @@ struct StoredTensor {
   // False if only the file's header counts. Then `bytes` must not be read, every check of values
   // passes, and what would be decoded from them is empty.
   bool has_values = true;
+  std::string former_name;  // the one in the file, if that is not `name`
 
   [[nodiscard]] std::size_t num_elements() const { return bytes.size() / size_of(dtype); }
 

@@ -9,8 +9,9 @@
 #include "backend/cpu/instruction_sets.h"
 #include "backend/reference/reference_backend.h"
 #include "base/text.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/model_folder.h"
 #include "engine/options.h"
+#include "models/config_overrides.h"
 #include "vision/vision.h"
 
 namespace graft {
@@ -64,7 +65,7 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Weig
 
 LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
                          const LoadSettings& settings) try
-    : config_(read_model_config(options.model).patched(options.hf_overrides, "--hf-overrides")),
+    : config_(with_overrides(read_model_config(options.model), options.hf_overrides)),
       eos_token_ids_(read_eos_token_ids(options.model, config_)),
       make_model_(find_family(config_)),
       ledger_(options.model.string(), map_model_tensors(options.model), !settings.headers_only),
@@ -77,6 +78,8 @@ LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::si
       cache_plan_(kv_type_of(options)),
       model_(make_model_({config_, modules_, cache_plan_, options.model,
                           options.language_model_only, options.mm_processor_kwargs})) {
+  lacks_tower_ = !options.language_model_only && model_->vision() == nullptr &&
+                 config_.is_object("vision_config");
   if (settings.headers_only) return;
   if (device_.gpu) {
     load_onto_gpu(*device_.gpu, pool);
@@ -138,6 +141,22 @@ void LoadedModel::describe(EngineInfo& info) const {
   info.weight_bytes = modules_.size_bytes();
   std::ranges::copy(modules_.describe_formats(), std::back_inserter(info.notes));
   std::ranges::copy(ledger_.describe_skipped(), std::back_inserter(info.notes));
+  if (const auto unread = list_unread_files(ledger_.source(), ledger_); !unread.empty()) {
+    // Repositories often hold the same weights in another format too.
+    const auto is_other_format = [](const std::string& name) {
+      return name.starts_with("pytorch_model") || name.starts_with("consolidated") ||
+             name.ends_with(".gguf");
+    };
+    const auto odd = std::ranges::find_if_not(unread, is_other_format);
+    (odd == unread.end() ? info.notes : info.warnings)
+        .push_back(fmt::format("{} of the folder's files of weights, such as '{}', are not read.",
+                               unread.size(), printable(odd == unread.end() ? unread[0] : *odd)));
+  }
+  if (lacks_tower_) {
+    info.warnings.emplace_back(
+        "config.json describes a vision tower, but the weights have none, so images are refused. "
+        "If that is meant, say so with --language-model-only.");
+  }
   if (const auto assumed = config_.assumed_values(); !assumed.empty()) {
     info.notes.push_back(fmt::format("Assumed for config.json: {}.", fmt::join(assumed, ", ")));
   }

@@ -61,6 +61,7 @@ class LoadedModel {
   ModuleTable modules_;
   CachePlan cache_plan_;
   std::unique_ptr<Model> model_;
+  bool lacks_tower_ = false;
 };
 
 }  // namespace graft

@@ -58,13 +58,19 @@ class LocalEngine final : public EngineCore {
     std::ranges::copy(speculation.warnings, std::back_inserter(info_.warnings));
 
     Backend& backend = loaded_.backend();
+    // The reference backend multiplies by the weights where they lie in their files.
+    const auto check_weights = [this, reads_files = wants_reference_backend(options) &&
+                                                    !backend.traits().is_asynchronous] {
+      if (reads_files) loaded_.modules().require_unchanged();
+    };
     loop_.emplace(
         Runner(loaded_.model(), backend, KvCache(loaded_.cache_plan(), backend, plan.cache),
-               logprobs_mode_of(options), followers),
+               logprobs_mode_of(options), followers, check_weights),
         FeatureSupply(loaded_.model().vision(), backend, options.enable_prefix_caching, followers),
         SchedulerLimits{plan.cache, plan.max_num_seqs, info_.max_num_batched_tokens,
                         options.max_loras, options.enable_prefix_caching, speculation.lookup,
-                        backend.traits().rows_per_weight_read},
+                        backend.traits().rows_per_weight_read,
+                        options.long_prefill_token_threshold},
         outbox);
   }
 

@@ -26,6 +26,7 @@ void check_options(const EngineOptions& options) {
   require_count("max-model-len", options.max_model_len, 2);
   require_count("max-num-seqs", options.max_num_seqs, 1);
   require_count("max-num-batched-tokens", options.max_num_batched_tokens, 1);
+  require_count("long-prefill-token-threshold", options.long_prefill_token_threshold, 0);
   require_count("max-loras", options.max_loras, 1);
   require_count("max-lora-rank", options.max_lora_rank, 1);
   require_count("num-threads", options.num_threads, 1, 1024);

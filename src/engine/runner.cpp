@@ -106,6 +106,7 @@ Launched Runner::launch(std::vector<Chunk> chunks) {
   std::vector<Wanted> wanted;
   for (const Chunk& chunk : chunks) append(chunk, step, wanted);
   append_features(chunks, step);
+  check_weights_();
   if (followers_ != nullptr) followers_->forward(step);
   const Tensor hidden = model_.forward(step);
 
@@ -118,6 +119,7 @@ Launched Runner::launch(std::vector<Chunk> chunks) {
     predict(slice, model_.logits(rows, hidden.slice(first, first + rows.count())), launched);
   });
   backend_.submit();
+  check_weights_();
   return launched;
 }
 

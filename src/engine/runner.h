@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -40,14 +41,17 @@ struct Launched {
 // Turns the scheduler's chunks into forward passes, and their logits into tokens.
 class Runner {
  public:
-  // The references must outlive the runner, as must `followers` unless it is null.
-  Runner(const Model& model, Backend& backend, KvCache cache, LogprobsMode logprobs_mode,
-         Followers* followers)
+  // The references must outlive the runner, as must `followers` unless it is null. `check_weights`
+  // is called before and after each pass, and throws if the backend's weights have changed.
+  Runner(
+      const Model& model, Backend& backend, KvCache cache, LogprobsMode logprobs_mode,
+      Followers* followers, std::function<void()> check_weights = [] {})
       : model_(model),
         backend_(backend),
         cache_(std::move(cache)),
         logprobs_mode_(logprobs_mode),
-        followers_(followers) {}
+        followers_(followers),
+        check_weights_(std::move(check_weights)) {}
 
   // Whether a step can be given up halfway. Followers would be left waiting in the middle of it.
   [[nodiscard]] bool can_give_up() const { return followers_ == nullptr; }
@@ -92,6 +96,7 @@ class Runner {
   KvCache cache_;
   LogprobsMode logprobs_mode_;
   Followers* followers_;
+  std::function<void()> check_weights_;
   int first_slot_ = 0;  // of the half of the token slots that the latest step writes
 };
 

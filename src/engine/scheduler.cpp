@@ -13,6 +13,8 @@ std::pair<std::int64_t, RequestId> rank_of(const std::unique_ptr<Sequence>& sequ
   return {sequence->priority, sequence->id};
 }
 
+int tokens_left(const Sequence& sequence) { return sequence.num_tokens() - sequence.num_computed; }
+
 // -1 if it is not there.
 int place_in(const std::deque<std::unique_ptr<Sequence>>& queue, const Sequence& sequence) {
   const auto found =
@@ -41,6 +43,7 @@ std::vector<Chunk> Scheduler::schedule() {
   std::vector<Chunk> chunks;
   bool may_admit = true;
   int budget = limits_.max_num_batched_tokens;
+  std::optional<Reserve> reserve;
   for (int next = 0; budget > 0;) {
     if (may_admit && !waiting_.empty() &&
         (next == num_running() || rank_of(waiting_.front()) < rank_of(running_[next]))) {
@@ -55,9 +58,22 @@ std::vector<Chunk> Scheduler::schedule() {
     if (!grow(sequence)) break;
     ++next;
 
+    const int left = tokens_left(sequence);
+    if (!reserve && left > limits_.max_num_batched_tokens)
+      reserve = reserve_behind(next - 1, budget);
+    int count = std::min(budget, left);
+    if (limits_.max_chunk_tokens > 0) count = std::min(count, limits_.max_chunk_tokens);
+    if (reserve && left <= reserve->max_length) {
+      reserve->num_tokens = std::max(0, reserve->num_tokens - count);
+    } else if (reserve) {
+      count = std::min(count, budget - reserve->num_tokens);
+      if (count <= 0) {
+        sequence.was_held_up = true;
+        continue;
+      }
+    }
     const int begin = sequence.num_computed;
-    const int end =
-        sequence.images.chunk_end(begin, begin + std::min(budget, sequence.num_tokens() - begin));
+    const int end = sequence.images.chunk_end(begin, begin + count);
     if (end == begin) continue;
     chunks.push_back(
         {&sequence, begin, end, cache_.advance(sequence.cache, sequence.tokens, begin, end)});
@@ -67,6 +83,19 @@ std::vector<Chunk> Scheduler::schedule() {
   }
   if (limits_.lookup) add_drafts(chunks, budget);
   return chunks;
+}
+
+Scheduler::Reserve Scheduler::reserve_behind(int place, int budget) const {
+  // Prompts of about one length end soonest if they take turns whole.
+  Reserve reserve{.max_length = tokens_left(*running_[place]) / 4};
+  const auto include = [&](const Sequence& sequence) {
+    if (tokens_left(sequence) > reserve.max_length) return;
+    reserve.num_tokens = std::min(reserve.num_tokens + tokens_left(sequence), budget / 2);
+  };
+  for (int i = place + 1; i < num_running(); ++i) include(*running_[i]);
+  const int num_admissible = std::min(num_waiting(), limits_.max_num_seqs - num_running());
+  for (int i = 0; i < num_admissible; ++i) include(*waiting_[i]);
+  return reserve;
 }
 
 void Scheduler::add_drafts(std::span<Chunk> chunks, int budget) {

@@ -22,6 +22,7 @@ struct SchedulerLimits {
   bool enable_prefix_caching = true;
   std::optional<LookupSettings> lookup;  // unset: no drafts
   int rows_per_weight_read = BackendTraits().rows_per_weight_read;
+  int max_chunk_tokens = 0;  // of one sequence in a step; 0 for no limit
 };
 
 // Decides which tokens each step computes. It counts tokens and blocks and knows no model: a prompt
@@ -31,6 +32,8 @@ struct SchedulerLimits {
 // Sequences rank by priority and then by arrival, and none starts before a waiting one of better
 // rank. When blocks run out the last gives up its own and waits again, so the first always
 // advances. One that has nothing to compute yet, for want of a mask or an image, is passed over.
+//
+// A prompt that needs more than one step leaves up to half of each to much shorter ones behind it.
 //
 // A step may be scheduled while the one before is in flight. A sequence that is preempted then
 // starts again only once its results have been collected.
@@ -77,6 +80,13 @@ class Scheduler {
   [[nodiscard]] std::uint64_t num_preemptions() const { return num_preemptions_; }
 
  private:
+  // The part of a step that is kept for sequences with at most `max_length` tokens left.
+  struct Reserve {
+    int max_length = 0;
+    int num_tokens = 0;
+  };
+
+  [[nodiscard]] Reserve reserve_behind(int place, int budget) const;
   void add_drafts(std::span<Chunk> chunks, int budget);
   bool admit_first(int place);
   [[nodiscard]] bool has_adapter_slot(const Sequence& sequence) const;

@@ -59,7 +59,7 @@ struct Sequence {
   int num_computed = 0;
   int num_cached_tokens = 0;
   bool was_preempted = false;
-  bool was_held_up = false;   // by an image, since its latest chunk
+  bool was_held_up = false;   // by an image or a shorter prompt, since its latest chunk
   bool is_in_flight = false;  // it has a chunk in a step whose results are yet to be collected
   CacheHold cache;
   Clock::time_point arrival_time = Clock::now();

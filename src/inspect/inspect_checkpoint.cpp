@@ -80,18 +80,12 @@ void describe_gpu_room(const EngineOptions& options, CheckpointFacts& facts) {
   });
 }
 
-bool is_zero(const StoredTensor& tensor) {
-  return std::ranges::all_of(tensor.to_floats(), [](float value) { return value == 0; });
-}
-
 AdapterFacts describe_adapter(const PeftAdapter& adapter) {
   AdapterFacts facts{.invocation_tokens = adapter.config.invocation_tokens(),
                      .warnings = adapter.warnings};
-  bool has_effect = false;
   for (const auto& [id, change] : adapter.changes) {
     std::ranges::for_each(change.tensors(), &StoredTensor::require_finite);
     if (change.lora_a && change.lora_b) {
-      has_effect = has_effect || !(is_zero(*change.lora_b) || is_zero(*change.lora_a));
       facts.lora_modules.push_back(change.module->name);
       facts.rank = std::max(facts.rank, static_cast<int>(change.lora_a->shape[0]));
     }
@@ -99,7 +93,7 @@ AdapterFacts describe_adapter(const PeftAdapter& adapter) {
       facts.replaced_modules.push_back(change.module->name);
     }
   }
-  facts.is_untrained = !facts.lora_modules.empty() && !has_effect;
+  facts.is_untrained = is_untrained(adapter);
   return facts;
 }
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/model_folder.h"
 #include "inspect/problems.h"
 #include "quant/compare.h"
 

@@ -12,7 +12,8 @@ using QkNorm = AttentionConfig::QkNorm;
 
 CacheSlot declare_cache(const WeightScope& scope, const AttentionConfig& config, CachePlan& plan) {
   KvLayout layout{config.heads.num_kv_heads, config.heads.head_dim};
-  if (auto scales = scope.table->reader().read_kv_scales(scope.name, layout.num_kv_heads)) {
+  if (auto scales =
+          scope.table->reader().read_kv_scales(scope.name, layout.num_kv_heads, plan.is_fp8())) {
     layout.key_scales = std::move(scales->key);
     layout.value_scales = std::move(scales->value);
   }

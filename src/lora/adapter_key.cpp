@@ -8,6 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "checkpoint/module_names.h"
+
 namespace graft {
 namespace {
 
@@ -34,10 +36,6 @@ constexpr std::array<Ending, 8> kEndings = {{
     {"trainable_tokens_delta", "", Part::kTokenRows, "token_adapter.trainable_tokens_delta"},
 }};
 
-// What torch.compile, DDP, FSDP and gradient checkpointing add to a path.
-constexpr std::array kTorchWrappers = {"_orig_mod"sv, "module"sv, "_fsdp_wrapped_module"sv,
-                                       "_checkpoint_wrapped_module"sv};
-
 constexpr std::array kUnusedWords = {"original_module"sv, "trainable_tokens_original"sv,
                                      "lora_velora_embed"sv, "lora_monteclora_sampler"sv,
                                      "inv_freq"sv};
@@ -51,10 +49,14 @@ Words split(std::string_view name) {
   for (std::size_t begin = 0, end = 0; begin <= name.size(); begin = end + 1) {
     end = std::min(name.find('.', begin), name.size());
     const std::string_view word = name.substr(begin, end - begin);
-    if (std::ranges::count(kTorchWrappers, word) == 0) words.push_back(word);
+    if (!is_torch_wrapper(word)) words.push_back(word);
   }
   if (words.size() > 2 && words[0] == "base_model") {
     words.erase(words.begin(), words.begin() + (words[1] == "model" ? 2 : 1));
+  }
+  // Tinker's name for the head.
+  if (const auto head = std::ranges::find(words, "unembed_tokens"); head != words.end()) {
+    *words.erase(words.begin(), head) = "lm_head";
   }
   return words;
 }

@@ -162,6 +162,7 @@ class Assigner {
   }
 
   void require_models_own(const StoredTensor& tensor, const AdapterKey& key) const {
+    model_.require_unchanged();
     const StoredTensor* own = nullptr;
     for (const std::string& name : spellings_of(fmt::format("{}.{}", key.module, key.parameter))) {
       if (own == nullptr) own = model_.ledger().find(name);

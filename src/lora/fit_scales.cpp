@@ -6,8 +6,8 @@
 #include <cmath>
 #include <optional>
 
+#include "checkpoint/model_folder.h"
 #include "checkpoint/module_names.h"
-#include "checkpoint/safetensors.h"
 #include "lora/fit_fold.h"
 #include "lora/matrices.h"
 #include "lora/module_roles.h"

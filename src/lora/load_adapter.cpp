@@ -43,6 +43,11 @@ std::shared_ptr<const LoraAdapter> load_adapter(const std::filesystem::path& fol
   try {
     PeftAdapter adapter = read_peft_adapter(folder, model, expert_layout);
     if (max_rank) check_rank(adapter, *max_rank);
+    if (is_untrained(adapter)) {
+      adapter.warnings.push_back(
+          fmt::format("{}: every LoRA has a factor of zeros, as before training, and so no effect.",
+                      adapter.file->name()));
+    }
     return move_and_bind(adapter, model, scales);
   } catch (const CheckpointError& error) {
     throw AdapterError(error.fault(), error.subject(), error.what());

@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/text.h"
+#include "checkpoint/model_folder.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"
 #include "graft/errors.h"
@@ -30,6 +32,42 @@ std::shared_ptr<const FileBytes> read_weight_file(const fs::path& folder) {
                                     "adapter_model.bin. Give the folder that PEFT's "
                                     "save_pretrained wrote.",
                                     folder.string()));
+}
+
+void check_other_files(const fs::path& folder, PeftAdapter& adapter) {
+  // ms-swift, LLaVA and older versions of vLLM keep a part of the fine-tune in these.
+  constexpr std::array<std::string_view, 4> kTrained = {
+      "vit.safetensors", "non_lora_trainables.bin", "mm_projector.bin",
+      "new_embeddings.safetensors"};
+  for (const std::string& name : list_weight_files(folder)) {
+    if (name.starts_with("adapter_model.")) continue;
+    const std::string path = printable((folder / name).string());
+    if (std::ranges::count(kTrained, name) > 0) {
+      throw CheckpointError(
+          Fault::kUnsupported, name,
+          fmt::format("{}: holds weights that were trained with the adapter, and graft does not "
+                      "read it. Save them in modules_to_save, or merge them into the model and "
+                      "remove the file.",
+                      path));
+    }
+    adapter.warnings.push_back(fmt::format("{} is not read, and so has no effect.", path));
+  }
+}
+
+void warn_of_zero_alpha(PeftAdapter& adapter) {
+  bool has_lora = false;
+  for (const auto& [id, change] : adapter.changes) {
+    if (change.lora_a && change.scale != 0) return;
+    has_lora = has_lora || change.lora_a;
+  }
+  if (!has_lora) return;
+  adapter.warnings.push_back(
+      fmt::format("{} is 0, so the LoRA has no effect. Set it to the value of training.",
+                  adapter.config.fields().where("lora_alpha")));
+}
+
+bool is_all_zeros(const StoredTensor& tensor) {
+  return std::ranges::all_of(tensor.to_floats(), [](float value) { return value == 0; });
 }
 
 // Tied modules are one tensor to PEFT, so what it loads into one shows in the other.
@@ -142,6 +180,7 @@ PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model,
   PeftAdapter adapter{PeftConfig(Config::read(folder / "adapter_config.json")),
                       read_weight_file(folder)};
   adapter.warnings = adapter.config.warnings();
+  check_other_files(folder, adapter);
   const bool is_pickled = !adapter.file->name().ends_with(".safetensors");
   assign_tensors(is_pickled ? read_torch_file(adapter.file) : read_safetensors(adapter.file), model,
                  expert_layout, adapter);
@@ -160,7 +199,18 @@ PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model,
   check_vocabulary(adapter, model);
   check_task(adapter);
   warn_of_missing_copies(adapter, model);
+  warn_of_zero_alpha(adapter);
   return adapter;
+}
+
+bool is_untrained(const PeftAdapter& adapter) {
+  bool has_lora = false;
+  for (const auto& [id, change] : adapter.changes) {
+    if (!change.lora_a || !change.lora_b) continue;
+    if (!is_all_zeros(*change.lora_b) && !is_all_zeros(*change.lora_a)) return false;
+    has_lora = true;
+  }
+  return has_lora;
 }
 
 void refuse_rivals(const StoredTensor& one, const StoredTensor& other) {

@@ -90,4 +90,7 @@ PeftAdapter read_peft_adapter(const std::filesystem::path& folder, const ModuleT
 // Passes if both are there, or neither.
 void require_both_halves(const ModuleChange::Slot& lora_a, const ModuleChange::Slot& lora_b);
 
+// Whether it has LoRAs, and each has a factor of zeros.
+bool is_untrained(const PeftAdapter& adapter);
+
 }  // namespace graft

@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "base/text.h"
+#include "checkpoint/model_folder.h"
 #include "checkpoint/module_names.h"
 #include "graft/errors.h"
 
@@ -29,11 +30,23 @@ ModuleSpec::Role role_of(const Module& module) {
   return module.kind == Module::Kind::kHead ? ModuleSpec::Role::kHead : ModuleSpec::Role::kLinear;
 }
 
+// Rebased adapters carry it, so for one folder it must never change. It therefore takes the names
+// as they are stored, and of a folder with model.safetensors that file alone.
 std::string fingerprint_of(const Ledger& ledger) {
   constexpr std::size_t kSampleBytes = 4096;
+  const auto stored_name = [](const StoredTensor* tensor) -> const std::string& {
+    return tensor->former_name.empty() ? tensor->name : tensor->former_name;
+  };
+  const auto is_in_other_file = [ending =
+                                     std::string("/") + kSingleWeightFile](const auto* tensor) {
+    return !tensor->file->name().ends_with(ending);
+  };
+  std::vector<const StoredTensor*> tensors = ledger.with_prefix("");
+  if (!std::ranges::all_of(tensors, is_in_other_file)) std::erase_if(tensors, is_in_other_file);
+  std::ranges::sort(tensors, {}, stored_name);
   Digest digest;
-  for (const StoredTensor* tensor : ledger.with_prefix("")) {
-    digest = digest.with_text(tensor->name)
+  for (const StoredTensor* tensor : tensors) {
+    digest = digest.with_text(stored_name(tensor))
                  .with_value(tensor->dtype)
                  .with_bytes(std::as_bytes(std::span(tensor->shape)))
                  .with_bytes(tensor->bytes.first(std::min(kSampleBytes, tensor->bytes.size())));
@@ -231,11 +244,22 @@ ModuleSpec ModuleTable::spec_of(const Module& module) const {
                          find_enclosing(dense_trees_, module.name) != dense_trees_.end()};
 }
 
-ReadWeight ModuleTable::read(const Module& module) const { return reader_.read(spec_of(module)); }
+void ModuleTable::require_unchanged() const {
+  if (watch_) watch_->require_unchanged();
+}
 
-void ModuleTable::release(const Module& module) const { reader_.release(spec_of(module)); }
+ReadWeight ModuleTable::read(const Module& module) const {
+  require_unchanged();
+  return reader_.read(spec_of(module));
+}
+
+void ModuleTable::release(const Module& module) const {
+  reader_.release(spec_of(module));
+  require_unchanged();  // so that a write during the reading shows too
+}
 
 std::vector<float> ModuleTable::read_vector(const Module& module, const char* parameter) const {
+  require_unchanged();
   const bool is_weight = std::string_view(parameter) == "weight";
   const StoredTensor* tensor = ledger_.find(
       module.is_bare && is_weight ? module.name : fmt::format("{}.{}", module.name, parameter));
@@ -261,6 +285,7 @@ void ModuleTable::load_matrix(Module& module) {
 }
 
 void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
+  auto watch = std::make_unique<FileWatch>(ledger_);
   fingerprint_ = fingerprint_of(ledger_);
   std::vector<Module*> matrices;
   for (Module& module : modules_) {
@@ -287,6 +312,8 @@ void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
     });
   }
   release_files(ledger_);
+  watch_ = std::move(watch);
+  require_unchanged();
 }
 
 const Module* ModuleTable::find(std::string_view name) const {

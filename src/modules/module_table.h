@@ -15,6 +15,7 @@
 #include "backend/backend.h"
 #include "base/digest.h"
 #include "base/thread_pool.h"
+#include "checkpoint/file_watch.h"
 #include "checkpoint/ledger.h"
 #include "quant/weight_reader.h"
 
@@ -152,6 +153,8 @@ class ModuleTable {
 
   // Names the checkpoint in any process, from a sample of each tensor. Set by load_matrices().
   [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
+  // Throws CheckpointError if a file has been rewritten since the load. Reading a module calls it.
+  void require_unchanged() const;
 
   // Differs from that of every other table, but for the other ranks' shares of the same model.
   [[nodiscard]] const Digest& identity() const { return identity_; }
@@ -183,6 +186,7 @@ class ModuleTable {
   const Module* token_embedding_ = nullptr;
   std::vector<Fold> folds_;
   std::string fingerprint_;
+  std::unique_ptr<FileWatch> watch_;  // once the matrices are loaded
   Digest identity_;
 };
 

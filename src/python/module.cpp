@@ -94,7 +94,8 @@ void bind_settings(nb::module_& module) {
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def_rw("lora_memory_bytes", &EngineOptions::lora_memory_bytes, nb::arg().none())
-      .def_rw("device_sets_batched_tokens", &EngineOptions::device_sets_batched_tokens);
+      .def_rw("device_sets_batched_tokens", &EngineOptions::device_sets_batched_tokens)
+      .def_rw("long_prefill_token_threshold", &EngineOptions::long_prefill_token_threshold);
 
   nb::class_<EngineInfo>(module, "EngineInfo")
       .def_ro("model_type", &EngineInfo::model_type)

@@ -64,7 +64,7 @@ std::optional<KvScales> take_kv_scales(Ledger& ledger, const std::string& attent
   // Scales that were calibrated around an offset do not cover the values without it.
   if (!for_fp8 || ledger.find(attention + ".k_proj.k_bias") != nullptr) {
     for (const char part : {'k', 'v'}) {
-      skip_all(scale_names(attention, part), "it is for a kind of KV cache that graft lacks");
+      skip_all(scale_names(attention, part), "it is for another kind of KV cache");
     }
     return std::nullopt;
   }

@@ -112,8 +112,9 @@ class WeightReader::Impl {
   }
 
   [[nodiscard]] std::optional<KvScales> read_kv_scales(const std::string& attention,
-                                                       int num_kv_heads) const {
-    return take_kv_scales(ledger_, attention, num_kv_heads, !format_ || format_->has_fp8_kv_scales);
+                                                       int num_kv_heads, bool is_cache_fp8) const {
+    return take_kv_scales(ledger_, attention, num_kv_heads,
+                          is_cache_fp8 && (!format_ || format_->has_fp8_kv_scales));
   }
 
  private:
@@ -192,9 +193,9 @@ ReadWeight WeightReader::read(const ModuleSpec& module) const { return impl_->re
 
 void WeightReader::release(const ModuleSpec& module) const { impl_->release(module); }
 
-std::optional<KvScales> WeightReader::read_kv_scales(const std::string& attention,
-                                                     int num_kv_heads) const {
-  return impl_->read_kv_scales(attention, num_kv_heads);
+std::optional<KvScales> WeightReader::read_kv_scales(const std::string& attention, int num_kv_heads,
+                                                     bool is_cache_fp8) const {
+  return impl_->read_kv_scales(attention, num_kv_heads, is_cache_fp8);
 }
 
 }  // namespace graft

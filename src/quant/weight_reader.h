@@ -67,9 +67,10 @@ class WeightReader {
 
   // The checkpoint's scales for an attention block such as "model.layers.0.self_attn", if it has
   // any. Takes or skips every tensor that holds such a scale, for queries too. Call it before
-  // reading the block's projections.
+  // reading the block's projections. Without `is_cache_fp8` they are all skipped.
   [[nodiscard]] std::optional<KvScales> read_kv_scales(const std::string& attention,
-                                                       int num_kv_heads) const;
+                                                       int num_kv_heads,
+                                                       bool is_cache_fp8 = true) const;
 
  private:
   class Impl;

@@ -74,7 +74,8 @@ GRAFT_MEMBERS(EngineOptions, model, dtype, quantization, kv_cache_dtype, int8_ro
               scheduling_policy, logprobs_mode, hf_overrides, allow_long_max_model_len,
               language_model_only, mm_processor_kwargs, expert_lora_layout, tensor_parallel_size,
               hostfile, rank_program, speculative_config, device, gpu_memory_utilization,
-              enforce_eager, lora_memory_bytes, device_sets_batched_tokens)
+              enforce_eager, lora_memory_bytes, device_sets_batched_tokens,
+              long_prefill_token_threshold)
 GRAFT_MEMBERS(ImageTokens, marker, feature_token, feature_token_id, placeholder)
 GRAFT_MEMBERS(ImageInfo, text, num_tokens)
 GRAFT_MEMBERS(ChannelScales, verdict, summary, checkpoint, by_module)

@@ -1,12 +1,13 @@
-"""What happens to a checkpoint's file while a model reads its embeddings from it."""
+"""What happens to a checkpoint's file while a model reads from it."""
 
 import os
 import shutil
 
 import pytest
-from support import LLAMA
+from repack import narrowed, read_tensors, write_tensors
+from support import ADAPTERS, LLAMA, MODELS
 
-from graft import LLM, GraftError, SamplingParams
+from graft import LLM, GraftError, LoRARequest, SamplingParams
 
 
 @pytest.fixture
@@ -44,3 +45,38 @@ def test_a_file_that_is_overwritten_is_named(served, share, words):
     path.write_bytes(bytes(path.stat().st_size * share))
     with pytest.raises(GraftError, match=rf"model\.safetensors.*{words}"):
         answer()
+
+
+def merge_in_place(path):
+    """As `cp` does with a fine-tune whose embeddings are the same."""
+    tensors = read_tensors(path.parent)
+    write_tensors(path, {k: narrowed(-v if "proj" in k else v) for k, v in tensors.items()})
+
+
+def cut_short(path):
+    os.truncate(path, path.stat().st_size - 8192)
+
+
+@pytest.mark.parametrize("change", [touch, merge_in_place, cut_short])
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+def test_what_reads_the_layers_again_gives_the_old_answer_or_names_the_file(
+    dtype, change, tmp_path
+):
+    folder = shutil.copytree(MODELS / "qwen3.5", tmp_path / "model")
+    path = folder / "model.safetensors"
+    write_tensors(path, {k: narrowed(v) for k, v in read_tensors(folder).items()})
+    llm = LLM(folder, dtype=dtype, enable_prefix_caching=False)
+
+    def answer(number):
+        """DoRA reads the layers as it loads, and the reference backend in every step."""
+        dora = LoRARequest(str(number), number, ADAPTERS / "qwen3.5-dora-norms")
+        params, lora = SamplingParams(seed=1, logprobs=2), dora if dtype == "auto" else None
+        return llm.generate("a", params, lora_request=lora, use_tqdm=False)[0].outputs
+
+    before = answer(1)
+    change(path)
+    if change is touch:
+        assert answer(2) == before
+    else:
+        with pytest.raises(GraftError, match=r"model\.safetensors.*(rewritten|cut short)"):
+            answer(2)

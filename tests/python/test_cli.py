@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import ssl
@@ -11,10 +12,12 @@ import trustme
 from support import (
     ADAPTERS,
     ENDLESS,
+    GRAFT,
     LLAMA,
     LOOPBACK,
     PATIENCE_SECONDS,
     edited_copy,
+    read_json,
     run_graft,
     serve_process,
     server_process,
@@ -151,3 +154,26 @@ def test_a_unix_socket_replaces_a_stale_one_and_is_removed(tmp_path):
         process.terminate()
         assert process.wait(PATIENCE_SECONDS) == 0
     assert not path.exists()
+
+
+def test_a_bare_graft_prints_help():
+    done = run_graft()
+    assert done.returncode == 0
+    assert "run-batch" in done.stdout
+
+
+def test_check_takes_the_model_that_an_adapter_names(tmp_path):
+    source = ADAPTERS / "llama-r8"
+    config = read_json(source / "adapter_config.json") | {"base_model_name_or_path": str(LLAMA)}
+    adapter = edited_copy(source, tmp_path / "mine", {"adapter_config.json": config})
+    report = json.loads(run_graft("check", "--static", "--json", adapter).stdout)
+    assert (report["model"], report["adapters"][0]["rank"]) == (str(LLAMA), 8)
+
+
+def test_the_start_is_summed_up_and_chosen_paths_stay_out_of_the_log():
+    command = [*GRAFT, "serve", LLAMA, *LOOPBACK, "--disable-access-log-for-endpoints=/health,/a"]
+    with server_process(command, {}) as (process, url, log):
+        for path in ("/health?probe=1", "/version"):
+            httpx.get(url + path, trust_env=False)
+        assert "/version" in process.stderr.readline()
+    assert re.search(r"graft \S+ loaded the model in .* s: device cpu, .* up to 1024 tokens", log)

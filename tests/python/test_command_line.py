@@ -9,6 +9,7 @@ from support import ROOT
 from graft import EngineArgs, OptionError
 from graft.cli import parse_args
 from graft.server.args import LoRAModule, ServerArgs
+from graft.vllm_flags import VllmFlags
 
 CONFIG = """\
 # The model and its server
@@ -56,6 +57,32 @@ def test_a_config_file_gives_flags(tmp_path, saved):
     assert server.lora_modules == [LoRAModule("a", "x"), LoRAModule("b", "y")]
 
 
+@pytest.mark.parametrize("text", ["1.10", "0123456", "off", "no", "1e3", "12:30", "2026-01-01"])
+def test_a_value_in_the_file_means_what_it_would_on_the_command_line(tmp_path, text):
+    lines = [f"served-model-name: [{text}]", f"api-key: {text}", f"revision: {text}"]
+    lines += ["lora-rebase: off", "max-model-len: 8_192", "hf-overrides.a: False"]
+    (path := tmp_path / "graft.yaml").write_text("\n".join(lines))
+    flags = ["--served-model-name", text, "--api-key", text, "--revision", text]
+    flags += ["--lora-rebase=off", "--max-model-len=8192", "--hf-overrides.a=false"]
+    assert parse("m", "--config", path) == parse("m", *flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "unmet"),
+    [
+        ("-pp 1 -dp 1 -dcp 1 --cpu-offload-gb 0 --no-numa-bind --tokenizer-mode auto", []),
+        ("--additional-config.a 1 --cudagraph-capture-sizes 1 2 --enable-reasoning", []),
+        ("--load-format runai_streamer --no-tokens-only", []),
+        ("-pp 2 --cpu-offload-gb 1", ["--cpu-offload-gb", "--pipeline-parallel-size"]),
+        ("--otlp-traces-endpoint x --nnodes 2", ["--nnodes", "--otlp-traces-endpoint"]),
+    ],
+)
+def test_only_a_flag_that_asks_for_what_will_not_happen_draws_a_warning(flags, unmet, caplog):
+    parse("m", *flags.split())[0].log_unused()
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert sorted(warning.split()[0] for warning in warnings) == unmet
+
+
 def test_the_command_line_outranks_the_file(tmp_path):
     (path := tmp_path / "graft.yaml").write_text(CONFIG)
     flags = "--port 8000 --enable_prefix_caching --lora-modules c=z"
@@ -71,7 +98,7 @@ def test_the_command_line_outranks_the_file(tmp_path):
         (None, "cannot read"),
         ("api-key: 'secret", "not valid YAML"),
         ("- port", "flag: value"),
-        ("prot: 1", "'prot'"),
+        ("prot: 1", "'prot' .did you mean --port"),
         ("enforce-eager: maybe", "true or false"),
         ("port: many", "--port"),
         ("config: other.yaml", "'config'"),
@@ -129,7 +156,8 @@ def test_flags_for_vllms_runtime_are_accepted_and_listed():
         ("--shutdown-timeout nan", "--shutdown-timeout"),
         ("--allowed-origins [1]", "list of strings"),
         ("--api-key=", "empty"),
-        ("--api-keys secret", "--api-keys"),
+        ("--api-keys secret", "--api-keys .did you mean --api-key"),
+        ("--masked-token-ids 1 2", "--masked-token-ids"),
         ("--lora-modules nopath", "NAME=PATH"),
         ("--lora-modules a=x a=y", "'a' names two"),
         ("--model other", "named twice"),
@@ -150,5 +178,6 @@ def test_the_manifests_config_is_one_that_graft_reads(tmp_path):
 def test_the_manual_lists_every_flag():
     manual = (ROOT / "docs/serving.md").read_text()
     names = [field.name for args in (EngineArgs, ServerArgs) for field in dataclasses.fields(args)]
-    flags = [name.replace("_", "-") for name in names]
+    in_source = {field.name for field in dataclasses.fields(VllmFlags)}
+    flags = [name.replace("_", "-") for name in names if name not in in_source]
     assert [flag for flag in flags if not re.search(f"`--(no-)?{flag}[` ]", manual)] == []

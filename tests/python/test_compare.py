@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import ADAPTERS, FIXTURES, LLAMA, MODELS, reference_cases
+from support import ADAPTERS, FIXTURES, LLAMA, MODELS, reference_cases, run_graft
 
 from graft import GraftError, OptionError
 from graft.cli import parse_args
@@ -122,6 +122,15 @@ def test_a_gate_decides_the_exit_status(screen, table, flag, met, missed):
     for limit, verdict in ((met, (0, "PASS")), (missed, (1, "FAIL"))):
         status, text = screen(*table, flag, limit)
         assert (status, text[:4]) == verdict
+
+
+def test_a_gate_on_labels_that_get_no_probability_fails(tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("a b\n")
+    flags = ["--prompts", prompts, "--labels", "~", "|", "--max-flips", 1, "--max-tokens", 1]
+    done = run_graft("compare", LLAMA, LLAMA, *flags, "--json")
+    result = json.loads(done.stdout)
+    assert (result["num_flips"], done.returncode) == (0, 1)
+    assert result["label_share"] < 0.001
 
 
 def test_the_page_stands_alone_and_prompts_stay_text(screen, table, tmp_path):

@@ -25,3 +25,9 @@ def test_bad_values_are_named(tmp_path):
     write_files(tmp_path, {"generation_config.json": {"top_p": 7}})
     with pytest.raises(CheckpointError, match=r"generation_config\.json: top_p .* not 7"):
         load_sampling_defaults(tmp_path, "auto", None)
+
+
+def test_penalties_may_have_defaults(tmp_path):
+    folder = write_files(tmp_path, {"generation_config.json": {"frequency_penalty": 0.5}})
+    defaults = load_sampling_defaults(folder, "auto", {"presence_penalty": 1.5})
+    assert defaults.values == {"frequency_penalty": 0.5, "presence_penalty": 1.5}

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -97,3 +98,15 @@ def test_no_network(environment):
         result = run_graft("serve", "open/x", *LOOPBACK, **environment | {"HF_ENDPOINT": endpoint})
     assert result.returncode == 1
     assert f"could not be downloaded from {endpoint}" in result.stderr
+
+
+def test_a_cache_without_the_optional_files_works_offline_and_shows_no_bars(hub, environment):
+    side_file = {"quantize_config.json": b"{}"}
+    hub.repos["open/gptq"] = {"main": files_of(MODELS / "llama-gptq") | side_file}
+    with serve_process("open/gptq", **environment):
+        (path,) = Path(environment["HF_HUB_CACHE"]).rglob("snapshots/*/quantize_config.json")
+    path.unlink()
+    with serve_process("open/gptq", **environment | {"HF_HUB_OFFLINE": "1"}):
+        pass
+    with serve_process("open/gptq", **environment) as (_, _, log):
+        assert "%|" not in log

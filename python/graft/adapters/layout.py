@@ -6,6 +6,13 @@ from pathlib import Path
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+# The engine refuses an adapter that has one of these, so it must get to see them.
+OTHER_TRAINED_WEIGHTS = (
+    "vit.safetensors",
+    "non_lora_trainables.bin",
+    "mm_projector.bin",
+    "new_embeddings.safetensors",
+)
 VOCABULARY = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model")
 TOKEN_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")

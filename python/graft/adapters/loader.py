@@ -68,7 +68,8 @@ class Source:
         adapter, identity = self._read(folder, rebasing)
         handle, name = adapter.handle, brief(self._name)
         note = rebase_note(handle, rebasing)
-        for warning in [*handle.warnings, *([note] if rebasing.is_doubtful else [])]:
+        warnings = [*handle.warnings, *self._loader.text_sides.warnings_of(adapter.text)]
+        for warning in [*warnings, *([note] if rebasing.is_doubtful else [])]:
             logger.warning("Adapter %s: %s", name, warning)
         ending = "" if rebasing.is_doubtful else f" {note}"
         logger.info(

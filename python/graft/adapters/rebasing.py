@@ -8,7 +8,14 @@ from graft import _core
 from graft.adapters.layout import CONFIG
 from graft.adapters.scales import ScaleCache
 from graft.engine_args import EngineArgs
-from graft.errors import CheckpointError, HubError, OfflineError, OptionError
+from graft.errors import (
+    CheckpointError,
+    GatedError,
+    HubError,
+    NoSuchPathError,
+    OfflineError,
+    OptionError,
+)
 from graft.files import Json, read_json
 from graft.hub import Hub, is_hub_id
 
@@ -64,6 +71,10 @@ class Rebaser:
         except OfflineError:
             return self._doubtful(f"{original!r} is not cached and the hub is switched off")
         except (HubError, CheckpointError, OSError) as error:
+            # Trying again would not help, and the user has not asked for this original.
+            if isinstance(error, GatedError | NoSuchPathError) and not self._original:
+                state = "gated" if isinstance(error, GatedError) else "not on the hub, or private"
+                return self._doubtful(f"its base model, {original!r}, is {state}")
             raise HubError(
                 f"Its original model, {original!r}, is needed to move it and cannot be read: "
                 f"{error} Name a copy of the original with --lora-base-model, or serve adapters as "

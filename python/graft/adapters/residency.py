@@ -6,7 +6,8 @@ slots are admitted in order of arrival, as far as the budget goes. Idle ones fil
 
 import math
 import threading
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -23,10 +24,10 @@ class Budget:
     max_adapters: float = math.inf
     evicts_before_reading: bool = False  # for a GPU, which has no memory to spare meanwhile
 
-    def holds(self, slots: list["Slot"]) -> bool:
+    def holds(self, num_adapters: int, size_bytes: int) -> bool:
         """One adapter always fits, however large it is."""
-        size = sum(slot.size_bytes for slot in slots)
-        return len(slots) <= 1 or (len(slots) <= self.max_adapters and size <= self.max_bytes)
+        is_within = num_adapters <= self.max_adapters and size_bytes <= self.max_bytes
+        return num_adapters <= 1 or is_within
 
 
 @dataclass(eq=False)
@@ -36,9 +37,33 @@ class Slot:
     read: Callable[[], LoadedAdapter]
     size_bytes: int  # an estimate until it has been read
     adapter: LoadedAdapter | None = None
-    is_reading: bool = False
     is_retired: bool = False  # nothing leads to it any more, so it is not worth caching
     holders: set["Lease"] = field(default_factory=set)
+
+
+class _Slots:
+    """An ordered set of slots, which keeps the sum of their sizes."""
+
+    def __init__(self) -> None:
+        self.size_bytes = 0
+        self._sizes = OrderedDict[Slot, int]()
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __contains__(self, slot: Slot) -> bool:
+        return slot in self._sizes
+
+    def add(self, slot: Slot) -> None:
+        """One that is there keeps its place, and is counted with its present size."""
+        self.size_bytes += slot.size_bytes - self._sizes.get(slot, 0)
+        self._sizes[slot] = slot.size_bytes
+
+    def discard(self, slot: Slot) -> None:
+        self.size_bytes -= self._sizes.pop(slot, 0)
 
 
 class Lease:
@@ -79,9 +104,10 @@ class Residency:
         self.lock = threading.RLock()
         self._budget = budget
         self._readers = ThreadPoolExecutor(_NUM_READERS, "graft-adapters")
-        # Both are ordered sets, with the least recently used first.
-        self._busy: dict[Slot, None] = {}
-        self._idle: dict[Slot, None] = {}
+        # The least recently used come first.
+        self._busy = _Slots()
+        self._idle = _Slots()
+        self._reading = _Slots()  # these are busy too
         self._queue: dict[Slot, list[Lease]] = {}
 
     def lease(self, slot: Slot) -> Lease:
@@ -118,52 +144,53 @@ class Residency:
         with self.lock:
             waiting = [lease for leases in self._queue.values() for lease in leases]
             self._queue.clear()
-            for slot in self._busy:
-                if slot.is_reading:
-                    waiting += slot.holders
-                    slot.holders.clear()
+            for slot in self._reading:
+                waiting += slot.holders
+                slot.holders.clear()
             for lease in waiting:
                 lease.ready.set_exception(EngineStoppedError("The server is shutting down."))
 
     def _advance(self) -> None:
         while self._queue:
             slot = next(iter(self._queue))
-            if slot not in self._busy and not self._budget.holds([*self._busy, slot]):
+            with_it = (len(self._busy) + 1, self._busy.size_bytes + slot.size_bytes)
+            if slot not in self._busy and not self._budget.holds(*with_it):
                 return
             self._admit(slot, self._queue.pop(slot))
 
     def _admit(self, slot: Slot, leases: list[Lease]) -> None:
-        self._idle.pop(slot, None)
-        self._busy.pop(slot, None)
-        self._busy[slot] = None
+        self._idle.discard(slot)
+        self._busy.discard(slot)
+        self._busy.add(slot)
         slot.holders.update(leases)
         if slot.adapter is not None:
             for lease in leases:
                 lease.ready.set_result(None)
-        elif not slot.is_reading:
-            slot.is_reading = True
+        elif slot not in self._reading:
+            self._reading.add(slot)
             self._readers.submit(self._read, slot)
 
     def _read(self, slot: Slot) -> None:
         with self.lock:
             if not slot.holders:  # they all left while it waited for a reader
-                slot.is_reading = False
+                self._reading.discard(slot)
                 self._settle(slot)
                 return
             if self._budget.evicts_before_reading:
-                self._evict_for(list(self._busy))
+                self._evict_for(len(self._busy), self._busy.size_bytes)
         adapter, failure = None, None
         try:
             adapter = slot.read()
         except Exception as error:  # it belongs to the leases, whatever it is
             failure = error
         with self.lock:
-            slot.is_reading = False
+            self._reading.discard(slot)
             leases = list(slot.holders)
             if adapter is None:
                 slot.holders.clear()
             else:
                 slot.adapter, slot.size_bytes = adapter, adapter.size_bytes
+                self._busy.add(slot)
             del adapter  # a holder may release it, and expect it freed, before this returns
             self._settle(slot)
             for lease in leases:
@@ -174,20 +201,23 @@ class Residency:
 
     def _settle(self, slot: Slot) -> None:
         """Files a slot that may have lost its last holder, and hands on the room."""
-        if not slot.holders and not slot.is_reading:
-            self._busy.pop(slot, None)
+        if not slot.holders and slot not in self._reading:
+            self._busy.discard(slot)
             if slot.is_retired and slot not in self._queue:
                 self._drop(slot)
             elif slot.adapter is not None:
-                self._idle.setdefault(slot)
+                self._idle.add(slot)
         self._advance()
         # An adapter that is being read does not count here, so a failed read need cost nothing.
-        self._evict_for([busy for busy in self._busy if not busy.is_reading])
+        self._evict_for(
+            len(self._busy) - len(self._reading), self._busy.size_bytes - self._reading.size_bytes
+        )
 
-    def _evict_for(self, in_use: list[Slot]) -> None:
-        while self._idle and not self._budget.holds([*in_use, *self._idle]):
-            self._drop(next(iter(self._idle)))
+    def _evict_for(self, num_in_use: int, bytes_in_use: int) -> None:
+        idle, holds = self._idle, self._budget.holds
+        while idle and not holds(num_in_use + len(idle), bytes_in_use + idle.size_bytes):
+            self._drop(next(iter(idle)))
 
     def _drop(self, slot: Slot) -> None:
-        self._idle.pop(slot, None)
+        self._idle.discard(slot)
         slot.adapter = None

@@ -52,6 +52,16 @@ class TextSides:
             raise AdapterError(str(error)) from error
         return TextSide(folder, tokenizer, template), digest
 
+    def warnings_of(self, side: TextSide) -> list[str]:
+        """Trainers save the tokenizer as they set it up, which may be to end every example."""
+        if not _appends_eos(side.tokenizer) or _appends_eos(self.base.tokenizer):
+            return []
+        return [
+            "Its tokenizer puts the end token after every plain prompt, as add_eos_token does in "
+            "training, and the model's does not. Remove the tokenizer's files from its folder, or "
+            "send add_special_tokens: false."
+        ]
+
     def _tokenizer(self, folder: Path) -> tuple[Tokenizer, str]:
         files = self._tokenizer_files(folder)
         digest = _digest(files)
@@ -71,6 +81,10 @@ class TextSides:
         if files_in(folder, TOKEN_SETTINGS[:1]):  # the model's older files must not override it
             settings = {file.name: file for file in files_in(folder, TOKEN_SETTINGS)}
         return [*vocabulary, *settings.values(), *files_in(base, [MODEL_CONFIG])]
+
+
+def _appends_eos(tokenizer: Tokenizer) -> bool:
+    return tokenizer.encode("a")[-1:] != tokenizer.encode("a", add_special_tokens=False)[-1:]
 
 
 def _tokenizer_of(files: list[Path], folder: Path) -> Tokenizer:

@@ -6,9 +6,12 @@ import json
 import logging
 import os
 import sys
+from pathlib import Path
 
+from graft.adapters import layout
 from graft.commands import serve
 from graft.engine_args import EngineArgs
+from graft.files import read_json
 from graft.screen import printable
 from graft.server.args import ServerArgs
 
@@ -31,6 +34,9 @@ def run(args: argparse.Namespace) -> int:
     engine_args, server_args = EngineArgs.from_cli_args(args), ServerArgs.from_cli_args(args)
     adapters = dict(server_args.lora_folder or ())
     adapters |= {module.name: module.path for module in server_args.lora_modules}
+    if base := _base_of_adapter(Path(args.model).expanduser()):
+        adapters[Path(args.model).resolve().name] = args.model
+        engine_args.model = base
     if "VLLM_LOGGING_LEVEL" not in os.environ:  # the report says what the log would
         logging.getLogger("graft").setLevel(logging.ERROR)
     report = examine(engine_args, adapters, args.static, _show_progress)
@@ -40,6 +46,14 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(for_terminal(report))
     return int(report.verdict == "error")
+
+
+def _base_of_adapter(folder: Path) -> str | None:
+    """None unless the folder holds an adapter and no model, and the adapter names its base."""
+    if not (folder / layout.CONFIG).is_file() or any(folder.glob("model*.safetensors")):
+        return None
+    base = read_json(folder / layout.CONFIG).get("base_model_name_or_path")
+    return base if isinstance(base, str) else None
 
 
 def _show_progress(stage: str) -> None:

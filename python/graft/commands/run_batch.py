@@ -5,6 +5,7 @@ import asyncio
 import json
 import logging
 import os
+import random
 import signal
 import sys
 from typing import TYPE_CHECKING
@@ -36,6 +37,7 @@ _TUNING = (
     "enforce_eager",
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
+    "long_prefill_token_threshold",
     "lora_memory_bytes",
     "max_cpu_loras",
     "max_loras",
@@ -62,10 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from graft.tools.batch_files import Output, explained, read_input
+    from graft.tools.batch_files import Output, explained, is_pipe, read_input
 
     output = Output(args.output_file, args.input_file, args.output_tmp_dir)
     lines = read_lines(read_input(args.input_file))
+    if is_pipe(args.input_file):
+        output.tell_apart_by("".join(line.key for line in lines).encode())
     if not lines:  # as after a failed export, which must not cost the earlier results
         raise OptionError("The input holds no request. Check --input-file.")
     with explained("write", str(output.journal_path)):
@@ -75,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
         pending = [line for line in lines if line.key not in journal]
         if len(pending) < len(lines):
             logger.info("Resuming: %d of %d lines are done.", len(lines) - len(pending), len(lines))
+            # Requests with no seed would otherwise draw what the first ones drew.
+            args.seed = random.Random(f"{args.seed} {len(pending)}").getrandbits(64)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _leave)
         if pending:

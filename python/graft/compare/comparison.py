@@ -68,6 +68,7 @@ class Comparison:
     auroc: Paired | None
     notes: list[str]
     prompts: list[PromptResult]
+    label_share: float | None = None  # of the probability, on the side that gives the labels less
 
     def worst(self) -> list[PromptResult]:
         """The prompts that differ at all, by falling KL."""
@@ -116,6 +117,7 @@ def compare(a: SetUp, b: SetUp, question: Question) -> Comparison:
             *_label_notes("B", answers_b),
         ],
         prompts=prompts,
+        label_share=min(map(_share_on_labels, (answers_a, answers_b))) if classes else None,
     )
 
 
@@ -167,6 +169,11 @@ def _notes(question: Question, a: list[Answer], b: list[Answer], listed: float) 
         yield "The prompts have true labels. Name the label tokens with --labels to get AUROC."
 
 
+def _share_on_labels(answers: list[Answer]) -> float:
+    known = [[x for x in answer.label_logprobs if x is not None] for answer in answers]
+    return float(np.mean([np.exp(logprobs).sum() for logprobs in known]))
+
+
 def _label_notes(side: str, answers: list[Answer]) -> Iterator[str]:
     if not answers[0].label_logprobs:
         return
@@ -175,10 +182,9 @@ def _label_notes(side: str, answers: list[Answer]) -> Iterator[str]:
             f"{side} did not list every label for {counted(num_unlisted, 'prompt')}. Such a label "
             "was taken as likely as the last token listed. Raise --top-k."
         )
-    shares = [np.exp([x for x in a.label_logprobs if x is not None]).sum() for a in answers]
-    if np.mean(shares) < _ENOUGH_ON_LABELS:
+    if (share := _share_on_labels(answers)) < _ENOUGH_ON_LABELS:
         first = answers[0].positions[0].tokens[0].decode(errors="replace")
         yield (
-            f"{side} gives the labels only {np.mean(shares):.1%} of its probability, and answers "
+            f"{side} gives the labels only {share:.1%} of its probability, and answers "
             f"the first prompt with {quoted(first)}. Check --labels, with their leading spaces."
         )

@@ -34,6 +34,8 @@ _FIGURES: dict[str, tuple[str, Callable[[Comparison], float | None]]] = {
     "--max-flips": ("The share of flips", _share_of_flips),
     "--max-auroc-drop": ("The drop in AUROC", _drop_in_auroc),
 }
+_OF_LABELS = ("--max-flips", "--max-auroc-drop")
+_LEAST_ON_LABELS = 0.001
 
 
 def apply_gates(result: Comparison, limits: Mapping[str, float]) -> list[Gate]:
@@ -49,4 +51,9 @@ def apply_gates(result: Comparison, limits: Mapping[str, float]) -> list[Gate]:
             )
         passed = value >= limit if flag.startswith("--min") else value <= limit
         gates.append(Gate(flag, figure, value, limit, passed))
+    # Labels that the model would never say flip, or do not, by chance.
+    share, flag = result.label_share, next((f for f in limits if f in _OF_LABELS), None)
+    if flag and share is not None and share < _LEAST_ON_LABELS:
+        rule = f"what {flag} needs,"
+        gates.append(Gate(rule, "The labels' probability", share, _LEAST_ON_LABELS, False))
     return gates

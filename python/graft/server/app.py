@@ -11,6 +11,7 @@ from graft.server.context import Context
 from graft.server.errors import ApiError, as_api_error
 from graft.server.lora_routes import add_lora_routes
 from graft.server.metrics import Metrics
+from graft.server.missing_routes import explain_missing
 from graft.server.openapi import add_openapi_route
 from graft.server.responses import JsonResponse
 from graft.server.routes import Routes
@@ -27,7 +28,13 @@ def create_app(context: Context, metrics: Metrics | None = None) -> Starlette:
         add_lora_routes(routes, context)
     if not context.args.disable_fastapi_docs:
         add_openapi_route(routes)
-    handlers = dict.fromkeys((ApiError, GraftError, HTTPException, Exception), _error_response)
+
+    async def no_route(request: Request, _: Exception) -> Response:
+        message = explain_missing(request.scope["path"], [one.path for one in routes.operations])
+        return await _error_response(request, HTTPException(404, message))
+
+    failures = (ApiError, GraftError, HTTPException, Exception)
+    handlers = {**dict.fromkeys(failures, _error_response), 404: no_route}
     return Starlette(routes=routes.for_starlette(), exception_handlers=handlers)
 
 

@@ -167,6 +167,11 @@ class ServerArgs(Options):
     tool_parser_plugin: str | None = refused(NO_PLUG_INS)
     reasoning_parser_plugin: str | None = refused(NO_PLUG_INS)
 
+    ssl_ciphers: str | None = option(str, "OpenSSL's list of the ciphers allowed up to TLS 1.2.")
+    disable_access_log_for_endpoints: str = option(
+        str, "Paths that are not logged, with commas between.", default="", metavar="PATHS"
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
         names = [*set(self.served_model_names), *(module.name for module in self.lora_modules)]

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar
 
 from graft._core import __version__
@@ -57,17 +57,25 @@ class Exchange(abc.ABC):
         rest = self._totals() | _NULL_IN_REPLY
         return self._frame(self.reply_object, choices) | rest
 
-    def chunks(self, choice: Choice) -> list[Json]:
-        """The stream's events for what `choice` has gained since the last call."""
-        is_first = choice not in self._opened
+    def has_long_news(self, choice: Choice) -> bool:
+        """Whether its next chunk carries the prompt's logprobs."""
+        return choice not in self._opened and choice.generation.params.prompt_logprobs is not None
+
+    def take_chunks(self, choice: Choice) -> Callable[[], list[Json]]:
+        """Takes what `choice` has gained. The result makes the stream's events, on any thread."""
+        is_first, delta, num_tokens = choice not in self._opened, choice.take(), choice.num_tokens
         self._opened.add(choice)
-        chunks = self._chunks(choice, choice.take(), is_first)
-        if self._running_usage:
-            for chunk in chunks:
-                chunk["usage"] = _token_counts(
-                    len(choice.generation.prompt.token_ids), choice.num_tokens
-                )
-        return chunks
+
+        def write() -> list[Json]:
+            chunks = self._chunks(choice, delta, is_first)
+            if self._running_usage:
+                for chunk in chunks:
+                    chunk["usage"] = _token_counts(
+                        len(choice.generation.prompt.token_ids), num_tokens
+                    )
+            return chunks
+
+        return write
 
     def closing_chunks(self) -> list[Json]:
         if not self._closing_usage:

@@ -50,6 +50,8 @@ class HttpServer(uvicorn.Server):
             ssl_ca_certs=args.ssl_ca_certs,
             ssl_cert_reqs=args.ssl_cert_reqs,
         )
+        if args.ssl_ciphers:
+            config.ssl_ciphers = args.ssl_ciphers
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -99,9 +101,23 @@ class HttpServer(uvicorn.Server):
         await asyncio.wait([closing], timeout=_SHUTDOWN_GRACE_SECONDS)
 
 
+def _set_up_access_log(args: ServerArgs) -> None:
+    quiet = {path.strip() for path in args.disable_access_log_for_endpoints.split(",")}
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        match record.args:
+            case (_client, _method, str(target), *_):
+                return target.partition("?")[0] not in quiet
+        return True
+
+    access_log = logging.getLogger("uvicorn.access")
+    access_log.setLevel(args.uvicorn_log_level.upper())
+    access_log.addFilter(is_wanted)
+
+
 def run_http_server(model: Model, args: ServerArgs, listener: socket.socket, address: str) -> None:
     server = HttpServer(model, args)
-    logging.getLogger("uvicorn.access").setLevel(args.uvicorn_log_level.upper())
+    _set_up_access_log(args)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     # What exists by now lives as long as the process, so collections need not walk it.

@@ -51,7 +51,9 @@ async def _load(context: Context, request: LoadRequest) -> Response:
         raise _invalid(str(error), "lora_name") from None
     except (NoSuchPathError, OfflineError) as error:
         raise ApiError(404, "NotFoundError", str(error), "lora_path") from None
-    except (AdapterError, HubError) as error:
+    except AdapterError as error:
+        raise _invalid(str(error), "lora_path") from None
+    except HubError as error:
         raise ApiError(500, "InternalServerError", str(error), "lora_path") from None
     return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
 

@@ -130,9 +130,19 @@ async def _send_chunks(exchange: Exchange, job: Job, send: Send) -> None:
         for choice in pending:
             if choice.generation.awaits_prompt_logprobs:
                 held.append(choice)
+            elif exchange.has_long_news(choice):
+                await _send_events(await _in_thread(exchange.take_chunks(choice)), send)
             else:
-                chunks += exchange.chunks(choice)
-        await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+                chunks += exchange.take_chunks(choice)()
+        await _send_events(_events(chunks), send)
+
+
+async def _in_thread(write: Callable[[], list[Json]]) -> bytes:
+    return await asyncio.to_thread(lambda: _events(write()))
+
+
+async def _send_events(events: bytes, send: Send) -> None:
+    await send({"type": "http.response.body", "body": events, "more_body": True})
 
 
 def _events(chunks: Iterable[Json]) -> bytes:

@@ -21,6 +21,10 @@ def read_input(name: str) -> bytes:
         return _checked(httpx.get(name, follow_redirects=True, timeout=_TIMEOUT_SECONDS)).content
 
 
+def is_pipe(name: str) -> bool:
+    return name.startswith(("/dev/", "/proc/")) or Path(name).expanduser().is_fifo()
+
+
 class Output:
     def __init__(self, name: str, input_name: str, folder: str | None) -> None:
         """`folder` takes the journal of an output that is no ordinary file."""
@@ -41,6 +45,12 @@ class Output:
             self.journal_path = Path(
                 folder or f"{cache}/graft", f"batch-{run}.partial"
             ).expanduser()
+
+    def tell_apart_by(self, data: bytes) -> None:
+        """For input from a pipe, whose name unrelated runs share. A run that has begun goes on."""
+        if not self._is_file and not self.journal_path.exists():
+            digest = hashlib.sha256(data).hexdigest()[:16]
+            self.journal_path = self.journal_path.with_suffix(f".{digest}.partial")
 
     def write(self, lines: Iterable[bytes]) -> None:
         """A file appears whole or not at all."""

@@ -4,6 +4,7 @@ The first line names the settings, and the GPU if the batch began on one. Each o
 request's key, a space and its result.
 """
 
+import contextlib
 import fcntl
 import json
 import os
@@ -29,7 +30,8 @@ class Journal:
             self._lock()
             self._recover(settings)
         except BaseException:
-            self._file.close()
+            with contextlib.suppress(OSError):
+                self._file.close()
             raise
 
     def __contains__(self, key: str) -> bool:
@@ -41,7 +43,8 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         if not self._offsets:
             self.path.unlink(missing_ok=True)
-        self._file.close()
+        with contextlib.suppress(OSError):  # only a write that has failed is left to flush
+            self._file.close()
 
     def claim(self, device: str) -> str:
         """Gives the device that the batch began on, which is this one if it has no result yet."""

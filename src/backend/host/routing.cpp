@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <limits>
 #include <numeric>
 #include <vector>
@@ -28,11 +27,14 @@ void keep_best(std::span<const int> candidates, std::span<const float> keys, std
 std::vector<int> experts_of_open_groups(std::span<const float> merits, const RouterSpec& router) {
   const int group_size = static_cast<int>(merits.size()) / router.num_groups;
   std::vector<float> sums(router.num_groups);
-  std::vector<float> two_best(std::min(2, group_size));
   for (int group = 0; group < router.num_groups; ++group) {
-    std::ranges::partial_sort_copy(merits.subspan(product(group, group_size), group_size), two_best,
-                                   std::greater<>());
-    sums[group] = std::reduce(two_best.begin(), two_best.end());
+    float best = -std::numeric_limits<float>::infinity();
+    float second = best;
+    for (const float merit : merits.subspan(product(group, group_size), group_size)) {
+      second = std::max(second, std::min(best, merit));
+      best = std::max(best, merit);
+    }
+    sums[group] = group_size > 1 ? best + second : best;
   }
   std::vector<int> open(router.num_open_groups);
   keep_best(indexes_below(sums.size()), sums, open);

@@ -40,6 +40,14 @@ TEST_F(ProcessLimitsTest, WithNoLimitsTheHostIsAvailable) {
   EXPECT_EQ(probe().memory_available_bytes, 500 * kGiB);
 }
 
+TEST_F(ProcessLimitsTest, TheTighterUlimitCountsLessWhatIsInUse) {
+  root_.write("proc/self/status", "VmSize:\t 1048576 kB\nVmData:\t 1024 kB\n");
+  root_.write("proc/self/limits",
+              "Max data size     unlimited    unlimited  bytes\n"
+              "Max address space 4294967296   unlimited  bytes\n");
+  EXPECT_EQ(probe().memory_available_bytes, 3 * kGiB);
+}
+
 TEST_F(ProcessLimitsTest, AQuotaOfTwoAndAHalfCpusGivesTwoThreads) {
   use_version_2("/");
   root_.write("sys/fs/cgroup/cpu.max", "250000 100000\n");

@@ -1,5 +1,6 @@
 #include "checkpoint/config.h"
 #include "checkpoint/ledger.h"
+#include "checkpoint/model_folder.h"
 #include "checkpoint/safetensors.h"
 #include "graft/errors.h"
 #include "support/files.h"

@@ -249,6 +249,29 @@ TEST(Scheduler, ALongPromptIsChunkedAndDoesNotHoldUpDecoding) {
   EXPECT_THAT(driver.step(), ElementsAre(Span{1, 7, 8}, Span{2, 40, 41}));
 }
 
+TEST(Scheduler, LongPromptsLeaveRoomForAShortOneAndStillShareTheirPrefix) {
+  Driver driver({full(100), 8, 32});
+  driver.add(count_up(200), 1);
+  driver.add(count_up(200), 1);
+  driver.add(count_up(20, 1000), 2);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 16}, Span{3, 0, 16}));
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 16, 44}, Span{3, 16, 20}));
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 44, 75}, Span{3, 20, 21}));
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 75, 107}));
+  driver.run();
+  EXPECT_LE(driver.num_computed, 200 + kBlockSize + 21);
+  EXPECT_THAT(driver.faults, IsEmpty());
+}
+
+TEST(Scheduler, AThresholdLimitsEachPromptsPartOfAStep) {
+  Driver driver({.cache = full(100),
+                 .max_num_seqs = 8,
+                 .max_num_batched_tokens = 32,
+                 .max_chunk_tokens = 20});
+  for (const int first : {0, 1000}) driver.add(count_up(30, first), 1);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 20}, Span{2, 0, 12}));
+}
+
 TEST(Scheduler, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
   Driver driver({full(100), 8, 512});
   for (const int length : {40, 50, 32}) driver.add(count_up(length), 1);

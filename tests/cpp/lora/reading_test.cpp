@@ -1,5 +1,6 @@
 #include <random>
 
+#include "checkpoint/model_folder.h"
 #include "checkpoint/pickle.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"

@@ -1,6 +1,6 @@
 #include <random>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/model_folder.h"
 #include "lora/peft_cases.h"
 
 namespace graft::test {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/model_folder.h"
 #include "quant/weight_reader.h"
 #include "support/files.h"
 

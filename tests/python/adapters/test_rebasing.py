@@ -189,7 +189,17 @@ def test_an_original_in_the_download_cache_is_not_fetched(hub, tmp_path, moved):
     assert logprobs(tmp_path / "out") == pytest.approx(moved, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gated/llama", "open/pickled", "no ranges", "no network"])
+@pytest.mark.parametrize("name", ["gated/llama", "open/gone"])
+def test_an_original_that_the_hub_refuses_is_done_without_unless_asked_for(hub, tmp_path, name):
+    flags = ["--lora-modules", f"a={trained_on(tmp_path / 'a', name)}"]
+    with serve_process(AWQ, *flags, **hub.environment(tmp_path)) as (_, _, log):
+        assert "Not moved" in log
+        assert "--lora-base-model" in log
+    flags += ["--lora-base-model", name]
+    assert run_graft("serve", AWQ, *LOOPBACK, *flags, **hub.environment(tmp_path)).returncode == 1
+
+
+@pytest.mark.parametrize("name", ["open/pickled", "no ranges", "no network"])
 def test_a_failed_fetch_fails_the_load_and_names_both_flags(hub, tmp_path, name):
     environment = hub.environment(tmp_path)
     hub.answers_ranges = name != "no ranges"

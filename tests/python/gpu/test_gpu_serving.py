@@ -69,7 +69,7 @@ def test_an_adapter_that_finds_no_memory_is_refused_and_the_server_lives_on():
     adapter = {"lora_name": "a", "lora_path": str(ADAPTERS / "llama-r8")}
     with serve(LLAMA, **variables) as (_, url, _), client(url) as http:
         refused = http.post("/v1/load_lora_adapter", json=adapter)
-        assert refused.status_code == 500  # as for every adapter that does not load
+        assert refused.status_code == 400  # as for every adapter that does not load
         assert has_line([refused.text], "no room for this adapter", "free", "--lora-memory-bytes")
         assert http.post("/v1/load_lora_adapter", json=adapter).status_code == 200
         assert complete(http, model="a", max_tokens=1).status_code == 200

@@ -157,3 +157,18 @@ def test_no_value_in_any_field_gives_a_server_error(server):
                 response = server.http.post(f"/v1/{route}", content=body, headers=JSON)
                 assert response.status_code in (200, 400, 404), body
     assert server.complete(**probe) == before
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("/v1/load_lora_adapter", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+        ("/v1/embeddings", "no embedding"),
+        ("/v1/audio/transcriptions", "no audio"),
+        ("/chat/completions", "Did you mean /v1/chat/completions"),
+        ("/v1/v1/models", "Did you mean /v1/models"),
+        ("/", "/health"),
+    ],
+)
+def test_a_missing_route_says_what_is_missing(server, path, words):
+    assert words in error_of(server.http.post(path, json={}), 404)["message"]

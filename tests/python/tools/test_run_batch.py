@@ -2,6 +2,7 @@ import http.server
 import json
 import random
 import re
+import resource
 import signal
 import subprocess
 import threading
@@ -201,3 +202,30 @@ def test_urls_are_read_and_written_and_a_failed_upload_loses_nothing():
     assert "vllm:generation_tokens_total" in metrics[0]
     assert uploads[0] == uploads[1]
     assert [result["custom_id"] for result in results(uploads[1].decode())] == ["a"]
+
+
+def test_after_a_full_disk_the_run_resumes_and_draws_other_samples(tmp_path):
+    body = {"prompt": "a", "max_tokens": 12, "ignore_eos": True, "temperature": 2}
+    (tmp_path / "in").write_text("\n".join(line(i, "/v1/completions", **body) for i in range(30)))
+    words = ["run-batch", "-i", tmp_path / "in", "-o", tmp_path / "out", "--model", LLAMA]
+    stopped = subprocess.run(
+        [*GRAFT, *words],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000)),
+    )
+    assert "results so far are kept" in stopped.stderr
+    assert "Traceback" not in stopped.stderr
+    assert "Resuming" in run_graft(*words).stderr
+    assert len({choices(one)[0]["text"] for one in results((tmp_path / "out").read_text())}) == 30
+
+
+def test_piped_inputs_have_journals_of_their_own_unless_one_has_begun(tmp_path):
+    def journal_path(data):
+        output = Output("/dev/stdout", "/dev/stdin", str(tmp_path))
+        output.tell_apart_by(data)
+        return output.journal_path
+
+    assert journal_path(b"a") == journal_path(b"a") != journal_path(b"b")
+    (begun := Output("/dev/stdout", "/dev/stdin", str(tmp_path)).journal_path).touch()
+    assert journal_path(b"a") == begun
