@@ -130,7 +130,7 @@ def test_a_gate_on_labels_that_get_no_probability_fails(tmp_path):
     done = run_graft("compare", LLAMA, LLAMA, *flags, "--json")
     result = json.loads(done.stdout)
     assert (result["num_flips"], done.returncode) == (0, 1)
-    assert result["label_share"] < 0.001
+    assert result["label_share"] < 0.01
 
 
 def test_the_page_stands_alone_and_prompts_stay_text(screen, table, tmp_path):

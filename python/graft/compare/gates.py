@@ -35,7 +35,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Comparison], float | None]]] = {
     "--max-auroc-drop": ("The drop in AUROC", _drop_in_auroc),
 }
 _OF_LABELS = ("--max-flips", "--max-auroc-drop")
-_LEAST_ON_LABELS = 0.001
+_LEAST_ON_LABELS = 0.01
 
 
 def apply_gates(result: Comparison, limits: Mapping[str, float]) -> list[Gate]:

@@ -125,16 +125,19 @@ async def _send_chunks(exchange: Exchange, job: Job, send: Send) -> None:
     while not job.exhausted:
         changed = await job.changes()
         _raise_if_failed(changed)
-        chunks = []
+        # All is taken before the next wait, in which a choice could change again.
+        chunks, long_news = [], []
         pending, held = dict.fromkeys(held + changed), []
         for choice in pending:
             if choice.generation.awaits_prompt_logprobs:
                 held.append(choice)
             elif exchange.has_long_news(choice):
-                await _send_events(await _in_thread(exchange.take_chunks(choice)), send)
+                long_news.append(exchange.take_chunks(choice))
             else:
                 chunks += exchange.take_chunks(choice)()
         await _send_events(_events(chunks), send)
+        for write in long_news:
+            await _send_events(await _in_thread(write), send)
 
 
 async def _in_thread(write: Callable[[], list[Json]]) -> bytes:

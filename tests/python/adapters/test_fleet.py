@@ -121,7 +121,7 @@ def test_load_then_unload(one_slot, cold):
         ("b", "./missing", (404, "NotFoundError"), "./missing"),
         ("b", "nul\0", (404, "NotFoundError"), "no such folder"),
         ("b", "/" + "x" * 5000, (404, "NotFoundError"), "no such folder"),
-        ("b", ADAPTERS / "qwen2-r4", (500, "InternalServerError"), "_proj"),
+        ("b", ADAPTERS / "qwen2-r4", (400, "InvalidUserInput"), "_proj"),
     ],
     ids=range(8),
 )
@@ -137,7 +137,7 @@ def test_a_refused_load_changes_nothing(one_slot, cold, name, path, error, words
 def test_a_failed_swap_keeps_weights_whose_files_are_lost(one_slot, cold, tmp_path):
     load(one_slot, "a", variant(tmp_path))
     (tmp_path / WEIGHTS).write_bytes(b"half a file")
-    assert load(one_slot, "a", tmp_path, load_inplace=True).status_code == 500
+    assert load(one_slot, "a", tmp_path, load_inplace=True).status_code == 400
     assert answer(one_slot, "a") == cold(R8)
 
 

@@ -103,5 +103,5 @@ def test_a_template_given_by_the_user_outranks_the_adapters(folder):
 
 def test_a_broken_tokenizer_fails_the_load_and_is_named(served, tmp_path):
     response = load(served, "broken", variant(tmp_path, files={"tokenizer.json": "{"}))
-    assert response.status_code == 500
+    assert response.status_code == 400
     assert str(tmp_path / "tokenizer.json") in response.text
