@@ -21,6 +21,10 @@ CLANG_TIDY = "clang-tidy-22"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "graft-clang-tidy"
 # Files that the build leaves out, such as the examples, are checked with the flags of this one.
 DEFAULT_SOURCE = ROOT / "src/api/engine.cpp"
+# A test compiles this one itself, with MPI as the ranks' program has it.
+NCCL_STAND_IN = ROOT / "tests/python/gpu/stand_in_nccl.cpp"
+# These need the CUDA toolkit's headers, so they are checked only where nvcc was found.
+CUDA_FOLDERS = ("src/backend/cuda/", "tests/cuda/", "tests/simulator/", "bench/gpu/")
 # Assertions are checked too, and how fmt is linked does not matter.
 DROPPED = ("-DNDEBUG", "-DFMT_")
 
@@ -62,6 +66,9 @@ def check(source: Path, flags: list[str]) -> bool:
 def main() -> int:
     flags = read_flags(Path(sys.argv[1]))
     names = subprocess.check_output(["git", "ls-files", "*.cpp"], cwd=ROOT, text=True).splitlines()
+    if ROOT / "src/backend/cuda/open.cpp" not in flags:
+        names = [name for name in names if not name.startswith(CUDA_FOLDERS)]
+    flags[NCCL_STAND_IN] = next(flags[s] for s in flags if "graft-rank.dir" in str(s))
     units = [source for source in flags if source.name.startswith("unity_")]
     joined = {name for unit in units for name in re.findall('#include "(.*)"', unit.read_text())}
     sources = units + [ROOT / name for name in names if str(ROOT / name) not in joined]

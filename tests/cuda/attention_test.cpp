@@ -187,7 +187,8 @@ TEST_P(AttentionTest, AnEightBitCacheRoundsAsTheReferenceDoes) {
     Problem problem({1, 1, 32, {1}, type}, 36, random_);
     problem.layout.value_scales = {1};
     for (int i = 0; i < 36 * 32; ++i) {
-      problem.v[i] = std::ldexp(static_cast<float>(i % 2 * 2 - 1) * (16 + i % 32 / 2), i / 32 - 24);
+      const int mantissa = (i % 2 * 2 - 1) * (16 + i % 32 / 2);
+      problem.v[i] = std::ldexp(static_cast<float>(mantissa), i / 32 - 24);
     }
     auto expected = problem.run(*reference_);
     if (GetParam() != cuda::Path::kPlain) {

@@ -52,8 +52,11 @@ def apply_gates(result: Comparison, limits: Mapping[str, float]) -> list[Gate]:
         passed = value >= limit if flag.startswith("--min") else value <= limit
         gates.append(Gate(flag, figure, value, limit, passed))
     # Labels that the model would never say flip, or do not, by chance.
-    share, flag = result.label_share, next((f for f in limits if f in _OF_LABELS), None)
-    if flag and share is not None and share < _LEAST_ON_LABELS:
-        rule = f"what {flag} needs,"
-        gates.append(Gate(rule, "The labels' probability", share, _LEAST_ON_LABELS, False))
+    share = result.label_share
+    if share is not None and share < _LEAST_ON_LABELS:
+        gates += [
+            Gate(f"the floor of {flag},", "The labels' probability", share, _LEAST_ON_LABELS, False)
+            for flag in limits
+            if flag in _OF_LABELS
+        ]
     return gates

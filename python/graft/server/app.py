@@ -33,9 +33,10 @@ def create_app(context: Context, metrics: Metrics | None = None) -> Starlette:
         message = explain_missing(request.scope["path"], [one.path for one in routes.operations])
         return await _error_response(request, HTTPException(404, message))
 
-    failures = (ApiError, GraftError, HTTPException, Exception)
-    handlers = {**dict.fromkeys(failures, _error_response), 404: no_route}
-    return Starlette(routes=routes.for_starlette(), exception_handlers=handlers)
+    handlers = dict.fromkeys((ApiError, GraftError, HTTPException, Exception), _error_response)
+    app = Starlette(routes=routes.for_starlette(), exception_handlers=handlers)
+    app.add_exception_handler(404, no_route)
+    return app
 
 
 async def _error_response(_: Request, error: Exception) -> Response:

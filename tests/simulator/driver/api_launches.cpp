@@ -1,5 +1,6 @@
 // The driver API for modules, launches and graphs.
 #include <algorithm>
+#include <numeric>
 
 #include "driver/context.h"
 #include "driver/module.h"
@@ -28,8 +29,8 @@ namespace {
 // thus changes the order.
 void submit_graph(Context& context, Stream& stream, const std::shared_ptr<Graph>& graph) {
   std::vector<bool> submitted(graph->nodes.size());
-  std::vector<size_t> pending;
-  for (size_t index = 0; index < submitted.size(); ++index) pending.push_back(index);
+  std::vector<size_t> pending(submitted.size());
+  std::iota(pending.begin(), pending.end(), 0);
   while (!pending.empty()) {
     const size_t index = pending.back();
     const Graph::Node& node = graph->nodes[index];

@@ -101,7 +101,7 @@ std::vector<CUcontext>& context_stack() {
   thread_local std::vector<CUcontext>* stack = nullptr;
   if (stack == nullptr) {
     const std::lock_guard lock(driver().mutex);
-    stack = &(*stacks)[&stack];
+    stack = &(*stacks)[static_cast<const void*>(&stack)];
     stack->clear();
   }
   return *stack;

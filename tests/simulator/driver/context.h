@@ -46,6 +46,7 @@ class Handles {
   std::vector<std::shared_ptr<T>> all() {
     const std::lock_guard lock(mutex_);
     std::vector<std::shared_ptr<T>> objects;
+    objects.reserve(objects_.size());
     for (const auto& [handle, object] : objects_) objects.push_back(object);
     return objects;
   }

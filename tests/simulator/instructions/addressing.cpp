@@ -124,7 +124,7 @@ void locate_each(Warp& warp, const Instruction& instruction, LaneMask active, ui
     places.contested = locate_global(warp, instruction, global,
                                      warp.operand<uint64_t>(instruction, instruction.num_written),
                                      instruction.offset, size_bytes, access, bytes);
-    blend64(places.bytes, bytes, global);
+    blend64(static_cast<void*>(places.bytes), static_cast<const void*>(bytes), global);
   }
 }
 

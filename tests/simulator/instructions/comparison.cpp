@@ -125,7 +125,10 @@ void decode_testp(Decoder& decoder) {
   const Handler handler = for_float(type, []<typename T>(T) {
     return lanewise([](T a, Mode classes) {
       const bool tiny = a != 0 && std::fabs(a) < std::numeric_limits<T>::min();
-      const Class found = a != a ? kNan : std::isinf(a) ? kInfinite : tiny ? kSubnormal : kNormal;
+      const Class found = std::isnan(a)   ? kNan
+                          : std::isinf(a) ? kInfinite
+                          : tiny          ? kSubnormal
+                                          : kNormal;
       return (found & classes.value) != 0;
     });
   });

@@ -68,7 +68,7 @@ Handler round_to_whole_handler(int rounding) {
 template <typename To, typename From>
 To whole_to_integer(From a) {
   using Limits = std::numeric_limits<To>;
-  if (a != a) {
+  if (std::isnan(a)) {
     return sizeof(To) == 8 || sizeof(From) == 8 ? static_cast<To>(1ULL << (sizeof(To) * 8 - 1)) : 0;
   }
   if (a >= static_cast<From>(Limits::max())) return Limits::max();

@@ -41,7 +41,7 @@ void run_rounded(Warp& warp, const Instruction& instruction, LaneMask active) {
   const int exponent = static_cast<int>(whole);
   const auto factor = [](int e) { return std::bit_cast<float>((e + 127) << 23); };
   const float result = series * factor(exponent >> 1) * factor(exponent - (exponent >> 1));
-  return x != x ? canonical(x) : result;
+  return std::isnan(x) ? canonical(x) : result;
 }
 
 // div.approx multiplies by a reciprocal, which is zero for a divisor beyond 2^126.
@@ -94,11 +94,15 @@ Operation exact_operation(Decoder& decoder) {
   if (name == "abs") return {lanewise([](T a) { return std::fabs(a); }), 1};
   if (name == "copysign") return {lanewise([](T sign, T a) { return std::copysign(a, sign); }), 2};
   if (name == "min" && decoder.take("NaN")) {
-    return {lanewise([](T a, T b) { return canonical(a != a || b != b ? kNan : minimum(a, b)); }),
+    return {lanewise([](T a, T b) {
+              return canonical(std::isnan(a) || std::isnan(b) ? kNan : minimum(a, b));
+            }),
             2};
   }
   if (name == "max" && decoder.take("NaN")) {
-    return {lanewise([](T a, T b) { return canonical(a != a || b != b ? kNan : maximum(a, b)); }),
+    return {lanewise([](T a, T b) {
+              return canonical(std::isnan(a) || std::isnan(b) ? kNan : maximum(a, b));
+            }),
             2};
   }
   if (name == "min") return {lanewise([](T a, T b) { return canonical(minimum(a, b)); }), 2};

@@ -31,7 +31,7 @@ void emit_float(Decoder& decoder, Handler handler, Type type, const std::vector<
                 Rounding rounding, bool flush, bool saturate);
 
 // The cards return one NaN from float32 arithmetic, whatever the operands' payloads were.
-inline float canonical(float x) { return x != x ? std::bit_cast<float>(0x7FFFFFFF) : x; }
+inline float canonical(float x) { return std::isnan(x) ? std::bit_cast<float>(0x7FFFFFFF) : x; }
 inline double canonical(double x) { return x; }
 
 // As in PTX, a NaN loses to a number, and -0 is less than +0.
@@ -39,7 +39,7 @@ template <typename T>
 T minimum(T a, T b) {
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
   const T either = std::bit_cast<T>(std::bit_cast<Bits>(a) | std::bit_cast<Bits>(b));
-  const T less = ((a < b) | (b != b)) ? a : b;
+  const T less = ((a < b) | std::isnan(b)) ? a : b;
   return a == b ? either : less;
 }
 
@@ -81,7 +81,7 @@ inline void narrow_to_halves(const float* floats, void* halves, int count, bool 
   if (is_bfloat) {
     for (int i = 0; i < count; ++i) {
       const auto word = std::bit_cast<uint32_t>(floats[i]);
-      bits[i] = floats[i] != floats[i] ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+      bits[i] = std::isnan(floats[i]) ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
     }
     return;
   }

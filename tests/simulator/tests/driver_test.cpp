@@ -97,6 +97,7 @@ TEST(Streams, PageableMemoryMayBeReusedAtOnceButPinnedMayNot) {
 TEST(Streams, TakeUploadsFromOtherThreadsDuringLaunches) {
   const Gpu gpu;
   std::vector<std::jthread> threads;
+  threads.reserve(3);
   for (int index = 0; index < 3; ++index) {
     threads.emplace_back([&gpu, index] {
       CUdeviceptr address = 0;

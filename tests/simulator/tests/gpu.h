@@ -59,7 +59,7 @@ std::vector<T> download(CUdeviceptr address, size_t count) {
 
 template <typename... Arguments>
 CUresult launch(CUfunction kernel, Shape shape, Arguments... arguments) {
-  void* pointers[] = {&arguments...};
+  void* pointers[] = {static_cast<void*>(&arguments)...};
   return cuLaunchKernel(kernel, shape.blocks, shape.blocks_y, 1, shape.threads, 1, 1,
                         shape.shared_bytes, nullptr, pointers, nullptr);
 }

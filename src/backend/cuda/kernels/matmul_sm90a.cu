@@ -15,10 +15,10 @@ namespace {
 #define GRAFT_NAMES_4 "%0, %1, %2, %3"
 #define GRAFT_NAMES_8 GRAFT_NAMES_4 ", %4, %5, %6, %7"
 #define GRAFT_NAMES_16 GRAFT_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define GRAFT_NAMES_32                                                                \
-  GRAFT_NAMES_16                                                                      \
-      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-      "%31"
+#define GRAFT_NAMES_32                                                            \
+  GRAFT_NAMES_16                                                                  \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+  "%31"
 #define GRAFT_NAMES_64                                                               \
   GRAFT_NAMES_32                                                                     \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
