@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs graft as users do, from a wheel and from a git URL of the last commit, each into a fresh
-# environment outside the checkout, and serves a model with adapters from each.
+# environment outside the checkout, and serves a model with adapters from each. The wheel gets
+# the lowest versions that pyproject.toml allows.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -17,10 +18,11 @@ url="git+file://$root@$(git -C "$root" rev-parse HEAD)#egg=graft"
 use() {
   local environment=$1 source=$2
   python3 -m venv "$environment"
-  "$environment/bin/pip" install -q --no-compile "$source"
+  "$environment/bin/pip" install -q --no-compile "$source" "${@:3}"
   "$environment/bin/python" -I "$root/tests/package/serve_installed.py"
 }
 
 use from-git "$url"
 pip wheel -q --no-deps --wheel-dir wheels "$url"
-use from-wheel wheels/graft-*.whl
+sed -nE '/^dependencies/,/^]/s/^ +"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' "$root/pyproject.toml" >lowest.txt
+use from-wheel wheels/graft-*.whl --constraint lowest.txt

@@ -87,8 +87,9 @@ def calls_or_answer(
     calls = _sequence(call, {"type": "star", "content": _sequence(gap, call)})
     schema = {"type": "object"} if answer.json is None else answer.json
     either = _any_of(calls, _json(schema))
+    # A call then has the tokens that it would have had without the answer's schema.
     return dataclasses.replace(
-        answer, json=None, json_object=None, structural_tag={"format": either}
+        answer, json=None, json_object=None, structural_tag={"format": either}, forces_tokens=False
     )
 
 

@@ -27,6 +27,7 @@ class Constraint(NamedTuple):
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
     param: str = "structured_outputs"  # the field that errors name
+    forces_tokens: bool = True
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class StructuredOutputsParams:
     structural_tag: str | dict[str, Any] | None = None
     # The request field that this came from.
     param: str = field(default="structured_outputs", kw_only=True, repr=False, compare=False)
+    # Whether text that a structural tag leaves no choice in must be in the tokenizer's own tokens.
+    forces_tokens: bool = field(default=True, kw_only=True, repr=False)
     constraint: Constraint = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -66,6 +69,7 @@ class StructuredOutputsParams:
             bool(self.disable_additional_properties),
             None if self.whitespace_pattern is None else self._text(self.whitespace_pattern),
             self.param,
+            self.forces_tokens,
         )
         object.__setattr__(self, "constraint", constraint)
 

@@ -43,7 +43,8 @@ def to_lark(tag: object, style: Constraint, special_tokens: Mapping[str, int]) -
         tag = {"format": {"type": "triggered_tags", "triggers": tag.get("triggers"), "tags": tags}}
     writer = _Writer(style, special_tokens)
     start = writer.format(_field(tag, "format", dict), is_last=True)
-    return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *writer.rules])
+    options = [] if style.forces_tokens else ['%llguidance {"no_forcing": true}']
+    return "\n".join([*options, f"start: {start}", "TEXT: /(?s:.*)/", *writer.rules])
 
 
 def _field(holder: object, name: str, kind: type[_T]) -> _T:

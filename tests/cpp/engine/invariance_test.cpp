@@ -50,7 +50,7 @@ class Invariance : public ::testing::TestWithParam<std::string> {
 TEST_P(Invariance, EveryRequestEqualsItselfAloneOnAFreshEngine) {
   std::uint64_t num_preemptions = 0;
   int num_cached_tokens = 0;
-  check_property(GetParam() == "reference" ? 4 : 12, [&] {
+  check_property(GetParam() == "reference" ? 6 : 12, [&] {
     const Scene& scene = kScenes[*between(0, static_cast<int>(kScenes.size()) - 1)];
     EngineOptions options = options_of(scene.model);
     options.kv_cache_dtype = scene.kv_cache_dtype;
