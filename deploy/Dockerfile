@@ -6,7 +6,6 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ libfmt-dev nlohmann-json3-dev libxxhash-dev \
     && rm -rf /var/lib/apt/lists/* \
     && python -m venv /opt/graft
-ENV CMAKE_ARGS=-DGRAFT_LINK_FMT=OFF
 
 FROM tools AS build
 COPY . /source

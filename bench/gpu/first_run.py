@@ -95,9 +95,12 @@ def compare_bits(run: Run) -> None:
 
 def test_ops(run: Run) -> None:
     jobs = [Job(test.name, [test, "--gtest_brief=1"]) for test in run.op_tests()]
+    # An engine wants nine tenths of the card to be free, so those tests run alone.
+    with_engines = [job for job in jobs if "engine" in job.title]
+    run.jobs(60, [job for job in jobs if job not in with_engines], NUM_CORES)
     tests = "On/Invariance.ARequest*/portable" if run.is_rehearsal else "*Invariance*"
     command = [run.build / "tests/cpp/graft_tests", "--gtest_brief=1", f"--gtest_filter={tests}"]
-    run.jobs(120, [Job("Invariance", command), *jobs], NUM_CORES)
+    run.jobs(120, [*with_engines, Job("Invariance", command)])
 
 
 def sanitize(run: Run) -> None:
@@ -114,7 +117,9 @@ def sanitize(run: Run) -> None:
 
 def test_models(run: Run) -> None:
     tests = [sys.executable, "-m", "pytest", "-q", "tests/python/test_reference.py"]
-    jobs = [Job("Models against transformers", tests + ["-k", "llama-awq"] * run.is_rehearsal)]
+    tests += ["-k", "llama-awq"] * run.is_rehearsal
+    run.jobs(120, [Job("Models against transformers", tests)])
+    jobs = []
     cases = sorted(KIT.glob("corpus/cases/*/*.json"))[: 1 if run.is_rehearsal else None]
     checker = [sys.executable, KIT / "check.py", "--graft", WORK / "graft"]
     for group in sorted({case.parent.name for case in cases}):
@@ -122,7 +127,7 @@ def test_models(run: Run) -> None:
         for mode, flag in (("with graphs", ""), ("without graphs", "--enforce-eager")):
             flags = {"GRAFT_FLAGS": f"{SHARE_OF_MEMORY} {flag}"}
             jobs.append(Job(f"Corpus, {group}, {mode}", [*checker, *names], flags))
-    run.jobs(150, jobs, min(NUM_CORES, 8))
+    run.jobs(120, jobs, min(NUM_CORES, 8))
 
 
 def time_kernels(run: Run) -> None:
