@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not is_users_program:
             _set_up_process()
         status: int = _module(args.command).run(args)
-        sys.stdout.flush()
+        if not is_users_program:
+            print(end="", flush=True)  # so that a failure to write shows here
     except GraftError as error:
         print(f"graft: error: {error}", file=sys.stderr)
         return 1

@@ -16,51 +16,57 @@ namespace {
 // An adapter for experts has tens of thousands of matrices, too small for pages of their own.
 constexpr std::size_t kMinMappedBytes = std::size_t{128} << 10;
 constexpr std::align_val_t kAlignment{64};
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 
-// Linux allows a process 65,530 mappings. It joins those that touch, but each aligned buffer leaves
-// a gap, and a large mixture of experts has more matrices than that. The rest go unaligned.
-constexpr int kMaxAligned = 16'384;
-std::atomic<int> num_aligned = 0;
+// Linux allows a process 65,530 mappings, and joins those that touch. A buffer on huge pages leaves
+// a gap, and a large mixture of experts has more matrices than that, so only this many get them.
+constexpr int kMaxOnHugePages = 16'384;
+std::atomic<int> num_on_huge_pages = 0;
+
+std::byte* map_zeros(std::size_t size_bytes) {
+  void* mapped = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  return static_cast<std::byte*>(mapped);
+}
+
+std::byte* map_huge_pages(std::size_t size_bytes) {
+  std::byte* start = map_zeros(size_bytes + kHugePageBytes);
+  const auto address = reinterpret_cast<std::uintptr_t>(start);
+  const std::size_t before = round_up(address, kHugePageBytes) - address;
+  if (before > 0) munmap(start, before);
+  start += before;
+  munmap(start + size_bytes, kHugePageBytes - before);
+  madvise(start, size_bytes, MADV_HUGEPAGE);
+  return start;
+}
 
 }  // namespace
 
 Buffer::Buffer(std::size_t size_bytes, Pages pages) {
   if (size_bytes == 0) return;
+  const std::size_t in_pages = round_up(size_bytes, static_cast<std::size_t>(getpagesize()));
   if (size_bytes < kMinMappedBytes) {
     memory_ = {static_cast<std::byte*>(::operator new(size_bytes, kAlignment)),
-               Unmap{size_bytes, false}};
+               Unmap{size_bytes, 0, false}};
     std::memset(data(), 0, size_bytes);
-    return;
+  } else if (pages == Pages::kSmall || size_bytes < kHugePageBytes) {
+    memory_ = {map_zeros(in_pages), Unmap{size_bytes, in_pages, false}};
+  } else if (num_on_huge_pages < kMaxOnHugePages) {
+    memory_ = {map_huge_pages(in_pages), Unmap{size_bytes, in_pages, true}};
+    ++num_on_huge_pages;
+  } else {
+    // Some kernels align every large mapping, so only whole huge pages are sure to touch.
+    const std::size_t padded = round_up(size_bytes, kHugePageBytes);
+    memory_ = {map_zeros(padded), Unmap{size_bytes, padded, false}};
+    madvise(data(), padded, MADV_NOHUGEPAGE);
   }
-  constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
-  const bool is_huge = pages == Pages::kHuge && size_bytes >= kHugePageBytes;
-  const std::size_t kept = round_up(size_bytes, static_cast<std::size_t>(getpagesize()));
-  const bool is_aligned = is_huge && num_aligned < kMaxAligned;
-  const std::size_t slack = is_aligned ? kHugePageBytes : 0;
-  void* mapped = mmap(nullptr, kept + slack, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapped == MAP_FAILED) throw std::bad_alloc();
-
-  auto* start = static_cast<std::byte*>(mapped);
-  if (is_aligned) {
-    ++num_aligned;
-    const auto address = reinterpret_cast<std::uintptr_t>(start);
-    const std::size_t before = round_up(address, kHugePageBytes) - address;
-    if (before > 0) munmap(start, before);
-    start += before;
-    munmap(start + kept, slack - before);
-  }
-  if (is_huge) madvise(start, kept, MADV_HUGEPAGE);
-  memory_ = {start, Unmap{size_bytes, is_aligned}};
 }
 
 void Buffer::Unmap::operator()(std::byte* memory) const {
-  if (size_bytes < kMinMappedBytes) {
-    ::operator delete(memory, kAlignment);
-  } else {
-    munmap(memory, size_bytes);
-    if (is_aligned) --num_aligned;
-  }
+  if (mapped_bytes == 0) return ::operator delete(memory, kAlignment);
+  munmap(memory, mapped_bytes);
+  if (is_on_huge_pages) --num_on_huge_pages;
 }
 
 }  // namespace graft

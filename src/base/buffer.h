@@ -29,7 +29,8 @@ class Buffer {
  private:
   struct Unmap {
     std::size_t size_bytes;
-    bool is_aligned;  // to a huge page
+    std::size_t mapped_bytes;  // 0 if it is from the heap
+    bool is_on_huge_pages;
     void operator()(std::byte* memory) const;
   };
   std::unique_ptr<std::byte, Unmap> memory_;
