@@ -19,7 +19,6 @@ from llama_shapes import LLAMA_8B
 from markdown_table import markdown_table
 
 Counters = dict[str, Any]
-SECTOR_BYTES = 32
 MAX_LAUNCHES = 16
 # An H100 can issue about 41 in the time that it takes to read 16 x 16 weights of 4 bits.
 MAX_INSTRUCTIONS = 35
@@ -85,11 +84,8 @@ def count_work(work: Workload, one_layer: Counters, two_layers: Counters) -> Ite
 
     kernels = two_layers["kernels"]
     loops = [kernel["main_loop"] for kernel in kernels.values() if kernel["mma"]]
-    conflicts, sectors, used = (
-        sum(loop[key] for loop in loops) for key in ("bank_conflicts", "load_sectors", "load_bytes")
-    )
-    yield Count("Bank conflicts in main loops", work.name, conflicts, 0)
-    yield Count("Bytes fetched for each one used", work.name, sectors * SECTOR_BYTES / used, 1)
+    for name, key in (("Bank conflicts", "bank_conflicts"), ("Excess sectors", "excess_sectors")):
+        yield Count(f"{name} in main loops", work.name, sum(loop[key] for loop in loops), 0)
     if work.prompt_length == 1:
         # In a tile of 8 tokens, each mma takes one tile of weights.
         (loop,) = (kernels[name]["main_loop"] for name in kernels if name.startswith("matmul_"))
@@ -109,7 +105,10 @@ def main() -> int:
     counts.sort(key=lambda count: count.name)
     rows = [[each.name, each.case, f"{each.value:.4g}", str(each.limit)] for each in counts]
     print(markdown_table(["Count", "Of", "Value", "Limit"], rows))
-    return int(any(count.value > count.limit for count in counts))
+    missed = [count for count in counts if count.value > count.limit]
+    for count in missed:
+        print(f"error: over its limit: {count}", file=sys.stderr)
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

@@ -21,10 +21,11 @@ constexpr const char* kCounterNames[] = {"host_syncs",   "uploads",          "up
                                          "graphs_built", "graph_launches",   "graph_kernels"};
 
 constexpr std::pair<const char*, uint64_t Counts::*> kFields[] = {
-    {"instructions", &Counts::instructions},   {"mma", &Counts::mma},
-    {"shared_passes", &Counts::shared_passes}, {"bank_conflicts", &Counts::bank_conflicts},
-    {"load_sectors", &Counts::load_sectors},   {"load_bytes", &Counts::load_bytes},
-    {"store_sectors", &Counts::store_sectors}, {"store_bytes", &Counts::store_bytes}};
+    {"instructions", &Counts::instructions},    {"mma", &Counts::mma},
+    {"shared_passes", &Counts::shared_passes},  {"bank_conflicts", &Counts::bank_conflicts},
+    {"load_sectors", &Counts::load_sectors},    {"load_bytes", &Counts::load_bytes},
+    {"store_sectors", &Counts::store_sectors},  {"store_bytes", &Counts::store_bytes},
+    {"excess_sectors", &Counts::excess_sectors}};
 
 // One instruction. It owns its text, since a profile can outlive its module.
 struct Line {

@@ -47,15 +47,16 @@ void count_sectors(Counts& counts, const uint64_t* bases, int64_t offset, LaneMa
   int count = 0;
   for_each_lane(active, [&](int lane) { addresses[count++] = bases[lane] + offset; });
   std::sort(addresses, addresses + count);
-  const bool loads = access < Access::kStore;
+  uint64_t num_bytes = 0;
+  uint64_t num_sectors = 0;
   for (int i = 0; i < count; ++i) {
-    if (i == 0 || addresses[i] != addresses[i - 1]) {
-      (loads ? counts.load_bytes : counts.store_bytes) += size_bytes;
-    }
-    if (i == 0 || addresses[i] / kSectorBytes != addresses[i - 1] / kSectorBytes) {
-      ++(loads ? counts.load_sectors : counts.store_sectors);
-    }
+    if (i == 0 || addresses[i] != addresses[i - 1]) num_bytes += size_bytes;
+    if (i == 0 || addresses[i] / kSectorBytes != addresses[i - 1] / kSectorBytes) ++num_sectors;
   }
+  const bool loads = access < Access::kStore;
+  (loads ? counts.load_bytes : counts.store_bytes) += num_bytes;
+  (loads ? counts.load_sectors : counts.store_sectors) += num_sectors;
+  if (loads) counts.excess_sectors += num_sectors - (num_bytes + kSectorBytes - 1) / kSectorBytes;
 }
 
 LaneMask check_global_races(GlobalRaces& races, const uint64_t* bases, int64_t offset,

@@ -73,6 +73,7 @@ struct Counts {
   uint64_t bank_conflicts = 0;  // The passes beyond the fewest possible.
   uint64_t load_sectors = 0;    // Of 32 bytes, in global memory.
   uint64_t load_bytes = 0;
+  uint64_t excess_sectors = 0;  // Those of loads beyond the fewest that could hold their bytes.
   uint64_t store_sectors = 0;
   uint64_t store_bytes = 0;
 };

@@ -161,6 +161,7 @@ TEST(Profile, CountsBankConflictsAndSectors) {
     EXPECT_EQ(profile["bank_conflicts"], 2 * (passes - 1));
     EXPECT_EQ(profile["load_sectors"], sectors);
     EXPECT_EQ(profile["load_bytes"], 128);
+    EXPECT_EQ(profile["excess_sectors"], sectors - 4);
     EXPECT_EQ(profile["store_sectors"], 4);
     EXPECT_THAT(profile["lines"].back()["source"], testing::StartsWith("planted.cu:"));
   }
