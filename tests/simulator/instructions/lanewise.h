@@ -44,7 +44,9 @@ template <typename T, typename Value>
   T* results = active == kAllLanes ? to : scratch;
 #pragma GCC ivdep
 #pragma GCC unroll 4
-  for (int lane = 0; lane < kWarpSize; ++lane) results[lane] = static_cast<T>(value(lane));
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    results[lane] = value(lane);  // NOLINT(bugprone-signed-char-misuse): PTX extends the sign
+  }
   if (active != kAllLanes) (sizeof(T) == 8 ? blend64 : blend32)(to, scratch, active);
 }
 
