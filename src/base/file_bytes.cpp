@@ -11,6 +11,7 @@
 #include <string_view>
 #include <system_error>
 
+#include "base/mapping_guard.h"
 #include "graft/errors.h"
 
 namespace graft {
@@ -66,6 +67,8 @@ class FileBytes::OpenFile {
 
 namespace {
 
+constexpr std::string_view kCutShort = "it was cut short while in use";
+
 void refuse_lfs_pointer(const FileBytes& file) {
   const std::string_view text(reinterpret_cast<const char*>(file.bytes().data()),
                               file.bytes().size());
@@ -90,6 +93,7 @@ std::shared_ptr<const FileBytes> FileBytes::map(const std::filesystem::path& pat
     if (mapped == MAP_FAILED) file->fail_with_errno();
     contents->bytes_ = {static_cast<const std::byte*>(mapped), size};
     contents->mapped_file_ = std::move(file);
+    contents->guard_ = std::make_unique<MappingGuard>(contents->bytes_);
   }
   refuse_lfs_pointer(*contents);
   return contents;
@@ -114,6 +118,7 @@ std::shared_ptr<const FileBytes> FileBytes::adopt(std::string name, std::vector<
 }
 
 FileBytes::~FileBytes() {
+  guard_.reset();  // before the addresses can be given to something else
   if (is_mapped()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
 }
 
@@ -128,12 +133,13 @@ void FileBytes::copy(std::span<const std::byte> range, std::byte* out) const {
   if (!is_mapped()) {
     std::ranges::copy(range, out);
   } else if (mapped_file_->read(range.data() - bytes_.data(), {out, range.size()}) < range.size()) {
-    mapped_file_->fail("it was cut short while in use");
+    mapped_file_->fail(kCutShort);
   }
 }
 
 std::int64_t FileBytes::write_time_ns() const {
   if (!is_mapped()) return 0;
+  if (guard_->was_cut()) mapped_file_->fail(kCutShort);
   const timespec time = mapped_file_->status().st_mtim;
   return time.tv_sec * std::int64_t{1'000'000'000} + time.tv_nsec;
 }

@@ -12,11 +12,14 @@
 
 namespace graft {
 
+class MappingGuard;
+
 // The read-only contents of a file. Opening one throws CheckpointError, also for a Git LFS pointer
 // that stands in for the file.
 class FileBytes {
  public:
-  // Maps the file. It must not be rewritten in place while its bytes are in use.
+  // Maps the file. If it is rewritten in place its bytes change, so call write_time_ns() after
+  // reading them.
   static std::shared_ptr<const FileBytes> map(const std::filesystem::path& path);
   // Copies the file, so that nothing done to it later matters.
   static std::shared_ptr<const FileBytes> read(const std::filesystem::path& path);
@@ -36,7 +39,8 @@ class FileBytes {
   // Copies a range without mapping its pages, which the system does up to 2 MiB at a time. Throws
   // CheckpointError if the file has been cut short.
   void copy(std::span<const std::byte> range, std::byte* out) const;
-  // When a mapped file was last written, as of now; 0 for any other.
+  // When a mapped file was last written, as of now; 0 for any other. Throws CheckpointError if
+  // bytes have been read that the file no longer had.
   [[nodiscard]] std::int64_t write_time_ns() const;
 
  private:
@@ -49,6 +53,7 @@ class FileBytes {
   std::vector<std::byte> adopted_;
   std::span<const std::byte> bytes_;
   std::unique_ptr<OpenFile> mapped_file_;
+  std::unique_ptr<MappingGuard> guard_;
 };
 
 }  // namespace graft

@@ -95,6 +95,18 @@ Codes CodeBuffer::codes() const {
   return {bits_, reinterpret_cast<const std::byte*>(bytes_.get()), row_bytes_, kWordBytes, bytes_};
 }
 
+Codes copy_of(const Codes& codes, int rows, int cols) {
+  CodeBuffer copy(rows, cols, codes.bits);
+  const int words_per_row = static_cast<int>(num_words(cols, codes.bits));
+  for (int n = 0; n < rows; ++n) {
+    for (int index = 0; index < words_per_row; ++index) {
+      const std::uint32_t word = codes.word(n, index);
+      std::memcpy(copy.row(n) + product(index, kWordBytes), &word, kWordBytes);
+    }
+  }
+  return copy.codes();
+}
+
 void BitStreams::unpack(int index, std::span<std::uint8_t> out) const {
   const std::vector<std::byte> bytes = gather(*this, index);
   // A run is the fields that one load gives: a padded word's, or the eight in `bits` bytes.

@@ -34,6 +34,9 @@ class CodeBuffer {
   std::shared_ptr<std::uint8_t[]> bytes_;
 };
 
+// The same codes in memory of their own.
+Codes copy_of(const Codes& codes, int rows, int cols);
+
 // A two-dimensional tensor of little-endian words whose rows or columns are bit streams: field i
 // starts at bit i * bits, and may cross from one word into the next.
 struct BitStreams {

@@ -2,10 +2,12 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from repack import narrowed, read_tensors, write_tensors
-from support import ADAPTERS, LLAMA, MODELS
+from support import ADAPTERS, LLAMA, MODELS, edited_copy, read_json, wait_until
 
 from graft import LLM, GraftError, LoRARequest, SamplingParams
 
@@ -80,3 +82,40 @@ def test_what_reads_the_layers_again_gives_the_old_answer_or_names_the_file(
     else:
         with pytest.raises(GraftError, match=r"model\.safetensors.*(rewritten|cut short)"):
             answer(2)
+
+
+def test_a_file_that_is_cut_in_the_middle_of_a_step_is_named(tmp_path):
+    path = shutil.copytree(LLAMA, tmp_path / "model") / "model.safetensors"
+    llm = LLM(path.parent, dtype="float32", enable_prefix_caching=False)
+
+    def cut_when_busy():
+        wait_until(lambda: llm._model.engine.stats().num_steps > 1)
+        os.truncate(path, 0)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(cut_when_busy)
+        with pytest.raises(GraftError, match=r"model\.safetensors.*cut short"):
+            llm.generate([{"prompt_token_ids": [5] * 1000}] * 200, use_tqdm=False)
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_a_quantized_embedding_table_outlives_its_file(share, tmp_path):
+    tensors = {name: narrowed(values) for name, values in read_tensors(LLAMA).items()}
+    table = "model.embed_tokens"
+    rows, cols = tensors.pop(f"{table}.weight").bits.shape
+    codes = np.random.default_rng(0).integers(-(2**31), 2**31, (rows, cols // 8), np.int32)
+    tensors |= {
+        f"{table}.weight_packed": codes,
+        f"{table}.weight_scale": np.full((rows, 1), 0.25, np.float32),
+        f"{table}.weight_shape": np.int32([rows, cols]),
+    }
+    group = {"targets": ["Embedding"], "weights": {"num_bits": 4, "strategy": "channel"}}
+    scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    config = read_json(LLAMA / "config.json")
+    config["quantization_config"] = scheme | {"config_groups": {"group_0": group}}
+    path = edited_copy(LLAMA, tmp_path, {"config.json": config}) / "model.safetensors"
+    write_tensors(path, tensors)
+    llm, params = LLM(tmp_path, enable_prefix_caching=False), SamplingParams(seed=1, logprobs=2)
+    before = llm.generate("a", params, use_tqdm=False)[0].outputs
+    path.write_bytes(bytes(path.stat().st_size * share))
+    assert llm.generate("a", params, use_tqdm=False)[0].outputs == before

@@ -3,6 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "quant/codes.h"
+
 namespace graft {
 namespace {
 
@@ -25,10 +27,16 @@ Digest sample_rows(const StoredTensor& table) {
 }  // namespace
 
 HostEmbeddingTable::HostEmbeddingTable(CanonicalWeight weight) : weight_(std::move(weight)) {
-  if (const auto* dense = std::get_if<DenseForm>(&weight_.form)) {
-    write_time_ns_ = dense->tensor.file->write_time_ns();
-    sample_ = sample_rows(dense->tensor);
-  }
+  std::visit(
+      [&]<class Form>(Form& form) {
+        if constexpr (std::is_same_v<Form, DenseForm>) {
+          write_time_ns_ = form.tensor.file->write_time_ns();
+          sample_ = sample_rows(form.tensor);
+        } else {
+          form.codes = copy_of(form.codes, weight_.rows, weight_.cols);
+        }
+      },
+      weight_.form);
 }
 
 void HostEmbeddingTable::look_up(std::span<const TokenId> tokens, Tensor out) const {

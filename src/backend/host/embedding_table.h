@@ -9,7 +9,7 @@
 
 namespace graft {
 
-// A table stays in its file: few of its rows are ever read.
+// A dense table stays in its file, since few of its rows are ever read. A quantized one is copied.
 class HostEmbeddingTable final : public EmbeddingTable {
  public:
   explicit HostEmbeddingTable(CanonicalWeight weight);
