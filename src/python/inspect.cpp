@@ -1,6 +1,7 @@
 // The part of graft._core that is graft/inspect.h.
 
 #include "graft/inspect.h"
+#include "gil.h"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
@@ -135,13 +136,12 @@ void bind_inspection(nb::module_& module) {
   bind_problems(module);
   bind_facts(module);
   bind_work(module);
-  const nb::call_guard<nb::gil_scoped_release> release_gil;
   module.def("inspect_checkpoint", inspect_checkpoint, "options"_a, "adapters"_a, "reads_values"_a,
-             release_gil);
+             ReleaseGil());
   module.def("compare_paths", compare_paths, "options"_a, "tokens"_a, "adapter"_a = nb::none(),
-             release_gil);
-  module.def("measure_limits", measure_limits, "options"_a, release_gil);
-  module.def("count_work", count_work, "options"_a, "adapters"_a, release_gil);
+             ReleaseGil());
+  module.def("measure_limits", measure_limits, "options"_a, ReleaseGil());
+  module.def("count_work", count_work, "options"_a, "adapters"_a, ReleaseGil());
 }
 
 }  // namespace graft

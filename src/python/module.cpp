@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <span>
 
+#include "gil.h"
 #include "graft/engine.h"
 
 namespace graft {
@@ -22,7 +23,6 @@ namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
-using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Python holds an adapter through this, so that the engine's own handles own no Python object and
 // can be dropped without the GIL.
@@ -267,7 +267,7 @@ void bind_outputs(nb::module_& module) {
 
 std::vector<Output> poll(Engine& engine, double timeout_seconds) {
   if (!(timeout_seconds > 0)) return engine.poll();
-  const nb::gil_scoped_release release;
+  const WithoutGil release;
   const std::chrono::duration<double> timeout(std::min(timeout_seconds, 1e9));
   return engine.poll(std::chrono::ceil<std::chrono::milliseconds>(timeout));
 }
@@ -275,7 +275,7 @@ std::vector<Output> poll(Engine& engine, double timeout_seconds) {
 ImageHandle prepare_image(const Engine& engine, int width, int height, nb::handle rgb,
                           const std::string& mm_processor_kwargs) {
   const BytesView view(rgb);
-  const nb::gil_scoped_release release;
+  const WithoutGil release;
   return {engine.prepare_image({width, height, view.bytes()}, mm_processor_kwargs)};
 }
 
