@@ -31,6 +31,7 @@ _PROBE_TEXTS = ("graft-probe-one", "graft-probe-two")
 _PROBE_CONTENTS = {
     "string": "\n".join(_PROBE_TEXTS),
     "parts": [{"type": "text", "text": text} for text in _PROBE_TEXTS],
+    "one part": [{"type": "text", "text": "\n".join(_PROBE_TEXTS)}],
     "image": [{"type": "image"}, {"type": "text", "text": "text"}],
 }
 # The roles that must surround a message of each role for templates to accept it.
@@ -141,7 +142,12 @@ class ChatTemplate:
             content = _string(content, tokens)
         if isinstance(content, str) and self._reads(source, role, "string"):
             return content
-        return _parts(content) if self._reads(source, role, "parts") else content_text(content)
+        if self._reads(source, role, "parts"):
+            return _parts(content)
+        text = content_text(content)
+        if not self._reads(source, role, "string") and self._reads(source, role, "one part"):
+            return _parts(text)
+        return text
 
     def _reads(self, source: str, role: str, form: str) -> bool:
         """The template must print the texts, and not Python's notation for the list."""

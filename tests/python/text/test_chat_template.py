@@ -65,6 +65,12 @@ def test_a_string_becomes_a_part_for_a_template_that_reads_parts():
     assert render("{% for part in messages[0].content %}<{{ part.text }}>{% endfor %}") == "<hello>"
 
 
+def test_parts_become_one_for_a_template_that_reads_only_the_first():
+    source = "{% for m in messages %}{{ m.content[0].text + '.' }}{% endfor %}"
+    assert render(source) == "hello."
+    assert render(source, [{"role": "user", "content": PARTS}]) == "one\ntwo."
+
+
 def test_strftime_now():
     before = datetime.date.today()
     day = datetime.date.fromisoformat(render("{{ strftime_now('%Y-%m-%d') }}"))
