@@ -10,6 +10,7 @@ from pathlib import Path
 from graft.adapters import layout
 from graft.errors import GatedError, HubError, NoSuchPathError, OfflineError
 from graft.files import read_optional_json
+from graft.vllm_variables import redirected
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _INDEX = "model.safetensors.index.json"
@@ -113,10 +114,10 @@ class Hub:
     token: str | None = field(default=None, repr=False)
 
     def model(self, name: str, revision: str | None = None) -> Path:
-        return self._resolve(name, revision, _MODEL_FILES, _other_weight_files)
+        return self._resolve(redirected(name), revision, _MODEL_FILES, _other_weight_files)
 
     def tokenizer(self, name: str, revision: str | None = None) -> Path:
-        return self._resolve(name, revision, _TOKENIZER_FILES, _other_vocabulary_files)
+        return self._resolve(redirected(name), revision, _TOKENIZER_FILES, _other_vocabulary_files)
 
     def adapter(self, name: str) -> Path:
         files = [layout.CONFIG, layout.WEIGHTS[0], *layout.OTHER_TRAINED_WEIGHTS, *_TOKENIZER_FILES]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from graft import _core
+from graft import _core, vllm_variables
 from graft.adapters.labels import Labels
 from graft.adapters.loader import Loader
 from graft.adapters.rebasing import Rebaser
@@ -77,6 +77,7 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     """Loads the weights on another thread while this one loads the rest and calls `meanwhile`."""
     began = time.monotonic()
     args.log_unused()
+    vllm_variables.log_unread()
     if _stores_on_gpu:
         gc.collect()
     hub = Hub(args.download_dir, args.hf_token)

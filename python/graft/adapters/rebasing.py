@@ -18,6 +18,7 @@ from graft.errors import (
 )
 from graft.files import Json, read_json
 from graft.hub import Hub, is_hub_id
+from graft.vllm_variables import redirected
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Rebaser:
         return self._against(trained_on, _text(config, "revision") or None)
 
     def _against(self, original: str, revision: str | None) -> Rebasing:
+        original = redirected(original)
         try:
             if folder := _local_folder(original):
                 scales = self._cache.against_folder(folder)

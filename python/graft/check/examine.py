@@ -22,6 +22,7 @@ from graft.engine_args import EngineArgs
 from graft.errors import GraftError, HubError
 from graft.hub import Hub, is_hub_id
 from graft.model import Model, load_model, load_text_side
+from graft.vllm_variables import redirected
 
 # The reference is slow, and this many are enough to fill a kernel's tiles and two cache blocks.
 _NUM_COMPARED_TOKENS = 40
@@ -93,10 +94,10 @@ class _Examination:
 
     @contextlib.contextmanager
     def _checkpoint_folder(self) -> Iterator[Path]:
-        name, revision = self._report.model, self._args.revision
+        name, revision = redirected(self._report.model), self._args.revision
         is_remote = is_hub_id(name) and not os.path.exists(name)
         if not (self._report.is_static and is_remote):
-            yield self._hub.model(name, revision)
+            yield self._hub.model(self._report.model, revision)
             return
         with tempfile.TemporaryDirectory(prefix="graft-check-") as folder:
             write_hollow_copy(self._hub.snapshot(name, revision), Path(folder))

@@ -75,6 +75,10 @@ class Fetcher:
             answer = await self._visit(url)
             if isinstance(answer, bytes):
                 return answer
+            if not self._limits.follows_redirects:
+                raise ImageError(
+                    "is redirected. Send the final URL, or unset VLLM_MEDIA_URL_ALLOW_REDIRECTS."
+                )
             url = answer
         raise ImageError(f"is redirected more than {_MAX_REDIRECTS} times. Send the final URL.")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graft.errors import OptionError, brief
+from graft.vllm_variables import whole_number
 
 if TYPE_CHECKING:
     from graft.engine_args import EngineArgs
@@ -30,18 +31,22 @@ class ImageLimits:
     domains: frozenset[str] = frozenset()  # empty allows all
     allows_private_addresses: bool = False
     background: Color = _WHITE
+    follows_redirects: bool = True
 
     @classmethod
     def from_args(cls, args: "EngineArgs") -> "ImageLimits":
+        max_mib = whole_number("VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB", 0)
+        max_pixels = whole_number("VLLM_MAX_IMAGE_PIXELS", 0)
         return cls(
             max_count=image_count(args.limit_mm_per_prompt),
-            max_bytes=args.max_image_bytes or cls.max_bytes,
-            max_pixels=args.max_image_pixels or cls.max_pixels,
+            max_bytes=args.max_image_bytes or max_mib * 2**20 or cls.max_bytes,
+            max_pixels=args.max_image_pixels or max_pixels or cls.max_pixels,
             fetch_seconds=_fetch_seconds(args.image_fetch_timeout),
             local_folder=_local_folder(args.allowed_local_media_path),
             domains=frozenset(map(host_key, args.allowed_media_domains or ())),
             allows_private_addresses=bool(args.allow_private_media_addresses),
             background=_background(args.media_io_kwargs),
+            follows_redirects=whole_number("VLLM_MEDIA_URL_ALLOW_REDIRECTS", 1) != 0,
         )
 
     def check_bytes(self, size_bytes: int) -> None:

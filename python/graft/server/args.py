@@ -29,6 +29,7 @@ from graft.options import (
     switch,
 )
 from graft.parsers import TOOL_FORMATS
+from graft.vllm_variables import whole_number
 
 logger = logging.getLogger(__name__)
 
@@ -187,7 +188,7 @@ class ServerArgs(Options):
         self.api_key = [key.strip() for key in keys]
         if not all(self.api_key):
             raise OptionError("An API key is empty. Check --api-key and VLLM_API_KEY.")
-        self.keep_alive_seconds = _keep_alive_seconds()
+        self.keep_alive_seconds = whole_number("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", 5)
         self.dev_mode = is_switched_on("VLLM_SERVER_DEV_MODE")
         self.allow_runtime_lora_updating = is_switched_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
         folder = self.lora_dir or _resolver_folder(self.allow_runtime_lora_updating)
@@ -200,13 +201,6 @@ class ServerArgs(Options):
     @property
     def access_log(self) -> bool:
         return not self.disable_uvicorn_access_log
-
-
-def _keep_alive_seconds() -> int:
-    text = os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "").strip() or "5"
-    if not text.isdecimal():
-        raise OptionError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE must be in seconds, not {brief(text)}.")
-    return int(text)
 
 
 def _resolver_folder(allows_updates: bool) -> str | None:

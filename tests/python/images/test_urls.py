@@ -117,6 +117,22 @@ def redirect(location):
     )
 
 
+def test_vllms_variables_set_limits(monkeypatch):
+    monkeypatch.setenv("VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB", "3")
+    monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "500")
+    monkeypatch.setenv("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
+    limits = ImageLimits.from_args(EngineArgs("m"))
+    assert (limits.max_bytes, limits.max_pixels) == (3 * 2**20, 500)
+    assert ImageLimits.from_args(EngineArgs("m", max_image_pixels=9)).max_pixels == 9
+    web = Web(redirect("/end"))
+    with pytest.raises(ImageError, match="VLLM_MEDIA_URL_ALLOW_REDIRECTS"):
+        web.get("http://outer/", **vars(limits))
+    assert len(web.requests) == 1
+    monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "many")
+    with pytest.raises(OptionError, match="VLLM_MAX_IMAGE_PIXELS"):
+        ImageLimits.from_args(EngineArgs("m"))
+
+
 @pytest.mark.parametrize(
     "address",
     """127.0.0.2 10.1.2.3 172.16.0.9 192.168.1.9 169.254.7.7 100.64.0.9 0.0.0.0 192.0.0.99 224.0.0.9
