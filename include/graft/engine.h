@@ -189,7 +189,8 @@ class Engine {
   [[nodiscard]] std::shared_ptr<const Image> prepare_image(
       const Pixels& pixels, const std::string& mm_processor_kwargs = {}) const;
 
-  // Queues all of the requests at once, or throws RequestError and queues none.
+  // Queues all of the requests at once, or throws RequestError and queues none. Returns an id for
+  // each choice of each, in order.
   std::vector<RequestId> submit(std::vector<Request> requests);
 
   // Says what a constrained request's next token may be: token i if bit i % 32 of word i / 32 is
@@ -209,8 +210,8 @@ class Engine {
   // it.
   [[nodiscard]] int output_fd() const;
 
-  // Runs requests to their ends and returns one whole Output for each, in order. It leaves the
-  // outputs of other requests for poll(), which does not see these. None may be constrained.
+  // Runs requests to their ends and returns one whole Output for each choice, in order. It leaves
+  // the outputs of other requests for poll(), which does not see these. None may be constrained.
   std::vector<Output> generate(std::vector<Request> requests);
 
   [[nodiscard]] EngineStats stats() const;

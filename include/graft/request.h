@@ -69,6 +69,12 @@ struct Request {
   // ordinary tokens.
   std::vector<std::shared_ptr<const Image>> images;
   std::optional<TokenId> image_token_id;  // unset: ImageTokens::feature_token_id
+  // The number of samples of the prompt. Each has its own id and outputs, and choice_index counts
+  // up from one to the next. Only the first gets prompt_logprobs.
+  int num_choices = 1;
+  // If set, it is used in place of `sampling`. The engine holds one copy for all the requests of a
+  // submission that point to it.
+  std::shared_ptr<const SamplingParams> shared_sampling;
 };
 
 // The distribution at one position. By default it is the model's own, before any bias, penalty or

@@ -161,6 +161,9 @@ class SamplingParams:
     logprob_token_ids: list[int]
     def __init__(self) -> None: ...
 
+class SharedSampling:
+    def __init__(self, params: SamplingParams) -> None: ...
+
 class Request:
     prompt_token_ids: list[int]
     sampling: SamplingParams
@@ -171,7 +174,9 @@ class Request:
     is_constrained: bool
     images: list[Image]
     image_token_id: int | None
+    num_choices: int
     def __init__(self) -> None: ...
+    def share_sampling(self, sampling: SharedSampling) -> None: ...
 
 class FinishReason(enum.Enum):
     STOP = ...

@@ -1,6 +1,7 @@
 """One prompt's scores from an adapter's score head."""
 
 from graft import _core
+from graft.engine_sampling import Sampling
 from graft.errors import InvalidRequestError
 from graft.generation import Generation
 from graft.inputs import Prompt
@@ -15,7 +16,8 @@ class Classification(Generation):
     def __init__(
         self, model: Model, prompt: Prompt, *, use_activation: bool, priority: int = 0
     ) -> None:
-        super().__init__(model, prompt, SamplingParams(max_tokens=1, detokenize=False), priority)
+        sampling = Sampling(model, SamplingParams(max_tokens=1, detokenize=False))
+        super().__init__(sampling, prompt, priority)
         self._use_activation = use_activation
         self._logits: list[float] = []
 
@@ -38,7 +40,7 @@ class Classification(Generation):
                 "model",
             )
 
-    def _engine_request(self, index: int) -> _core.Request:
-        request = super()._engine_request(index)
+    def _engine_request(self) -> _core.Request:
+        request = super()._engine_request()
         request.classify = True
         return request

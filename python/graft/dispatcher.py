@@ -22,7 +22,7 @@ class Dispatcher:
 
     def submit(self, generations: Sequence[Generation], listener: Listener) -> list[int]:
         """Queues all choices or none. `listener` hears of each choice whenever it has changed."""
-        requests = [request for one in generations for request in one.take_requests()]
+        requests = [generation.take_request() for generation in generations]
         choices = [choice for generation in generations for choice in generation.choices]
         now = time.monotonic()
         try:

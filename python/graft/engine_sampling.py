@@ -1,9 +1,15 @@
 """SamplingParams as the engine takes them."""
 
+from typing import TYPE_CHECKING
+
 from graft import _core
 from graft.errors import InvalidRequestError, brief
 from graft.model import Model
-from graft.sampling_params import SamplingParams
+from graft.sampling_params import INT32_MAX, SamplingParams
+from graft.text.stop_strings import StopStrings
+
+if TYPE_CHECKING:
+    from graft.structured.rules import Rules
 
 _FIELDS_PASSED_ON = (
     "temperature",
@@ -16,34 +22,54 @@ _FIELDS_PASSED_ON = (
 )
 
 
-def engine_sampling(
-    model: Model, params: SamplingParams, num_prompt_tokens: int
-) -> _core.SamplingParams:
-    """All but what differs between the choices of one prompt."""
+class Sampling:
+    """SamplingParams made ready for a model, once for any number of prompts and choices."""
+
+    def __init__(self, model: Model, params: SamplingParams) -> None:
+        self.model = model
+        self.params = params
+        for_engine = _engine_params(model, params)
+        self.shared = _core.SharedSampling(for_engine)
+        self.stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self.rules = _rules(model, params, for_engine)
+        # The logprobs that come with each generated token, and with each of the prompt's.
+        self.num_candidates = (for_engine.logprobs or 0) + len(params.logprob_token_ids or ())
+        self.num_prompt_candidates = for_engine.prompt_logprobs or 0
+
+
+def _rules(model: Model, params: SamplingParams, sampling: _core.SamplingParams) -> "Rules | None":
+    if not params.structured_outputs and params.thinking_token_budget is None:
+        return None
+    from graft.structured.rules import Rules  # llguidance is loaded on first use
+
+    return Rules(model, params, sampling)
+
+
+def _engine_params(model: Model, params: SamplingParams) -> _core.SamplingParams:
     sampling = _core.SamplingParams()
     for name in _FIELDS_PASSED_ON:
         setattr(sampling, name, getattr(params, name))
-    room = model.max_model_len - num_prompt_tokens
-    sampling.max_tokens = min(params.max_tokens or room, room)
+    sampling.max_tokens = params.max_tokens or INT32_MAX
     # A grammar may leave nothing but an end token, so there the masks see to min_tokens.
-    sampling.min_tokens = 0 if params.structured_outputs else min(params.min_tokens, room)
+    sampling.min_tokens = 0 if params.structured_outputs else params.min_tokens
     sampling.seed = None if params.seed is None else params.seed % 2**64
     sampling.ignore_eos = bool(params.ignore_eos)
     sampling.logit_bias = params.logit_bias or {}
-    sampling.allowed_token_ids = params.allowed_token_ids or []
+    sampling.allowed_token_ids = list(set(params.allowed_token_ids or ()))
     sampling.bad_words = _bad_word_ids(model, params.bad_words or [])
     sampling.logprob_token_ids = params.logprob_token_ids or []
-    sampling.logprobs = 0 if params.logprob_token_ids else logprob_count(model, params, "logprobs")
+    sampling.logprobs = 0 if params.logprob_token_ids else _logprob_count(model, params, "logprobs")
+    sampling.prompt_logprobs = _logprob_count(model, params, "prompt_logprobs")
     # The engine knows the end tokens of the model's configs, but not the tokenizer's.
     eos = model.tokenizer.eos_token_id
-    stop_token_ids = list(params.stop_token_ids or [])
+    stop_token_ids = [i for i in set(params.stop_token_ids or ()) if i < model.vocab_size]
     if not params.ignore_eos and eos is not None and eos < model.vocab_size:
         stop_token_ids.append(eos)
     sampling.stop_token_ids = stop_token_ids
     return sampling
 
 
-def logprob_count(model: Model, params: SamplingParams, name: str) -> int | None:
+def _logprob_count(model: Model, params: SamplingParams, name: str) -> int | None:
     asked: int | None = getattr(params, name)
     if asked is None:
         return None

@@ -4,22 +4,19 @@ import asyncio
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 
 from graft import _core
-from graft.engine_sampling import engine_sampling, logprob_count
+from graft.engine_sampling import Sampling
 from graft.errors import InvalidRequestError
 from graft.inputs import Prompt
 from graft.model import Model
 from graft.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestStateStats
+from graft.parsers.reasoning_formats import Phase
 from graft.repetition import RepetitionDetector
-from graft.sampling_params import SamplingParams, checked_integer
+from graft.sampling_params import checked_integer
 from graft.text.detokenizer import Detokenizer
-from graft.text.stop_strings import StopStrings
-
-if TYPE_CHECKING:
-    from graft.structured.rules import Rules
 
 # As far back as a reasoning parser looks for the start of the model's own turn.
 _ENDING_TOKENS = 8192
@@ -31,42 +28,47 @@ Observer = Callable[["Choice", int, float | None], None]
 
 
 class Generation:
-    """A prompt and its `n` choices. Each choice is one request to the engine."""
+    """A prompt and its `n` choices."""
 
     def __init__(
         self,
-        model: Model,
+        sampling: Sampling,
         prompt: Prompt,
-        params: SamplingParams,
         priority: int = 0,
         markers: Collection[str] = (),
     ) -> None:
         """`markers` stay in the text even if they are special tokens, for a parser to find."""
+        self.model = model = sampling.model
         self._check_task(model)
-        self.model = model
+        self.sampling = sampling
         self.prompt = prompt
-        self.params = params
+        self.params = params = sampling.params
+        self.rules = sampling.rules
         self.priority = checked_integer("priority", priority, -(2**63), 2**63 - 1)
-        self.markers = markers
         self.arrival_time = time.time()
         self.num_cached_tokens = 0
         self.error: str | None = None
         self.error_param: str | None = None  # set if the error is that field's fault
         self.observer: Observer | None = None
-        # The first choice alone scores the prompt. None until its first output.
-        self._prompt_scores: list[_core.TokenLogprobs] | None = None
-        self._sampling = engine_sampling(model, params, len(prompt.token_ids))
-        self.rules = self._rules()
-        self.choices = [Choice(self, index) for index in range(params.n)]
-        self._requests = [self._engine_request(index) for index in range(params.n)]
+        self.num_unfinished = params.n
+        self.reasoning_phase: Phase = "closed"  # where the prompt leaves it, if rules need that
+        if self.rules and model.reasoning:
+            self.reasoning_phase = model.reasoning.phase_after(self.prompt_ending)
+        # The first choice's first output, which alone scores the prompt.
+        self._prefill: _core.Output | None = None
+        detokenizer = Detokenizer(
+            model.tokenizer, prompt.token_ids, params.skip_special_tokens, markers
+        )
+        self.choices = [Choice(self, index, detokenizer.fork()) for index in range(params.n)]
+        self._request: _core.Request | None = self._engine_request()
 
     @property
     def finished(self) -> bool:
-        return all(choice.finish_reason for choice in self.choices)
+        return self.num_unfinished == 0
 
     @property
     def awaits_prompt_logprobs(self) -> bool:
-        return self.params.prompt_logprobs is not None and self._prompt_scores is None
+        return self.params.prompt_logprobs is not None and self._prefill is None
 
     @functools.cached_property
     def prompt_ending(self) -> str:
@@ -80,15 +82,15 @@ class Generation:
             await asyncio.shield(asyncio.wrap_future(self.rules.grammar))
             self.rules.matcher()
 
-    def take_requests(self) -> list[_core.Request]:
-        """Gives the engine's requests, once. They keep the adapter alive, so they are not kept."""
+    def take_request(self) -> _core.Request:
+        """Gives the engine's request, once. It keeps the adapter alive, so it is not kept."""
         if self.rules and self.rules.grammar:
             self.rules.matcher()  # raises if the grammar is at fault
-        requests, self._requests = self._requests, []
+        request, self._request = self._request, None
+        assert request
         if self.model.lease:
-            for request in requests:
-                request.adapter = self.model.lease.adapter().handle
-        return requests
+            request.adapter = self.model.lease.adapter().handle
+        return request
 
     def metrics(self) -> RequestStateStats:
         """Those of the choice that began first, with the tokens and the end of all."""
@@ -99,14 +101,19 @@ class Generation:
             last_token_ts=max(stats.last_token_ts for stats in each),
         )
 
-    def prompt_logprobs(self) -> list[PositionLogprobs | None] | None:
-        if self.params.prompt_logprobs is None or self._prompt_scores is None:
+    def prompt_scores(self) -> "Scores | None":
+        """For each token of the prompt but the first."""
+        if self.params.prompt_logprobs is None or self._prefill is None:
             return None
-        return [None, *map(self.describe, self._prompt_scores)]
+        return Scores(self, self._prefill.prompt_logprobs)
+
+    def prompt_logprobs(self) -> list[PositionLogprobs | None] | None:
+        scores = self.prompt_scores()
+        return None if scores is None else [None, *scores]
 
     def record_prefill(self, output: _core.Output) -> None:
         self.num_cached_tokens = output.num_cached_tokens
-        self._prompt_scores = output.prompt_logprobs
+        self._prefill = output
 
     def record_error(self, message: str) -> None:
         self.error = message
@@ -135,14 +142,7 @@ class Generation:
                 "This adapter has a score head, so it cannot generate. Use classify.", "model"
             )
 
-    def _rules(self) -> "Rules | None":
-        if not self.params.structured_outputs and self.params.thinking_token_budget is None:
-            return None
-        from graft.structured.rules import Rules  # llguidance is loaded on first use
-
-        return Rules(self.model, self.params, self._sampling, lambda: self.prompt_ending)
-
-    def _engine_request(self, index: int) -> _core.Request:
+    def _engine_request(self) -> _core.Request:
         request = _core.Request()
         request.prompt_token_ids = self.prompt.token_ids
         request.cache_salt = self.prompt.cache_salt
@@ -151,18 +151,40 @@ class Generation:
         if self.model.args.scheduling_policy == "priority":  # vLLM too ignores it otherwise
             request.priority = self.priority
         request.is_constrained = self.rules is not None
-        self._sampling.choice_index = index
-        self._sampling.prompt_logprobs = (
-            None if index else logprob_count(self.model, self.params, "prompt_logprobs")
-        )
-        request.sampling = self._sampling  # a copy
+        request.num_choices = self.params.n
+        request.share_sampling(self.sampling.shared)
         return request
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The logprobs of a run of tokens. They stay in the engine's compact form until iterated."""
+
+    generation: Generation
+    tokens: list[_core.TokenLogprobs]
+
+    def __iter__(self) -> Iterator[PositionLogprobs]:
+        return map(self.generation.describe, self.tokens)
+
+    def logprobs(self) -> list[float]:
+        return [token.logprob for token in self.tokens]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a choice has gained: a stream's next piece, or the whole answer at once."""
+
+    text: str
+    token_ids: list[int]
+    scores: Scores | None
+    finish_reason: str | None
+    stop_reason: int | str | None = None
 
 
 class Choice:
     """One sample. It takes tokens one at a time, so how they were batched never shows."""
 
-    def __init__(self, generation: Generation, index: int) -> None:
+    def __init__(self, generation: Generation, index: int, detokenizer: Detokenizer) -> None:
         params = generation.params
         self.generation = generation
         self.index = index
@@ -171,19 +193,18 @@ class Choice:
         self.stats = RequestStateStats(arrival_time=generation.arrival_time)
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0
-        self._detokenizer = Detokenizer(
-            generation.model.tokenizer,
-            generation.prompt.token_ids,
-            params.skip_special_tokens,
-            generation.markers,
-        )
-        self._stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._detokenizer = detokenizer
+        self._stop_strings = generation.sampling.stop_strings.fork()
         detection = params.repetition_detection
         self._repetition = RepetitionDetector(detection) if detection else None
-        # What take() has not handed out yet.
+        # What has not been taken yet.
         self._text: list[str] = []
         self._token_ids: list[int] = []
         self._scores: list[_core.TokenLogprobs] = []
+
+    @property
+    def num_untaken(self) -> int:
+        return len(self._token_ids)
 
     def extend(self, output: _core.Output) -> None:
         """Adds the engine's output, up to the token that completes a stop string."""
@@ -223,27 +244,34 @@ class Choice:
             self._add_text(self._detokenizer.flush())
         if not self.finish_reason:
             self._text.append(self._stop_strings.flush())
-            self.finish_reason = reason
+            self._end(reason)
+
+    def take_delta(self) -> Delta:
+        """Everything since the last call of this or of take()."""
+        wants_scores = self.generation.params.wants_logprobs
+        scores = Scores(self.generation, self._scores) if wants_scores else None
+        text, token_ids = "".join(self._text), self._token_ids
+        self._text, self._token_ids, self._scores = [], [], []
+        return Delta(text, token_ids, scores, self.finish_reason, self._stop_reason)
 
     def take(self) -> CompletionOutput:
-        """Everything since the last call: a stream's next piece, or the whole answer at once."""
-        logprobs, cumulative = None, None
-        if self.generation.params.wants_logprobs:
-            logprobs = [self.generation.describe(scores) for scores in self._scores]
-            for scores in self._scores:
-                self._cumulative_logprob += scores.logprob
-            cumulative = self._cumulative_logprob
-        output = CompletionOutput(
+        """The same in the form of the Python API."""
+        delta = self.take_delta()
+        for logprob in delta.scores.logprobs() if delta.scores else ():
+            self._cumulative_logprob += logprob
+        return CompletionOutput(
             index=self.index,
-            text="".join(self._text),
-            token_ids=self._token_ids,
-            cumulative_logprob=cumulative,
-            logprobs=logprobs,
-            finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
+            text=delta.text,
+            token_ids=delta.token_ids,
+            cumulative_logprob=self._cumulative_logprob if delta.scores else None,
+            logprobs=list(delta.scores) if delta.scores else None,
+            finish_reason=delta.finish_reason,
+            stop_reason=delta.stop_reason,
         )
-        self._text, self._token_ids, self._scores = [], [], []
-        return output
+
+    def _end(self, reason: str) -> None:
+        self.finish_reason = reason
+        self.generation.num_unfinished -= 1
 
     def _record_time(self, output: _core.Output) -> float | None:
         """Gives the time since the tokens before, if there were any."""
@@ -281,4 +309,5 @@ class Choice:
         released, match = self._stop_strings.push(text, may_stop)
         self._text.append(released)
         if match is not None:
-            self.finish_reason, self._stop_reason = "stop", match
+            self._stop_reason = match
+            self._end("stop")

@@ -14,6 +14,7 @@ from graft.engine.handle import EngineHandle
 from graft.engine.interrupts import deferred_interrupts
 from graft.engine.progress import Progress, UseTqdm
 from graft.engine_args import EngineArgs
+from graft.engine_sampling import Sampling
 from graft.errors import EngineStoppedError, InvalidRequestError
 from graft.generation import Choice, Generation
 from graft.inputs import Prompt, PromptType
@@ -148,10 +149,14 @@ class LLM:
         each_lora: list[LoRARequest | None] = _one_per_prompt("lora_request", loras, len(given))
         priorities: list[int] = _one_per_prompt("priority", priority or 0, len(given))
 
+        samplings: dict[tuple[int, int], Sampling] = {}
+
         def prepare(model: Model, index: int) -> Generation:
-            checked = calls.checked(each_params[index])
-            prompt = to_prompt(model, given[index], checked)
-            return Generation(model, prompt, checked, priorities[index])
+            key = id(model), id(each_params[index])
+            if key not in samplings:
+                samplings[key] = Sampling(model, calls.checked(each_params[index]))
+            prompt = to_prompt(model, given[index], samplings[key].params)
+            return Generation(samplings[key], prompt, priorities[index])
 
         return list(map(self._output, self._run(prepare, each_lora, use_tqdm), each_lora))
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <numeric>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -34,7 +35,12 @@ class Engine::Impl {
     log.add_to(info);
   }
 
-  std::vector<RequestId> take_ids(std::size_t count) {
+  std::vector<RequestId> take_ids(std::span<const Request> requests) {
+    std::size_t count = 0;
+    for (const Request& request : requests) {
+      if (request.num_choices < 1) throw RequestError("num_choices must be at least 1.");
+      count += request.num_choices;
+    }
     std::vector<RequestId> ids(count);
     std::iota(ids.begin(), ids.end(), next_id_.fetch_add(count));
     return ids;
@@ -96,7 +102,7 @@ std::shared_ptr<const Image> Engine::prepare_image(const Pixels& pixels,
 }
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
-  std::vector<RequestId> ids = impl_->take_ids(requests.size());
+  std::vector<RequestId> ids = impl_->take_ids(requests);
   impl_->core().submit(std::move(requests), ids.empty() ? 0 : ids.front());
   return ids;
 }
@@ -105,7 +111,7 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
   if (std::ranges::any_of(requests, &Request::is_constrained)) {
     throw RequestError("is_constrained needs a mask for each token. Use submit() and poll().");
   }
-  const std::vector<RequestId> ids = impl_->take_ids(requests.size());
+  const std::vector<RequestId> ids = impl_->take_ids(requests);
   impl_->require_own_process();
   impl_->outbox.reserve(ids);
   try {

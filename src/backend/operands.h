@@ -335,6 +335,7 @@ struct SampleOp {
   std::span<const TokenId> output;  // the last may be a token_in_slot()
   std::span<const TokenId> banned;
   std::uint64_t seed = 0;
+  int choice_index = 0;  // counts in place of that of `params`, which several choices share
   LogprobsMode logprobs_mode;
   std::span<const std::uint32_t> mask;  // as Engine::allow_tokens takes it; empty allows all
   // If set, this slot gets the chosen token, or 0 if there is none. No row of a step may read a

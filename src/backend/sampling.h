@@ -22,7 +22,7 @@ constexpr std::uint64_t mix_seed(std::uint64_t seed, std::uint64_t counter) {
 
 // The number in [0, 1) that decides a row's draw. It is a multiple of 2^-53.
 inline double uniform_of(const SampleOp& op) {
-  const std::uint64_t bits = mix_seed(mix_seed(op.seed, op.params->choice_index), op.output.size());
+  const std::uint64_t bits = mix_seed(mix_seed(op.seed, op.choice_index), op.output.size());
   return static_cast<double>(bits >> 11) * 0x1p-53;
 }
 

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <span>
+#include <utility>
 
 #include "backend/sampling.h"
 #include "base/messages.h"
@@ -125,22 +128,65 @@ PromptImages take_images(Request& request, const Model& model, const Vision& vis
   return images;
 }
 
-void set_cache_keys(Sequence& sequence, const std::string& salt, const ModuleTable& modules) {
+// Also sets the keys of the images.
+PrefixKeys make_cache_keys(const Request& request, const LoraAdapter* adapter, int adapter_start,
+                           PromptImages& images, const ModuleTable& modules) {
   const auto root_at = [&](int index) {
-    const LoraAdapter* adapter = sequence.adapter_at(index);
-    return (adapter != nullptr ? adapter->digest() : modules.identity()).with_text(salt);
+    const LoraAdapter* active = index >= adapter_start ? adapter : adapter->dormant();
+    return (active != nullptr ? active->digest() : modules.identity())
+        .with_text(request.cache_salt);
   };
-  PrefixKeys& keys = sequence.cache.keys;
-  keys.root = root_at(0);
-  if (const int start = sequence.adapter_start; start > 0) {
-    keys.marks.push_back({start, root_at(start)});
-  }
-  for (PlacedImage& placed : sequence.images.placed) {
+  PrefixKeys keys{.root = root_at(0)};
+  if (adapter_start > 0) keys.marks.push_back({adapter_start, root_at(adapter_start)});
+  for (PlacedImage& placed : images.placed) {
     placed.key = root_at(placed.begin()).with_value(placed.image->digest());
     for (const TokenRange& run : placed.runs) {
       keys.marks.push_back({run.begin, placed.key.with_value(run.end)});
     }
   }
+  return keys;
+}
+
+// Makes the Sequence::params of a submission's requests, once for those that share theirs.
+class SamplingCopies {
+ public:
+  explicit SamplingCopies(std::span<const TokenId> eos_token_ids) : eos_token_ids_(eos_token_ids) {}
+
+  std::shared_ptr<const SamplingParams> take(Request& request, int vocab_size) {
+    if (request.classify) return complete({}, vocab_size);
+    if (!request.shared_sampling) return complete(std::move(request.sampling), vocab_size);
+    auto& copy = copies_[{request.shared_sampling, vocab_size}];
+    if (!copy) copy = complete(*request.shared_sampling, vocab_size);
+    return copy;
+  }
+
+ private:
+  using Shared = std::shared_ptr<const SamplingParams>;
+
+  [[nodiscard]] Shared complete(SamplingParams params, int vocab_size) const {
+    check_sampling(params, vocab_size);
+    if (!params.logprob_token_ids.empty()) params.logprobs = params.logprobs.value_or(0);
+    if (!params.ignore_eos) {
+      std::ranges::copy(eos_token_ids_, std::back_inserter(params.stop_token_ids));
+    }
+    return std::make_shared<const SamplingParams>(std::move(params));
+  }
+
+  std::span<const TokenId> eos_token_ids_;
+  std::map<std::pair<Shared, int>, Shared> copies_;  // by what was given and the vocabulary's size
+};
+
+std::shared_ptr<Prompt> take_prompt(Request& request, int vocab_size, const EngineOptions& options,
+                                    const EngineInfo& info, const Model& model) {
+  check_length(request, info);
+  if (request.classify) drop_trailing_padding(request.prompt_token_ids, info.pad_token_id);
+  auto prompt = std::make_shared<Prompt>();
+  if (!request.images.empty()) {
+    prompt->images = take_images(request, model, require_vision(model, options), vocab_size);
+  }
+  for (const TokenId token : request.prompt_token_ids) require_token("prompt", token, vocab_size);
+  prompt->tokens = std::move(request.prompt_token_ids);
+  return prompt;
 }
 
 }  // namespace
@@ -153,50 +199,46 @@ const Vision& require_vision(const Model& model, const EngineOptions& options) {
           : "images need a model with a vision tower, and this one has none. Send text alone.");
 }
 
-std::unique_ptr<Sequence> make_sequence(Request request, RequestId id, const EngineOptions& options,
-                                        const EngineInfo& info, const LoadedModel& loaded) {
-  auto sequence = std::make_unique<Sequence>();
-  sequence->id = id;
-  require(request.priority == 0 || wants_priorities(options), "priority", request.priority,
-          "0 without --scheduling-policy priority");
-  sequence->priority = request.priority;
-  sequence->adapter = check_adapter(request, loaded.modules());
-  const int vocab_size = sequence->adapter ? sequence->adapter->info().vocab_size : info.vocab_size;
-  check_length(request, info);
-  if (request.classify) {
-    request.sampling = {};
-    drop_trailing_padding(request.prompt_token_ids, info.pad_token_id);
-  }
-  if (!request.images.empty()) {
-    const Vision& vision = require_vision(loaded.model(), options);
-    sequence->images = take_images(request, loaded.model(), vision, vocab_size);
-  }
-  for (const TokenId token : request.prompt_token_ids) require_token("prompt", token, vocab_size);
-  check_sampling(request.sampling, vocab_size);
-  if (!request.sampling.logprob_token_ids.empty()) {
-    request.sampling.logprobs = request.sampling.logprobs.value_or(0);
-  }
+std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> requests,
+                                                      RequestId first_id,
+                                                      const EngineOptions& options,
+                                                      const EngineInfo& info,
+                                                      const LoadedModel& loaded) {
+  std::vector<std::unique_ptr<Sequence>> sequences;
+  SamplingCopies sampling_copies(info.eos_token_ids);
+  for (Request& request : requests) {
+    require(request.priority == 0 || wants_priorities(options), "priority", request.priority,
+            "0 without --scheduling-policy priority");
+    const auto adapter = check_adapter(request, loaded.modules());
+    const int vocab_size = adapter ? adapter->info().vocab_size : info.vocab_size;
+    const auto prompt = take_prompt(request, vocab_size, options, info, loaded.model());
+    const auto params = sampling_copies.take(request, vocab_size);
+    const int length = static_cast<int>(prompt->tokens.size());
+    const int adapter_start = adapter ? adapter->find_start(prompt->tokens) : 0;
+    const PrefixKeys keys =
+        make_cache_keys(request, adapter.get(), adapter_start, prompt->images, loaded.modules());
 
-  sequence->classify = request.classify;
-  sequence->is_constrained = request.is_constrained;
-  sequence->tokens = std::move(request.prompt_token_ids);
-  sequence->num_prompt_tokens = sequence->num_tokens();
-  sequence->params = std::move(request.sampling);
-  if (sequence->adapter != nullptr) {
-    sequence->adapter_start = sequence->adapter->find_start(sequence->tokens);
-    sequence->dormant_adapter = sequence->adapter->dormant();
+    for (int choice = 0; choice < request.num_choices; ++choice) {
+      const RequestId id = first_id + sequences.size();
+      sequences.push_back(std::make_unique<Sequence>(
+          Sequence{.id = id,
+                   .priority = request.priority,
+                   .params = params,
+                   .adapter = adapter,
+                   .seed = params->seed.value_or(mix_seed(options.seed, id)),
+                   .choice_index = params->choice_index + choice,
+                   .scores_prompt = choice == 0 && params->prompt_logprobs.has_value(),
+                   .max_length = length + std::min(params->max_tokens, info.max_model_len - length),
+                   .shared_prompt = prompt,
+                   .num_prompt_tokens = length,
+                   .classify = request.classify,
+                   .adapter_start = adapter_start,
+                   .dormant_adapter = adapter ? adapter->dormant() : nullptr,
+                   .is_constrained = request.is_constrained,
+                   .cache = {.keys = keys}}));
+    }
   }
-
-  const SamplingParams& params = sequence->params;
-  sequence->seed = params.seed.value_or(mix_seed(options.seed, id));
-  sequence->max_length = sequence->num_tokens() +
-                         std::min(params.max_tokens, info.max_model_len - sequence->num_tokens());
-  sequence->stop_token_ids = params.stop_token_ids;
-  if (!params.ignore_eos) {
-    std::ranges::copy(info.eos_token_ids, std::back_inserter(sequence->stop_token_ids));
-  }
-  set_cache_keys(*sequence, request.cache_salt, loaded.modules());
-  return sequence;
+  return sequences;
 }
 
 }  // namespace graft

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "engine/loaded_model.h"
 #include "engine/sequence.h"
@@ -8,9 +9,13 @@
 
 namespace graft {
 
-// Checks a request against the model, and makes the sequence that runs it. Throws RequestError.
-std::unique_ptr<Sequence> make_sequence(Request request, RequestId id, const EngineOptions& options,
-                                        const EngineInfo& info, const LoadedModel& loaded);
+// Checks requests against the model, and makes a sequence for each of their choices. Throws
+// RequestError.
+std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> requests,
+                                                      RequestId first_id,
+                                                      const EngineOptions& options,
+                                                      const EngineInfo& info,
+                                                      const LoadedModel& loaded);
 
 // Throws RequestError, with the reason, if the model takes no images.
 const Vision& require_vision(const Model& model, const EngineOptions& options);

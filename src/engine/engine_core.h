@@ -26,7 +26,7 @@ class EngineCore {
   virtual std::shared_ptr<const Image> prepare_image(const Pixels& pixels,
                                                      const std::string& mm_processor_kwargs) = 0;
 
-  // The requests' ids count up from `first_id`.
+  // The ids of the requests' choices count up from `first_id`.
   virtual void submit(std::vector<Request> requests, RequestId first_id) = 0;
   virtual void allow_tokens(RequestId id, std::vector<std::uint32_t> mask) = 0;
   virtual void abort(RequestId id) = 0;

@@ -111,14 +111,9 @@ class LocalEngine final : public EngineCore {
     return require_vision(loaded_.model(), options_).prepare(pixels, mm_processor_kwargs);
   }
 
-  void submit(std::vector<Request> requests, RequestId id) override {
+  void submit(std::vector<Request> requests, RequestId first_id) override {
     if (const auto message = gpu_failure()) throw EngineStoppedError(*message);
-    std::vector<std::unique_ptr<Sequence>> sequences;
-    sequences.reserve(requests.size());
-    for (Request& request : requests) {
-      sequences.push_back(make_sequence(std::move(request), id++, options_, info_, loaded_));
-    }
-    loop_->submit(std::move(sequences));
+    loop_->submit(make_sequences(std::move(requests), first_id, options_, info_, loaded_));
   }
 
   void allow_tokens(RequestId id, std::vector<std::uint32_t> mask) override {

@@ -218,7 +218,7 @@ void Runner::sample(std::span<const Wanted> wanted, Tensor logits, Launched& lau
 
 SampleOp Runner::sample_op(const Wanted& wanted) const {
   const Sequence& sequence = *wanted.sequence;
-  const SamplingParams& params = sequence.params;
+  const SamplingParams& params = *sequence.params;
   if (!wanted.is_open()) {
     return {.known_token = sequence.tokens[wanted.index + 1],
             .num_top_logprobs = params.prompt_logprobs,
@@ -230,8 +230,9 @@ SampleOp Runner::sample_op(const Wanted& wanted) const {
           .params = &params,
           .prompt = sequence.prompt(),
           .output = output,
-          .banned = is_too_early_to_stop ? sequence.stop_token_ids : std::span<const TokenId>(),
+          .banned = is_too_early_to_stop ? params.stop_token_ids : std::span<const TokenId>(),
           .seed = sequence.seed,
+          .choice_index = sequence.choice_index,
           .logprobs_mode = logprobs_mode_,
           .mask = sequence.mask};
 }

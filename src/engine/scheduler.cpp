@@ -136,6 +136,7 @@ bool Scheduler::admit_first(int place) {
   if (num_running() >= limits_.max_num_seqs || !has_adapter_slot(sequence)) return false;
   // With a spare block for each sequence, nobody is preempted again for a block's worth of steps.
   const int num_spare = running_.empty() ? 0 : num_running() + 1;
+  sequence.copy_prompt();
   const auto num_cached =
       cache_.start(sequence.cache, sequence.tokens, sequence.first_wanted_index(), num_spare);
   if (!num_cached) return false;

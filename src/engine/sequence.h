@@ -23,16 +23,25 @@ inline double seconds_between(Clock::time_point from, Clock::time_point to) {
   return std::chrono::duration<double>(to - from).count();
 }
 
-// A request on its way through the engine.
+struct Prompt {
+  std::vector<TokenId> tokens;
+  PromptImages images;
+};
+
+// One choice of a request, on its way through the engine.
 struct Sequence {
   RequestId id = 0;  // ascends in order of arrival
   std::int64_t priority = 0;
-  SamplingParams params;
+  // Shared with other choices. Its stop_token_ids include the end-of-sequence ids that apply.
+  std::shared_ptr<const SamplingParams> params;
   std::shared_ptr<const LoraAdapter> adapter;
   std::uint64_t seed = 0;
-  std::vector<TokenId> stop_token_ids;  // end-of-sequence ids included, where they apply
-  int max_length = 0;                   // prompt and output
+  int choice_index = 0;
+  bool scores_prompt = false;
+  int max_length = 0;  // prompt and output
 
+  // While it waits for its first turn, a choice has only this, and `tokens` and `images` are empty.
+  std::shared_ptr<const Prompt> shared_prompt;
   // The prompt, then the output. While a step in flight chooses the last, it is a token_in_slot().
   std::vector<TokenId> tokens;
   int num_prompt_tokens = 0;
@@ -65,7 +74,17 @@ struct Sequence {
   Clock::time_point arrival_time = Clock::now();
   std::optional<Clock::time_point> start_time;
 
-  [[nodiscard]] int num_tokens() const { return static_cast<int>(tokens.size()); }
+  // Gives it its own copy of the prompt, unless it has one.
+  void copy_prompt() {
+    if (!shared_prompt) return;
+    tokens = shared_prompt->tokens;
+    images = shared_prompt->images;
+    shared_prompt.reset();
+  }
+
+  [[nodiscard]] int num_tokens() const {
+    return shared_prompt ? num_prompt_tokens : static_cast<int>(tokens.size());
+  }
   [[nodiscard]] int num_settled_tokens() const { return num_tokens() - num_draft_tokens; }
   [[nodiscard]] bool has_token_in_slot() const { return tokens.back() < 0; }
   [[nodiscard]] std::span<const TokenId> prompt() const {
@@ -78,12 +97,12 @@ struct Sequence {
     return index >= adapter_start ? adapter.get() : dormant_adapter;
   }
   [[nodiscard]] bool stops_at(TokenId token) const {
-    return std::ranges::count(stop_token_ids, token) > 0;
+    return std::ranges::count(params->stop_token_ids, token) > 0;
   }
 
   // The first token whose logits are still needed. The cache may stand in only for earlier ones.
   [[nodiscard]] int first_wanted_index() const {
-    const bool is_scoring_prompt = params.prompt_logprobs && num_tokens() == num_prompt_tokens;
+    const bool is_scoring_prompt = scores_prompt && num_tokens() == num_prompt_tokens;
     return is_scoring_prompt ? static_cast<int>(prompt_logprobs.size()) : num_settled_tokens() - 1;
   }
 };

@@ -191,7 +191,7 @@ void Stepper::accept(Prediction& prediction) {
   sequence.mask.clear();
   Output& output = add_output(sequence);
   output.token_ids = {token.token_id};
-  if (sequence.params.logprobs) output.logprobs.push_back(std::move(token));
+  if (sequence.params->logprobs) output.logprobs.push_back(std::move(token));
   output.prompt_logprobs = std::exchange(sequence.prompt_logprobs, {});
 
   if (sequence.stops_at(sequence.tokens.back())) {

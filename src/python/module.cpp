@@ -35,6 +35,11 @@ struct ImageHandle {
   std::shared_ptr<const Image> image;
 };
 
+// Likewise for sampling parameters that requests share.
+struct SamplingHandle {
+  std::shared_ptr<const SamplingParams> params;
+};
+
 // The memory of a bytes-like object. It must end under the GIL.
 class BytesView {
  public:
@@ -206,8 +211,23 @@ void bind_requests(nb::module_& module) {
       .def_rw("bad_words", &SamplingParams::bad_words)
       .def_rw("logprob_token_ids", &SamplingParams::logprob_token_ids);
 
+  nb::class_<SamplingHandle>(module, "SharedSampling")
+      .def(
+          "__init__",
+          [](SamplingHandle* handle, const SamplingParams& params) {
+            new (handle) SamplingHandle{std::make_shared<const SamplingParams>(params)};
+          },
+          "params"_a, ReleaseGil());
+
   nb::class_<Request>(module, "Request")
       .def(nb::init<>())
+      .def(
+          "share_sampling",
+          [](Request& request, const SamplingHandle& handle) {
+            request.shared_sampling = handle.params;
+          },
+          "sampling"_a)
+      .def_rw("num_choices", &Request::num_choices)
       .def_rw("prompt_token_ids", &Request::prompt_token_ids)
       .def_rw("sampling", &Request::sampling)
       .def_rw("cache_salt", &Request::cache_salt)

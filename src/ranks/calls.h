@@ -48,9 +48,9 @@ struct SentRequest {
 template <class Archive>
 void serialize(Archive& archive, SentRequest& sent) {
   auto& [prompt, sampling, adapter, cache_salt, classify, priority, is_constrained, images,
-         image_token_id] = sent.request;
+         image_token_id, num_choices, shared_sampling] = sent.request;
   archive(prompt, sampling, sent.adapter, cache_salt, classify, priority, is_constrained,
-          sent.images, image_token_id);
+          sent.images, image_token_id, num_choices, shared_sampling);
 }
 
 GRAFT_MEMBERS(Status, stats, failure, outputs)

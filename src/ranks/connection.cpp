@@ -21,9 +21,11 @@ Connection::Connection(const EngineOptions& options, Outbox& outbox)
 
 void Connection::submit(const std::vector<SentRequest>& requests, RequestId first_id) {
   const CallId id = next_call_++;
+  RequestId end_id = first_id;
+  for (const SentRequest& sent : requests) end_id += sent.request.num_choices;
   {
     const std::lock_guard lock(mutex_);
-    submissions_[id] = {first_id, first_id + requests.size()};
+    submissions_[id] = {first_id, end_id};
   }
   channel_.send(pack(Method::kSubmit, id, requests, first_id));
   wait_for(id);

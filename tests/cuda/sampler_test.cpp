@@ -137,7 +137,7 @@ class SamplerTest : public CudaTest {
     params.top_k = any_of({-1, 0, 0, 1, 5, vocab_size / 2, vocab_size - 1, vocab_size});
     params.top_p = any_of({1.0F, 1.0F, 1e-30F, 0.5F, 0.9F, 0.99F});
     params.min_p = any_of({0.0F, 0.0F, 0.0F, 0.05F, 1.0F});
-    params.choice_index = below(3);
+    row.settings.choice_index = below(3);
     params.logprob_token_ids = random_ids(any_of({0, 2, 40}), vocab_size);
     if (!one_in(4)) row.settings.num_top_logprobs = any_of({0, 1, 2, 5, 20, 47});
     row.settings.logprobs_mode = {one_in(2), one_in(2)};

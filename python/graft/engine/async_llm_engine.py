@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sized
 from typing import Any
 
 from graft.async_engine import AsyncEngine
@@ -12,6 +12,7 @@ from graft.engine.arg_utils import AsyncEngineArgs
 from graft.engine.model_config import ModelConfig
 from graft.engine.output_stream import aborted_output, stream_outputs
 from graft.engine_args import EngineArgs
+from graft.engine_sampling import Sampling
 from graft.errors import EngineStoppedError, InvalidRequestError, brief
 from graft.generation import Generation
 from graft.inputs import PromptType
@@ -24,8 +25,9 @@ from graft.tokenizers import ModelTokenizer
 
 __all__ = ["AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"]
 
-# A shorter text is tokenized in less time than a hand-off to a thread takes.
-_INLINE_TEXT_LENGTH = 4096
+# A request within these is prepared in less time than a hand-off to a thread takes.
+_INLINE_SIZE = 4096  # characters and ids
+_INLINE_CHOICES = 16
 
 
 class AsyncLLM:
@@ -164,12 +166,14 @@ class AsyncLLM:
         model = await self._with_adapter(lora, leases) if lora else self._model
 
         def build() -> Generation:
-            return Generation(
-                model, calls.to_prompt(model, fields, images, params), params, priority
-            )
+            prompt = calls.to_prompt(model, fields, images, params)
+            return Generation(Sampling(model, params), prompt, priority)
 
-        is_short = len(str(fields.get("prompt"))) <= _INLINE_TEXT_LENGTH
-        generation = build() if is_short else await asyncio.to_thread(build)
+        lists = [fields.get("prompt"), fields.get("prompt_token_ids"), params.bad_words]
+        lists += [params.logit_bias, params.allowed_token_ids, params.stop_token_ids]
+        size = sum(len(one) for one in lists if isinstance(one, Sized))
+        is_small = size <= _INLINE_SIZE and params.n <= _INLINE_CHOICES
+        generation = build() if is_small else await asyncio.to_thread(build)
         await generation.ready()
         return generation
 

@@ -1,8 +1,7 @@
 """POST /v1/chat/completions."""
 
 from graft.files import Json
-from graft.generation import Choice
-from graft.outputs import CompletionOutput
+from graft.generation import Choice, Delta
 from graft.parsers import REQUIRED_FORMAT, TOOL_FORMATS, ReplyParser
 from graft.server.chat_message import MessageWriter
 from graft.server.conversation import render_conversation
@@ -48,19 +47,20 @@ class ChatExchange(Exchange):
     def reply(self) -> Json:
         return super().reply() | self._chat_prompt_fields()
 
-    def _whole_choice(self, choice: Choice, output: CompletionOutput) -> Json:
-        message = self._writer(choice).whole(output.text)
+    def _whole_choice(self, choice: Choice, delta: Delta) -> Json:
+        message = self._writer(choice).whole(delta.text)
         if self._echoed or self._tool_use.is_forced:
             message["content"] = self._echoed + (message["content"] or "")
         message = {"role": self._role} | message | _NULL_IN_MESSAGE
-        return self._piece(choice, output) | {"message": message}
+        return self._piece(choice, delta) | {"message": message}
 
-    def _chunks(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> list[Json]:
-        fields = self._writer(choice).delta(delta.text, is_last=delta.finished())
+    def _chunks(self, choice: Choice, delta: Delta, is_first: bool) -> list[Json]:
+        is_last = delta.finish_reason is not None
+        fields = self._writer(choice).delta(delta.text, is_last=is_last)
         if is_first and self._echoed:
             fields["content"] = self._echoed + fields.get("content", "")
         piece = self._piece(choice, delta) | {"delta": fields}
-        has_news = fields or delta.finished() or piece["logprobs"] or piece["token_ids"]
+        has_news = fields or is_last or piece["logprobs"] or piece["token_ids"]
         chunks = [self._frame(self.chunk_object, [piece])] if has_news else []
         if is_first:
             opening = {
@@ -72,13 +72,13 @@ class ChatExchange(Exchange):
             chunks.insert(0, self._frame(self.chunk_object, [opening]) | self._chat_prompt_fields())
         return chunks
 
-    def _piece(self, choice: Choice, output: CompletionOutput) -> Json:
-        """Once the choice's writer has had the output's text."""
-        piece = self._choice_fields(choice, output) | {"logprobs": None}
-        if output.logprobs is not None:
+    def _piece(self, choice: Choice, delta: Delta) -> Json:
+        """Once the choice's writer has had the delta's text."""
+        piece = self._choice_fields(choice, delta) | {"logprobs": None}
+        if delta.scores is not None:
             num_top = -1 if self._request.logprob_token_ids else self._request.top_logprobs
-            piece["logprobs"] = self._logprobs.for_chat(output.logprobs, num_top)
-        if output.finish_reason == "stop" and self._writer(choice).has_calls:
+            piece["logprobs"] = self._logprobs.for_chat(delta.scores, num_top)
+        if delta.finish_reason == "stop" and self._writer(choice).has_calls:
             piece["finish_reason"] = self._tool_use.finish_reason
         return piece
 

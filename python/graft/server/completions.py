@@ -1,8 +1,11 @@
 """POST /v1/completions."""
 
+import itertools
+from collections.abc import Iterable
+
 from graft.files import Json
-from graft.generation import Choice
-from graft.outputs import CompletionOutput, PositionLogprobs
+from graft.generation import Choice, Delta
+from graft.outputs import PositionLogprobs
 from graft.server.exchange import Exchange
 from graft.server.order import Order
 from graft.server.protocol import CompletionRequest, each_prompt
@@ -30,27 +33,34 @@ class CompletionExchange(Exchange):
             structured_outputs=request.constraint(),
         )
 
-    def _whole_choice(self, choice: Choice, output: CompletionOutput) -> Json:
-        return self._piece(choice, output, is_first=True)
+    def _whole_choice(self, choice: Choice, delta: Delta) -> Json:
+        return self._piece(choice, delta, is_first=True)
 
-    def _chunks(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> list[Json]:
+    def _chunks(self, choice: Choice, delta: Delta, is_first: bool) -> list[Json]:
         return [self._frame(self.chunk_object, [self._piece(choice, delta, is_first)])]
 
-    def _piece(self, choice: Choice, output: CompletionOutput, is_first: bool) -> Json:
-        generation = choice.generation
+    def _piece(self, choice: Choice, delta: Delta, is_first: bool) -> Json:
+        generation, prompt = choice.generation, choice.generation.prompt
         if self._prompt_only:
-            output = CompletionOutput(output.index, "", [], None, [], "length")
-        text, token_ids = output.text, output.token_ids
-        positions: list[PositionLogprobs | None] = list(output.logprobs or [])
-        if self._request.echo and is_first:
-            prompt = generation.prompt
-            echoed = prompt.text or generation.model.tokenizer.decode(prompt.token_ids)
-            text, token_ids = echoed + text, prompt.token_ids + token_ids
-            positions = (generation.prompt_logprobs() or []) + positions
+            delta = Delta("", [], None, "length")
+        text, is_echoed = delta.text, self._request.echo and is_first
+        if is_echoed:
+            text = (prompt.text or generation.model.tokenizer.decode(prompt.token_ids)) + text
         logprobs = None
         if self._request.logprobs is not None:
-            offset = self._text_offsets.get(choice, 0)
-            logprobs = self._logprobs.for_completion(token_ids, positions, offset)
-            self._text_offsets[choice] = offset + sum(map(len, logprobs["tokens"]))
-        piece = self._choice_fields(choice, output) | {"text": text, "logprobs": logprobs}
+            logprobs = self._logprobs_of(choice, delta, is_echoed)
+        piece = self._choice_fields(choice, delta) | {"text": text, "logprobs": logprobs}
         return piece | self._prompt_fields(generation) if is_first else piece
+
+    def _logprobs_of(self, choice: Choice, delta: Delta, is_echoed: bool) -> Json:
+        token_ids = delta.token_ids
+        values: list[float | None] = list(delta.scores.logprobs() if delta.scores else ())
+        positions: Iterable[PositionLogprobs | None] = delta.scores or ()
+        if is_echoed and (echoed := choice.generation.prompt_scores()):
+            token_ids = choice.generation.prompt.token_ids + token_ids
+            values = [None, *echoed.logprobs(), *values]
+            positions = itertools.chain([None], echoed, positions)
+        offset = self._text_offsets.get(choice, 0)
+        written = self._logprobs.for_completion(token_ids, values, positions, offset)
+        self._text_offsets[choice] = offset + sum(map(len, written["tokens"]))
+        return written

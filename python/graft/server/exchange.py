@@ -2,14 +2,14 @@
 
 import abc
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import ClassVar
 
 from graft._core import __version__
+from graft.engine_sampling import Sampling
 from graft.errors import InvalidRequestError
 from graft.files import Json
-from graft.generation import Choice, Generation
-from graft.outputs import CompletionOutput
+from graft.generation import Choice, Delta, Generation
 from graft.sampling_params import RepetitionDetectionParams, SamplingParams
 from graft.server.logprobs import LogprobWriter
 from graft.server.order import MAX_SEQUENCES, Order
@@ -52,18 +52,25 @@ class Exchange(abc.ABC):
         self._opened: set[Choice] = set()
 
     def reply(self) -> Json:
-        """The whole reply, once every choice has finished."""
-        choices = [self._whole_choice(one, one.take()) | _NULL_IN_CHOICE for one in self._indices]
-        rest = self._totals() | _NULL_IN_REPLY
-        return self._frame(self.reply_object, choices) | rest
+        """The whole reply, once every choice has finished. Each is made as it is written."""
+        choices = (
+            self._whole_choice(one, one.take_delta()) | _NULL_IN_CHOICE for one in self._indices
+        )
+        return self._frame(self.reply_object, choices) | self._totals() | _NULL_IN_REPLY
 
-    def has_long_news(self, choice: Choice) -> bool:
-        """Whether its next chunk carries the prompt's logprobs."""
-        return choice not in self._opened and choice.generation.params.prompt_logprobs is not None
+    def size_of_news(self, choice: Choice) -> int:
+        """About how many tokens and logprobs its next piece would carry."""
+        generation = choice.generation
+        size = (choice.num_untaken or 1) * (1 + generation.sampling.num_candidates)
+        if self._common.repeats_prompt() and choice not in self._opened:
+            width = 1 + generation.sampling.num_prompt_candidates
+            size += len(generation.prompt.token_ids) * width
+        return size
 
     def take_chunks(self, choice: Choice) -> Callable[[], list[Json]]:
         """Takes what `choice` has gained. The result makes the stream's events, on any thread."""
-        is_first, delta, num_tokens = choice not in self._opened, choice.take(), choice.num_tokens
+        is_first, num_tokens = choice not in self._opened, choice.num_tokens
+        delta = choice.take_delta()
         self._opened.add(choice)
 
         def write() -> list[Json]:
@@ -83,10 +90,10 @@ class Exchange(abc.ABC):
         return [self._frame(self.chunk_object, []) | self._totals()]
 
     @abc.abstractmethod
-    def _whole_choice(self, choice: Choice, output: CompletionOutput) -> Json: ...
+    def _whole_choice(self, choice: Choice, delta: Delta) -> Json: ...
 
     @abc.abstractmethod
-    def _chunks(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> list[Json]: ...
+    def _chunks(self, choice: Choice, delta: Delta, is_first: bool) -> list[Json]: ...
 
     def _prepare(
         self,
@@ -115,13 +122,14 @@ class Exchange(abc.ABC):
                 "n",
             )
         truncation = request.truncation(model.max_model_len - (max_tokens or 1))
+        sampling = Sampling(model, params)
         for source in sources:
             prompt = self._order.prompt(source, add_special_tokens, truncation, max_tokens or 1)
-            self.generations.append(Generation(model, prompt, params, request.priority, markers))
+            self.generations.append(Generation(sampling, prompt, request.priority, markers))
         choices = (choice for generation in self.generations for choice in generation.choices)
         self._indices = {choice: index for index, choice in enumerate(choices)}
 
-    def _frame(self, kind: str, choices: list[Json]) -> Json:
+    def _frame(self, kind: str, choices: Iterable[Json]) -> Json:
         return {
             "id": self._id,
             "object": kind,
@@ -130,18 +138,18 @@ class Exchange(abc.ABC):
             "choices": choices,
         }
 
-    def _choice_fields(self, choice: Choice, output: CompletionOutput) -> Json:
+    def _choice_fields(self, choice: Choice, delta: Delta) -> Json:
         return {
             "index": self._indices[choice],
-            "finish_reason": output.finish_reason,
-            "stop_reason": output.stop_reason,
-            "token_ids": output.token_ids if self._common.return_token_ids else None,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+            "token_ids": delta.token_ids if self._common.return_token_ids else None,
         }
 
     def _prompt_fields(self, generation: Generation) -> Json:
         wants_ids = self._common.return_token_ids
         return {
-            "prompt_logprobs": self._logprobs.for_prompt(generation.prompt_logprobs()),
+            "prompt_logprobs": self._logprobs.for_prompt(generation.prompt_scores()),
             "prompt_token_ids": generation.prompt.token_ids if wants_ids else None,
         }
 

@@ -1,10 +1,11 @@
 """The three wire forms of logprobs."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from graft.files import Json
 from graft.outputs import PositionLogprobs
+from graft.server.json_pieces import Rows
 from graft.text.tokenizer import Tokenizer
 
 _FLOOR = -9999.0
@@ -21,44 +22,39 @@ class LogprobWriter:
         self._tokens_as_ids = tokens_as_ids
 
     def for_completion(
-        self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs | None], offset: int
+        self,
+        token_ids: Sequence[int],
+        logprobs: Sequence[float | None],
+        positions: Iterable[PositionLogprobs | None],
+        offset: int,
     ) -> Json:
         """`offset` is the number of characters in the tokens that earlier chunks carried."""
         tokens = [self._name(token_id) for token_id in token_ids]
         return {
             "text_offset": list(itertools.accumulate(map(len, tokens), initial=offset))[:-1],
-            "token_logprobs": [
-                _finite(position[token_id].logprob) if position else None
-                for token_id, position in zip(token_ids, positions, strict=True)
-            ],
+            "token_logprobs": [None if one is None else _finite(one) for one in logprobs],
             "tokens": tokens,
-            "top_logprobs": [
-                self._by_name(position) if position else None for position in positions
-            ],
+            "top_logprobs": Rows(self._by_name(one) if one else None for one in positions),
         }
 
-    def for_chat(self, positions: Sequence[PositionLogprobs], num_top: int) -> Json:
+    def for_chat(self, positions: Iterable[PositionLogprobs], num_top: int) -> Json:
         """`num_top` is -1 for every candidate."""
-        content = []
-        for position in positions:
-            entries = [
-                {
-                    "token": self._name(token_id),
-                    "logprob": _finite(candidate.logprob),
-                    "bytes": list(self._tokenizer.token_bytes(token_id)),
-                }
-                for token_id, candidate in position.items()
-            ]
-            top = entries if num_top == -1 else entries[:num_top]
-            content.append({**entries[0], "top_logprobs": top})
-        return {"content": content}
+        return {"content": Rows(self._chat_entry(one, num_top) for one in positions)}
 
-    def for_prompt(
-        self, positions: Sequence[PositionLogprobs | None] | None
-    ) -> list[Json | None] | None:
-        if positions is None:
-            return None
-        return [None if position is None else _by_id(position) for position in positions]
+    def for_prompt(self, positions: Iterable[PositionLogprobs] | None) -> Rows | None:
+        """`positions` begin with the second token."""
+        return None if positions is None else Rows(itertools.chain([None], map(_by_id, positions)))
+
+    def _chat_entry(self, position: PositionLogprobs, num_top: int) -> Json:
+        entries = [
+            {
+                "token": self._name(token_id),
+                "logprob": _finite(candidate.logprob),
+                "bytes": list(self._tokenizer.token_bytes(token_id)),
+            }
+            for token_id, candidate in position.items()
+        ]
+        return {**entries[0], "top_logprobs": entries if num_top == -1 else entries[:num_top]}
 
     def _name(self, token_id: int) -> str:
         return (

@@ -1,5 +1,7 @@
 """A request together with the model that it names and the images that it brings."""
 
+import functools
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -46,11 +48,17 @@ class Order(Generic[_Request_co]):
             self.target.model,
             source,
             add_special_tokens=add_special_tokens,
-            cache_salt=self.request.cache_salt,
+            cache_salt=self._salt,
             truncation=truncation,
             num_output_tokens=num_output_tokens,
             images=self.images,
         )
+
+    @functools.cached_property
+    def _salt(self) -> str | None:
+        """A digest, since the salt may be long and each prompt takes a copy."""
+        salt = self.request.cache_salt
+        return salt and hashlib.sha256(salt.encode()).hexdigest()
 
 
 def check_length(name: str, source: str | list[int]) -> None:

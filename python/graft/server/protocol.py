@@ -53,8 +53,15 @@ Prompts = Annotated[
 def each_prompt(name: str, given: Prompts) -> list[str | list[int]]:
     if not isinstance(given, str) and not given:
         raise InvalidRequestError(f"{name} is an empty list. Send at least one prompt.", name)
-    is_single = isinstance(given, str) or isinstance(given[0], int)
-    return cast("list[str | list[int]]", [given] if is_single else given)
+    return cast("list[str | list[int]]", [given] if _is_one_prompt(given) else given)
+
+
+def _is_one_prompt(given: Prompts) -> bool:
+    return isinstance(given, str) or not given or isinstance(given[0], int)
+
+
+def _num_prompts(given: Prompts) -> int:
+    return 1 if _is_one_prompt(given) else len(given)
 
 
 class RepetitionDetection(BaseModel):
@@ -103,6 +110,10 @@ class ModelRequest(BaseModel):
     request_id: str | None = None
     priority: int = 0
 
+    def num_sequences(self) -> int:
+        """How many choices it asks for in all. It may yet turn out invalid."""
+        return 1
+
 
 class PromptRequest(ModelRequest):
     truncate_prompt_tokens: int | None = None
@@ -128,6 +139,13 @@ class GenerationRequest(PromptRequest, SamplingFields, ConstraintFields):
     return_token_ids: bool = False
     repetition_detection: RepetitionDetection | None = None
 
+    def num_sequences(self) -> int:
+        return self.n or 1
+
+    def repeats_prompt(self) -> bool:
+        """Whether the reply grows with the prompt."""
+        return self.echo or self.return_token_ids or self.prompt_logprobs is not None
+
     def check_supported(self) -> None:
         for name, value in (self.model_extra or {}).items():
             if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
@@ -145,6 +163,9 @@ class CompletionRequest(GenerationRequest):
     max_tokens: int = 16
     logprobs: int | None = None
     add_special_tokens: bool = True
+
+    def num_sequences(self) -> int:
+        return super().num_sequences() * _num_prompts(self.prompt)
 
     def check_supported(self) -> None:
         super().check_supported()
@@ -178,6 +199,9 @@ class ChatRequest(GenerationRequest, Conversation):
     include_reasoning: bool = True
     return_prompt_text: bool = False
 
+    def repeats_prompt(self) -> bool:
+        return super().repeats_prompt() or self.return_prompt_text
+
     def check_supported(self) -> None:
         super().check_supported()
         for name in ("top_logprobs", "logprob_token_ids"):
@@ -193,6 +217,9 @@ class ClassifyRequest(PromptRequest, Conversation):
     # A classifier is trained on the start of a text that is too long.
     truncation_side: Literal["left", "right"] = "right"
 
+    def num_sequences(self) -> int:
+        return _num_prompts(self.input or "")
+
 
 class ScoringRequest(ModelRequest):
     query: Annotated[str | TokenIds, _one_of("a string or a list of token ids")]
@@ -201,6 +228,9 @@ class ScoringRequest(ModelRequest):
     apply_softmax: bool = True
     item_first: bool = False
     add_special_tokens: bool = True
+
+    def num_sequences(self) -> int:
+        return len(self.items)
 
 
 class TokenizeRequest(ModelRequest, Conversation):

@@ -1,9 +1,10 @@
 """Runs an exchange for as long as its connection lives, and writes the reply."""
 
 import asyncio
-import json
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Protocol
 
 from starlette.responses import Response
@@ -17,6 +18,7 @@ from graft.generation import Choice, Generation
 from graft.server.context import Context, Target
 from graft.server.errors import ApiError, as_api_error
 from graft.server.exchange import Exchange
+from graft.server.json_pieces import encode, pieces
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +33,13 @@ class AnyExchange(Protocol):
         """Once every generation has finished."""
 
 
-# ASCII only: some clients split a stream at U+2028 and the other Unicode line breaks.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-_INLINE_TOKENS = 1024
+# Up to this many tokens and logprobs take less time to write than to hand to a thread.
+_INLINE_SIZE = 1024
+# Larger replies take turns on one thread, a batch at a time. More threads would only compete with
+# the event loop for the GIL.
+_writer = ThreadPoolExecutor(1, "graft-reply")
+_BATCH_BYTES = 2**18
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -44,7 +50,7 @@ class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: object) -> bytes:
-        return _encode(content).encode()
+        return encode(content).encode()
 
 
 class ModelResponse(Response):
@@ -78,10 +84,9 @@ class ModelResponse(Response):
             )
             departure.add_done_callback(lambda _: job.abort())  # so also when it is cancelled
             if streamed:
-                await _stream(streamed, job, send)
+                await _stream(streamed, job, _Client(send, departure))
             else:
-                reply = await _whole_reply(exchange, job)
-                await reply(scope, receive, send)
+                await _send_whole(exchange, job, _Client(send, departure))
         except EngineStoppedError:
             if not departure.done():  # otherwise nobody is there to tell
                 raise
@@ -90,66 +95,103 @@ class ModelResponse(Response):
             release()
 
 
-async def _whole_reply(exchange: AnyExchange, job: Job) -> Response:
+@dataclass(frozen=True)
+class _Client:
+    send: Send
+    departure: "asyncio.Task[None]"
+
+    async def start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, body: bytes, *, is_last: bool = False) -> None:
+        await self.send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def write_all(self, texts: Iterator[str]) -> None:
+        """Makes no more of them than the client has read, and stops if it leaves."""
+        while not self.departure.done() and (batch := await _next_batch(texts)):
+            await self.write(batch)
+
+
+async def _next_batch(texts: Iterator[str]) -> bytes:
+    """Shorter than _BATCH_BYTES only if it is the last."""
+
+    def gather() -> bytes:
+        batch, size = [], 0
+        for text in texts:
+            batch.append(text)
+            if (size := size + len(text)) >= _BATCH_BYTES:
+                break
+        return "".join(batch).encode()
+
+    return await asyncio.get_running_loop().run_in_executor(_writer, gather)
+
+
+async def _send_whole(exchange: AnyExchange, job: Job, client: _Client) -> None:
     while not job.exhausted:
         _raise_if_failed(await job.changes())
 
-    def build() -> Response:
-        return JsonResponse(exchange.reply())
+    def write() -> Iterator[str]:
+        yield from pieces(exchange.reply())
 
-    # Logprobs can run to megabytes, and other requests must not wait while they are written.
-    each_params = [generation.params for generation in exchange.generations]
-    is_small = all(not p.wants_logprobs and p.prompt_logprobs is None for p in each_params)
-    # So can the tokens of a text, and reading calls from a long reply takes time.
-    is_small = is_small and 0 < sum(map(_num_tokens, exchange.generations)) < _INLINE_TOKENS
-    return build() if is_small else await asyncio.to_thread(build)
+    if _is_small(exchange):
+        body = encode(exchange.reply()).encode()
+    else:
+        body = await _next_batch(texts := write())
+        if len(body) >= _BATCH_BYTES:
+            await client.start(_JSON_HEADERS)
+            await client.write(body)
+            await client.write_all(texts)
+            return await client.write(b"", is_last=True)
+    await client.start([(b"content-length", b"%d" % len(body)), *_JSON_HEADERS])
+    await client.write(body, is_last=True)
 
 
-def _num_tokens(generation: Generation) -> int:
-    return sum(choice.num_tokens or 1 for choice in generation.choices)
+def _is_small(exchange: AnyExchange) -> bool:
+    choices = [choice for generation in exchange.generations for choice in generation.choices]
+    if isinstance(exchange, Exchange):
+        return sum(map(exchange.size_of_news, choices)) <= _INLINE_SIZE
+    # With no choices, the reply is a text or its tokens, of any length.
+    return 0 < sum(1 + one.generation.sampling.num_candidates for one in choices) <= _INLINE_SIZE
 
 
-async def _stream(exchange: Exchange, job: Job, send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+async def _stream(exchange: Exchange, job: Job, client: _Client) -> None:
+    await client.start(_STREAM_HEADERS)
     try:
-        await _send_chunks(exchange, job, send)
+        await _send_chunks(exchange, job, client)
         closing = exchange.closing_chunks()
     except (ApiError, EngineStoppedError) as error:
         closing = [as_api_error(error).body()]
-    await send({"type": "http.response.body", "body": _events(closing) + b"data: [DONE]\n\n"})
+    await client.write(_events(closing) + b"data: [DONE]\n\n", is_last=True)
 
 
-async def _send_chunks(exchange: Exchange, job: Job, send: Send) -> None:
+async def _send_chunks(exchange: Exchange, job: Job, client: _Client) -> None:
     # A choice's first chunk may carry the prompt's logprobs, which come with another choice.
     held: list[Choice] = []
     while not job.exhausted:
         changed = await job.changes()
         _raise_if_failed(changed)
+        pending = dict.fromkeys(held + changed)
+        held = [choice for choice in pending if choice.generation.awaits_prompt_logprobs]
+        ready = [choice for choice in pending if not choice.generation.awaits_prompt_logprobs]
+        size = sum(map(exchange.size_of_news, ready))
         # All is taken before the next wait, in which a choice could change again.
-        chunks, long_news = [], []
-        pending, held = dict.fromkeys(held + changed), []
-        for choice in pending:
-            if choice.generation.awaits_prompt_logprobs:
-                held.append(choice)
-            elif exchange.has_long_news(choice):
-                long_news.append(exchange.take_chunks(choice))
-            else:
-                chunks += exchange.take_chunks(choice)()
-        await _send_events(_events(chunks), send)
-        for write in long_news:
-            await _send_events(await _in_thread(write), send)
-
-
-async def _in_thread(write: Callable[[], list[Json]]) -> bytes:
-    return await asyncio.to_thread(lambda: _events(write()))
-
-
-async def _send_events(events: bytes, send: Send) -> None:
-    await send({"type": "http.response.body", "body": events, "more_body": True})
+        writers = list(map(exchange.take_chunks, ready))
+        chunks = (chunk for write in writers for chunk in write())
+        if size <= _INLINE_SIZE:
+            await client.write(_events(chunks))
+        else:
+            await client.write_all(_event_pieces(chunks))
 
 
 def _events(chunks: Iterable[Json]) -> bytes:
-    return "".join([f"data: {_encode(chunk)}\n\n" for chunk in chunks]).encode()
+    return "".join([f"data: {encode(chunk)}\n\n" for chunk in chunks]).encode()
+
+
+def _event_pieces(chunks: Iterable[Json]) -> Iterator[str]:
+    for chunk in chunks:
+        yield "data: "
+        yield from pieces(chunk)
+        yield "\n\n"
 
 
 def _raise_if_failed(choices: Iterable[Choice]) -> None:

@@ -16,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from graft.errors import InvalidRequestError
 from graft.generation import Generation
 from graft.server.body import parse_body, read_body
+from graft.server.protocol import ModelRequest
 from graft.server.traffic import Traffic, Visit
 
 _T = TypeVar("_T")
@@ -24,6 +25,7 @@ _Fields = TypeVar("_Fields", bound=pydantic.BaseModel)
 # A body up to this size is parsed and tokenized in less time than a hand-off to a thread takes
 # while the engine occupies every core.
 _INLINE_BODY_BYTES = 4096
+_INLINE_SEQUENCES = 16
 # Larger bodies take turns on one thread. So they hold up no others, and the memory that their
 # tokenizing and decoding takes does not add up.
 _HUGE_BODY_BYTES = 2**20
@@ -41,7 +43,7 @@ class Call(Generic[_Fields]):
     _visit: Visit
 
     async def run(self, work: Callable[[], _T]) -> _T:
-        """For work that grows with the body's size."""
+        """For work that grows with the request."""
         return await self._lane.run(work)
 
     def watch(self, generations: Sequence[Generation]) -> None:
@@ -121,7 +123,10 @@ class Routes:
         body = await read_body(request, visit.hold_bytes)
         pool = self._huge_bodies if len(body) > _HUGE_BODY_BYTES else None
         lane = _Lane(len(body) <= _INLINE_BODY_BYTES, pool)
-        return await lane.run(lambda: parse_body(body, schema)), lane
+        fields = await lane.run(lambda: parse_body(body, schema))
+        if isinstance(fields, ModelRequest) and fields.num_sequences() > _INLINE_SEQUENCES:
+            lane = _Lane(False, pool)
+        return fields, lane
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 
+from graft.engine_sampling import Sampling
 from graft.errors import InvalidRequestError
 from graft.files import Json
 from graft.generation import Generation
@@ -31,12 +32,13 @@ class ScoringExchange:
         check_count("items", len(request.items))
         # At temperature 1 and with no filter, processed logprobs are the raw ones.
         params = SamplingParams(max_tokens=1, logprob_token_ids=self._labels, detokenize=False)
+        sampling = Sampling(model, params)
         query = self._token_ids("query", request.query, request.add_special_tokens)
         self.generations = []
         for given in request.items:
             item = self._token_ids("items", given, add_special_tokens=False)
             prompt = order.prompt(item + query if request.item_first else query + item, False)
-            self.generations.append(Generation(model, prompt, params, request.priority))
+            self.generations.append(Generation(sampling, prompt, request.priority))
 
     def reply(self) -> Json:
         items = [{"object": "score", "score": self._score(one)} for one in self.generations]

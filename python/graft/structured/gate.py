@@ -31,7 +31,7 @@ class Gate:
         from graft.structured.guide import Guide  # llguidance is loaded on first use
 
         assert generation.rules
-        self._guides[request_id] = (Guide(generation.rules), generation)
+        self._guides[request_id] = (Guide(generation.rules, generation.reasoning_phase), generation)
         self._threads.submit(self._open, request_id, ())
 
     def advance(self, request_id: int, token_ids: Sequence[int]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher
 
+from graft.parsers.reasoning_formats import Phase
 from graft.structured.compiler import brief_cause
 from graft.structured.lark import GrammarError
 from graft.structured.rules import Rules
@@ -17,9 +18,10 @@ _MAX_MASK_SECONDS = 1
 class Guide:
     """For one thread at a time. A mask depends on the sample's own tokens and on nothing else."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, phase: Phase) -> None:
+        """`phase` is where the prompt leaves the reasoning."""
         self.rules = rules
-        self._thinking = rules.new_thinking()
+        self._thinking = rules.new_thinking(phase)
         self._matcher: LLMatcher | None = None
         self._num_tokens = 0
         self._has_ended = False  # with ignore_eos, a sample goes on after its end token

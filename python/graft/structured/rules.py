@@ -1,12 +1,13 @@
-"""What the samples of one constrained prompt share."""
+"""What the samples of one constrained request share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from llguidance import LLMatcher
 
 from graft import _core
 from graft.errors import InvalidRequestError
 from graft.model import Model
+from graft.parsers.reasoning_formats import Phase
 from graft.sampling_params import SamplingParams
 from graft.structured.compiler import Compiled, compile_constraint
 from graft.structured.thinking import Thinking
@@ -16,11 +17,7 @@ class Rules:
     """Starts to compile the grammar. A set of tokens is an integer with a bit for each token."""
 
     def __init__(
-        self,
-        model: Model,
-        params: SamplingParams,
-        sampling: _core.SamplingParams,
-        prompt_ending: Callable[[], str],
+        self, model: Model, params: SamplingParams, sampling: _core.SamplingParams
     ) -> None:
         structure = params.structured_outputs
         self.param = structure.param if structure else "thinking_token_budget"
@@ -34,7 +31,6 @@ class Rules:
                 "thinking_token_budget needs to know where reasoning ends. Set --reasoning-parser.",
                 "thinking_token_budget",
             )
-        self._phase = self._reasoning.phase_after(prompt_ending()) if self._reasoning else "closed"
 
         listed = [self.tokenizer.eos_token_id, *model.engine.info.eos_token_ids]
         eos = [i for i in listed if i is not None and i < self.vocab_size]
@@ -59,12 +55,12 @@ class Rules:
             raise InvalidRequestError(self.failure(result), self.param)
         return result
 
-    def new_thinking(self) -> Thinking | None:
-        if not self._reasoning or self._phase == "closed":
+    def new_thinking(self, phase: Phase) -> Thinking | None:
+        if not self._reasoning or phase == "closed":
             return None
         return Thinking(
             self._reasoning,
-            self._phase,
+            phase,
             self.tokenizer,
             self._budget,
             has_grammar=self.grammar is not None,

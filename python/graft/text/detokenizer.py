@@ -1,11 +1,14 @@
 """Token ids to text, one token at a time."""
 
 import codecs
+import copy
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from graft.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
@@ -26,7 +29,13 @@ class Detokenizer:
         self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
         self._markers = {tokenizer.special_ids_by_text.get(marker) for marker in markers}
         self._at_start = all(token_id in self._skipped for token_id in prompt_token_ids)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8 = _Utf8Decoder(errors="replace")
+
+    def fork(self) -> "Detokenizer":
+        """For another continuation of the same prompt. It must precede the first push()."""
+        other = copy.copy(self)
+        other._utf8 = _Utf8Decoder(errors="replace")
+        return other
 
     def push(self, token_id: int) -> str:
         if token_id in self._skipped and token_id not in self._markers:

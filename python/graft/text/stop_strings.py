@@ -1,5 +1,7 @@
 """Finds stop strings in a text that arrives in pieces."""
 
+import bisect
+import copy
 from collections.abc import Sequence
 
 
@@ -7,9 +9,12 @@ class StopStrings:
     """Holds back just the end of the text that could still grow into a stop string."""
 
     def __init__(self, stops: Sequence[str], include_in_output: bool) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._include_in_output = include_in_output
         self._held = ""
+
+    def fork(self) -> "StopStrings":
+        return copy.copy(self)
 
     def push(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
         """Returns the text that can be sent, and the stop string that `piece` completed, if any."""
@@ -20,7 +25,7 @@ class StopStrings:
             end, start = match
             self._held = ""
             return text[: end if self._include_in_output else start], text[start:end]
-        cut = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        cut = next((i for i in range(len(text)) if self._may_grow(text[i:])), len(text))
         self._held = text[cut:]
         return text[:cut], None
 
@@ -37,10 +42,7 @@ class StopStrings:
                 matches.append((start + len(stop), start))
         return min(matches, default=None)
 
-
-def _start_of_partial_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that is a proper prefix of `stop` begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _may_grow(self, ending: str) -> bool:
+        """Whether it is a proper prefix of a stop string. If so, it is one of the next in order."""
+        index = bisect.bisect_right(self._stops, ending)
+        return index < len(self._stops) and self._stops[index].startswith(ending)

@@ -83,9 +83,9 @@ TEST_P(SamplerTest, ADrawDependsOnSeedChoiceAndPositionAlone) {
   op_.seed = 1;
   EXPECT_NE(draw(flat), first);
   op_.seed = 0;
-  params_.choice_index = 1;
+  op_.choice_index = 1;
   EXPECT_NE(draw(flat), first);
-  params_.choice_index = 0;
+  op_.choice_index = 0;
   op_.output = {&first, 1};
   EXPECT_NE(draw(flat), first);
   op_.output = {};

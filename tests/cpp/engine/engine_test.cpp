@@ -55,6 +55,35 @@ TEST_F(EngineTest, ThePrefixCacheKeepsAdaptersAndSaltsApart) {
   EXPECT_EQ(engine_.stats().num_prefix_hits, 2 * 64);
 }
 
+TEST_F(EngineTest, ChoicesThatShareTheirSamplingEqualRequestsOfTheirOwn) {
+  std::vector<Request> shared = {make_request(40, 6), make_request(21, 6)};
+  const auto sampling =
+      std::make_shared<const SamplingParams>(SamplingParams{.max_tokens = 6,
+                                                            .seed = 3,
+                                                            .choice_index = 5,
+                                                            .logit_bias = {{7, 4.0F}},
+                                                            .logprobs = 2,
+                                                            .prompt_logprobs = 1});
+  std::vector<Request> separate;
+  for (Request& request : shared) {
+    for (int choice = 0; choice < 3; ++choice) {
+      SamplingParams& own = separate.emplace_back(request).sampling = *sampling;
+      own.choice_index += choice;
+      if (choice > 0) own.prompt_logprobs.reset();
+    }
+    request.num_choices = 3;
+    request.shared_sampling = sampling;
+  }
+  const std::vector<Output> got = engine_.generate(shared);
+  const std::vector<Output> wanted = engine_.generate(separate);
+  ASSERT_EQ(got.size(), 6);
+  for (std::size_t i = 0; i < got.size(); ++i) EXPECT_TRUE(same_answer(got[i], wanted[i])) << i;
+  EXPECT_NE(got[1].token_ids, got[2].token_ids);
+
+  shared.back().num_choices = 0;
+  EXPECT_THROW(engine_.submit(shared), RequestError);
+}
+
 TEST_F(EngineTest, AnAdapterReplacedUnderItsPathDoesNotMeetItsOldCache) {
   const Request request = make_request(70, 4);
   const TempFolder folder("adapters/llama-r8");

@@ -46,6 +46,7 @@ class Driver {
     Sequence& sequence = *owner;
     sequence.id = ++last_id_;
     sequence.priority = priority;
+    sequence.params = std::make_shared<SamplingParams>();
     sequence.tokens = std::move(prompt);
     sequence.num_prompt_tokens = sequence.num_tokens();
     sequence.max_length = sequence.num_tokens() + max_tokens;

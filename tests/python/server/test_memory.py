@@ -4,6 +4,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 import safetensors.numpy
 from support import (
     ADAPTERS,
@@ -16,6 +17,8 @@ from support import (
     wait_until,
     wait_until_idle,
 )
+
+VOCAB_SIZE = 150_000
 
 
 def test_finished_requests_and_unloaded_adapters_leave_nothing_behind(monkeypatch):
@@ -44,9 +47,10 @@ def test_finished_requests_and_unloaded_adapters_leave_nothing_behind(monkeypatc
         assert objects_after(range(10, 110)) - before < 100
 
 
-def test_the_logits_of_a_long_prompt_are_never_all_in_memory(tmp_path):
-    vocab_size, hidden, length = 150_000, 32, 1023
-    shapes = {"embed_tokens": (vocab_size, hidden), "norm": (hidden,)}
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    hidden = 32
+    shapes = {"embed_tokens": (VOCAB_SIZE, hidden), "norm": (hidden,)}
     shapes |= {f"layers.0.{name}_layernorm": (hidden,) for name in ("input", "post_attention")}
     shapes |= {f"layers.0.self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}
     shapes |= {f"layers.0.mlp.{name}_proj": (hidden, hidden) for name in ("gate", "up", "down")}
@@ -54,21 +58,72 @@ def test_the_logits_of_a_long_prompt_are_never_all_in_memory(tmp_path):
     weights = {
         f"model.{k}.weight": rng.random(v, np.float32).astype("f2") for k, v in shapes.items()
     }
-    config = read_json(LLAMA / "config.json") | {"vocab_size": vocab_size}
+    config = read_json(LLAMA / "config.json") | {"vocab_size": VOCAB_SIZE}
     config |= dict.fromkeys(["hidden_size", "intermediate_size"], hidden)
     config |= dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 1)
     config |= {"tie_word_embeddings": True}
     files = {"config.json": config, "model.safetensors": safetensors.numpy.save(weights)}
-    model = edited_copy(LLAMA, tmp_path, files)
+    return edited_copy(LLAMA, tmp_path_factory.mktemp("wide"), files)
 
-    with serve_process(model, "--max-num-batched-tokens", "1024") as (process, url, _):
+
+def test_the_logits_of_a_long_prompt_are_never_all_in_memory(wide_model):
+    length = 1023
+    with serve_process(wide_model, "--max-num-batched-tokens", "1024") as (process, url, _):
 
         def peak_bytes_after(size):
             body = {"prompt": [1] * size, "max_tokens": 1, "prompt_logprobs": 1}
             reply = httpx.post(f"{url}/v1/completions", json=body, trust_env=False, timeout=None)
             assert len(reply.json()["choices"][0]["prompt_logprobs"]) == size
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+            return peak_bytes(process)
 
         before = peak_bytes_after(2)
-        assert peak_bytes_after(length) - before < 4 * length * vocab_size / 3
+        assert peak_bytes_after(length) - before < 4 * length * VOCAB_SIZE / 3
+
+
+def peak_bytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+EVERY_ID = list(range(VOCAB_SIZE))
+LONG_FIELDS = {
+    "logit_bias": dict.fromkeys(EVERY_ID, 1),
+    "allowed_token_ids": EVERY_ID,
+    "stop_token_ids": EVERY_ID,
+    "cache_salt": "a" * 2**20,
+}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": "a", "n": 1024, **LONG_FIELDS},
+        {"prompt": ["a"] * 1024, **LONG_FIELDS},
+        {"prompt": [5] * 120_000, "n": 1024},
+    ],
+    ids=["choices and lists", "prompts and lists", "choices and a long prompt"],
+)
+def test_choices_share_what_they_have_in_common(wide_model, body):
+    flags = ["--max-num-seqs", "4", "--max-model-len", "131072"]
+    with serve_process(wide_model, *flags, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1") as (process, url, _):
+        before, address = peak_bytes(process), httpx.URL(url)
+        with open_request((address.host, address.port), **body, stream=True) as client:
+            assert client.recv(12) == b"HTTP/1.1 200"  # so the engine has them all
+            # A copy for each choice of any one of these fields would take over 450 MB.
+            assert peak_bytes(process) - before < 200e6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_reply_is_never_whole_in_memory(stream):
+    body = {"prompt": [5] * 1000, "n": 30, "max_tokens": 1, "echo": True, "logprobs": 20}
+    with serve_process(LLAMA) as (process, url, _):
+
+        def size_of_reply(**fields):
+            sent = body | fields | {"stream": stream}
+            reply = httpx.post(f"{url}/v1/completions", json=sent, trust_env=False, timeout=None)
+            return len(reply.raise_for_status().content)
+
+        size_of_reply(n=2)
+        before = peak_bytes(process)
+        size = size_of_reply()
+        assert peak_bytes(process) - before < size / 2
