@@ -1,13 +1,12 @@
-"""Holds many streams open, then serves mixed requests while some of the clients hang up."""
+"""Serves many open streams, clients that hang up, and short requests among very large ones."""
 
 import argparse
 import asyncio
 import contextlib
-import json
 import os
 import random
-import re
 import resource
+import statistics
 import sys
 import threading
 import time
@@ -18,7 +17,8 @@ from pathlib import Path
 
 import uvloop
 from markdown_table import markdown_table
-from soak_client import Answer, Client, Json, Request
+from soak_client import Answer, Client, Json, Request, read_metrics
+from soak_waits import measure_waits
 
 from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
 
@@ -169,14 +169,7 @@ def probing(server: Server, tally: Tally) -> Iterator[None]:
 
 async def metrics_at_rest(server: Server) -> Callable[[str], float]:
     await asyncio.sleep(2)  # for the last hang-ups to arrive
-    with Client(server.port) as client:
-        text = (await client.call(Request("/metrics"))).decode()
-        text += f"load {json.loads(await client.call(Request('/load')))['server_load']}\n"
-
-    def value(pattern: str) -> float:
-        return float(re.findall(rf"^{pattern}\S* (\S+)$", text, re.MULTILINE)[0])
-
-    return value
+    return await read_metrics(server)
 
 
 def resident_mib(server: Server) -> float:
@@ -239,10 +232,30 @@ async def soak(num_streams: int, num_requests: int, num_threads: int) -> None:
         raise BenchmarkError("; ".join(name for name, is_found in faults.items() if is_found))
 
 
+async def soak_with_large_requests(seconds: float, num_threads: int) -> None:
+    waits = await measure_waits(seconds, num_threads)
+    sizes = waits.reply_bytes
+    rows = [[k, str(count), f"{sizes[k] / 1e6:.2f}"] for k, count in waits.num_answered.items()]
+    print("\n" + markdown_table(["Large request", "Answered", "Reply, MB"], rows))
+    timed = {
+        "A short request's first token": waits.first_token_seconds,
+        "/health": waits.health_seconds,
+    }
+    rows = [
+        [name, str(len(each)), f"{statistics.median(each):.3f}", f"{max(each):.3f}"]
+        for name, each in timed.items()
+    ]
+    print("\n" + markdown_table(["Wait for", "Times", "Median, s", "Longest, s"], rows))
+    print(f"\nThe mean step took {waits.step_seconds:.3f} s.")
+    if waits.longest_seconds > waits.allowed_seconds:
+        raise BenchmarkError(f"a wait was over {waits.allowed_seconds:.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--requests", type=int, default=50_000)
+    parser.add_argument("--seconds", type=float, default=120, help="Of large requests.")
     parser.add_argument("--threads", type=int, default=1, help="The engine's.")
     args = parser.parse_args()
     os.environ.update(VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", VLLM_HTTP_TIMEOUT_KEEP_ALIVE="3600")
@@ -250,6 +263,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         uvloop.run(soak(args.streams, args.requests, args.threads))
+        uvloop.run(soak_with_large_requests(args.seconds, args.threads))
     except BenchmarkError as error:
         sys.exit(f"error: {error}")
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import httptools
 
-from graft.bench.servers import HOST, BenchmarkError
+from graft.bench.servers import HOST, BenchmarkError, Server
 
 Json = dict[str, Any]
 
@@ -79,16 +80,19 @@ class Client:
         self._close()
 
     async def call(self, request: Request, on_start: Callable[[], None] = lambda: None) -> bytes:
-        reader, reply = await self._send(request), _Reply(on_start)
-        parser = httptools.HttpResponseParser(reply)
-        while not reply.is_complete:
-            if not (data := await reader.read(2**16)):
-                raise BenchmarkError(f"the server hung up on {request}")
-            parser.feed_data(data)
-        body = b"".join(reply.pieces)
-        if parser.get_status_code() != 200:
-            raise BenchmarkError(f"{request} got status {parser.get_status_code()}: {body!r}")
+        reply = _Reply(on_start)
+        status, body = await self._exchange(request.encode(), reply), b"".join(reply.pieces)
+        if status != 200:
+            raise BenchmarkError(f"{request} got status {status}: {body!r}")
         return body
+
+    async def discard(self, request: bytes) -> int:
+        """For an encoded request. Gives the size of the reply, which is not parsed."""
+        reply = _Reply(lambda: None)
+        status, ending = await self._exchange(request, reply), b"".join(reply.pieces[-2:])
+        if status != 200 or b'{"error":{' in ending:
+            raise BenchmarkError(f"a large request ended with status {status}: {ending[-500:]!r}")
+        return sum(map(len, reply.pieces))
 
     async def ask(self, request: Request, on_start: Callable[[], None] = lambda: None) -> Answer:
         body = await self.call(request, on_start)
@@ -103,17 +107,38 @@ class Client:
         return answer
 
     async def hang_up(self, request: Request, after_seconds: float) -> None:
-        await self._send(request)
+        await self._send(request.encode())
         await asyncio.sleep(after_seconds)
         self._close()
 
-    async def _send(self, request: Request) -> asyncio.StreamReader:
+    async def _exchange(self, request: bytes, reply: _Reply) -> int:
+        """Gives the status."""
+        reader, parser = await self._send(request), httptools.HttpResponseParser(reply)
+        while not reply.is_complete:
+            if not (data := await reader.read(2**16)):
+                raise BenchmarkError(f"the server hung up on {request[:500]!r}")
+            parser.feed_data(data)
+        return parser.get_status_code()
+
+    async def _send(self, request: bytes) -> asyncio.StreamReader:
         self._streams = self._streams or await asyncio.open_connection(HOST, self._port)
         reader, writer = self._streams
-        writer.write(request.encode())
+        writer.write(request)
         return reader
 
     def _close(self) -> None:
         if self._streams:
             self._streams[1].close()
         self._streams = None
+
+
+async def read_metrics(server: Server) -> Callable[[str], float]:
+    """Gives the value of the first series that a pattern matches. `load` is that of /load."""
+    with Client(server.port) as client:
+        text = (await client.call(Request("/metrics"))).decode()
+        text += f"load {json.loads(await client.call(Request('/load')))['server_load']}\n"
+
+    def value(pattern: str) -> float:
+        return float(re.findall(rf"^{pattern}\S* (\S+)$", text, re.MULTILINE)[0])
+
+    return value

@@ -1,0 +1,110 @@
+"""The part of the soak that times short requests while others send the largest that they can."""
+
+import asyncio
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import checkpoints
+import numpy as np
+import shape
+from soak_client import Client, Json, Request, read_metrics
+from vocabulary import make_vocabulary
+
+from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
+
+HIDDEN_SIZE, HEAD_DIM, NUM_LAYERS = 64, 16, 2
+LONG_PROMPT_TOKENS = 16_000
+SLACK_SECONDS = 0.5
+
+
+@dataclass
+class Waits:
+    first_token_seconds: list[float] = field(default_factory=list)
+    health_seconds: list[float] = field(default_factory=list)
+    num_answered: Counter[str] = field(default_factory=Counter)  # of the large requests, by kind
+    reply_bytes: dict[str, int] = field(default_factory=dict)
+    step_seconds: float = 0.0  # the mean
+
+    @property
+    def longest_seconds(self) -> float:
+        return max(self.first_token_seconds + self.health_seconds)
+
+    @property
+    def allowed_seconds(self) -> float:
+        return 2 * self.step_seconds + SLACK_SECONDS
+
+
+def write_model(folder: Path) -> None:
+    """Llama 3's vocabulary on tiny layers, so that requests can be large and steps are short."""
+    shapes: dict[str, tuple[int, ...]] = {shape.EMBEDDING: (shape.VOCAB_SIZE, HIDDEN_SIZE)}
+    shapes["model.norm"] = (HIDDEN_SIZE,)
+    parts = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (HIDDEN_SIZE,))
+    for layer in range(NUM_LAYERS):
+        in_layer = parts | shape.projections(HIDDEN_SIZE, HIDDEN_SIZE, HEAD_DIM)
+        shapes |= {f"model.layers.{layer}.{name}": size for name, size in in_layer.items()}
+    rng = np.random.default_rng(0)
+    tensors = {f"{k}.weight": rng.normal(0, 0.1, v).astype(np.float16) for k, v in shapes.items()}
+    checkpoints.write_tensors(folder / "model.safetensors", tensors)
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size"), HIDDEN_SIZE)
+    sizes |= {"head_dim": HEAD_DIM, "num_hidden_layers": NUM_LAYERS}
+    checkpoints.write_json(folder / "config.json", checkpoints.CONFIG | sizes)
+    checkpoints.write_tokenizer(folder, make_vocabulary(shape.VOCAB_SIZE))
+
+
+def large_requests() -> dict[str, Request]:
+    every_id = list(range(shape.VOCAB_SIZE))
+    lists = {"logit_bias": dict.fromkeys(every_id, 1.5), "allowed_token_ids": every_id}
+    scored = {"prompt": every_id[:1000], "echo": True, "logprobs": 20, "n": 20, "max_tokens": 1}
+    bodies: dict[str, Json] = {
+        "A long prompt": {"prompt": every_id[:LONG_PROMPT_TOKENS], "max_tokens": 1},
+        "A prompt's logprobs": scored,
+        "The same, streamed": scored | {"stream": True},
+        "The output's logprobs": {"prompt": "a", "logprobs": 20, "n": 16, "max_tokens": 200},
+        "Biases for many choices": {"prompt": "a", "n": 64, "max_tokens": 2, **lists},
+        "Biases for many prompts": {"prompt": ["a"] * 64, "max_tokens": 2, **lists},
+    }
+    return {k: Request("/v1/completions", v | {"ignore_eos": True}) for k, v in bodies.items()}
+
+
+async def crowd(server: Server, seconds: float) -> Waits:
+    waits, began = Waits(), time.perf_counter()
+    requests = {name: request.encode() for name, request in large_requests().items()}
+
+    async def repeat(name: str) -> None:
+        with Client(server.port) as client:
+            while time.perf_counter() - began < seconds:
+                waits.reply_bytes[name] = await client.discard(requests[name])
+                waits.num_answered[name] += 1
+
+    large = asyncio.gather(*map(repeat, requests))
+
+    def ask_short() -> None:
+        while not large.done():
+            reply = server.complete([5, 6, 7, 8, 9], 1)
+            waits.first_token_seconds.append(reply.first_token - reply.sent)
+            time.sleep(0.02)
+
+    def ask_health() -> None:
+        while not large.done():
+            start = time.perf_counter()
+            if not server.is_ready():
+                raise BenchmarkError("/health failed")
+            waits.health_seconds.append(time.perf_counter() - start)
+            time.sleep(0.02)
+
+    await asyncio.gather(large, asyncio.to_thread(ask_short), asyncio.to_thread(ask_health))
+    num_steps = (await read_metrics(server))("vllm:iteration_tokens_total_count")
+    waits.step_seconds = (time.perf_counter() - began) / num_steps
+    return waits
+
+
+async def measure_waits(seconds: float, num_threads: int) -> Waits:
+    flags = ["--num-threads", num_threads, "--no-enable-prefix-caching"]
+    flags += ["--kv-cache-memory-bytes", "1G", "--disable-uvicorn-access-log"]
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder))
+        with serve(Graft(folder, flags), Setup(1, LONG_PROMPT_TOKENS + 1)) as server:
+            return await crowd(server, seconds)
