@@ -222,6 +222,7 @@ std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> reque
       const RequestId id = first_id + sequences.size();
       sequences.push_back(std::make_unique<Sequence>(
           Sequence{.id = id,
+                   .submission_id = first_id,
                    .priority = request.priority,
                    .params = params,
                    .adapter = adapter,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "engine/drafts.h"
@@ -9,18 +10,32 @@
 namespace graft {
 namespace {
 
-std::pair<std::int64_t, RequestId> rank_of(const std::unique_ptr<Sequence>& sequence) {
-  return {sequence->priority, sequence->id};
+using Queue = std::deque<std::unique_ptr<Sequence>>;
+
+std::tuple<std::int64_t, bool, std::uint64_t> rank_of(const Sequence& sequence) {
+  return {sequence.priority, sequence.is_extra, sequence.turn};
 }
+
+constexpr auto kRank = [](const std::unique_ptr<Sequence>& sequence) { return rank_of(*sequence); };
 
 int tokens_left(const Sequence& sequence) { return sequence.num_tokens() - sequence.num_computed; }
 
 // -1 if it is not there.
-int place_in(const std::deque<std::unique_ptr<Sequence>>& queue, const Sequence& sequence) {
-  const auto found =
-      std::ranges::lower_bound(queue, std::pair(sequence.priority, sequence.id), {}, rank_of);
+int place_in(const Queue& queue, const Sequence& sequence) {
+  const auto found = std::ranges::lower_bound(queue, rank_of(sequence), {}, kRank);
   const bool is_there = found != queue.end() && found->get() == &sequence;
   return is_there ? static_cast<int>(found - queue.begin()) : -1;
+}
+
+void insert(Queue& queue, std::unique_ptr<Sequence> sequence) {
+  const auto place = std::ranges::upper_bound(queue, rank_of(*sequence), {}, kRank);
+  queue.insert(place, std::move(sequence));
+}
+
+std::unique_ptr<Sequence> extract(Queue& queue, int place) {
+  std::unique_ptr<Sequence> sequence = std::move(queue[place]);
+  queue.erase(queue.begin() + place);
+  return sequence;
 }
 
 }  // namespace
@@ -28,12 +43,15 @@ int place_in(const std::deque<std::unique_ptr<Sequence>>& queue, const Sequence&
 void Scheduler::add(std::unique_ptr<Sequence> sequence) {
   if (limits_.lookup) sequence->lookup.emplace(*limits_.lookup);
   by_id_.emplace(sequence->id, sequence.get());
-  wait(std::move(sequence));
-}
-
-void Scheduler::wait(std::unique_ptr<Sequence> sequence) {
-  const auto place = std::ranges::upper_bound(waiting_, rank_of(sequence), {}, rank_of);
-  waiting_.insert(place, std::move(sequence));
+  Submission& submission = submissions_[sequence->submission_id];
+  sequence->turn = next_turn_++;
+  sequence->is_extra = submission.num_regular >= std::max(1, limits_.max_num_seqs / 8);
+  if (sequence->is_extra) {
+    submission.extras.insert(sequence->id);
+  } else {
+    ++submission.num_regular;
+  }
+  insert(waiting_, std::move(sequence));
 }
 
 std::vector<Chunk> Scheduler::schedule() {
@@ -46,7 +64,7 @@ std::vector<Chunk> Scheduler::schedule() {
   std::optional<Reserve> reserve;
   for (int next = 0; budget > 0;) {
     if (may_admit && !waiting_.empty() &&
-        (next == num_running() || rank_of(waiting_.front()) < rank_of(running_[next]))) {
+        (next == num_running() || rank_of(*waiting_.front()) < rank_of(*running_[next]))) {
       may_admit = admit_first(next);
     }
     if (next == num_running()) break;
@@ -59,18 +77,12 @@ std::vector<Chunk> Scheduler::schedule() {
     ++next;
 
     const int left = tokens_left(sequence);
-    if (!reserve && left > limits_.max_num_batched_tokens)
-      reserve = reserve_behind(next - 1, budget);
-    int count = std::min(budget, left);
+    if (!reserve && left >= budget) reserve = reserve_behind(next - 1, budget);
+    int count = std::min(budget - (reserve ? reserve->release(sequence) : 0), left);
     if (limits_.max_chunk_tokens > 0) count = std::min(count, limits_.max_chunk_tokens);
-    if (reserve && left <= reserve->max_length) {
-      reserve->num_tokens = std::max(0, reserve->num_tokens - count);
-    } else if (reserve) {
-      count = std::min(count, budget - reserve->num_tokens);
-      if (count <= 0) {
-        sequence.was_held_up = true;
-        continue;
-      }
+    if (count <= 0) {
+      sequence.was_held_up = left > 0;
+      continue;
     }
     const int begin = sequence.num_computed;
     const int end = sequence.images.chunk_end(begin, begin + count);
@@ -85,16 +97,34 @@ std::vector<Chunk> Scheduler::schedule() {
   return chunks;
 }
 
+int Scheduler::Reserve::release(const Sequence& sequence) {
+  if (const auto share = shares.extract(sequence.id)) num_tokens -= share.mapped();
+  return num_tokens;
+}
+
 Scheduler::Reserve Scheduler::reserve_behind(int place, int budget) const {
-  // Prompts of about one length end soonest if they take turns whole.
-  Reserve reserve{.max_length = tokens_left(*running_[place]) / 4};
-  const auto include = [&](const Sequence& sequence) {
-    if (tokens_left(sequence) > reserve.max_length) return;
-    reserve.num_tokens = std::min(reserve.num_tokens + tokens_left(sequence), budget / 2);
-  };
-  for (int i = place + 1; i < num_running(); ++i) include(*running_[i]);
-  const int num_admissible = std::min(num_waiting(), limits_.max_num_seqs - num_running());
-  for (int i = 0; i < num_admissible; ++i) include(*waiting_[i]);
+  std::vector<const Sequence*> behind;
+  int num_extras = 0;
+  for (int i = place + 1; i < num_running(); ++i) {
+    behind.push_back(running_[i].get());
+    num_extras += running_[i]->is_extra ? 1 : 0;
+  }
+  int num_free = limits_.max_num_seqs - num_running();
+  for (const auto& waiting : waiting_) {
+    if (num_free-- + (waiting->is_extra ? 0 : num_extras) <= 0) break;
+    behind.push_back(waiting.get());
+  }
+  std::ranges::stable_sort(
+      behind, {}, [](const Sequence* one) { return std::pair(one->is_extra, tokens_left(*one)); });
+
+  Reserve reserve;
+  for (const Sequence* sequence : behind) {
+    // Prompts of about one length end soonest if they take turns whole.
+    if (tokens_left(*sequence) > tokens_left(*running_[place]) / 4) continue;
+    const int share = std::min(tokens_left(*sequence), budget / 2 - reserve.num_tokens);
+    reserve.shares.emplace(sequence->id, share);
+    reserve.num_tokens += share;
+  }
   return reserve;
 }
 
@@ -133,21 +163,28 @@ void Scheduler::publish_known_tokens() {
 bool Scheduler::admit_first(int place) {
   Sequence& sequence = *waiting_.front();
   if (sequence.is_in_flight) return false;
-  if (num_running() >= limits_.max_num_seqs || !has_adapter_slot(sequence)) return false;
-  // With a spare block for each sequence, nobody is preempted again for a block's worth of steps.
-  const int num_spare = running_.empty() ? 0 : num_running() + 1;
-  sequence.copy_prompt();
-  const auto num_cached =
-      cache_.start(sequence.cache, sequence.tokens, sequence.first_wanted_index(), num_spare);
-  if (!num_cached) return false;
+  if (!has_adapter_slot(sequence)) return false;
+  std::optional<int> num_cached;
+  while (!(num_cached = start(sequence))) {
+    if (sequence.is_extra || place == num_running() || !running_.back()->is_extra) return false;
+    preempt_last();
+  }
 
   sequence.num_computed = *num_cached;
   if (*num_cached > 0) latest_hits_.push_back(sequence.id);
   if (!sequence.was_preempted) sequence.num_cached_tokens = *num_cached / kBlockSize * kBlockSize;
   if (!sequence.start_time) sequence.start_time = Clock::now();
-  running_.insert(running_.begin() + place, std::move(waiting_.front()));
-  waiting_.pop_front();
+  running_.insert(running_.begin() + place, extract(waiting_, 0));
   return true;
+}
+
+// Gives a waiting sequence its first blocks, if there is room. Returns how many tokens are cached.
+std::optional<int> Scheduler::start(Sequence& sequence) {
+  if (num_running() >= limits_.max_num_seqs) return std::nullopt;
+  // With a spare block for each sequence, nobody is preempted again for a block's worth of steps.
+  const int num_spare = running_.empty() ? 0 : num_running() + 1;
+  sequence.copy_prompt();
+  return cache_.start(sequence.cache, sequence.tokens, sequence.first_wanted_index(), num_spare);
 }
 
 bool Scheduler::has_adapter_slot(const Sequence& sequence) const {
@@ -185,14 +222,13 @@ void Scheduler::preempt_last() {
 
 // A waiting sequence holds nothing that it can make again.
 void Scheduler::send_back(int place) {
-  std::unique_ptr<Sequence> sequence = std::move(running_[place]);
-  running_.erase(running_.begin() + place);
+  std::unique_ptr<Sequence> sequence = extract(running_, place);
   cache_.release(sequence->cache);
   sequence->num_computed = 0;
   sequence->images.drop_features();
   sequence->holds_logits = false;
   sequence->held_logits.reset();
-  wait(std::move(sequence));
+  insert(waiting_, std::move(sequence));
 }
 
 bool Scheduler::retry_alone(Sequence& sequence) {
@@ -223,12 +259,32 @@ Sequence* Scheduler::find(RequestId id) const {
 std::unique_ptr<Sequence> Scheduler::remove(RequestId id) {
   const auto entry = by_id_.extract(id);
   if (entry.empty()) return nullptr;
-  auto& queue = place_in(running_, *entry.mapped()) >= 0 ? running_ : waiting_;
-  const auto found = queue.begin() + place_in(queue, *entry.mapped());
-  std::unique_ptr<Sequence> sequence = std::move(*found);
-  queue.erase(found);
+  Queue& queue = queue_of(*entry.mapped());
+  std::unique_ptr<Sequence> sequence = extract(queue, place_in(queue, *entry.mapped()));
   cache_.release(sequence->cache);
+
+  Submission& submission = submissions_.at(sequence->submission_id);
+  if (sequence->is_extra) {
+    submission.extras.erase(id);
+  } else if (!submission.extras.empty()) {
+    promote(*find(submission.extras.extract(submission.extras.begin()).value()));
+  } else if (--submission.num_regular == 0) {
+    submissions_.erase(sequence->submission_id);
+  }
   return sequence;
+}
+
+// Makes an extra sequence a regular one that has just arrived.
+void Scheduler::promote(const Sequence& extra) {
+  Queue& queue = queue_of(extra);
+  std::unique_ptr<Sequence> sequence = extract(queue, place_in(queue, extra));
+  sequence->is_extra = false;
+  sequence->turn = next_turn_++;
+  insert(queue, std::move(sequence));
+}
+
+Queue& Scheduler::queue_of(const Sequence& sequence) {
+  return place_in(running_, sequence) >= 0 ? running_ : waiting_;
 }
 
 std::vector<RequestId> Scheduler::ids() const {

@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -33,7 +34,12 @@ struct SchedulerLimits {
 // rank. When blocks run out the last gives up its own and waits again, so the first always
 // advances. One that has nothing to compute yet, for want of a mask or an image, is passed over.
 //
-// A prompt that needs more than one step leaves up to half of each to much shorter ones behind it.
+// A submission has at most an eighth of max_num_seqs regular sequences. Its others are extra: they
+// rank behind all regular ones of their priority, and give up their room to them. When a regular
+// one ends, the first extra one becomes regular, as if it had just arrived.
+//
+// A prompt that would fill the rest of a step leaves up to half of that to much shorter ones behind
+// it, the shortest first.
 //
 // A step may be scheduled while the one before is in flight. A sequence that is preempted then
 // starts again only once its results have been collected.
@@ -80,27 +86,39 @@ class Scheduler {
   [[nodiscard]] std::uint64_t num_preemptions() const { return num_preemptions_; }
 
  private:
-  // The part of a step that is kept for sequences with at most `max_length` tokens left.
+  // The part of a step that is kept for short sequences.
   struct Reserve {
-    int max_length = 0;
+    std::unordered_map<RequestId, int> shares;
     int num_tokens = 0;
+
+    // Frees a sequence's share, and returns how many tokens are still kept for others.
+    int release(const Sequence& sequence);
+  };
+
+  struct Submission {
+    int num_regular = 0;
+    std::set<RequestId> extras;
   };
 
   [[nodiscard]] Reserve reserve_behind(int place, int budget) const;
   void add_drafts(std::span<Chunk> chunks, int budget);
   bool admit_first(int place);
+  std::optional<int> start(Sequence& sequence);
   [[nodiscard]] bool has_adapter_slot(const Sequence& sequence) const;
   bool can_skip_ahead(Sequence& sequence) const;
   bool grow(Sequence& sequence);
-  void wait(std::unique_ptr<Sequence> sequence);
   void preempt_last();
   void send_back(int place);
+  void promote(const Sequence& extra);
+  std::deque<std::unique_ptr<Sequence>>& queue_of(const Sequence& sequence);
 
   SchedulerLimits limits_;
   CacheManager cache_;
   std::deque<std::unique_ptr<Sequence>> running_;  // both in order of rank
   std::deque<std::unique_ptr<Sequence>> waiting_;
   std::unordered_map<RequestId, Sequence*> by_id_;
+  std::unordered_map<RequestId, Submission> submissions_;
+  std::uint64_t next_turn_ = 0;
   std::vector<RequestId> latest_hits_;
   std::vector<RequestId> scheduled_from_slots_;  // in the latest step
   std::uint64_t num_preemptions_ = 0;

@@ -30,7 +30,8 @@ struct Prompt {
 
 // One choice of a request, on its way through the engine.
 struct Sequence {
-  RequestId id = 0;  // ascends in order of arrival
+  RequestId id = 0;
+  RequestId submission_id = 0;  // the first id of those that were submitted with it
   std::int64_t priority = 0;
   // Shared with other choices. Its stop_token_ids include the end-of-sequence ids that apply.
   std::shared_ptr<const SamplingParams> params;
@@ -66,6 +67,8 @@ struct Sequence {
 
   // The scheduler's state. Tokens before num_computed are in the cache.
   int num_computed = 0;
+  bool is_extra = false;
+  std::uint64_t turn = 0;  // ascends in order of arrival
   int num_cached_tokens = 0;
   bool was_preempted = false;
   bool was_held_up = false;   // by an image or a shorter prompt, since its latest chunk

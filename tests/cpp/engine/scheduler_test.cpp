@@ -11,6 +11,7 @@
 namespace graft::test {
 namespace {
 
+using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 using Span = std::tuple<RequestId, int, int>;
@@ -45,6 +46,8 @@ class Driver {
     auto owner = std::make_unique<Sequence>();
     Sequence& sequence = *owner;
     sequence.id = ++last_id_;
+    if (!continues_submission) submission_id_ = sequence.id;
+    sequence.submission_id = submission_id_;
     sequence.priority = priority;
     sequence.params = std::make_shared<SamplingParams>();
     sequence.tokens = std::move(prompt);
@@ -121,6 +124,7 @@ class Driver {
   }
 
   Scheduler scheduler;
+  bool continues_submission = false;
   std::vector<RequestId> finished;
   int num_computed = 0;
   int num_accepted = 0;
@@ -236,6 +240,7 @@ class Driver {
 
   SchedulerLimits limits_;
   RequestId last_id_ = 0;
+  RequestId submission_id_ = 0;
   std::vector<std::vector<std::uint64_t>> tokens_;  // for each group
   std::vector<std::uint64_t> states_ = std::vector<std::uint64_t>(limits_.cache.num_slots);
 };
@@ -262,6 +267,63 @@ TEST(Scheduler, LongPromptsLeaveRoomForAShortOneAndStillShareTheirPrefix) {
   driver.run();
   EXPECT_LE(driver.num_computed, 200 + kBlockSize + 21);
   EXPECT_THAT(driver.faults, IsEmpty());
+}
+
+TEST(Scheduler, TheShortestPromptIsServedFirstFromWhatALongOneLeaves) {
+  Driver driver({full(100), 8, 32});
+  for (const int length : {800, 100, 100, 5}) driver.add(count_up(length, 1000 * length), 1);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 16}, Span{2, 0, 11}, Span{4, 0, 5}));
+}
+
+TEST(Scheduler, TheManyChoicesOfOneRequestDoNotUseUpWhatALongPromptLeaves) {
+  Driver driver({full(100), 32, 32});
+  driver.add(count_up(800), 1);
+  for (int i = 0; i < 20; ++i) {
+    driver.continues_submission = i > 0;
+    driver.add({1000}, 10);
+  }
+  driver.continues_submission = false;
+  driver.add(count_up(5, 2000), 1);
+  EXPECT_THAT(driver.step(), Contains(Span{22, 0, 5}));
+}
+
+TEST(Scheduler, PromptsThatEachFitAStepLeaveRoomForAShortOne) {
+  Driver driver({full(100), 8, 32});
+  for (const int first : {1000, 2000, 3000}) driver.add(count_up(20, first), 1);
+  driver.add(count_up(5), 1);
+  EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 20}, Span{2, 0, 7}, Span{4, 0, 5}));
+}
+
+TEST(Scheduler, ALargeSubmissionFillsTheEngineAndYieldsToALaterRequest) {
+  const SchedulerLimits few_places{full(100), 8, 64};
+  const SchedulerLimits few_blocks{full(24), 16, 256};
+  for (const SchedulerLimits& limits : {few_places, few_blocks}) {
+    Driver driver(limits);
+    driver.continues_submission = true;
+    for (int i = 0; i < 50; ++i) driver.add(count_up(17, 1000 * i), 14);
+    for (int i = 0; i < 4; ++i) driver.step();
+    EXPECT_EQ(driver.scheduler.num_running(), 8);
+
+    driver.continues_submission = false;
+    driver.add(count_up(5, 99000), 1);
+    EXPECT_THAT(driver.step(), Contains(Span{51, 0, 5}));
+    driver.run();
+    EXPECT_EQ(driver.scheduler.num_preemptions(), 1);
+    EXPECT_THAT(driver.faults, IsEmpty());
+  }
+}
+
+TEST(Scheduler, ALargeSubmissionEndsAmongEndlessOtherRequests) {
+  Driver driver({full(100), 4, 64});
+  driver.continues_submission = true;
+  for (int i = 0; i < 10; ++i) driver.add({i}, 1);
+  driver.continues_submission = false;
+  // Each of the ten waits once for the 16 before it, of which a step serves four.
+  for (int step = 0; step < 10 * 4; ++step) {
+    while (driver.scheduler.num_waiting() < 16) driver.add({99}, 1);
+    driver.step();
+  }
+  EXPECT_THAT(driver.scheduler.ids(), ::testing::Each(::testing::Gt(10U)));
 }
 
 TEST(Scheduler, AThresholdLimitsEachPromptsPartOfAStep) {
@@ -331,7 +393,7 @@ TEST(Scheduler, ALowerPriorityGoesFirstAndIsPreemptedLast) {
   EXPECT_THAT(driver.step(), ElementsAre(Span{1, 0, 20}));
   driver.add(count_up(4, 1000), 140, 5);
   driver.add(count_up(15, 2000), 140, -1);
-  EXPECT_THAT(driver.step(), ElementsAre(Span{3, 0, 15}, Span{1, 20, 25}));
+  EXPECT_THAT(driver.step(), ElementsAre(Span{3, 0, 15}, Span{1, 20, 23}, Span{2, 0, 2}));
   driver.run();
   EXPECT_THAT(driver.finished, ElementsAre(3, 1, 2));
   EXPECT_GT(driver.scheduler.num_preemptions(), 0);
@@ -426,6 +488,7 @@ void add_any_request(Driver& driver) {
     }
     prompt.resize(prompt.size() + *between(0, 20), 7);
   }
+  driver.continues_submission = *between(0, 1) == 0;
   Sequence& sequence = driver.add(prompt, *between(1, 38), *between(0, 2));
   sequence.is_constrained = *between(0, 3) == 0;
   const TokenRange run = *between(0, 1) == 0 ? TokenRange{0, 20} : TokenRange{9, 9 + kLongestImage};
