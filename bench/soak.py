@@ -18,7 +18,7 @@ from pathlib import Path
 import uvloop
 from markdown_table import markdown_table
 from soak_client import Answer, Client, Json, Request, read_metrics
-from soak_waits import measure_waits
+from soak_waits import SLACK_SECONDS, measure_waits
 
 from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
 
@@ -238,17 +238,20 @@ async def soak_with_large_requests(seconds: float, num_threads: int) -> None:
     rows = [[k, str(count), f"{sizes[k] / 1e6:.2f}"] for k, count in waits.num_answered.items()]
     print("\n" + markdown_table(["Large request", "Answered", "Reply, MB"], rows))
     timed = {
-        "A short request's first token": waits.first_token_seconds,
-        "/health": waits.health_seconds,
+        "A step": waits.steps,
+        "A short request's first token": waits.first_tokens,
+        "/health": waits.health_checks,
     }
+    seconds = {name: [end - begin for begin, end in each] for name, each in timed.items()}
     rows = [
         [name, str(len(each)), f"{statistics.median(each):.3f}", f"{max(each):.3f}"]
-        for name, each in timed.items()
+        for name, each in seconds.items()
     ]
-    print("\n" + markdown_table(["Wait for", "Times", "Median, s", "Longest, s"], rows))
-    print(f"\nThe mean step took {waits.step_seconds:.3f} s.")
-    if waits.longest_seconds > waits.allowed_seconds:
-        raise BenchmarkError(f"a wait was over {waits.allowed_seconds:.2f} s")
+    print("\n" + markdown_table(["", "Times", "Median, s", "Longest, s"], rows))
+    excess = max(map(waits.beyond_two_steps, waits.first_tokens))
+    print(f"\nA first token took at most {excess:.3f} s more than two steps.")
+    if max(excess, *seconds["/health"]) > SLACK_SECONDS:
+        raise BenchmarkError(f"a wait was over its limit of {SLACK_SECONDS} s")
 
 
 def main() -> None:

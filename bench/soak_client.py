@@ -53,7 +53,8 @@ Answer = dict[int, Choice]
 class _Reply:
     """httptools calls these methods."""
 
-    on_first_bytes: Callable[[], None]
+    on_first_bytes: Callable[[], None] = lambda: None
+    on_piece: Callable[[bytes], None] = lambda _: None
     pieces: list[bytes] = field(default_factory=list)
     is_complete: bool = False
 
@@ -61,6 +62,7 @@ class _Reply:
         if not self.pieces:
             self.on_first_bytes()
         self.pieces.append(piece)
+        self.on_piece(piece)
 
     def on_message_complete(self) -> None:
         self.is_complete = True
@@ -88,11 +90,14 @@ class Client:
 
     async def discard(self, request: bytes) -> int:
         """For an encoded request. Gives the size of the reply, which is not parsed."""
-        reply = _Reply(lambda: None)
+        reply = _Reply()
         status, ending = await self._exchange(request, reply), b"".join(reply.pieces[-2:])
         if status != 200 or b'{"error":{' in ending:
             raise BenchmarkError(f"a large request ended with status {status}: {ending[-500:]!r}")
         return sum(map(len, reply.pieces))
+
+    async def watch(self, request: Request, on_piece: Callable[[bytes], None]) -> None:
+        await self._exchange(request.encode(), _Reply(on_piece=on_piece))
 
     async def ask(self, request: Request, on_start: Callable[[], None] = lambda: None) -> Answer:
         body = await self.call(request, on_start)

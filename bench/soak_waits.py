@@ -1,6 +1,8 @@
-"""The part of the soak that times short requests while others send the largest that they can."""
+"""The part of the soak that times short requests while others send very large ones."""
 
 import asyncio
+import itertools
+import re
 import tempfile
 import time
 from collections import Counter
@@ -10,7 +12,7 @@ from pathlib import Path
 import checkpoints
 import numpy as np
 import shape
-from soak_client import Client, Json, Request, read_metrics
+from soak_client import Client, Json, Request
 from vocabulary import make_vocabulary
 
 from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
@@ -20,21 +22,25 @@ LONG_PROMPT_TOKENS = 16_000
 SLACK_SECONDS = 0.5
 
 
+Interval = tuple[float, float]
+
+
 @dataclass
 class Waits:
-    first_token_seconds: list[float] = field(default_factory=list)
-    health_seconds: list[float] = field(default_factory=list)
+    first_tokens: list[Interval] = field(default_factory=list)
+    health_checks: list[Interval] = field(default_factory=list)
+    step_ends: list[float] = field(default_factory=list)
     num_answered: Counter[str] = field(default_factory=Counter)  # of the large requests, by kind
     reply_bytes: dict[str, int] = field(default_factory=dict)
-    step_seconds: float = 0.0  # the mean
 
     @property
-    def longest_seconds(self) -> float:
-        return max(self.first_token_seconds + self.health_seconds)
+    def steps(self) -> list[Interval]:
+        return list(itertools.pairwise(self.step_ends))
 
-    @property
-    def allowed_seconds(self) -> float:
-        return 2 * self.step_seconds + SLACK_SECONDS
+    def beyond_two_steps(self, wait: Interval) -> float:
+        """How much longer it was than the two longest steps that ran during it."""
+        during = [end - begin for begin, end in self.steps if end > wait[0] and begin < wait[1]]
+        return max(0.0, wait[1] - wait[0] - sum(sorted(during)[-2:]))
 
 
 def write_model(folder: Path) -> None:
@@ -65,13 +71,27 @@ def large_requests() -> dict[str, Request]:
         "The output's logprobs": {"prompt": "a", "logprobs": 20, "n": 16, "max_tokens": 200},
         "Biases for many choices": {"prompt": "a", "n": 64, "max_tokens": 2, **lists},
         "Biases for many prompts": {"prompt": ["a"] * 64, "max_tokens": 2, **lists},
+        "More choices than places": {"prompt": "a", "n": 200, "max_tokens": 20},
     }
     return {k: Request("/v1/completions", v | {"ignore_eos": True}) for k, v in bodies.items()}
 
 
+async def time_steps(server: Server, step_ends: list[float]) -> None:
+    """Each step gives the oldest running stream one token."""
+    body: Json = {"prompt": [5], "max_tokens": LONG_PROMPT_TOKENS, "ignore_eos": True}
+    body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+
+    def record(piece: bytes) -> None:
+        for count in re.findall(rb'"completion_tokens":(\d+)', piece):
+            step_ends.extend([time.perf_counter()] * (int(count) - len(step_ends)))
+
+    with Client(server.port) as client:
+        await client.watch(Request("/v1/completions", body).plus(stream=True), record)
+
+
 async def crowd(server: Server, seconds: float) -> Waits:
-    waits, began = Waits(), time.perf_counter()
     requests = {name: request.encode() for name, request in large_requests().items()}
+    waits, began = Waits(num_answered=Counter(dict.fromkeys(requests, 0))), time.perf_counter()
 
     async def repeat(name: str) -> None:
         with Client(server.port) as client:
@@ -79,12 +99,14 @@ async def crowd(server: Server, seconds: float) -> Waits:
                 waits.reply_bytes[name] = await client.discard(requests[name])
                 waits.num_answered[name] += 1
 
+    timer = asyncio.create_task(time_steps(server, waits.step_ends))
+    await asyncio.sleep(0.1)  # so that its stream is the oldest
     large = asyncio.gather(*map(repeat, requests))
 
     def ask_short() -> None:
         while not large.done():
             reply = server.complete([5, 6, 7, 8, 9], 1)
-            waits.first_token_seconds.append(reply.first_token - reply.sent)
+            waits.first_tokens.append((reply.sent, reply.first_token))
             time.sleep(0.02)
 
     def ask_health() -> None:
@@ -92,12 +114,11 @@ async def crowd(server: Server, seconds: float) -> Waits:
             start = time.perf_counter()
             if not server.is_ready():
                 raise BenchmarkError("/health failed")
-            waits.health_seconds.append(time.perf_counter() - start)
+            waits.health_checks.append((start, time.perf_counter()))
             time.sleep(0.02)
 
     await asyncio.gather(large, asyncio.to_thread(ask_short), asyncio.to_thread(ask_health))
-    num_steps = (await read_metrics(server))("vllm:iteration_tokens_total_count")
-    waits.step_seconds = (time.perf_counter() - began) / num_steps
+    timer.cancel()
     return waits
 
 
