@@ -36,6 +36,9 @@ QUIET = ["--disable-uvicorn-access-log", "--disable-log-stats"]
 PATIENCE_SECONDS = 60
 # Half a million tokens, one sequence at a time: far more than any test waits for.
 ENDLESS = {"prompt": "a", "n": 500, "max_tokens": 1000, "ignore_eos": True}
+# On a server with BY_PRIORITY, it keeps every later request waiting.
+BLOCKING = ENDLESS | {"priority": -1}
+BY_PRIORITY = ["--scheduling-policy", "priority"]
 
 
 def read_json(path):

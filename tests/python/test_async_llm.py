@@ -149,10 +149,11 @@ def test_an_urgent_request_overtakes_the_queue():
     engine = load(max_num_seqs=1, scheduling_policy="priority")
 
     async def main():
-        queue = engine.generate("a", SamplingParams(n=500, max_tokens=50), "queue", priority=1)
+        queue = engine.generate("a", ENDLESS, "queue", priority=1)
         await anext(queue)
-        await collect(engine.generate("a", SHORT, "urgent", priority=0))
-        assert not (await anext(queue)).finished
+        await collect(engine.generate("a", SamplingParams(n=100, max_tokens=1), "urgent"))
+        # At one priority, the two would take turns.
+        assert sum(one.finished() for one in (await anext(queue)).outputs) < 50
 
     run(main())
 

@@ -23,6 +23,8 @@ from made_adapters import (
 )
 from support import (
     ADAPTERS,
+    BLOCKING,
+    BY_PRIORITY,
     ENDLESS,
     LLAMA,
     PATIENCE_SECONDS,
@@ -169,9 +171,9 @@ def test_the_prefix_cache_tells_adapters_apart_and_outlives_eviction(one_slot, c
 @pytest.mark.parametrize("change", ["unload", "swap"])
 def test_a_stream_finishes_on_the_weights_it_began_with(reads, change):
     body = body_for("a") | {"max_tokens": 50, "ignore_eos": True, "return_token_ids": True}
-    with updatable_server("--max-num-seqs", 1, "--lora-modules", f"a={R8}") as server:
+    with updatable_server(*BY_PRIORITY, "--max-num-seqs", 1, "--lora-modules", f"a={R8}") as server:
         wanted = server.complete(**body)["token_ids"]
-        blocker = open_request(server.address, **ENDLESS)
+        blocker = open_request(server.address, **BLOCKING)
         wait_until(lambda: server.engine.stats().num_waiting > 0)
         with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
             if change == "unload":

@@ -57,6 +57,14 @@ def test_a_queued_request_dies_with_its_connection(narrow, stream):
     wait_until_idle(narrow.engine)
 
 
+def test_a_request_with_many_choices_lets_a_later_one_in(narrow):
+    with open_request(narrow.address, **ENDLESS):
+        wait_until(lambda: num_open(narrow.engine) > 0)
+        assert narrow.complete(prompt="a", max_tokens=1)["finish_reason"]
+        assert num_open(narrow.engine) > 250
+    wait_until_idle(narrow.engine)
+
+
 def test_health_answers_while_many_requests_are_open(narrow):
     with contextlib.ExitStack() as connections:
         for index in range(500):

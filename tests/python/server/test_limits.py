@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import (
+    BLOCKING,
+    BY_PRIORITY,
     ENDLESS,
     LLAMA,
     PATIENCE_SECONDS,
@@ -24,7 +26,9 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: applicatio
 
 @pytest.fixture(scope="module")
 def small():
-    with Server(LLAMA, "--max-num-seqs", "8", "--max-open-sequences", "510") as server:
+    with Server(
+        LLAMA, "--max-num-seqs", "8", "--max-open-sequences", "510", *BY_PRIORITY
+    ) as server:
         yield server
 
 
@@ -43,7 +47,7 @@ def connect(server, data):
 
 
 def test_a_full_queue_refuses_work_and_still_answers_probes(small):
-    with open_request(small.address, **ENDLESS):
+    with open_request(small.address, **BLOCKING):
         wait_until(lambda: small.engine.stats().num_running > 0)
         refusal = send(small, n=11)
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")

@@ -1,7 +1,17 @@
 import logging
 
 import pytest
-from support import ADAPTERS, ENDLESS, LLAMA, Server, open_request, scrape, wait_until
+from support import (
+    ADAPTERS,
+    BLOCKING,
+    BY_PRIORITY,
+    ENDLESS,
+    LLAMA,
+    Server,
+    open_request,
+    scrape,
+    wait_until,
+)
 
 from graft.server import metrics, stats_log
 
@@ -12,7 +22,7 @@ ODD_NAME = 'a"b\\c\nd'
 def fresh():
     modules = [f"{name}={ADAPTERS / 'llama-r8'}" for name in ("x", "y", ODD_NAME)]
     flags = ["--max-num-seqs", "2", "--enable-log-requests", "--enable-prompt-tokens-details"]
-    with Server(LLAMA, *flags, "--lora-modules", *modules) as server:
+    with Server(LLAMA, *flags, *BY_PRIORITY, "--lora-modules", *modules) as server:
         yield server
 
 
@@ -78,7 +88,7 @@ def test_busy_adapters_are_named_and_a_hang_up_is_an_abort(fresh):
         labels = {"running_lora_adapters": running, "waiting_lora_adapters": waiting}
         return scrape(fresh)("vllm:lora_requests_info", max_lora="2", **labels)
 
-    with open_request(fresh.address, **ENDLESS, model="x"):
+    with open_request(fresh.address, **BLOCKING, model="x"):
         wait_until(lambda: shows("x", ""))
         with open_request(fresh.address, **ENDLESS, model="y"):
             wait_until(lambda: scrape(fresh)("vllm:num_requests_waiting") > 500)
