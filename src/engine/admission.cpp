@@ -129,15 +129,16 @@ PromptImages take_images(Request& request, const Model& model, const Vision& vis
 }
 
 // Also sets the keys of the images.
-PrefixKeys make_cache_keys(const Request& request, const LoraAdapter* adapter, int adapter_start,
-                           PromptImages& images, const ModuleTable& modules) {
+PrefixKeys make_cache_keys(const Sequence& sequence, const std::string& salt, PromptImages& images,
+                           const ModuleTable& modules) {
   const auto root_at = [&](int index) {
-    const LoraAdapter* active = index >= adapter_start ? adapter : adapter->dormant();
-    return (active != nullptr ? active->digest() : modules.identity())
-        .with_text(request.cache_salt);
+    const LoraAdapter* adapter = sequence.adapter_at(index);
+    return (adapter != nullptr ? adapter->digest() : modules.identity()).with_text(salt);
   };
   PrefixKeys keys{.root = root_at(0)};
-  if (adapter_start > 0) keys.marks.push_back({adapter_start, root_at(adapter_start)});
+  if (const int start = sequence.adapter_start; start > 0) {
+    keys.marks.push_back({start, root_at(start)});
+  }
   for (PlacedImage& placed : images.placed) {
     placed.key = root_at(placed.begin()).with_value(placed.image->digest());
     for (const TokenRange& run : placed.runs) {
@@ -215,8 +216,6 @@ std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> reque
     const auto params = sampling_copies.take(request, vocab_size);
     const int length = static_cast<int>(prompt->tokens.size());
     const int adapter_start = adapter ? adapter->find_start(prompt->tokens) : 0;
-    const PrefixKeys keys =
-        make_cache_keys(request, adapter.get(), adapter_start, prompt->images, loaded.modules());
 
     for (int choice = 0; choice < request.num_choices; ++choice) {
       const RequestId id = first_id + sequences.size();
@@ -235,8 +234,12 @@ std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> reque
                    .classify = request.classify,
                    .adapter_start = adapter_start,
                    .dormant_adapter = adapter ? adapter->dormant() : nullptr,
-                   .is_constrained = request.is_constrained,
-                   .cache = {.keys = keys}}));
+                   .is_constrained = request.is_constrained}));
+    }
+    const PrefixKeys keys =
+        make_cache_keys(*sequences.back(), request.cache_salt, prompt->images, loaded.modules());
+    for (const auto& choice : std::span(sequences).last(request.num_choices)) {
+      choice->cache.keys = keys;
     }
   }
   return sequences;
