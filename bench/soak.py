@@ -3,8 +3,10 @@
 import argparse
 import asyncio
 import contextlib
+import json
 import os
 import random
+import re
 import resource
 import statistics
 import sys
@@ -17,7 +19,7 @@ from pathlib import Path
 
 import uvloop
 from markdown_table import markdown_table
-from soak_client import Answer, Client, Json, Request, read_metrics
+from soak_client import Answer, Client, Json, Request
 from soak_waits import SLACK_SECONDS, measure_waits
 
 from graft.bench.servers import BenchmarkError, Graft, Server, Setup, serve
@@ -169,7 +171,14 @@ def probing(server: Server, tally: Tally) -> Iterator[None]:
 
 async def metrics_at_rest(server: Server) -> Callable[[str], float]:
     await asyncio.sleep(2)  # for the last hang-ups to arrive
-    return await read_metrics(server)
+    with Client(server.port) as client:
+        text = (await client.call(Request("/metrics"))).decode()
+        text += f"load {json.loads(await client.call(Request('/load')))['server_load']}\n"
+
+    def value(pattern: str) -> float:
+        return float(re.findall(rf"^{pattern}\S* (\S+)$", text, re.MULTILINE)[0])
+
+    return value
 
 
 def resident_mib(server: Server) -> float:

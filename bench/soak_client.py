@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import httptools
 
-from graft.bench.servers import HOST, BenchmarkError, Server
+from graft.bench.servers import HOST, BenchmarkError
 
 Json = dict[str, Any]
 
@@ -135,15 +134,3 @@ class Client:
         if self._streams:
             self._streams[1].close()
         self._streams = None
-
-
-async def read_metrics(server: Server) -> Callable[[str], float]:
-    """Gives the value of the first series that a pattern matches. `load` is that of /load."""
-    with Client(server.port) as client:
-        text = (await client.call(Request("/metrics"))).decode()
-        text += f"load {json.loads(await client.call(Request('/load')))['server_load']}\n"
-
-    def value(pattern: str) -> float:
-        return float(re.findall(rf"^{pattern}\S* (\S+)$", text, re.MULTILINE)[0])
-
-    return value
