@@ -42,14 +42,15 @@ include(cmake/dependencies.cmake)
 add_library(graft_internal INTERFACE)
 target_include_directories(graft_internal INTERFACE include src)
 target_compile_options(graft_internal INTERFACE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
-target_link_libraries(graft_internal INTERFACE ${GRAFT_FMT} nlohmann_json::nlohmann_json graft_xxhash)
+target_link_libraries(graft_internal INTERFACE
+  ${GRAFT_FMT} nlohmann_json::nlohmann_json graft_xxhash graft_pcre2)
 
 add_library(graft STATIC src/api/engine.cpp)
 add_library(graft::graft ALIAS graft)
 target_compile_features(graft PUBLIC cxx_std_20)
 target_include_directories(graft PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(graft PRIVATE $<BUILD_INTERFACE:graft_internal> Threads::Threads)
+target_link_libraries(graft PRIVATE $<BUILD_INTERFACE:graft_internal> Threads::Threads ${GRAFT_PCRE2})
 if(GRAFT_LINK_FMT)
   target_link_libraries(graft PRIVATE fmt::fmt)
 endif()

@@ -3,7 +3,8 @@
 #   docker build -f deploy/Dockerfile -t graft-gpu --target gpu .
 FROM python:3.12-slim-bookworm AS tools
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ libfmt-dev nlohmann-json3-dev libxxhash-dev \
+    && apt-get install -y --no-install-recommends \
+       g++ libfmt-dev nlohmann-json3-dev libxxhash-dev libpcre2-dev \
     && rm -rf /var/lib/apt/lists/* \
     && python -m venv /opt/graft
 

@@ -21,6 +21,8 @@ LIBRARIES = [
     "libfmt-dev",
     "libgmock-dev",
     "libgtest-dev",
+    "libpcre2-8-0",
+    "libpcre2-dev",
     "librapidcheck-dev",
     "libxxhash-dev",
     "nlohmann-json3-dev",

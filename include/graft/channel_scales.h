@@ -11,6 +11,8 @@ namespace graft {
 struct OriginalPart {
   std::string module;  // such as "model.layers.0.mlp.down_proj"
   int num_rows = 0;    // the leading rows of its weight; for a norm, all
+  // For an expert: whether a tensor that fuses its layer's experts is stored [inputs, outputs].
+  bool fused_is_transposed = false;
 };
 
 // How a checkpoint's channels are scaled against those of the model that it was made from. AWQ and

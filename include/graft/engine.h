@@ -17,81 +17,11 @@
 
 namespace graft {
 
-// Each option is the server flag of the same name, and takes that flag's values.
+// The options are listed, with their defaults and meanings, in engine_options.inc.
 struct EngineOptions {
-  // A Hugging Face model folder: config.json and safetensors files.
-  std::filesystem::path model;
-  // "float32" or "float" selects the plain reference backend, or a GPU's plain kernels. "auto",
-  // "half", "float16" and "bfloat16" all select tuned ones, which keep weights in their stored
-  // type.
-  std::string dtype = "auto";
-  // Empty takes the checkpoint as it is. "int8" rounds plain weights at load. Naming the
-  // checkpoint's own method is allowed; naming another is an error.
-  std::string quantization;
-  // "auto" is 16 bits, or 32 on the reference backend.
-  std::string kv_cache_dtype = "auto";
-  // Whether a quantized checkpoint may have its activations and a 16-bit head rounded to int8.
-  bool int8_rounding = true;
-  // Prompt plus output, in tokens. Unset: the model's limit, or as much of it as the cache holds.
-  std::optional<int> max_model_len;
-  int max_num_seqs = 128;
-  // Larger steps gain nothing on a CPU, and their activations leave its caches. For a GPU, see
-  // device_sets_batched_tokens.
-  int max_num_batched_tokens = 256;
-  // Different adapters in one step, and the rank of an adapter. Unset: no limit.
-  std::optional<int> max_loras;
-  std::optional<int> max_lora_rank;
-  bool enable_prefix_caching = true;
-  // Unset: sized from the memory, the GPU's if one is used, and the CPUs that this process may use.
-  std::optional<std::size_t> kv_cache_memory_bytes;
-  std::optional<int> num_threads;
-  // "portable", "avx2", "avx_vnni", "skylake", "avx512", "avx512_bf16" or "neon_dotprod". Empty:
-  // the value of the environment variable GRAFT_ISA, or else the best that the CPU has.
-  std::string instruction_set;
-  std::uint64_t seed = 0;
-  // "fcfs", or "priority" to rank requests by Request::priority before their order of arrival.
-  std::string scheduling_policy = "fcfs";
-  // "raw_logprobs" and "raw_logits" follow only a constraint's mask. "processed_logprobs" and
-  // "processed_logits" follow every step of sampling, except for the prompt's tokens.
-  std::string logprobs_mode = "raw_logprobs";
-  // A JSON object whose entries replace those of config.json. Those for a part of the model, such
-  // as text_config, are merged into it.
-  std::string hf_overrides;
-  // Lets max_model_len exceed the positions that the config allows.
-  bool allow_long_max_model_len = false;
-  // Leaves the vision tower unloaded, and refuses images.
-  bool language_model_only = false;
-  // A JSON object whose entries replace the image processor's settings.
-  std::string mm_processor_kwargs;
-  // How adapters for fused experts are laid out. Empty: as their files tell.
-  std::string expert_lora_layout;
-  // Above 1, that many processes share the model through MPI. num_threads and
-  // kv_cache_memory_bytes are then each one's.
-  int tensor_parallel_size = 1;
-  // Open MPI's list of machines for them, with this one first. Empty: all run here.
-  std::filesystem::path hostfile;
-  // What each of them runs. Empty: graft-rank, from the PATH.
-  std::filesystem::path rank_program;
-  // A JSON object such as {"method": "ngram", "num_speculative_tokens": 5}, which has steps try
-  // tokens that are guessed from earlier ones. It changes no output.
-  std::string speculative_config;
-  // "auto" takes a GPU that passes the self-test and holds the model, unless an instruction set is
-  // named, and otherwise the CPU. "cuda" and "cuda:N" warn if they have to take the CPU, as does a
-  // name that graft does not know. "cpu" never loads NVIDIA's driver. The environment variable
-  // GRAFT_DEVICE, "cuda" or "cpu", overrides this and never falls back.
-  std::string device = "auto";
-  // The share of a GPU's memory that the engine may take. It does not apply if
-  // kv_cache_memory_bytes is set.
-  double gpu_memory_utilization = 0.9;
-  // Launches each kernel on its own, and builds no CUDA graphs. It changes no output.
-  bool enforce_eager = false;
-  // The memory of a GPU that is kept free for adapters. Unset: 2 GiB, or less on a small GPU.
-  std::optional<std::size_t> lora_memory_bytes;
-  // Whether the device's own step size, 2,048 tokens on a GPU, replaces a max_num_batched_tokens
-  // that is still at its default. Turn it off to have steps of exactly 256 tokens on a GPU.
-  bool device_sets_batched_tokens = true;
-  // The most tokens of one prompt in a step, or 0 for no limit. It changes no output.
-  int long_prefill_token_threshold = 0;
+#define GRAFT_OPTION(Type, name, default_value, help) Type name = default_value;
+#include "graft/engine_options.inc"
+#undef GRAFT_OPTION
 };
 
 // What was loaded and how the engine was sized. Fixed at start.

@@ -115,6 +115,8 @@ struct Output {
   std::vector<float> label_logits;
   // From submission until it was first scheduled, or until it ended if it never was.
   double queued_seconds = 0.0;
+  // With kError: the request's own sampling parameters and mask ruled out every token.
+  bool no_token_allowed = false;
 };
 
 }  // namespace graft

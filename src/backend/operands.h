@@ -206,7 +206,7 @@ struct KvLayout {
 };
 
 // How far back a layer's tokens see. At most one member is set.
-struct Reach {
+struct AttentionWindow {
   std::optional<int> window;  // that many tokens, itself included
   std::optional<int> chunk;   // back to the last multiple of this
 
@@ -216,7 +216,7 @@ struct Reach {
     return window ? std::max(0, index + 1 - *window) : 0;
   }
 
-  bool operator==(const Reach&) const = default;
+  bool operator==(const AttentionWindow&) const = default;
 };
 
 // Tokens [begin, end) of a sequence.
@@ -243,12 +243,12 @@ struct AttentionOp {
   Tensor out;  // as q
   std::span<const SequenceSpan> sequences;
   float scale = 1.0F;
-  Reach reach;
+  AttentionWindow attention_window;
   // Whether a token of an image also sees the later tokens of that image.
   bool sees_whole_images = false;
 
   [[nodiscard]] TokenRange visible_keys(const SequenceSpan& sequence, int index) const {
-    TokenRange keys{reach.first_visible(index), index + 1};
+    TokenRange keys{attention_window.first_visible(index), index + 1};
     if (!sees_whole_images) return keys;
     for (const TokenRange& image : sequence.images) {
       if (image.begin <= index && index < image.end) keys.end = image.end;

@@ -6,9 +6,9 @@
 namespace graft {
 
 int BlockGroup::end_block(int num_computed, int num_tokens) const {
-  return std::min(
-      ceil_div(num_tokens, kBlockSize),
-      first_block(num_computed) + max_held_blocks(reach_, num_tokens, max_chunk_tokens_));
+  return std::min(ceil_div(num_tokens, kBlockSize),
+                  first_block(num_computed) +
+                      max_held_blocks(attention_window_, num_tokens, max_chunk_tokens_));
 }
 
 void BlockGroup::rule_out(std::span<const Digest> keys, std::vector<bool>& can_resume) const {
@@ -31,7 +31,7 @@ bool BlockGroup::has_room(std::span<const Digest> keys, int num_tokens, int num_
 
 BlockTable BlockGroup::resume(std::span<const Digest> keys) {
   const int first = first_block(static_cast<int>(keys.size()) * kBlockSize);
-  BlockTable table{std::vector<BlockId>(first, BlockTable::kOutOfReach), first};
+  BlockTable table{std::vector<BlockId>(first, BlockTable::kOutsideWindow), first};
   for (const Digest& key : keys.subspan(first)) {
     table.ids.push_back(*pool_.find(key));
     pool_.retain(table.ids.back());
@@ -41,7 +41,7 @@ BlockTable BlockGroup::resume(std::span<const Digest> keys) {
 
 bool BlockGroup::grow(BlockTable& table, int num_computed, int num_tokens) {
   for (; table.first_held < first_block(num_computed); ++table.first_held) {
-    pool_.release(std::exchange(table.ids[table.first_held], BlockTable::kOutOfReach));
+    pool_.release(std::exchange(table.ids[table.first_held], BlockTable::kOutsideWindow));
   }
   const int end = end_block(num_computed, num_tokens);
   if (end - std::ssize(table.ids) > pool_.num_available()) return false;

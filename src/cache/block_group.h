@@ -3,15 +3,15 @@
 #include <span>
 #include <vector>
 
-#include "cache/block_openings.h"
 #include "cache/block_pool.h"
 #include "cache/cache_size.h"
+#include "cache/partial_block_index.h"
 
 namespace graft {
 
 // One sequence's blocks in one group.
 struct BlockTable {
-  static constexpr BlockId kOutOfReach = -1;
+  static constexpr BlockId kOutsideWindow = -1;
 
   std::vector<BlockId> ids;
   int first_held = 0;  // those before are kOutOfReach
@@ -22,7 +22,9 @@ struct BlockTable {
 class BlockGroup {
  public:
   BlockGroup(const CacheSize::Group& group, int max_chunk_tokens)
-      : reach_(group.reach), max_chunk_tokens_(max_chunk_tokens), pool_(group.num_blocks) {}
+      : attention_window_(group.attention_window),
+        max_chunk_tokens_(max_chunk_tokens),
+        pool_(group.num_blocks) {}
 
   // Clears can_resume[n] unless the token after n blocks would find all that it sees in the cache.
   void rule_out(std::span<const Digest> keys, std::vector<bool>& can_resume) const;
@@ -35,21 +37,21 @@ class BlockGroup {
   bool grow(BlockTable& table, int num_computed, int num_tokens);
   void release(BlockTable& table);
 
-  BlockOpenings& openings() { return openings_; }
+  PartialBlockIndex& partial_blocks() { return partial_blocks_; }
   BlockPool& pool() { return pool_; }
   [[nodiscard]] const BlockPool& pool() const { return pool_; }
 
  private:
   // The blocks that a sequence needs.
   [[nodiscard]] int first_block(int num_computed) const {
-    return reach_.first_visible(num_computed) / kBlockSize;
+    return attention_window_.first_visible(num_computed) / kBlockSize;
   }
   [[nodiscard]] int end_block(int num_computed, int num_tokens) const;
 
-  Reach reach_;
+  AttentionWindow attention_window_;
   int max_chunk_tokens_;
   BlockPool pool_;
-  BlockOpenings openings_;
+  PartialBlockIndex partial_blocks_;
 };
 
 }  // namespace graft

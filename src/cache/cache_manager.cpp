@@ -12,7 +12,7 @@ CacheManager::CacheManager(const CacheSize& size, bool caches_prefixes)
 }
 
 void CacheManager::begin_step() {
-  for (BlockGroup& group : groups_) group.openings().begin_step();
+  for (BlockGroup& group : groups_) group.partial_blocks().begin_step();
   if (states_) states_->begin_step();
 }
 
@@ -57,12 +57,13 @@ int CacheManager::open_block(CacheHold& hold, std::span<const TokenId> tokens, i
                              int most) {
   if (!caches_prefixes_ || states_ || !hold.may_copy) return 0;
   const int begin = block * kBlockSize;
-  const Digest stem = hold.keys.stem(block);
+  const Digest parent_key = hold.keys.parent_key(block);
   // The sequence computes the block's last token itself, and so comes to publish it.
   int count = std::min(most - begin, kBlockSize - 1);
   std::vector<BlockId> originals;
   for (BlockGroup& group : groups_) {
-    const auto found = group.openings().find(group.pool(), stem, tokens.subspan(begin, count));
+    const auto found =
+        group.partial_blocks().find(group.pool(), parent_key, tokens.subspan(begin, count));
     originals.push_back(found.id);
     count = found.num_tokens;
   }
@@ -129,8 +130,8 @@ void CacheManager::publish(CacheHold& hold, std::span<const TokenId> tokens, int
       const BlockId id = hold.tables[i].ids[block];
       const Digest& key = hold.keys.of_blocks[block];
       pool.publish(id, key);
-      groups_[i].openings().add(pool, id, hold.keys.stem(block), key,
-                                tokens.subspan(product(block, kBlockSize), kBlockSize));
+      groups_[i].partial_blocks().add(pool, id, hold.keys.parent_key(block), key,
+                                      tokens.subspan(product(block, kBlockSize), kBlockSize));
     }
   }
 }

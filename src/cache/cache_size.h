@@ -12,8 +12,10 @@ namespace graft {
 
 // The most blocks that a sequence holds at once in layers of this reach, if no step computes more
 // than `max_chunk_tokens` of it.
-inline int max_held_blocks(const Reach& reach, int num_tokens, int max_chunk_tokens) {
-  const std::int64_t num_seen = reach.window.value_or(reach.chunk.value_or(num_tokens));
+inline int max_held_blocks(const AttentionWindow& attention_window, int num_tokens,
+                           int max_chunk_tokens) {
+  const std::int64_t num_seen =
+      attention_window.window.value_or(attention_window.chunk.value_or(num_tokens));
   return static_cast<int>(std::min<std::int64_t>(
       ceil_div(num_tokens, kBlockSize), ceil_div(num_seen - 1 + max_chunk_tokens, kBlockSize) + 1));
 }
@@ -22,7 +24,7 @@ inline int max_held_blocks(const Reach& reach, int num_tokens, int max_chunk_tok
 // a block in each of them. Likewise a slot's id stands for a state in each recurrent layer.
 struct CacheCosts {
   struct Group {
-    Reach reach;
+    AttentionWindow attention_window;
     std::size_t block_bytes = 0;
   };
 
@@ -33,7 +35,8 @@ struct CacheCosts {
   [[nodiscard]] std::size_t max_held_bytes(int num_tokens, int max_chunk_tokens) const {
     std::size_t total = 0;
     for (const Group& group : groups) {
-      total += group.block_bytes * max_held_blocks(group.reach, num_tokens, max_chunk_tokens);
+      total +=
+          group.block_bytes * max_held_blocks(group.attention_window, num_tokens, max_chunk_tokens);
     }
     return total;
   }
@@ -43,7 +46,7 @@ struct CacheCosts {
 // caching takes two slots: its own, and the snapshot that it starts from.
 struct CacheSize {
   struct Group {
-    Reach reach;
+    AttentionWindow attention_window;
     int num_blocks = 0;
   };
 

@@ -5,9 +5,10 @@
 
 namespace graft {
 
-CacheSlot CachePlan::add(KvLayout layout, const Reach& reach) {
-  const auto group = static_cast<int>(std::ranges::find(reaches_, reach) - reaches_.begin());
-  if (group == std::ssize(reaches_)) reaches_.push_back(reach);
+CacheSlot CachePlan::add(KvLayout layout, const AttentionWindow& attention_window) {
+  const auto group = static_cast<int>(std::ranges::find(attention_windows_, attention_window) -
+                                      attention_windows_.begin());
+  if (group == std::ssize(attention_windows_)) attention_windows_.push_back(attention_window);
   layout.type = type_;
   stores_.push_back({std::move(layout), group});
   return {static_cast<int>(stores_.size()) - 1, group};
@@ -20,7 +21,8 @@ int CachePlan::add_state(int num_floats) {
 
 CacheCosts CachePlan::costs(const Backend& backend) const {
   CacheCosts costs;
-  for (const Reach& reach : reaches_) costs.groups.push_back({reach});
+  for (const AttentionWindow& attention_window : attention_windows_)
+    costs.groups.push_back({attention_window});
   for (const Store& store : stores_) {
     costs.groups[store.group].block_bytes += backend.kv_block_bytes(store.layout);
   }

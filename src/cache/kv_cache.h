@@ -26,7 +26,7 @@ class CachePlan {
     return type_ == KvType::kFp8E4M3 || type_ == KvType::kFp8E5M2;
   }
 
-  CacheSlot add(KvLayout layout, const Reach& reach);
+  CacheSlot add(KvLayout layout, const AttentionWindow& attention_window);
   // Returns the index of a recurrent layer's store.
   int add_state(int num_floats);
 
@@ -42,7 +42,7 @@ class CachePlan {
 
   KvType type_;
   std::vector<Store> stores_;
-  std::vector<Reach> reaches_;  // of the groups
+  std::vector<AttentionWindow> attention_windows_;  // of the groups
   std::vector<int> state_sizes_;
 };
 

@@ -22,7 +22,7 @@ struct PrefixKeys {
   std::vector<Digest> of_blocks;
 
   // Covers what a block's key does, except its own tokens. The block before must have a key.
-  [[nodiscard]] Digest stem(int block) const {
+  [[nodiscard]] Digest parent_key(int block) const {
     Digest digest = block == 0 ? root : of_blocks[block - 1];
     for (const Mark& mark : marks) {
       if (mark.index / kBlockSize != block) continue;
@@ -36,7 +36,7 @@ struct PrefixKeys {
     while (of_blocks.size() < tokens.size() / kBlockSize) {
       const auto block = tokens.subspan(of_blocks.size() * kBlockSize, kBlockSize);
       assert(block.back() >= 0);  // not a token_in_slot()
-      const Digest before = stem(static_cast<int>(of_blocks.size()));
+      const Digest before = parent_key(static_cast<int>(of_blocks.size()));
       of_blocks.push_back(before.with_bytes(std::as_bytes(block)));
     }
   }

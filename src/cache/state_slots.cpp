@@ -33,8 +33,8 @@ bool StateSlots::has_room(std::span<const Digest> keys) const {
 }
 
 StateHold StateSlots::resume(std::span<const Digest> keys, int num_shared_blocks, int num_tokens) {
-  StateHold hold{.landmarks = {num_shared_blocks, (num_tokens - kUnsettledTokens) / kBlockSize,
-                               (num_tokens - 1) / kBlockSize}};
+  StateHold hold{.kept_snapshots = {num_shared_blocks, (num_tokens - kUnsettledTokens) / kBlockSize,
+                                    (num_tokens - 1) / kBlockSize}};
   if (!keys.empty()) {
     hold.current = pool_.find(keys.back());
     pool_.retain(*hold.current);
@@ -56,15 +56,15 @@ StateSpan StateSlots::advance(StateHold& hold, std::span<const Digest> keys, int
 
   const int last = std::min(end / kBlockSize, static_cast<int>(keys.size()));
   for (int n = begin / kBlockSize + 1; n <= last; ++n) {
-    const bool is_landmark = std::ranges::count(hold.landmarks, n) > 0;
-    if ((!is_landmark && n < last) || pool_.find(keys[n - 1])) continue;
+    const bool is_kept = std::ranges::count(hold.kept_snapshots, n) > 0;
+    if ((!is_kept && n < last) || pool_.find(keys[n - 1])) continue;
     if (hold.trailing) pool_.unpublish(*hold.trailing);
     hold.trailing.reset();
     if (pool_.num_available() == 0) break;
     const BlockId slot = being_written_.emplace_back(pool_.allocate());
     pool_.publish(slot, keys[n - 1]);
     span.snapshots.push_back({n * kBlockSize - begin, slot});
-    if (!is_landmark) hold.trailing = keys[n - 1];
+    if (!is_kept) hold.trailing = keys[n - 1];
   }
   return span;
 }

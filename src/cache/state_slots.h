@@ -11,11 +11,11 @@ namespace graft {
 // One sequence's part in the slots. Places are counted in blocks.
 struct StateHold {
   BlockId own = 0;
-  std::optional<BlockId> current;  // what the next token starts from: zeros, a snapshot, or `own`
-  std::vector<int> landmarks;      // where a snapshot is to stay
-  std::optional<Digest> trailing;  // the key of a snapshot that the next one replaces
-  std::optional<BlockId> unnamed;  // a snapshot of this step whose last token is not known yet
-  std::vector<BlockId> in_draft;   // the state before each token of a draft; `own` gets the last
+  std::optional<BlockId> current;   // what the next token starts from: zeros, a snapshot, or `own`
+  std::vector<int> kept_snapshots;  // where a snapshot is to stay
+  std::optional<Digest> trailing;   // the key of a snapshot that the next one replaces
+  std::optional<BlockId> unnamed;   // a snapshot of this step whose last token is not known yet
+  std::vector<BlockId> in_draft;    // the state before each token of a draft; `own` gets the last
 };
 
 // The states of recurrent layers: a slot for each running sequence, and snapshots in the others,

@@ -94,4 +94,17 @@ std::vector<float> StoredTensor::to_floats() const {
   return values;
 }
 
+StoredTensor slice(const StoredTensor& tensor, std::int64_t index,
+                   std::optional<std::int64_t> count) {
+  StoredTensor part = tensor;
+  const std::size_t stride = tensor.bytes.size() / tensor.shape[0];
+  part.bytes = tensor.bytes.subspan(product(index, stride), product(count.value_or(1), stride));
+  if (count) {
+    part.shape[0] = *count;
+  } else {
+    part.shape.erase(part.shape.begin());
+  }
+  return part;
+}
+
 }  // namespace graft

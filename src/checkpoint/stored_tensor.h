@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -51,5 +52,9 @@ struct StoredTensor {
   // Stops the tensor's pages from counting as this process's memory. They stay readable.
   void release() const { file->release(bytes); }
 };
+
+// A view of tensor[index], or with a `count` of tensor[index : index + count].
+StoredTensor slice(const StoredTensor& tensor, std::int64_t index,
+                   std::optional<std::int64_t> count = {});
 
 }  // namespace graft

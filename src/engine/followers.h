@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/memory_plan.h"
+#include "engine/loading/memory_plan.h"
 #include "layers/step.h"
 
 namespace graft {

@@ -7,15 +7,15 @@
 #include <utility>
 
 #include "base/text.h"
-#include "engine/adapter_loading.h"
-#include "engine/admission.h"
-#include "engine/largest_step.h"
+#include "engine/loading/adapter_loading.h"
+#include "engine/loading/largest_step.h"
 #include "engine/options.h"
-#include "engine/speculative_config.h"
+#include "engine/scheduling/admission.h"
+#include "engine/speculation/speculative_config.h"
 #include "engine/step_loop.h"
-#include "lora/fit_scales.h"
 #include "lora/load_adapter.h"
-#include "lora/scales_file.h"
+#include "lora/rebase/fit_scales.h"
+#include "lora/rebase/scales_file.h"
 
 namespace graft {
 namespace {
@@ -41,7 +41,7 @@ class LocalEngine final : public EngineCore {
   LocalEngine(const EngineOptions& options, const ProcessLimits& limits, Outbox& outbox,
               const LoadSettings& settings, Followers* followers)
       : options_(options),
-        pool_(options.num_threads.value_or(limits.num_compute_threads())),
+        pool_(num_threads_of(options, limits)),
         loaded_(options, pool_, limits.memory_available_bytes, settings),
         info_{.num_threads = pool_.num_threads(),
               .block_size = kBlockSize,

@@ -5,7 +5,7 @@
 #include "base/process_limits.h"
 #include "engine/engine_core.h"
 #include "engine/followers.h"
-#include "engine/loaded_model.h"
+#include "engine/loading/loaded_model.h"
 #include "engine/outbox.h"
 
 namespace graft {

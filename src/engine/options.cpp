@@ -6,7 +6,7 @@
 
 #include "backend/cpu/instruction_sets.h"
 #include "base/text.h"
-#include "engine/speculative_config.h"
+#include "engine/speculation/speculative_config.h"
 #include "lora/load_adapter.h"
 
 namespace graft {
@@ -77,6 +77,10 @@ LogprobsMode logprobs_mode_of(const EngineOptions& options) {
       fmt::format("--logprobs-mode is '{}'. Use raw_logprobs, raw_logits, processed_logprobs or "
                   "processed_logits.",
                   printable(name)));
+}
+
+int num_threads_of(const EngineOptions& options, const ProcessLimits& limits) {
+  return options.num_threads.value_or(limits.num_compute_threads());
 }
 
 int step_tokens_of(const EngineOptions& options, const Backend& backend) {

@@ -38,9 +38,9 @@ void Runner::append(const Chunk& chunk, Step& step, std::vector<Wanted>& wanted)
     step.rows.append(1, sequence.adapter_at(index));
     step.tokens.push_back(sequence.tokens[index]);
     step.positions.push_back(sequence.images.position_of(index));
-    if (index < sequence.first_wanted_index()) continue;
-    step.wanted_indexes.push_back(first_row + index - chunk.begin);
-    step.wanted.append(1, sequence.adapter_at(index));
+    if (index < sequence.first_logits_index()) continue;
+    step.output_indexes.push_back(first_row + index - chunk.begin);
+    step.output_rows.append(1, sequence.adapter_at(index));
     wanted.push_back({&sequence, index});
   }
 }
@@ -102,7 +102,7 @@ Launched Runner::launch(std::vector<Chunk> chunks) {
                       chunk.sequence->is_constrained);
   });
   const Arena::Scope step_memory(backend_.arena());
-  Step step{.rows = {&backend_}, .cache = &cache_, .wanted = {&backend_}};
+  Step step{.rows = {&backend_}, .cache = &cache_, .output_rows = {&backend_}};
   std::vector<Wanted> wanted;
   for (const Chunk& chunk : chunks) append(chunk, step, wanted);
   append_features(chunks, step);

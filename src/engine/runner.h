@@ -7,7 +7,7 @@
 
 #include "cache/kv_cache.h"
 #include "engine/followers.h"
-#include "engine/sequence.h"
+#include "engine/scheduling/sequence.h"
 #include "models/model.h"
 
 namespace graft {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/runner.h"
-#include "engine/sequence.h"
+#include "engine/scheduling/sequence.h"
 
 namespace graft {
 

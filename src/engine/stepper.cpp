@@ -154,7 +154,7 @@ void Stepper::fail(const Prediction& prediction) {
       return;
     }
   }
-  end(sequence.id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite);
+  end(sequence.id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite, is_finite);
 }
 
 // Takes out of the caches what a sequence has computed. Whoever may have been given some of it
@@ -209,12 +209,13 @@ Output& Stepper::add_output(const Sequence& sequence) {
           seconds_between(sequence.arrival_time, sequence.start_time.value_or(Clock::now()))});
 }
 
-void Stepper::end(RequestId id, FinishReason reason, std::string error) {
+void Stepper::end(RequestId id, FinishReason reason, std::string error, bool no_token_allowed) {
   std::unique_ptr<Sequence> sequence = scheduler_.remove(id);
   if (!sequence) return;
   Output& output = add_output(*sequence);
   output.finish_reason = reason;
   output.error = std::move(error);
+  output.no_token_allowed = no_token_allowed;
   if (in_flight_) in_flight_->keep_ended(std::move(sequence));
 }
 

@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "engine/feature_supply.h"
+#include "engine/images/feature_supply.h"
 #include "engine/runner.h"
-#include "engine/scheduler.h"
+#include "engine/scheduling/scheduler.h"
 #include "engine/step_in_flight.h"
 #include "graft/engine.h"
 
@@ -59,7 +59,8 @@ class Stepper {
   void fail(const Prediction& prediction);
   void distrust(const Sequence& sequence);
   Output& add_output(const Sequence& sequence);
-  void end(RequestId id, FinishReason reason, std::string error = {});
+  void end(RequestId id, FinishReason reason, std::string error = {},
+           bool no_token_allowed = false);
 
   bool caches_prefixes_;
   Runner runner_;

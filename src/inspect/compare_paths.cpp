@@ -8,8 +8,8 @@
 #include <span>
 
 #include "base/process_limits.h"
-#include "engine/adapter_loading.h"
-#include "engine/loaded_model.h"
+#include "engine/loading/adapter_loading.h"
+#include "engine/loading/loaded_model.h"
 #include "engine/options.h"
 
 namespace graft {
@@ -83,11 +83,11 @@ class Tracer {
     const int count = static_cast<int>(tokens.size()) - begin;
     Step step{.rows = {&loaded_.backend()}};
     step.rows.append(count, adapter_.get());
-    step.wanted = step.rows;
+    step.output_rows = step.rows;
     for (int row = 0, index = begin; row < count; ++row, ++index) {
       step.tokens.push_back(tokens[index]);
       step.positions.push_back({index, index, index});
-      step.wanted_indexes.push_back(row);
+      step.output_indexes.push_back(row);
     }
     step.states = {{0, count, begin > 0 ? std::optional<BlockId>(0) : std::nullopt, 0}};
     return step;
@@ -105,7 +105,7 @@ class Tracer {
       if (inputs != nullptr) backend.write((*inputs)[stage - 1].rows(begin, hidden.rows), hidden);
     };
     const Arena::Scope memory(backend.arena());
-    keep(loaded_.model().logits(step.wanted, loaded_.model().forward(step)));
+    keep(loaded_.model().logits(step.output_rows, loaded_.model().forward(step)));
     Stage& head = trace.back();
     for (int row = begin; row < begin + step.rows.count(); ++row) {
       to_logprobs(std::span(head.values).subspan(product(row, head.cols), head.cols));
@@ -177,7 +177,7 @@ PathAgreement compare_paths(const EngineOptions& options, const std::vector<Toke
                             const std::optional<std::filesystem::path>& adapter,
                             const cpu::KernelTable* kernels) {
   check_options(options);
-  ThreadPool pool(options.num_threads.value_or(probe_process_limits().num_compute_threads()));
+  ThreadPool pool(num_threads_of(options, probe_process_limits()));
   EngineOptions each = options;
   each.dtype = "float32";
   each.device = "cpu";

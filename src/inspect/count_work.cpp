@@ -7,8 +7,8 @@
 #include "backend/cpu/packed_weight.h"
 #include "backend/forwarding_backend.h"
 #include "base/process_limits.h"
-#include "engine/adapter_loading.h"
-#include "engine/loaded_model.h"
+#include "engine/loading/adapter_loading.h"
+#include "engine/loading/loaded_model.h"
 #include "engine/options.h"
 #include "graft/inspect.h"
 
@@ -116,10 +116,11 @@ class CountingBackend final : public ForwardingBackend {
   void attention(const AttentionOp& op, KvStore& store) override {
     if (op.out.rows == 0) return;
     auto layers = std::ranges::find_if(work_.attention, [&](const AttentionWork& each) {
-      return Reach{each.window, each.chunk} == op.reach;
+      return AttentionWindow{each.window, each.chunk} == op.attention_window;
     });
     if (layers == work_.attention.end()) {
-      layers = work_.attention.insert(layers, {op.reach.window, op.reach.chunk});
+      layers =
+          work_.attention.insert(layers, {op.attention_window.window, op.attention_window.chunk});
     }
     layers->multiply_adds += 2 * op.q.cols;  // with the key, and with the value
     layers->cache_bytes += static_cast<double>(store.size_bytes()) / kBlockSize;
@@ -152,16 +153,16 @@ TokenWork follow_token(const LoadedModel& loaded, const LoraAdapter* adapter, bo
   Step step{.rows = {&backend}, .tokens = {0}, .positions = {Position{}}, .cache = &cache};
   step.sequences.assign(loaded.cache_plan().costs(backend).groups.size(), {{0, 1, 0, blocks}});
   step.states = {{0, 1}};
-  step.wanted = step.rows;
+  step.output_rows = step.rows;
   step.rows.append(1, adapter);
   if (is_sampled) {
-    step.wanted = step.rows;
-    step.wanted_indexes = {0};
+    step.output_rows = step.rows;
+    step.output_indexes = {0};
   }
   const auto run = [&] {
     const Arena::Scope memory(backend.arena());
     const Tensor hidden = loaded.model().forward(step);
-    if (is_sampled) static_cast<void>(loaded.model().logits(step.wanted, hidden));
+    if (is_sampled) static_cast<void>(loaded.model().logits(step.output_rows, hidden));
   };
   if (loaded.gpu()) {
     backend.reserve_arena(run);  // a dry run, so that no kernel reads what was never written
@@ -173,7 +174,7 @@ TokenWork follow_token(const LoadedModel& loaded, const LoraAdapter* adapter, bo
 
 ModelWork count_device_work(const EngineOptions& options,
                             const std::vector<std::filesystem::path>& adapters) {
-  ThreadPool pool(options.num_threads.value_or(probe_process_limits().num_compute_threads()));
+  ThreadPool pool(num_threads_of(options, probe_process_limits()));
   const bool has_bf16_dot = cpu::choose_kernels(options.instruction_set).has_bf16_dot;
   const auto wrap = [&](std::unique_ptr<Backend> real) {
     return std::make_unique<CountingBackend>(std::move(real), has_bf16_dot);

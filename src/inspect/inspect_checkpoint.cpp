@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/process_limits.h"
-#include "engine/loaded_model.h"
+#include "engine/loading/loaded_model.h"
 #include "engine/options.h"
 #include "graft/inspect.h"
 #include "inspect/problems.h"
@@ -104,7 +104,7 @@ CheckpointFacts inspect_checkpoint(const EngineOptions& options,
                                    bool reads_values) {
   check_options(options);
   const ProcessLimits limits = probe_process_limits();
-  ThreadPool pool(options.num_threads.value_or(limits.num_compute_threads()));
+  ThreadPool pool(num_threads_of(options, limits));
   CheckpointFacts facts{.available_bytes = limits.memory_available_bytes};
   std::unique_ptr<LoadedModel> loaded;
   const auto lay_out = [&] {

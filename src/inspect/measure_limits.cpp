@@ -7,7 +7,7 @@
 #include "base/buffer.h"
 #include "base/process_limits.h"
 #include "base/thread_pool.h"
-#include "engine/device_choice.h"
+#include "engine/loading/device_choice.h"
 #include "engine/options.h"
 #include "graft/inspect.h"
 #include "inspect/gpu_limits.h"
@@ -89,7 +89,7 @@ double read_rate(std::size_t size_bytes, ThreadPool& pool) {
 MachineLimits measure_cpu_limits(const EngineOptions& options) {
   const cpu::KernelTable& kernels = cpu::choose_kernels(options.instruction_set);
   const ProcessLimits process = probe_process_limits();
-  ThreadPool pool(options.num_threads.value_or(process.num_compute_threads()));
+  ThreadPool pool(num_threads_of(options, process));
   return {
       .instruction_set = kernels.name,
       .num_threads = pool.num_threads(),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/loaded_model.h"
+#include "engine/loading/loaded_model.h"
 #include "graft/inspect.h"
 
 namespace graft {

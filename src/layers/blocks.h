@@ -29,9 +29,9 @@ class TokenMixer : public Block {
   [[nodiscard]] virtual Tensor mix(const Step& step, Tensor x,
                                    std::span<const Tensor> angles) const = 0;
   // The wanted rows of what mix() gives. The cache gets all that mix() would leave there.
-  [[nodiscard]] virtual Tensor mix_wanted(const Step& step, Tensor x,
-                                          std::span<const Tensor> angles) const {
-    return step.keep_wanted(mix(step, x, angles));
+  [[nodiscard]] virtual Tensor mix_output_rows(const Step& step, Tensor x,
+                                               std::span<const Tensor> angles) const {
+    return step.keep_output_rows(mix(step, x, angles));
   }
   // The output projection. It treats each row alone, so rows that nobody reads can be left out.
   [[nodiscard]] virtual Tensor project(const Rows& rows, Tensor mixed) const = 0;

@@ -17,7 +17,7 @@ CacheSlot declare_cache(const WeightScope& scope, const AttentionConfig& config,
     layout.key_scales = std::move(scales->key);
     layout.value_scales = std::move(scales->value);
   }
-  return config.borrowed ? *config.borrowed : plan.add(std::move(layout), config.reach);
+  return config.borrowed ? *config.borrowed : plan.add(std::move(layout), config.attention_window);
 }
 
 std::vector<const Module*> declare_projections(const WeightScope& scope,
@@ -81,20 +81,21 @@ Tensor SelfAttention::mix(const Step& step, Tensor x, std::span<const Tensor> an
   return attend(step, qkv[0], qkv[1], qkv[2], angles);
 }
 
-Tensor SelfAttention::mix_wanted(const Step& step, Tensor x, std::span<const Tensor> angles) const {
-  if (step.wanted.count() == step.rows.count()) return mix(step, x, angles);
+Tensor SelfAttention::mix_output_rows(const Step& step, Tensor x,
+                                      std::span<const Tensor> angles) const {
+  if (step.output_rows.count() == step.rows.count()) return mix(step, x, angles);
   const std::span<const Module* const> projections = projections_;
   std::array<Tensor, 2> kv;
   apply_linears(step.rows, x, projections.subspan(1), kv);
   attend(step, {nullptr, 0, config_.heads.query_size()}, kv[0], kv[1], angles);
-  if (step.wanted.count() == 0) return step.wanted.allocate(config_.heads.query_size());
+  if (step.output_rows.count() == 0) return step.output_rows.allocate(config_.heads.query_size());
 
   Tensor queries;
-  apply_linears(step.wanted, step.keep_wanted(x), projections.first(1), {&queries, 1});
-  std::vector<Tensor> wanted_angles(angles.size());
-  std::ranges::transform(angles, wanted_angles.begin(),
-                         [&](Tensor all) { return step.keep_wanted(all); });
-  return attend(step.only_wanted(), queries, {}, {}, wanted_angles);
+  apply_linears(step.output_rows, step.keep_output_rows(x), projections.first(1), {&queries, 1});
+  std::vector<Tensor> output_angles(angles.size());
+  std::ranges::transform(angles, output_angles.begin(),
+                         [&](Tensor all) { return step.keep_output_rows(all); });
+  return attend(step.only_output_rows(), queries, {}, {}, output_angles);
 }
 
 Tensor SelfAttention::attend(const Step& step, Tensor queries, Tensor k, Tensor v,
@@ -116,7 +117,7 @@ Tensor SelfAttention::attend(const Step& step, Tensor queries, Tensor k, Tensor 
   const Tensor out = rows.backend->allocate(q.rows, q.cols);
   rows.backend->attention({q, k, v, out, step.sequences[cache_slot_.group],
                            config_.scale.value_or(static_cast<float>(1.0 / std::sqrt(head_dim))),
-                           config_.reach, config_.sees_whole_images},
+                           config_.attention_window, config_.sees_whole_images},
                           step.cache->store(cache_slot_.store));
   if (!is_gated) return out;
   const Tensor gate = half_of_heads(rows, queries, head_dim, 1);

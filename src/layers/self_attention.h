@@ -24,7 +24,7 @@ struct AttentionConfig {
   QkNorm qk_norm = QkNorm::kNone;
   std::optional<float> scale;   // of the scores; unset is 1 / sqrt(head_dim)
   bool scales_queries = false;  // by the model's query factor for their position
-  Reach reach;
+  AttentionWindow attention_window;
   bool sees_whole_images = false;
 
   // Whether q_proj has, after each head's query, a gate for that head's output.
@@ -45,8 +45,8 @@ class SelfAttention final : public TokenMixer {
   [[nodiscard]] std::vector<const Module*> readers() const override { return projections_; }
   [[nodiscard]] Tensor mix(const Step& step, Tensor x,
                            std::span<const Tensor> angles) const override;
-  [[nodiscard]] Tensor mix_wanted(const Step& step, Tensor x,
-                                  std::span<const Tensor> angles) const override;
+  [[nodiscard]] Tensor mix_output_rows(const Step& step, Tensor x,
+                                       std::span<const Tensor> angles) const override;
   [[nodiscard]] Tensor project(const Rows& rows, Tensor mixed) const override {
     return o_proj_(rows, mixed);
   }

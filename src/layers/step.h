@@ -73,16 +73,16 @@ struct Step {
 
   // The rows whose final state somebody reads, in order, and their own adapters. Those of one span
   // are its last.
-  std::vector<int> wanted_indexes;
-  Rows wanted;
+  std::vector<int> output_indexes;
+  Rows output_rows;
 
   // If set, gets each layer's output, and may change it. The embedding is layer -1.
   std::function<void(int layer, Tensor hidden)> after_layer;
 
   // Copies the wanted rows of `x`, unless it is empty.
-  [[nodiscard]] Tensor keep_wanted(Tensor x) const;
+  [[nodiscard]] Tensor keep_output_rows(Tensor x) const;
   // The wanted rows as a step of their own, for attention layers that only read the cache.
-  [[nodiscard]] Step only_wanted() const;
+  [[nodiscard]] Step only_output_rows() const;
 };
 
 }  // namespace graft

@@ -6,7 +6,7 @@
 #include "graft/errors.h"
 #include "lora/bind_adapter.h"
 #include "lora/fused_experts.h"
-#include "lora/move_adapter.h"
+#include "lora/rebase/move_adapter.h"
 
 namespace graft {
 namespace {

@@ -21,10 +21,10 @@ struct Stream {
   Tensor side_inputs;
   std::vector<Tensor> angles;
 
-  void keep_wanted(const Step& step) {
-    hidden = step.keep_wanted(hidden);
-    side_inputs = step.keep_wanted(side_inputs);
-    for (Tensor& tensor : angles) tensor = step.keep_wanted(tensor);
+  void keep_output_rows(const Step& step) {
+    hidden = step.keep_output_rows(hidden);
+    side_inputs = step.keep_output_rows(side_inputs);
+    for (Tensor& tensor : angles) tensor = step.keep_output_rows(tensor);
   }
 };
 
@@ -61,18 +61,18 @@ class Decoder final : public Model {
     }
     // Once a row has left all that it has to in the cache, it matters only if it is wanted.
     const DecoderLayer& last = *spec_.layers[last_writer_];
-    const Tensor mixed = last.mix_wanted(step, stream.hidden, stream.angles);
-    stream.keep_wanted(step);
-    last.finish(step.wanted, stream.hidden, mixed, stream.side_inputs);
+    const Tensor mixed = last.mix_output_rows(step, stream.hidden, stream.angles);
+    stream.keep_output_rows(step);
+    last.finish(step.output_rows, stream.hidden, mixed, stream.side_inputs);
     report(step, last_writer_, stream);
     if (last_writer_ + 1 < num_layers()) {
-      const Step rest = step.only_wanted();
+      const Step rest = step.only_output_rows();
       for (int index = last_writer_ + 1; index < num_layers(); ++index) {
         run_layer(index, rest, stream);
         report(step, index, stream);
       }
     }
-    return norm_(step.wanted, stream.hidden);
+    return norm_(step.output_rows, stream.hidden);
   }
 
   [[nodiscard]] Tensor logits(const Rows& rows, Tensor hidden) const override {

@@ -29,9 +29,9 @@ class DecoderLayer {
   [[nodiscard]] Tensor mix(const Step& step, Tensor hidden, std::span<const Tensor> angles) const {
     return mixer_->mix(step, input_layernorm_(step.rows, hidden), angles);
   }
-  [[nodiscard]] Tensor mix_wanted(const Step& step, Tensor hidden,
-                                  std::span<const Tensor> angles) const {
-    return mixer_->mix_wanted(step, input_layernorm_(step.rows, hidden), angles);
+  [[nodiscard]] Tensor mix_output_rows(const Step& step, Tensor hidden,
+                                       std::span<const Tensor> angles) const {
+    return mixer_->mix_output_rows(step, input_layernorm_(step.rows, hidden), angles);
   }
 
   // The rest, which treats each row alone. Updates `hidden` in place.

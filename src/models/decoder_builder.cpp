@@ -101,7 +101,7 @@ void DecoderBuilder::add_dense_layers(bool mlp_bias, std::optional<int> window,
                                       const std::vector<bool>& is_sliding) {
   for (int index = 0; index < num_layers; ++index) {
     AttentionConfig config = attention;
-    if (window && is_sliding[index]) config.reach.window = window;
+    if (window && is_sliding[index]) config.attention_window.window = window;
     auto mixer = self_attn(index, config);
     add_layer(std::move(mixer), mlp(layer(index) / "mlp", intermediate_size, mlp_bias));
   }

@@ -46,7 +46,7 @@ DecoderSpec make_gemma3(const FamilyParts& parts) {
     AttentionConfig attention = decoder.attention;
     if (is_sliding[index]) {
       attention.rope = 1;
-      attention.reach.window = read_reach(config, "sliding_window", 4096);
+      attention.attention_window.window = read_window_size(config, "sliding_window", 4096);
     }
     auto mixer = decoder.self_attn(index, attention);
     decoder.spec.layers.push_back(std::make_unique<GemmaLayer>(

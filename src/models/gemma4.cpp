@@ -119,7 +119,7 @@ DecoderSpec make_gemma4(const FamilyParts& parts) {
       decoder.spec.ropes.push_back(read_rope(decoder, is_sliding[index], heads[index].head_dim));
       kind->values_come_from_k_proj = k_eq_v && !is_sliding[index];
       if (is_sliding[index]) {
-        kind->reach.window = read_size(config, "sliding_window", 512, kMaxPositions);
+        kind->attention_window.window = read_size(config, "sliding_window", 512, kMaxPositions);
         kind->sees_whole_images = decoder.spec.sees_whole_images;
       }
     }

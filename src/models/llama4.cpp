@@ -67,7 +67,7 @@ DecoderSpec make_llama4(const FamilyParts& parts) {
     decoder.attention.qk_norm = AttentionConfig::QkNorm::kPlainAfterRope;
   }
   const auto has_rope = read_rope_layers(config, decoder.num_layers);
-  const auto chunk = read_reach(config, "attention_chunk_size", 8192);
+  const auto chunk = read_window_size(config, "attention_chunk_size", 8192);
   const auto is_chunked = read_layer_types(config, chunk ? "chunked_attention" : "", has_rope);
 
   ExpertsConfig experts = decoder.experts(read_size(config, "num_local_experts", 16, kMaxCount),
@@ -81,7 +81,7 @@ DecoderSpec make_llama4(const FamilyParts& parts) {
 
   for (int index = 0; index < decoder.num_layers; ++index) {
     AttentionConfig attention = has_rope[index] ? decoder.attention : unrotated;
-    if (is_chunked[index]) attention.reach.chunk = chunk;
+    if (is_chunked[index]) attention.attention_window.chunk = chunk;
     const WeightScope mlp = decoder.layer(index) / "feed_forward";
     auto mixer = decoder.self_attn(index, attention);
     decoder.add_layer(std::move(mixer), is_dense[index] ? decoder.mlp(mlp, dense_size)

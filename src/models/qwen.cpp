@@ -13,7 +13,7 @@ constexpr DecoderDefaults kQwen2Defaults = {.vocab_size = 151936,
 
 std::optional<int> read_window(const Config& config) {
   if (!config.get("use_sliding_window", false)) return std::nullopt;
-  return read_reach(config, "sliding_window", 4096);
+  return read_window_size(config, "sliding_window", 4096);
 }
 
 DecoderSpec finish_dense(DecoderBuilder& decoder) {
@@ -56,7 +56,7 @@ DecoderSpec make_qwen3_moe(const FamilyParts& parts) {
   decoder.read_rope();
   decoder.read_attention_bias();
   decoder.attention.qk_norm = AttentionConfig::QkNorm::kBeforeRope;
-  decoder.attention.reach.window = read_window(config);
+  decoder.attention.attention_window.window = read_window(config);
 
   const char* count_key = config.has("num_local_experts") ? "num_local_experts" : "num_experts";
   ExpertsConfig experts =

@@ -8,12 +8,6 @@
 
 namespace graft {
 
-int read_size(const Config& config, const char* key, std::optional<int> fallback, int most) {
-  const int value = fallback ? config.get(key, *fallback) : config.require<int>(key);
-  if (value >= 1 && value <= most) return value;
-  config.fail(key, fmt::format("is {}, but must be from 1 to {}. Correct it.", value, most));
-}
-
 std::optional<float> find_positive(const Config& config, const char* key) {
   const auto value = config.find<double>(key);
   if (!value) return std::nullopt;
@@ -21,7 +15,7 @@ std::optional<float> find_positive(const Config& config, const char* key) {
   config.fail(key, fmt::format("is {}, but must be above 0. Correct it.", *value));
 }
 
-std::optional<int> read_reach(const Config& config, const char* key, int fallback) {
+std::optional<int> read_window_size(const Config& config, const char* key, int fallback) {
   if (config.contains(key) && !config.has(key)) return std::nullopt;
   return read_size(config, key, fallback, kMaxPositions);
 }

@@ -3,63 +3,19 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
 #include <functional>
 #include <numeric>
 #include <stdexcept>
 
-#include "base/text.h"
-#include "checkpoint/model_folder.h"
 #include "checkpoint/module_names.h"
 #include "graft/errors.h"
 
 namespace graft {
 namespace {
 
-std::size_t bytes_of(const Module& module) {
-  std::size_t total = 0;
-  for (const Resource* part : std::initializer_list<const Resource*>{
-           module.weight.get(), module.table.get(), module.gain.get(), module.bias.get()}) {
-    if (part != nullptr) total += part->size_bytes();
-  }
-  return total;
-}
-
 ModuleSpec::Role role_of(const Module& module) {
   if (module.kind == Module::Kind::kEmbedding) return ModuleSpec::Role::kEmbedding;
   return module.kind == Module::Kind::kHead ? ModuleSpec::Role::kHead : ModuleSpec::Role::kLinear;
-}
-
-// Rebased adapters carry it, so for one folder it must never change. It therefore takes the names
-// as they are stored, and of a folder with model.safetensors that file alone.
-std::string fingerprint_of(const Ledger& ledger) {
-  constexpr std::size_t kSampleBytes = 4096;
-  const auto stored_name = [](const StoredTensor* tensor) -> const std::string& {
-    return tensor->former_name.empty() ? tensor->name : tensor->former_name;
-  };
-  const auto is_in_other_file = [ending =
-                                     std::string("/") + kSingleWeightFile](const auto* tensor) {
-    return !tensor->file->name().ends_with(ending);
-  };
-  std::vector<const StoredTensor*> tensors = ledger.with_prefix("");
-  if (!std::ranges::all_of(tensors, is_in_other_file)) std::erase_if(tensors, is_in_other_file);
-  std::ranges::sort(tensors, {}, stored_name);
-  Digest digest;
-  for (const StoredTensor* tensor : tensors) {
-    digest = digest.with_text(stored_name(tensor))
-                 .with_value(tensor->dtype)
-                 .with_bytes(std::as_bytes(std::span(tensor->shape)))
-                 .with_bytes(tensor->bytes.first(std::min(kSampleBytes, tensor->bytes.size())));
-    tensor->release();
-  }
-  return fmt::format("{:016x}{:016x}", digest.high, digest.low);
-}
-
-// Reading a tensor maps its neighbours' pages too, even if they have been released before.
-void release_files(const Ledger& ledger) {
-  std::set<const FileBytes*> files;
-  for (const StoredTensor* tensor : ledger.with_prefix("")) files.insert(tensor->file.get());
-  for (const FileBytes* file : files) file->release(file->bytes());
 }
 
 int num_elements(const Shape& shape) {
@@ -267,55 +223,6 @@ std::vector<float> ModuleTable::read_vector(const Module& module, const char* pa
                            : floats_of(*tensor, is_weight && module.adds_one);
 }
 
-void ModuleTable::load_matrix(Module& module) {
-  const ReadWeight stored = read(module);
-  const auto fill = [&](Module& each) {
-    each.format = stored.format;
-    if (each.kind == Module::Kind::kEmbedding) {
-      each.table = backend_.make_embedding_table(stored.weight);
-    } else {
-      const bool is_head = each.kind == Module::Kind::kHead;
-      each.weight =
-          backend_.make_weight(stored.weight, is_head ? WeightUse::kHead : WeightUse::kLayer);
-    }
-  };
-  fill(module);
-  if (module.tied_to != nullptr) fill(modules_[module.tied_to->id]);
-  release(module);
-}
-
-void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
-  auto watch = std::make_unique<FileWatch>(ledger_);
-  fingerprint_ = fingerprint_of(ledger_);
-  std::vector<Module*> matrices;
-  for (Module& module : modules_) {
-    const bool comes_with_head = head_ != nullptr && head_->tied_to == &module;
-    if (module.is_matrix() && !comes_with_head) matrices.push_back(&module);
-  }
-  // The head takes far the longest, so it starts first.
-  std::stable_partition(matrices.begin(), matrices.end(),
-                        [](const Module* m) { return m->kind == Module::Kind::kHead; });
-  std::atomic<std::size_t> total_bytes = 0;
-  pool.run(static_cast<int>(matrices.size()), [&](int index, int /*thread*/) {
-    load_matrix(*matrices[index]);
-    if (const std::size_t total = total_bytes += bytes_of(*matrices[index]); total > budget_bytes) {
-      throw OptionError(fmt::format(
-          "{}: the weights take {} after {} of {} matrices, but this process has only {} of memory "
-          "free. Give it more memory, or use a more strongly quantized model or --quantization.",
-          ledger_.source(), format_bytes(total), index + 1, matrices.size(),
-          format_bytes(budget_bytes)));
-    }
-  });
-  for (ExpertLayer& layer : expert_layers_) {
-    layer.bank = make_bank(layer, [](const Module& module) {
-      return Projection{module.weight.get(), {.bias = module.bias.get()}};
-    });
-  }
-  release_files(ledger_);
-  watch_ = std::move(watch);
-  require_unchanged();
-}
-
 const Module* ModuleTable::find(std::string_view name) const {
   const auto found = by_name_.find(common_name(name));
   return found == by_name_.end() ? nullptr : found->second;
@@ -329,29 +236,6 @@ const std::vector<ExpertModules>* ModuleTable::find_experts(std::string_view nam
 const std::string* ModuleTable::reason_to_skip(std::string_view name) const {
   const auto found = find_enclosing(skipped_trees_, common_name(name));
   return found == skipped_trees_.end() ? nullptr : &found->second;
-}
-
-std::size_t ModuleTable::size_bytes() const {
-  std::size_t total = 0;
-  for (const Module& module : modules_) total += bytes_of(module);
-  for (const ExpertLayer& layer : expert_layers_) {
-    if (layer.bank) total += layer.bank->size_bytes();
-  }
-  return total;
-}
-
-std::vector<std::string> ModuleTable::describe_formats() const {
-  std::map<std::string, std::vector<const Module*>> by_format;
-  for (const Module& module : modules_) {
-    if (!module.format.empty()) by_format[module.format].push_back(&module);
-  }
-  std::vector<std::string> lines;
-  lines.reserve(by_format.size());
-  for (const auto& [format, modules] : by_format) {
-    lines.push_back(fmt::format("{}: {} of the matrices, such as '{}'.", format, modules.size(),
-                                modules.front()->name));
-  }
-  return lines;
 }
 
 }  // namespace graft

@@ -6,7 +6,12 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP ${binding_sources})
 target_link_libraries(_core PRIVATE graft)
+target_include_directories(_core PRIVATE ..)
 target_compile_definitions(_core PRIVATE GRAFT_VERSION="${PROJECT_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION graft COMPONENT python)
 
-add_custom_target(python_package DEPENDS _core $<TARGET_NAME_IF_EXISTS:graft-rank>)
+nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core>
+  DEPENDS _core)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION graft COMPONENT python)
+
+add_custom_target(python_package DEPENDS core_stub $<TARGET_NAME_IF_EXISTS:graft-rank>)

@@ -1,13 +1,14 @@
 // The part of graft._core that is graft/inspect.h.
 
 #include "graft/inspect.h"
-#include "gil.h"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include "gil.h"
 
 namespace graft {
 namespace {
@@ -34,7 +35,7 @@ void bind_problems(nb::module_& module) {
   const auto lenient = [](std::string Problem::*member) {
     return [member](const Problem& problem) {
       const std::string& text = problem.*member;
-      return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+      return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
     };
   };
   nb::class_<Problem>(module, "Problem")

@@ -1,17 +1,18 @@
-// graft._core: the public C++ API, one to one. python/graft/_core.pyi describes it to type
-// checkers.
+// graft._core: the public C++ API, one to one. The build generates its type stub.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <span>
 
+#include "checkpoint/module_names.h"
 #include "gil.h"
 #include "graft/engine.h"
 
@@ -67,41 +68,20 @@ void bind_errors(nb::module_& module) {
   const nb::exception<EngineStoppedError> stopped(module, "EngineStoppedError", base);
 }
 
-void bind_settings(nb::module_& module) {
-  nb::class_<EngineOptions>(module, "EngineOptions")
-      .def(nb::init<>())
-      .def_rw("model", &EngineOptions::model)
-      .def_rw("dtype", &EngineOptions::dtype)
-      .def_rw("quantization", &EngineOptions::quantization)
-      .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
-      .def_rw("int8_rounding", &EngineOptions::int8_rounding)
-      .def_rw("max_model_len", &EngineOptions::max_model_len, nb::arg().none())
-      .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
-      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
-      .def_rw("max_loras", &EngineOptions::max_loras, nb::arg().none())
-      .def_rw("max_lora_rank", &EngineOptions::max_lora_rank, nb::arg().none())
-      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
-      .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes, nb::arg().none())
-      .def_rw("num_threads", &EngineOptions::num_threads, nb::arg().none())
-      .def_rw("seed", &EngineOptions::seed)
-      .def_rw("scheduling_policy", &EngineOptions::scheduling_policy)
-      .def_rw("logprobs_mode", &EngineOptions::logprobs_mode)
-      .def_rw("hf_overrides", &EngineOptions::hf_overrides)
-      .def_rw("allow_long_max_model_len", &EngineOptions::allow_long_max_model_len)
-      .def_rw("language_model_only", &EngineOptions::language_model_only)
-      .def_rw("mm_processor_kwargs", &EngineOptions::mm_processor_kwargs)
-      .def_rw("expert_lora_layout", &EngineOptions::expert_lora_layout)
-      .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
-      .def_rw("hostfile", &EngineOptions::hostfile)
-      .def_rw("rank_program", &EngineOptions::rank_program)
-      .def_rw("speculative_config", &EngineOptions::speculative_config)
-      .def_rw("device", &EngineOptions::device)
-      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
-      .def_rw("enforce_eager", &EngineOptions::enforce_eager)
-      .def_rw("lora_memory_bytes", &EngineOptions::lora_memory_bytes, nb::arg().none())
-      .def_rw("device_sets_batched_tokens", &EngineOptions::device_sets_batched_tokens)
-      .def_rw("long_prefill_token_threshold", &EngineOptions::long_prefill_token_threshold);
+// OPTION_HELP lists every option, so that the Python package can supply each or fail.
+void bind_options(nb::module_& module) {
+  nb::class_<EngineOptions> options(module, "EngineOptions");
+  options.def(nb::init<>());
+  nb::dict help_by_name;
+#define GRAFT_OPTION(Type, name, default_value, help) \
+  options.def_rw(#name, &EngineOptions::name, help);  \
+  help_by_name[#name] = help;
+#include "graft/engine_options.inc"
+#undef GRAFT_OPTION
+  module.attr("OPTION_HELP") = help_by_name;
+}
 
+void bind_status(nb::module_& module) {
   nb::class_<EngineInfo>(module, "EngineInfo")
       .def_ro("model_type", &EngineInfo::model_type)
       .def_ro("vocab_size", &EngineInfo::vocab_size)
@@ -175,7 +155,9 @@ void bind_images(nb::module_& module) {
 void bind_scales(nb::module_& module) {
   nb::class_<OriginalPart>(module, "OriginalPart")
       .def_ro("module", &OriginalPart::module)
-      .def_ro("num_rows", &OriginalPart::num_rows);
+      .def_ro("num_rows", &OriginalPart::num_rows)
+      .def_ro("fused_is_transposed", &OriginalPart::fused_is_transposed);
+  module.def("common_name", common_name, "module"_a);
 
   nb::enum_<ChannelScales::Verdict>(module, "ScalesVerdict")
       .value("RESCALED", ChannelScales::Verdict::kRescaled)
@@ -281,6 +263,7 @@ void bind_outputs(nb::module_& module) {
       .def_ro("num_cached_tokens", &Output::num_cached_tokens)
       .def_ro("finish_reason", &Output::finish_reason)
       .def_ro("error", &Output::error)
+      .def_ro("no_token_allowed", &Output::no_token_allowed)
       .def_ro("label_logits", &Output::label_logits)
       .def_ro("queued_seconds", &Output::queued_seconds);
 }
@@ -348,11 +331,13 @@ void bind_engine(nb::module_& module) {
 NB_MODULE(_core, module) {
   // An engine that a program still holds at exit is no leak.
   nanobind::set_leak_warnings(false);
+  module.doc() = "The C++ engine. include/graft/ documents each class and field.";
   module.attr("__version__") = GRAFT_VERSION;
   graft::bind_errors(module);
-  graft::bind_settings(module);
+  graft::bind_options(module);
   graft::bind_adapter(module);
   graft::bind_images(module);
+  graft::bind_status(module);
   graft::bind_scales(module);
   graft::bind_requests(module);
   graft::bind_outputs(module);

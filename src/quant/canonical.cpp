@@ -44,6 +44,17 @@ void decode(const Fp8Form& form, int rows, int row, std::span<float> out) {
   });
 }
 
+// From [groups, rows] to [groups, count].
+template <class T>
+void keep_rows(std::vector<T>& values, int rows, int first, int count) {
+  std::vector<T> kept;
+  kept.reserve(values.size() / rows * count);
+  for (std::size_t start = first; start < values.size(); start += rows) {
+    kept.insert(kept.end(), values.data() + start, values.data() + start + count);
+  }
+  values = std::move(kept);
+}
+
 }  // namespace
 
 CanonicalWeight dense_weight(const StoredTensor& tensor) {
@@ -89,6 +100,26 @@ void release_file_pages(const CanonicalWeight& weight, int begin, int end) {
     const std::size_t row_bytes = product(weight.cols, size_of(tensor.dtype));
     tensor.file->release(tensor.bytes.subspan(begin * row_bytes, (end - begin) * row_bytes));
   }
+}
+
+CanonicalWeight rows_of(CanonicalWeight weight, int first, int count) {
+  if (count == weight.rows) return weight;
+  std::visit(
+      [&]<class Form>(Form& form) {
+        if constexpr (std::is_same_v<Form, DenseForm>) {
+          form.tensor = slice(form.tensor, first, count);
+        } else {
+          if (form.codes.data == nullptr) return;  // read from headers alone
+          form.codes.data += product(first, form.codes.row_stride_bytes);
+          keep_rows(form.scales.values, weight.rows, first, count);
+        }
+        if constexpr (std::is_same_v<Form, AffineIntForm>) {
+          keep_rows(form.zeros, weight.rows, first, count);
+        }
+      },
+      weight.form);
+  weight.rows = count;
+  return weight;
 }
 
 }  // namespace graft

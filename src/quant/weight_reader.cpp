@@ -8,8 +8,8 @@
 
 #include "quant/format.h"
 #include "quant/kv_scales.h"
+#include "quant/module_view.h"
 #include "quant/quantization_flag.h"
-#include "quant/restate.h"
 
 namespace graft {
 namespace {
@@ -90,8 +90,8 @@ class WeightReader::Impl {
   }
 
   [[nodiscard]] ReadWeight read(const ModuleSpec& spec) const {
-    const std::optional<Restatement> restated = restate(spec, ledger_, fusing());
-    ReadWeight stored = restated ? read_restated(*restated, spec.rows) : read_from(ledger_, spec);
+    const std::optional<ModuleView> view = find_module_view(spec, ledger_, fusing());
+    ReadWeight stored = view ? read_view(*view, spec.rows) : read_from(ledger_, spec);
     if (rounding_ == nullptr || spec.role != ModuleSpec::Role::kLinear || spec.stays_dense) {
       return stored;
     }
@@ -102,10 +102,10 @@ class WeightReader::Impl {
   }
 
   void release(const ModuleSpec& spec) const {
-    if (const std::optional<Restatement> restated = restate(spec, ledger_, fusing())) {
+    if (const std::optional<ModuleView> view = find_module_view(spec, ledger_, fusing())) {
       // The pieces of a stack hold every expert, and its format has released this one's share.
-      if (restated->stack.count > 1) return;
-      for (const Restatement::Piece& piece : restated->pieces) piece.view.release();
+      if (view->stack.count > 1) return;
+      for (const ModuleView::Piece& piece : view->pieces) piece.view.release();
     } else {
       for (const StoredTensor* tensor : ledger_.with_prefix(spec.name + ".")) tensor->release();
     }
@@ -136,17 +136,17 @@ class WeightReader::Impl {
     return {std::move(weight), module.format()};
   }
 
-  [[nodiscard]] ReadWeight read_restated(const Restatement& restated, int rows) const {
-    Ledger pieces(ledger_.source(), restated.tensors(), restated.pieces.front().view.has_values);
-    ReadWeight whole = read_from(pieces, restated.spec, restated.stack);
-    for (const Restatement::Piece& piece : restated.pieces) {
+  [[nodiscard]] ReadWeight read_view(const ModuleView& view, int rows) const {
+    Ledger pieces(ledger_.source(), view.tensors(), view.pieces.front().view.has_values);
+    ReadWeight whole = read_from(pieces, view.spec, view.stack);
+    for (const ModuleView::Piece& piece : view.pieces) {
       if (std::ranges::count(kActivationTensors, piece.suffix) > 0) {
         ledger_.skip(piece.whole->name, kActivationsAreExact);
       } else if (std::ranges::count(kReadElsewhere, piece.suffix) == 0) {
         ledger_.take(piece.whole->name);
       }
     }
-    return {rows_of(std::move(whole.weight), restated.first_row, rows), std::move(whole.format)};
+    return {rows_of(std::move(whole.weight), view.first_row, rows), std::move(whole.format)};
   }
 
   CanonicalWeight read_declared(ModuleTensors& module) const {

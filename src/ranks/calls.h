@@ -64,13 +64,13 @@ GRAFT_MEMBERS(EngineStats, num_running, num_waiting, num_used_blocks, num_steps,
               num_draft_tokens, num_accepted_tokens_per_position)
 GRAFT_MEMBERS(AdapterInfo, rank, num_modules, size_bytes, warnings, digest, base_model_name,
               vocab_size, num_labels, is_moved, rebase_note)
-GRAFT_MEMBERS(OriginalPart, module, num_rows)
+GRAFT_MEMBERS(OriginalPart, module, num_rows, fused_is_transposed)
 GRAFT_MEMBERS(SamplingParams, max_tokens, min_tokens, temperature, top_k, top_p, min_p,
               repetition_penalty, frequency_penalty, presence_penalty, seed, choice_index,
               stop_token_ids, ignore_eos, logit_bias, allowed_token_ids, logprobs, prompt_logprobs,
               bad_words, logprob_token_ids)
 GRAFT_MEMBERS(TokenLogprobs, token_id, logprob, rank, top_token_ids, top_logprobs, chosen_logprobs)
 GRAFT_MEMBERS(Output, request_id, token_ids, logprobs, prompt_logprobs, num_cached_tokens,
-              finish_reason, error, label_logits, queued_seconds)
+              finish_reason, error, label_logits, queued_seconds, no_token_allowed)
 
 }  // namespace graft

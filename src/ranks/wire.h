@@ -69,14 +69,13 @@ class Unpacker {
   cereal::BinaryInputArchive archive_;
 };
 
-GRAFT_MEMBERS(EngineOptions, model, dtype, quantization, kv_cache_dtype, int8_rounding,
-              max_model_len, max_num_seqs, max_num_batched_tokens, max_loras, max_lora_rank,
-              enable_prefix_caching, kv_cache_memory_bytes, num_threads, instruction_set, seed,
-              scheduling_policy, logprobs_mode, hf_overrides, allow_long_max_model_len,
-              language_model_only, mm_processor_kwargs, expert_lora_layout, tensor_parallel_size,
-              hostfile, rank_program, speculative_config, device, gpu_memory_utilization,
-              enforce_eager, lora_memory_bytes, device_sets_batched_tokens,
-              long_prefill_token_threshold)
+template <class Archive>
+void serialize(Archive& archive, EngineOptions& options) {
+#define GRAFT_OPTION(Type, name, default_value, help) archive(options.name);
+#include "graft/engine_options.inc"
+#undef GRAFT_OPTION
+}
+
 GRAFT_MEMBERS(ImageTokens, marker, feature_token, feature_token_id, placeholder)
 GRAFT_MEMBERS(ImageInfo, text, num_tokens)
 GRAFT_MEMBERS(ChannelScales, verdict, summary, checkpoint, by_module)

@@ -1,3 +1,8 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
 #include "layers/activation.h"
 #include "vision/encoder_layer.h"
 
@@ -68,7 +73,48 @@ class Gemma3Vision final : public Vision {
   Linear projection_;
 };
 
+// Gemma 3's "pan and scan": a row or a column of crops, for an oblong image.
+std::vector<Box> gemma3_crops(ProcessorSettings& settings, Size image) {
+  settings.ignore_stored({"do_pan_and_scan", "pan_and_scan_min_crop_size",
+                          "pan_and_scan_max_num_crops", "pan_and_scan_min_ratio_to_activate"});
+  const int min_side = settings.get_between({"pan_and_scan_min_crop_size"}, 256, 1, kMaxInt);
+  const int max_crops = settings.get_between({"pan_and_scan_max_num_crops"}, 4, 1, kMaxTiles);
+  const double min_aspect = settings.get({"pan_and_scan_min_ratio_to_activate"}, 1.2);
+  const int longer = std::max(image.width, image.height);
+  const int shorter = std::min(image.width, image.height);
+  const double aspect = ratio(longer, shorter);
+  if (!settings.get({"do_pan_and_scan"}, false) || aspect < min_aspect) return {};
+  const int wanted = std::min(longer / min_side, static_cast<int>(std::lround(aspect)));
+  const int step = ceil_div(longer, std::min(max_crops, std::max(2, wanted)));
+  if (std::min(step, shorter) < min_side) return {};
+  std::vector<Box> crops;
+  for (int start = 0; start < longer; start += step) {
+    const int length = std::min(step, longer - start);
+    crops.push_back(image.width >= image.height ? Box{start, 0, {length, shorter}}
+                                                : Box{0, start, {shorter, length}});
+  }
+  return crops;
+}
+
 }  // namespace
+
+TilePlan plan_gemma3(ProcessorSettings& settings, const PatchShape& shape, Size image) {
+  TilePlan plan = start_plan(settings, {.filter = Filter::kBilinear});
+  require_tile_size(settings, shape);
+  plan.views = {{shape.tile()}};
+  const std::string one = fmt::format("\n\n<start_of_image>{}<end_of_image>\n\n",
+                                      repeat("<image_soft_token>", shape.tokens_per_tile()));
+  const std::vector<Box> crops = gemma3_crops(settings, image);
+  for (const Box& crop : crops) plan.views.push_back({.resized = shape.tile(), .part = crop});
+  const auto num_crops = static_cast<int>(crops.size());
+  plan.info = {one, (1 + num_crops) * shape.tokens_per_tile()};
+  if (num_crops > 0) {
+    plan.info.text = fmt::format(
+        "Here is the original image {} and here are some crops to help you see better{}", one,
+        repeat(" " + one, num_crops));
+  }
+  return plan;
+}
 
 std::unique_ptr<Vision> make_gemma3_vision(const VisionParts& parts) {
   const Config config = vision_config_of(parts.config);

@@ -1,5 +1,8 @@
+#include <algorithm>
+#include <array>
 #include <cmath>
 
+#include "graft/errors.h"
 #include "layers/activation.h"
 #include "layers/whole_attention.h"
 #include "vision/encoder_layer.h"
@@ -111,7 +114,7 @@ class Gemma4Layer {
 Processor make_gemma4_processor(const VisionParts& parts, const Config& config) {
   const int patch_size = read_patch_size(config, 16);
   const PatchShape shape{patch_size, read_block_size(config, "pooling_kernel_size", 3),
-                         patch_size * read_extent(config, "position_embedding_size", 10240)};
+                         patch_size * read_square_size(config, "position_embedding_size", 10240)};
   return {plan_gemma4, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
 }
 
@@ -183,7 +186,38 @@ class Gemma4Vision final : public Vision {
   Linear projection_;
 };
 
+// As many tokens as allowed, in the image's shape.
+Size gemma4_grid(Size image, int unit, int max_tokens) {
+  const double scale = std::sqrt(static_cast<double>(max_tokens) * unit * unit / image.area());
+  const Size grid{static_cast<int>(scale * image.width / unit),
+                  static_cast<int>(scale * image.height / unit)};
+  if (grid.height == 0) return {std::min(image.width / image.height, max_tokens), 1};
+  if (grid.width == 0) return {1, std::min(image.height / image.width, max_tokens)};
+  return grid;
+}
+
 }  // namespace
+
+TilePlan plan_gemma4(ProcessorSettings& settings, const PatchShape& shape, Size image) {
+  TilePlan plan = start_plan(settings, {.mean = {0}, .deviation = {1}, .normalizes = false});
+  for (auto& channel : plan.values) {
+    for (float& value : channel) value = 2 * (value - 0.5F);
+  }
+  require_resizing(settings);
+  settings.require_equal({"patch_size"}, shape.patch_size);
+  settings.require_equal({"pooling_kernel_size"}, shape.block_size);
+  const int max_tokens = settings.get({"max_soft_tokens"}, 280);
+  if (std::ranges::count(std::array{70, 140, 280, 560, 1120}, max_tokens) == 0) {
+    settings.fail({"max_soft_tokens"}, "must be 70, 140, 280, 560 or 1120. Choose one of those.");
+  }
+  const Size grid = gemma4_grid(image, shape.token_size(), max_tokens);
+  if (std::max(grid.width, grid.height) * shape.token_size() > shape.tile_size) {
+    throw RequestError("the image is too long for the tower's positions. Lower max_soft_tokens.");
+  }
+  plan.views = {{grid * shape.token_size()}};
+  plan.info = {"<|image>" + repeat("<|image|>", grid.area()) + "<image|>", grid.area()};
+  return plan;
+}
 
 std::unique_ptr<Vision> make_gemma4_vision(const VisionParts& parts) {
   const Config config = vision_config_of(parts.config);
@@ -192,8 +226,8 @@ std::unique_ptr<Vision> make_gemma4_vision(const VisionParts& parts) {
                      static_cast<float>(config.get("rms_norm_eps", 1e-6)),
                      config.get("use_clipped_linears", false)};
   HeadShape& heads = tower.sizes.heads;
-  heads.head_dim = read_extent(config, "head_dim", 64, 1 << 12);
-  heads.num_kv_heads = read_extent(config, "num_key_value_heads", 12);
+  heads.head_dim = read_square_size(config, "head_dim", 64, kMaxCount);
+  heads.num_kv_heads = read_square_size(config, "num_key_value_heads", 12);
   if (heads.num_heads % heads.num_kv_heads != 0) {
     config.fail("num_key_value_heads", "must divide num_attention_heads. Correct it.");
   }

@@ -1,5 +1,8 @@
 #include <fmt/format.h>
 
+#include <cmath>
+#include <limits>
+
 #include "layers/activation.h"
 #include "vision/encoder_layer.h"
 
@@ -105,7 +108,61 @@ void keep_selected_layers(const Config& root, const char* key, InternVlConfig& t
   }
 }
 
+// The grid of the most similar shape. Of equals, the largest that the image fills more than half.
+Size internvl_grid(Size image, Size tile, int min_tiles, int max_tiles) {
+  Size best;
+  double best_error = std::numeric_limits<double>::infinity();
+  for (const Size grid : grids_between(min_tiles, max_tiles)) {
+    const double error =
+        std::abs(ratio(image.width, image.height) - ratio(grid.width, grid.height));
+    const bool is_half_full = image.area() > 0.5 * tile.area() * grid.area();
+    if (error < best_error || (error == best_error && is_half_full)) {
+      best = grid;
+      best_error = error;
+    }
+  }
+  return best;
+}
+
+TilePlan with_internvl_tiles(TilePlan plan, const PatchShape& shape, Size grid,
+                             bool has_thumbnail) {
+  plan.views = {{grid * shape.tile_size, shape.tile(), grid}};
+  int num_tiles = grid.area();
+  if (has_thumbnail && num_tiles > 1) {
+    plan.views.push_back({shape.tile()});
+    ++num_tiles;
+  }
+  const int num_tokens = num_tiles * shape.tokens_per_tile();
+  plan.info = {"<img>" + repeat("<IMG_CONTEXT>", num_tokens) + "</img>", num_tokens};
+  return plan;
+}
+
 }  // namespace
+
+// Its settings are in config.json. Its preprocessor_config.json describes a crop that is never
+// done.
+TilePlan plan_internvl_chat(ProcessorSettings& settings, const PatchShape& shape, Size image) {
+  const PixelDefaults image_net{.mean = {0.485, 0.456, 0.406}, .deviation = {0.229, 0.224, 0.225}};
+  settings.require_equal({"force_image_size"}, shape.tile_size);
+  const int max_tiles = settings.get_between({"max_dynamic_patch"}, 6, 1, kMaxTiles);
+  const int min_tiles = settings.get_between({"min_dynamic_patch"}, 1, 1, max_tiles);
+  const Size grid = settings.get({"dynamic_image_size"}, false)
+                        ? internvl_grid(image, shape.tile(), min_tiles, max_tiles)
+                        : Size{1, 1};
+  return with_internvl_tiles(start_plan(settings, image_net), shape, grid,
+                             settings.get({"use_thumbnail"}, false));
+}
+
+TilePlan plan_internvl(ProcessorSettings& settings, const PatchShape& shape, Size image) {
+  require_tile_size(settings, shape);
+  settings.ignore_stored({"crop_to_patches"});
+  const int max_tiles = settings.get_between({"max_patches"}, 12, 1, kMaxTiles);
+  const int min_tiles = settings.get_between({"min_patches"}, 1, 1, max_tiles);
+  const Size grid = settings.get({"crop_to_patches"}, true)
+                        ? internvl_grid(image, shape.tile(), min_tiles, max_tiles)
+                        : Size{1, 1};
+  return with_internvl_tiles(start_plan(settings, clip_defaults()), shape, grid, true);
+}
 
 std::unique_ptr<Vision> make_internvl_chat_vision(const VisionParts& parts) {
   const Config config = vision_config_of(parts.config);

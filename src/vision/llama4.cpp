@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <string>
+
 #include "vision/encoder_layer.h"
 
 namespace graft {
@@ -21,7 +24,7 @@ Processor make_llama4_processor(const VisionParts& parts, const Config& config) 
 }
 
 Mlp make_adapter(const Config& config, const WeightScope& scope, int inputs) {
-  const int size = read_extent(config, "projector_output_dim", 4096);
+  const int size = read_square_size(config, "projector_output_dim", 4096);
   return {
       {scope / "fc1", size, inputs, false}, Activation::kGelu, {scope / "fc2", size, size, false}};
 }
@@ -46,7 +49,8 @@ class Llama4Vision final : public Vision {
         adapter_(make_adapter(config, weights / "vision_adapter.mlp",
                               sizes.hidden_size * shape().patches_per_token())),
         projector_(claim_tree(parts.modules, {"multi_modal_projector"}) / "linear_1",
-                   parts.hidden_size, read_extent(config, "projector_output_dim", 4096), false) {}
+                   parts.hidden_size, read_square_size(config, "projector_output_dim", 4096),
+                   false) {}
 
   [[nodiscard]] Tensor embed(const TilePass& pass) const override {
     const Tensor hidden = all_rows(pass, positions_);
@@ -81,7 +85,57 @@ class Llama4Vision final : public Vision {
   Linear projector_;
 };
 
+// The grid that enlarges the image least or, if none holds it, shrinks it least.
+Size llama4_grid(Size image, int tile_size, int max_tiles, bool prefers_largest) {
+  const auto quotient = [](int a, int b) { return static_cast<float>(a) / static_cast<float>(b); };
+  Size best;
+  float best_scale = 0;
+  for (const Size grid : grids_between(1, max_tiles)) {
+    const float scale = std::min(quotient(grid.width * tile_size, image.width),
+                                 quotient(grid.height * tile_size, image.height));
+    const bool wants_larger = prefers_largest || best_scale < 1;
+    if (wants_larger ? scale > best_scale : scale >= 1 && scale < best_scale) {
+      best = grid;
+      best_scale = scale;
+    }
+  }
+  return best;
+}
+
+Size fit_within(Size image, Size box) {
+  const double across = ratio(box.width, image.width);
+  const double down = ratio(box.height, image.height);
+  if (across < down) {
+    return {box.width, std::clamp(static_cast<int>(image.height * across), 1, box.height)};
+  }
+  return {std::clamp(static_cast<int>(image.width * down), 1, box.width), box.height};
+}
+
 }  // namespace
+
+TilePlan plan_llama4(ProcessorSettings& settings, const PatchShape& shape, Size image) {
+  TilePlan plan = start_plan(settings, {.filter = Filter::kBilinear, .rounds_to_bfloat16 = true});
+  require_tile_size(settings, shape);
+  const int max_tiles = settings.get_between({"max_patches"}, 16, 1, kMaxTiles);
+  const bool fills_grid = settings.get({"resize_to_max_canvas"}, false);
+  const Size grid = llama4_grid(image, shape.tile_size, max_tiles, fills_grid);
+  Size box = grid * shape.tile_size;
+  if (!fills_grid) {
+    box = {std::clamp(image.width, shape.tile_size, box.width),
+           std::clamp(image.height, shape.tile_size, box.height)};
+  }
+  plan.views = {{fit_within(image, box), shape.tile(), grid}};
+  const std::string run = repeat("<|patch|>", shape.tokens_per_tile());
+  plan.info = {"<|image_start|>", shape.tokens_per_tile()};
+  if (grid.area() > 1) {
+    plan.views.push_back({shape.tile()});
+    const std::string row = repeat(run + "<|tile_x_separator|>", grid.width - 1) + run;
+    plan.info.text += repeat(row + "<|tile_y_separator|>", grid.height);
+    plan.info.num_tokens *= grid.area() + 1;
+  }
+  plan.info.text += "<|image|>" + run + "<|image_end|>";
+  return plan;
+}
 
 std::unique_ptr<Vision> make_llama4_vision(const VisionParts& parts) {
   const Config config = vision_config_of(parts.config);

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <array>
+#include <limits>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "vision/resize.h"
@@ -47,11 +50,43 @@ struct TilePlan {
 // RequestError for an image.
 using Planner = TilePlan (*)(ProcessorSettings& settings, const PatchShape& shape, Size image);
 
+// Each is defined beside its family's vision tower.
 TilePlan plan_qwen3_5(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_llama4(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_internvl_chat(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_internvl(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_gemma3(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_gemma4(ProcessorSettings& settings, const PatchShape& shape, Size image);
+
+// What the planners share.
+
+// These bound the memory that a request's settings can ask for.
+inline constexpr int kMaxTiles = 256;
+inline constexpr int kMaxEnlargedPixels = 1 << 24;
+inline constexpr int kMaxInt = std::numeric_limits<int>::max();
+
+// What a processor does to pixels where its files are silent.
+struct PixelDefaults {
+  Filter filter = Filter::kBicubic;
+  std::vector<double> mean = {0.5};
+  std::vector<double> deviation = {0.5};
+  bool normalizes = true;
+  bool rounds_to_bfloat16 = false;
+};
+
+PixelDefaults clip_defaults();
+
+// A plan with its resampling filter and pixel values, and no views yet.
+TilePlan start_plan(ProcessorSettings& settings, const PixelDefaults& defaults);
+
+// These fail if the settings turn resizing off, or name another tile size than the tower's.
+void require_resizing(ProcessorSettings& settings);
+void require_tile_size(ProcessorSettings& settings, const PatchShape& shape);
+
+// Every grid with a number of tiles in that range, sorted by that number and then by columns.
+std::vector<Size> grids_between(int min_tiles, int max_tiles);
+
+std::string repeat(std::string_view text, int count);
+double ratio(int numerator, int denominator);
 
 }  // namespace graft

@@ -13,7 +13,6 @@ namespace {
 constexpr int kMaxPatchSize = 64;
 constexpr int kMaxBlockSize = 16;
 constexpr int kMaxTileSize = 2048;
-constexpr int kMaxCount = 1 << 12;
 
 }  // namespace
 
@@ -22,34 +21,25 @@ Config vision_config_of(const Config& root) {
 }
 
 TowerSizes read_tower_sizes(const Config& config, const TowerDefaults& defaults) {
-  const int hidden_size = read_extent(config, "hidden_size", defaults.hidden_size);
-  const int num_heads = read_extent(config, defaults.heads_key, defaults.num_heads, kMaxCount);
+  const int hidden_size = read_square_size(config, "hidden_size", defaults.hidden_size);
+  const int num_heads = read_square_size(config, defaults.heads_key, defaults.num_heads, kMaxCount);
   if (hidden_size % num_heads != 0) {
     config.fail(defaults.heads_key,
                 fmt::format("is {}, which does not divide the hidden size of {}. Correct it.",
                             num_heads, hidden_size));
   }
   return {hidden_size,
-          read_extent(config, "intermediate_size", defaults.intermediate_size),
-          read_extent(config, defaults.layers_key, defaults.num_layers, kMaxCount),
+          read_square_size(config, "intermediate_size", defaults.intermediate_size),
+          read_square_size(config, defaults.layers_key, defaults.num_layers, kMaxCount),
           {num_heads, num_heads, hidden_size / num_heads}};
 }
 
-int read_extent(const Config& config, const char* key, int fallback, int most) {
-  const auto sides = config.has(key) ? config.require<std::vector<int>>(key)
-                                     : std::vector{config.get(key, fallback)};
-  if (sides.empty() || sides.front() != sides.back() || sides.front() < 1 || sides.front() > most) {
-    config.fail(key, fmt::format("must be one size from 1 to {}. Correct it.", most));
-  }
-  return sides.front();
-}
-
 int read_patch_size(const Config& config, int fallback) {
-  return read_extent(config, "patch_size", fallback, kMaxPatchSize);
+  return read_square_size(config, "patch_size", fallback, kMaxPatchSize);
 }
 
 int read_block_size(const Config& config, const char* key, int fallback) {
-  return read_extent(config, key, fallback, kMaxBlockSize);
+  return read_square_size(config, key, fallback, kMaxBlockSize);
 }
 
 int read_block_ratio(const Config& config, const char* key) {
@@ -61,7 +51,7 @@ int read_block_ratio(const Config& config, const char* key) {
 }
 
 int read_square_side(const Config& config, const char* key, int fallback) {
-  const int count = read_extent(config, key, fallback);
+  const int count = read_square_size(config, key, fallback);
   const auto side = static_cast<int>(std::sqrt(count));
   if (side * side != count) {
     config.fail(key, fmt::format("is {}, but must be a square number. Correct it.", count));
@@ -71,7 +61,7 @@ int read_square_side(const Config& config, const char* key, int fallback) {
 
 PatchShape read_fixed_shape(const Config& config, int default_tile_size, int patch_size,
                             int block_size) {
-  const int tile_size = read_extent(config, "image_size", default_tile_size, kMaxTileSize);
+  const int tile_size = read_square_size(config, "image_size", default_tile_size, kMaxTileSize);
   if (tile_size < patch_size || tile_size / patch_size % block_size != 0) {
     config.fail(
         "image_size",

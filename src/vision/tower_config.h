@@ -3,6 +3,7 @@
 #include <initializer_list>
 #include <string>
 
+#include "checkpoint/config_sizes.h"
 #include "layers/head_shape.h"
 #include "vision/vision.h"
 
@@ -32,8 +33,6 @@ Config vision_config_of(const Config& root);
 
 TowerSizes read_tower_sizes(const Config& config, const TowerDefaults& defaults);
 
-// A positive number, or a pair of equal ones.
-int read_extent(const Config& config, const char* key, int fallback, int most = 1 << 20);
 int read_patch_size(const Config& config, int fallback);
 int read_block_size(const Config& config, const char* key, int fallback);
 // For a key that gives the block's side as its inverse, such as 0.5.

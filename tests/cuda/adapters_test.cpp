@@ -1,5 +1,5 @@
 #include "linear_support.h"
-#include "quant/restate.h"
+#include "quant/canonical.h"
 
 namespace graft::test {
 namespace {

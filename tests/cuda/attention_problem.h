@@ -13,14 +13,15 @@ struct Heads {
   int num_heads = 0;
   int num_kv_heads = 0;
   int head_dim = 0;
-  Reach reach;
+  AttentionWindow attention_window;
   KvType type = KvType::kAuto;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Heads& heads) {
   return out << heads.num_heads << "/" << heads.num_kv_heads << " heads of " << heads.head_dim
-             << ", window " << heads.reach.window.value_or(0) << ", chunk "
-             << heads.reach.chunk.value_or(0) << ", type " << static_cast<int>(heads.type);
+             << ", window " << heads.attention_window.window.value_or(0) << ", chunk "
+             << heads.attention_window.chunk.value_or(0) << ", type "
+             << static_cast<int>(heads.type);
 }
 
 // One sequence in scattered blocks. Its scores have a standard deviation of 1, and FP16 holds its
@@ -77,7 +78,7 @@ struct AttentionProblem {
     const Operand values = gather(v, kv_cols(), kStores);
     const Operand out(backend, queries.tensor().rows, q_cols());
     backend.attention({queries.tensor(), keys.tensor(), values.tensor(), out.tensor(), spans, scale,
-                       heads.reach, !images.empty()},
+                       heads.attention_window, !images.empty()},
                       store);
     return out.read();
   }

@@ -47,8 +47,9 @@ TEST_P(AttentionTest, MatchesTheReferenceOnAPromptOfManyRows) {
 TEST_P(AttentionTest, EveryKeyInReachCountsOnceAndNoOther) {
   // With equal scores every weight is exactly 1, so only float32 sums round. One key more or less
   // would move a mean of 1,500 values by about 3e-4.
-  for (const Reach reach : {Reach{}, Reach{.window = 1020}, Reach{.chunk = 1533}}) {
-    Problem problem({1, 1, 8, reach}, 1540, random_);
+  for (const AttentionWindow attention_window :
+       {AttentionWindow{}, AttentionWindow{.window = 1020}, AttentionWindow{.chunk = 1533}}) {
+    Problem problem({1, 1, 8, attention_window}, 1540, random_);
     std::ranges::fill(problem.q, 0.0F);
     EXPECT_TRUE(all_near(problem.run(*gpu_, 1528), problem.run(*reference_, 1528), 1e-6));
   }
@@ -117,8 +118,8 @@ TEST_P(AttentionTest, SomeOfTheHeadsGiveTheBitsThatTheyHaveAmongAll) {
 }
 
 TEST_P(AttentionTest, TheTokensOfAnImageSeeEachOtherWhereverTheStepsAroundItEnd) {
-  for (const Reach reach : {Reach{}, Reach{.window = 9}}) {
-    Problem problem({3, 1, 16, reach}, 100, random_);
+  for (const AttentionWindow attention_window : {AttentionWindow{}, AttentionWindow{.window = 9}}) {
+    Problem problem({3, 1, 16, attention_window}, 100, random_);
     const auto causal = problem.run(*gpu_);
     problem.images = {{3, 40}, {53, 89}};
     const auto whole = problem.run(*gpu_);

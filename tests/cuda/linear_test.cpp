@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "linear_support.h"
-#include "quant/restate.h"
+#include "quant/canonical.h"
 
 namespace graft::test {
 namespace {

@@ -258,7 +258,7 @@ class LinearRun {
       }
       for (int token = begin; token < end; ++token) {
         float* row = sums.row(token - tile.begin);
-        apply_gain_and_bias(segment, tile.first_panel * kPanelRows, {row, count}, row);
+        apply_gain_and_bias(segment, tile.first_panel * kPanelRows, {row, count});
       }
     }
     return sums;

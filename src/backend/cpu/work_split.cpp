@@ -48,7 +48,8 @@ std::vector<Run> cut_runs(const AttentionOp& op, int max_tokens) {
   return runs;
 }
 
-std::size_t work_of(const Run& run) { return product(run.num_tokens, run.num_spans); }
+std::size_t work_of(const Run& run, int num_spans) { return product(run.num_tokens, num_spans); }
+std::size_t work_of(const Run& run) { return work_of(run, run.num_spans); }
 
 }  // namespace
 
@@ -108,7 +109,7 @@ AttentionSplit split_attention(const AttentionOp& op, int num_kv_heads, int num_
     if (count > 1) split.shared_runs.push_back(index);
   }
   std::ranges::sort(split.shares, std::greater<>(), [&](const RunShare& share) {
-    return product(split.runs[share.run].num_tokens, share.num_spans);
+    return work_of(split.runs[share.run], share.num_spans);
   });
   return split;
 }

@@ -14,8 +14,8 @@ namespace {
 static_assert(kPageTokens == kBlockSize);
 
 // The entries of a sequence's block table that its tokens can see. It has at least one token.
-std::span<const BlockId> blocks_in_reach(const AttentionOp& op, const SequenceSpan& sequence) {
-  const int first = op.reach.first_visible(sequence.first_index) / kBlockSize;
+std::span<const BlockId> blocks_in_window(const AttentionOp& op, const SequenceSpan& sequence) {
+  const int first = op.attention_window.first_visible(sequence.first_index) / kBlockSize;
   const int end = ceil_div(sequence.first_index + sequence.num_tokens, kBlockSize);
   return sequence.block_table.subspan(first, end - first);
 }
@@ -26,7 +26,7 @@ void append_sequences(const AttentionOp& op, std::vector<std::int32_t>& key) {
     key.insert(key.end(), {sequence.first_row, sequence.num_tokens, sequence.first_index,
                            static_cast<int>(sequence.images.size())});
     for (const auto& [begin, end] : sequence.images) key.insert(key.end(), {begin, end});
-    const auto blocks = blocks_in_reach(op, sequence);
+    const auto blocks = blocks_in_window(op, sequence);
     key.insert(key.end(), blocks.begin(), blocks.end());
   }
 }
@@ -41,11 +41,11 @@ std::vector<KeyRange> list_visible_keys(Stream& stream, const AttentionOp& op) {
   std::vector<KeyRange> visible(op.q.rows);
   for (const SequenceSpan& sequence : op.sequences) {
     if (sequence.num_tokens == 0) continue;
-    const KeyRange in_reach{stream.put_variable(blocks_in_reach(op, sequence)),
-                            op.reach.first_visible(sequence.first_index)};
+    const KeyRange in_window{stream.put_variable(blocks_in_window(op, sequence)),
+                             op.attention_window.first_visible(sequence.first_index)};
     for (int token = 0; token < sequence.num_tokens; ++token) {
       const auto [begin, end] = op.visible_keys(sequence, sequence.first_index + token);
-      visible[sequence.first_row + token] = keys_from(in_reach, begin, end);
+      visible[sequence.first_row + token] = keys_from(in_window, begin, end);
     }
   }
   return visible;
@@ -166,8 +166,8 @@ AttentionPlan plan_attention(CudaBackend& backend, const AttentionOp& op, const 
                                    cache.num_heads,
                                    cache.head_dim,
                                    max_rows,
-                                   op.reach.window.value_or(0),
-                                   op.reach.chunk.value_or(0),
+                                   op.attention_window.window.value_or(0),
+                                   op.attention_window.chunk.value_or(0),
                                    op.sees_whole_images,
                                    stream.tuning.splits_keys ? *stream.tuning.splits_keys : -1};
   append_sequences(op, key);

@@ -57,17 +57,15 @@ std::span<const float> values_of(const Vector& vector) {
   return static_cast<const HostVector&>(vector).values;
 }
 
-void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<const float> sums,
-                         float* out) {
+void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<float> sums) {
   first += segment.first_output;
-  if (out != sums.data()) std::ranges::copy(sums, out);
   if (segment.gain != nullptr) {
     const float* gain = values_of(*segment.gain).data() + first;
-    for (std::size_t i = 0; i < sums.size(); ++i) out[i] *= gain[i];
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] *= gain[i];
   }
   if (segment.bias != nullptr) {
     const float* bias = values_of(*segment.bias).data() + first;
-    for (std::size_t i = 0; i < sums.size(); ++i) out[i] += bias[i];
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += bias[i];
   }
 }
 

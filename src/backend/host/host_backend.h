@@ -108,8 +108,7 @@ inline bool holds(Tensor whole, Tensor part) {
 // The values of a vector that a HostBackend made.
 std::span<const float> values_of(const Vector& vector);
 
-// out = gain * sums + bias, for the outputs from `first` on. `out` may be `sums`.
-void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<const float> sums,
-                         float* out);
+// sums = gain * sums + bias, where sums[0] is output `first` of the segment.
+void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<float> sums);
 
 }  // namespace graft

@@ -177,7 +177,7 @@ class ReferenceBackend final : public HostBackend {
         const Tensor out = op.out.slice(segment.begin, segment.end);
         if (segment.lora_a != nullptr) add_delta(x.slice(segment.begin, segment.end), segment, out);
         for (int row = 0; row < out.rows; ++row) {
-          apply_gain_and_bias(segment, 0, {out.row(row), product(out.cols)}, out.row(row));
+          apply_gain_and_bias(segment, 0, {out.row(row), product(out.cols)});
         }
       }
     }

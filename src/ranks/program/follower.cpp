@@ -4,9 +4,10 @@
 #include <thread>
 #include <utility>
 
-#include "engine/adapter_loading.h"
+#include "engine/loading/adapter_loading.h"
 #include "engine/local_engine.h"
-#include "ranks/program/orders.h"
+#include "engine/options.h"
+#include "ranks/program/commands.h"
 #include "ranks/program/roles.h"
 
 namespace graft {
@@ -67,13 +68,13 @@ class Follower {
         adapters_(adapters) {}
 
   void obey(Unpacker& message) {
-    const auto order = message.next<Order>();
-    if (order == Order::kLogits) return compute_logits(message);
+    const auto command = message.next<Command>();
+    if (command == Command::kLogits) return compute_logits(message);
     step_memory_.reset();
-    if (order == Order::kCopyBlocks)
+    if (command == Command::kCopyBlocks)
       return cache_.copy_blocks(message.next<std::vector<BlockCopy>>());
-    if (order == Order::kForward) return forward(message.next<SentStep>());
-    if (order == Order::kBeginImage) return begin_image(message.next<SentImage>());
+    if (command == Command::kForward) return forward(message.next<SentStep>());
+    if (command == Command::kBeginImage) return begin_image(message.next<SentImage>());
     encoder_.value().run_stage(backend_);
     if (!encoder_->is_done()) return;
     encoder_.reset();
@@ -96,8 +97,8 @@ class Follower {
               .states = std::move(sent.states),
               .cache = &cache_,
               .image_rows = std::move(sent.image_rows),
-              .wanted_indexes = std::move(sent.wanted_indexes),
-              .wanted = rows_from(sent.wanted, held)};
+              .output_indexes = std::move(sent.output_indexes),
+              .output_rows = rows_from(sent.output_rows, held)};
     for (const std::vector<SentSpan>& group : sent.sequences) {
       std::vector<SequenceSpan>& spans = step.sequences.emplace_back();
       for (const SentSpan& span : group) {
@@ -147,7 +148,7 @@ void follow(Peers& peers, const ProcessLimits& limits) {
   const auto options = start.next<EngineOptions>();
   Collective collective(peers);
   const LoadSettings settings = settings_for_a_share(collective, start.next<Digest>());
-  ThreadPool pool(options.num_threads.value_or(limits.num_compute_threads()));
+  ThreadPool pool(num_threads_of(options, limits));
   std::optional<LoadedModel> loaded;
   LoadReport report{peers.name()};
   report.thrown = attempt([&] {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/device_choice.h"
+#include "engine/loading/device_choice.h"
 
 namespace graft {
 namespace {
@@ -86,7 +86,7 @@ EngineInfo Leader::describe_job(EngineInfo info) const {
 void Leader::make_cache(const CacheSize& size) { peers_.send_to_others(Kind::kStep, pack(size)); }
 
 void Leader::copy_blocks(const std::vector<BlockCopy>& copies) {
-  peers_.send_to_others(Kind::kStep, pack(Order::kCopyBlocks, copies));
+  peers_.send_to_others(Kind::kStep, pack(Command::kCopyBlocks, copies));
 }
 
 void Leader::forward(const Step& step) {
@@ -95,8 +95,8 @@ void Leader::forward(const Step& step) {
                 .positions = step.positions,
                 .states = step.states,
                 .image_rows = step.image_rows,
-                .wanted_indexes = step.wanted_indexes,
-                .wanted = to_send(step.wanted)};
+                .output_indexes = step.output_indexes,
+                .output_rows = to_send(step.output_rows)};
   if (!step.image_rows.empty()) sent.image_features = step.rows.backend->read(step.image_features);
   for (const std::vector<SequenceSpan>& group : step.sequences) {
     std::vector<SentSpan>& spans = sent.sequences.emplace_back();
@@ -108,20 +108,22 @@ void Leader::forward(const Step& step) {
                        {span.images.begin(), span.images.end()}});
     }
   }
-  peers_.send_to_others(Kind::kStep, pack(Order::kForward, sent));
+  peers_.send_to_others(Kind::kStep, pack(Command::kForward, sent));
 }
 
 void Leader::logits(const Rows& rows, int first_row) {
-  peers_.send_to_others(Kind::kStep, pack(Order::kLogits, to_send(rows), first_row));
+  peers_.send_to_others(Kind::kStep, pack(Command::kLogits, to_send(rows), first_row));
 }
 
 void Leader::begin_image(const TiledImage& image, const LoraAdapter* adapter) {
   SentImage sent{{}, image.values(), id_of(adapter)};
   for (const Bitmap& tile : image.tiles()) sent.tiles.emplace_back(tile.size, tile.rgb);
-  peers_.send_to_others(Kind::kStep, pack(Order::kBeginImage, sent));
+  peers_.send_to_others(Kind::kStep, pack(Command::kBeginImage, sent));
 }
 
-void Leader::run_image_stage() { peers_.send_to_others(Kind::kStep, pack(Order::kRunImageStage)); }
+void Leader::run_image_stage() {
+  peers_.send_to_others(Kind::kStep, pack(Command::kRunImageStage));
+}
 
 std::shared_ptr<const Adapter> Leader::share(std::shared_ptr<const Adapter> own,
                                              const AdapterSource& source) {

@@ -8,7 +8,7 @@
 
 #include "engine/followers.h"
 #include "ranks/program/collective.h"
-#include "ranks/program/orders.h"
+#include "ranks/program/commands.h"
 
 namespace graft {
 

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "base/process_limits.h"
-#include "engine/loaded_model.h"
+#include "engine/loading/loaded_model.h"
 #include "ranks/program/peers.h"
 #include "ranks/program/sharded_backend.h"
 

@@ -6,7 +6,7 @@
 
 #include "backend/forwarding_backend.h"
 #include "backend/host/host_backend.h"
-#include "quant/restate.h"
+#include "quant/canonical.h"
 #include "ranks/program/shares.h"
 
 namespace graft {

@@ -12,7 +12,7 @@ struct Heads {
   int num_heads;
   int num_kv_heads;
   int head_dim;
-  Reach reach;
+  AttentionWindow attention_window;
 };
 
 const std::vector<Heads> kShapes = {
@@ -50,7 +50,7 @@ struct Problem {
       const std::array sequences = {SequenceSpan{0, end - begin, begin, blocks, images}};
       backend.attention(
           {q.tensor().slice(begin, end), k.tensor().slice(begin, end), v.tensor().slice(begin, end),
-           out.tensor().slice(begin, end), sequences, 0.9F, heads.reach, true},
+           out.tensor().slice(begin, end), sequences, 0.9F, heads.attention_window, true},
           store);
     }
     return out;
@@ -105,8 +105,9 @@ TEST_P(AttentionTest, GivesTheSameBitsHoweverASequenceIsCut) {
 TEST_P(AttentionTest, GivesTheSameBitsWhenThreadsShareOneHeadsKeys) {
   constexpr int kDepth = 890;
   for (const KvType type : {KvType::kAuto, KvType::kInt8}) {
-    for (const Reach reach : {Reach{}, Reach{.window = 636}, Reach{.chunk = 893}}) {
-      Problem problem({2, 1, 20, reach}, type, kDepth + 8, random_);
+    for (const AttentionWindow attention_window :
+         {AttentionWindow{}, AttentionWindow{.window = 636}, AttentionWindow{.chunk = 893}}) {
+      Problem problem({2, 1, 20, attention_window}, type, kDepth + 8, random_);
       const auto store = problem.make_store(*tuned_);
       // Keys alone first. The tokens after them cross a block, a span and the edge of their reach.
       const std::array before = {SequenceSpan{0, kDepth, 0, problem.blocks}};

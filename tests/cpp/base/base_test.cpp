@@ -5,7 +5,6 @@
 
 #include "base/arena.h"
 #include "base/digest.h"
-#include "base/pattern.h"
 #include "base/small_floats.h"
 #include "base/text.h"
 #include "base/thread_pool.h"
@@ -122,23 +121,6 @@ TEST(Digest, DependsOnEveryPartAndOnWhereItEnds) {
   EXPECT_NE(start.with_text("ab").with_text("c"), start.with_text("a").with_text("bc"));
   EXPECT_NE(start.with_text(""), start);
   EXPECT_NE(start.with_text("ab"), Digest::random().with_text("ab"));
-}
-
-TEST(Pattern, MatchesAsPythonDoes) {
-  const Pattern pattern(R"(layers\.(?!0)\d+\.mlp)", "test");
-  EXPECT_TRUE(pattern.matches_whole("layers.12.mlp"));
-  EXPECT_FALSE(pattern.matches_whole("layers.12.mlp.up_proj"));
-  EXPECT_TRUE(pattern.matches_start("layers.12.mlp.up_proj"));
-  EXPECT_FALSE(pattern.matches_start("model.layers.12.mlp"));
-  EXPECT_TRUE(pattern.occurs_in("model.layers.12.mlp"));
-  EXPECT_FALSE(pattern.occurs_in("model.layers.0.mlp"));
-}
-
-TEST(Pattern, NeitherHangsNorMisreads) {
-  EXPECT_FALSE(Pattern("(a*)*b", "test").matches_whole(std::string(200, 'a')));
-  for (const char* expression : {"(", R"(mlp\Z)", "(?<!x)y"}) {
-    EXPECT_THAT([&] { Pattern(expression, "the key"); }, throws_with<CheckpointError>("the key"));
-  }
 }
 
 TEST(Text, WhatAFileSaysStaysOnOneValidLine) {

@@ -253,7 +253,9 @@ TEST_F(EngineTest, ARequestWithoutItsMaskIsComputedButHoldsUpNobody) {
   while (engine_.stats().step_seconds_so_far > 0) std::this_thread::yield();
 
   engine_.allow_tokens(ids[0], {0});
-  EXPECT_THAT(wait_for(engine_, ids[0]).error, ::testing::HasSubstr("No token is left"));
+  const Output failed = wait_for(engine_, ids[0]);
+  EXPECT_THAT(failed.error, ::testing::HasSubstr("No token is left"));
+  EXPECT_TRUE(failed.no_token_allowed);
   engine_.abort(ids[1]);
   EXPECT_EQ(wait_for(engine_, ids[1]).finish_reason, FinishReason::kAbort);
   for (const RequestId id : ids) engine_.allow_tokens(id, {});

@@ -1,7 +1,7 @@
 // The two ways in which a request's rows meet tokens that are not its own: drafts, and blocks that
 // are copied from the cache.
 
-#include "engine/speculative_config.h"
+#include "engine/speculation/speculative_config.h"
 #include "support/engines.h"
 
 namespace graft::test {

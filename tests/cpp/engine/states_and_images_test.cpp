@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "engine/feature_supply.h"
-#include "engine/loaded_model.h"
+#include "engine/images/feature_supply.h"
+#include "engine/loading/loaded_model.h"
 #include "engine/pictures.h"
 #include "support/engines.h"
 

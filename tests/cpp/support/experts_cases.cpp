@@ -9,7 +9,7 @@
 #include <numeric>
 #include <utility>
 
-#include "quant/restate.h"
+#include "quant/canonical.h"
 
 namespace graft::test {
 namespace {

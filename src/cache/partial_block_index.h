@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "cache/block_pool.h"
+
+namespace graft {
+
+// Finds a cached block whose first tokens are a sequence's next, for a shared prefix that ends
+// inside a block. It knows one block for each PrefixKeys::stem: the oldest that is still cached.
+class PartialBlockIndex {
+ public:
+  struct Found {
+    BlockId id = 0;
+    int num_tokens = 0;  // that agree
+  };
+
+  // A block that is added is found only from the next step on, when it has been computed.
+  void begin_step() { ++step_; }
+  // For a block that was just published in `pool` under `key`.
+  void add(const BlockPool& pool, BlockId id, const Digest& parent_key, const Digest& key,
+           std::span<const TokenId> tokens);
+  [[nodiscard]] Found find(const BlockPool& pool, const Digest& parent_key,
+                           std::span<const TokenId> tokens) const;
+
+ private:
+  struct Entry {
+    Digest parent_key;
+    Digest key;
+    std::array<TokenId, kBlockSize> tokens{};
+    std::uint64_t step = 0;
+  };
+
+  [[nodiscard]] std::optional<BlockId> find_cached(const BlockPool& pool,
+                                                   const Digest& parent_key) const;
+
+  std::uint64_t step_ = 0;
+  std::vector<std::optional<Entry>> of_blocks_;  // by id; set for exactly those in the next
+  std::unordered_map<Digest, BlockId, Digest::Hash> by_parent_key_;
+};
+
+}  // namespace graft

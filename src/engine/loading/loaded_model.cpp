@@ -1,0 +1,165 @@
+#include "engine/loading/loaded_model.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/instruction_sets.h"
+#include "backend/reference/reference_backend.h"
+#include "base/text.h"
+#include "checkpoint/model_folder.h"
+#include "engine/options.h"
+#include "models/config_overrides.h"
+#include "vision/vision.h"
+
+namespace graft {
+namespace {
+
+namespace fs = std::filesystem;
+
+Config read_model_config(const fs::path& folder) {
+  std::error_code error;
+  if (!fs::is_directory(folder, error)) {
+    throw CheckpointError(fmt::format(
+        "{}: there is no such folder. Give the folder that holds config.json.", folder.string()));
+  }
+  if (auto config = Config::read_if_present(folder / "config.json")) return *config;
+  const bool is_adapter = fs::exists(folder / "adapter_config.json", error);
+  throw CheckpointError(fmt::format(
+      "{}: there is no config.json. {}", folder.string(),
+      is_adapter ? "This is an adapter: serve its base model, and add it with --lora-modules."
+                 : "Give the folder of a Hugging Face model."));
+}
+
+std::vector<TokenId> read_eos_token_ids(const fs::path& folder, const Config& config) {
+  std::vector<TokenId> ids;
+  for (const auto& file : {std::optional(config), std::optional(decoder_config_of(config)),
+                           Config::read_if_present(folder / "generation_config.json")}) {
+    if (!file) continue;
+    for (const int id : file->find<std::vector<int>>("eos_token_id").value_or(std::vector<int>())) {
+      if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+    }
+  }
+  return ids;
+}
+
+std::unique_ptr<Backend> make_host_backend(const EngineOptions& options, const WeightReader& reader,
+                                           ThreadPool& pool, const cpu::KernelTable* kernels) {
+  if (wants_reference_backend(options)) return make_reference_backend(pool);
+  return make_cpu_backend(
+      pool, kernels != nullptr ? *kernels : cpu::choose_kernels(options.instruction_set),
+      options.int8_rounding && reader.is_quantized());
+}
+
+std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const WeightReader& reader,
+                                        ThreadPool& pool, const LoadSettings& settings,
+                                        std::unique_ptr<Backend> on_gpu) {
+  auto backend =
+      on_gpu ? std::move(on_gpu) : make_host_backend(options, reader, pool, settings.kernels);
+  return settings.wrap_backend ? settings.wrap_backend(std::move(backend)) : std::move(backend);
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
+                         const LoadSettings& settings) try
+    : config_(with_overrides(read_model_config(options.model), options.hf_overrides)),
+      eos_token_ids_(read_eos_token_ids(options.model, config_)),
+      make_model_(find_family(config_)),
+      ledger_(options.model.string(), map_model_tensors(options.model), !settings.headers_only),
+      reader_(options.model, config_, options.quantization, ledger_),
+      device_(settings.headers_only
+                  ? ChosenDevice()
+                  : open_device(options, settings.gpu_index, settings.num_local_ranks)),
+      backend_(choose_backend(options, reader_, pool, settings, std::move(device_.backend))),
+      modules_(ledger_, reader_, *backend_, settings.identity),
+      cache_plan_(kv_type_of(options)),
+      model_(make_model_({config_, modules_, cache_plan_, options.model,
+                          options.language_model_only, options.mm_processor_kwargs})) {
+  lacks_tower_ = !options.language_model_only && model_->vision() == nullptr &&
+                 config_.is_object("vision_config");
+  if (settings.headers_only) return;
+  if (device_.gpu) {
+    load_onto_gpu(*device_.gpu, pool);
+  } else {
+    modules_.load_matrices(pool, budget_bytes);
+  }
+  ledger_.require_balanced("Check that config.json belongs to these weights.");
+} catch (...) {
+  rethrow_with_gpu_refusals();
+}
+
+void LoadedModel::load_onto_gpu(const GpuInUse& gpu, ThreadPool& pool) {
+  const auto shortage = [&] {
+    std::size_t stored_bytes = 0;
+    for (const StoredTensor* tensor : ledger_.with_prefix("")) stored_bytes += tensor->bytes.size();
+    return gpu_refusal(fmt::format(
+        "{}: the weights, {} as stored, outgrew the {} that graft may take of the {}'s {}. Raise "
+        "--gpu-memory-utilization, spread the model over several GPUs with --tensor-parallel-size, "
+        "or use a more strongly quantized model or --quantization.",
+        ledger_.source(), format_bytes(stored_bytes), format_bytes(gpu.budget_bytes), gpu.gpu.name,
+        format_bytes(gpu.memory.total_bytes)));
+  };
+  try {
+    modules_.load_matrices(pool, gpu.budget_bytes);
+  } catch (const cuda::OutOfDeviceMemory&) {
+    throw shortage();
+  } catch (const OptionError&) {
+    if (modules_.size_bytes() > gpu.budget_bytes) throw shortage();
+    throw;
+  }
+}
+
+KvCache LoadedModel::make_cache_for_one(int num_blocks, int max_chunk_tokens) const {
+  CacheSize size{.num_slots = 1, .max_chunk_tokens = max_chunk_tokens};
+  for (const CacheCosts::Group& group : cache_plan_.costs(*backend_).groups) {
+    size.groups.push_back({group.attention_window, num_blocks});
+  }
+  return {cache_plan_, *backend_, size};
+}
+
+void LoadedModel::describe(EngineInfo& info) const {
+  info.model_type = config_.require<std::string>("model_type");
+  info.vocab_size = model_->vocab_size();
+  info.eos_token_ids = eos_token_ids_;
+  for (const Config& config : {config_, decoder_config_of(config_)}) {
+    const auto ids = config.find<std::vector<int>>("pad_token_id");
+    if (ids && ids->size() == 1) info.pad_token_id = ids->front();
+  }
+  if (const Vision* vision = model_->vision()) info.image_tokens = vision->tokens();
+  info.may_be_rescaled = reader_.may_be_rescaled();
+  info.is_awq = reader_.is_awq();
+  info.fingerprint = modules_.fingerprint();
+  info.instruction_set = backend_->name();
+  if (device_.gpu) {
+    info.device = "cuda";
+    info.gpu_name = device_.gpu->gpu.name;
+  }
+  device_.log.add_to(info);
+  info.weight_bytes = modules_.size_bytes();
+  std::ranges::copy(modules_.describe_formats(), std::back_inserter(info.notes));
+  std::ranges::copy(ledger_.describe_skipped(), std::back_inserter(info.notes));
+  if (const auto unread = list_unread_files(ledger_.source(), ledger_); !unread.empty()) {
+    // Repositories often hold the same weights in another format too.
+    const auto is_other_format = [](const std::string& name) {
+      return name.starts_with("pytorch_model") || name.starts_with("consolidated") ||
+             name.ends_with(".gguf");
+    };
+    const auto odd = std::ranges::find_if_not(unread, is_other_format);
+    (odd == unread.end() ? info.notes : info.warnings)
+        .push_back(fmt::format("{} of the folder's files of weights, such as '{}', are not read.",
+                               unread.size(), printable(odd == unread.end() ? unread[0] : *odd)));
+  }
+  if (lacks_tower_) {
+    info.warnings.emplace_back(
+        "config.json describes a vision tower, but the weights have none, so images are refused. "
+        "If that is meant, say so with --language-model-only.");
+  }
+  if (const auto assumed = config_.assumed_values(); !assumed.empty()) {
+    info.notes.push_back(fmt::format("Assumed for config.json: {}.", fmt::join(assumed, ", ")));
+  }
+}
+
+}  // namespace graft

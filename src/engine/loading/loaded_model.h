@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "engine/loading/device_choice.h"
+#include "graft/engine.h"
+#include "models/model.h"
+
+namespace graft {
+
+namespace cpu {
+struct KernelTable;
+}
+
+// For looking into a checkpoint, or holding a share of it, as opposed to serving it whole.
+struct LoadSettings {
+  bool headers_only = false;  // declares the modules, but neither loads matrices nor balances
+  const cpu::KernelTable* kernels = nullptr;  // in place of the options' instruction set
+  std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)> wrap_backend;
+  Digest identity = Digest::random();  // the module table's
+  int gpu_index = 0;  // added to the one that the options name, modulo the number of GPUs
+  // The ranks on this machine. Those that land on the same GPU split its budget evenly.
+  int num_local_ranks = 1;
+};
+
+// A checkpoint made ready to run: the files, the backend that suits them, and the model over both.
+class LoadedModel {
+ public:
+  // Takes options that start_on_best_device() gave. Throws CheckpointError, or OptionError, as when
+  // the weights outgrow `budget_bytes` on the CPU, or a GPU's own budget there.
+  LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
+              const LoadSettings& settings = {});
+
+  [[nodiscard]] const Config& config() const { return config_; }
+  [[nodiscard]] const Model& model() const { return *model_; }
+  [[nodiscard]] const ModuleTable& modules() const { return modules_; }
+  [[nodiscard]] const CachePlan& cache_plan() const { return cache_plan_; }
+  [[nodiscard]] Backend& backend() const { return *backend_; }
+  // Unset on the CPU.
+  [[nodiscard]] const std::optional<GpuInUse>& gpu() const { return device_.gpu; }
+
+  // A cache for one sequence: `num_blocks` in each group, and one slot.
+  [[nodiscard]] KvCache make_cache_for_one(int num_blocks, int max_chunk_tokens) const;
+
+  // Fills in what the checkpoint decides.
+  void describe(EngineInfo& info) const;
+
+ private:
+  void load_onto_gpu(const GpuInUse& gpu, ThreadPool& pool);
+
+  Config config_;
+  std::vector<TokenId> eos_token_ids_;
+  ModelFactory make_model_;
+  Ledger ledger_;
+  WeightReader reader_;
+  ChosenDevice device_;
+  std::unique_ptr<Backend> backend_;
+  ModuleTable modules_;
+  CachePlan cache_plan_;
+  std::unique_ptr<Model> model_;
+  bool lacks_tower_ = false;
+};
+
+}  // namespace graft

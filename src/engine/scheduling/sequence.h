@@ -1,0 +1,121 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/cache_manager.h"
+#include "engine/images/prompt_images.h"
+#include "engine/speculation/prompt_lookup.h"
+#include "graft/request.h"
+
+namespace graft {
+
+class LoraAdapter;
+
+using Clock = std::chrono::steady_clock;
+
+inline double seconds_between(Clock::time_point from, Clock::time_point to) {
+  return std::chrono::duration<double>(to - from).count();
+}
+
+struct Prompt {
+  std::vector<TokenId> tokens;
+  PromptImages images;
+};
+
+// One choice of a request, on its way through the engine.
+struct Sequence {
+  RequestId id = 0;
+  RequestId submission_id = 0;  // the first id of those that were submitted with it
+  std::int64_t priority = 0;
+  // Shared with other choices. Its stop_token_ids include the end-of-sequence ids that apply.
+  std::shared_ptr<const SamplingParams> params;
+  std::shared_ptr<const LoraAdapter> adapter;
+  std::uint64_t seed = 0;
+  int choice_index = 0;
+  bool scores_prompt = false;
+  int max_length = 0;  // prompt and output
+
+  // While it waits for its first turn, a choice has only this, and `tokens` and `images` are empty.
+  std::shared_ptr<const Prompt> shared_prompt;
+  // The prompt, then the output. While a step in flight chooses the last, it is a token_in_slot().
+  std::vector<TokenId> tokens;
+  int num_prompt_tokens = 0;
+  PromptImages images;
+  std::vector<TokenLogprobs> prompt_logprobs;  // so far, until they are sent
+
+  bool classify = false;  // one step gives label logits, and no token
+  // The first token that `adapter` is switched on for. Only an aLoRA starts after 0, if ever.
+  int adapter_start = 0;
+  const LoraAdapter* dormant_adapter = nullptr;  // for the tokens before
+
+  // The logits of a constrained sequence's next token and the mask for it wait here for each other.
+  bool is_constrained = false;
+  bool holds_logits = false;
+  std::unique_ptr<OwnedTensor> held_logits;  // kept from one token to the next
+  std::vector<std::uint32_t> mask;
+
+  std::optional<PromptLookup> lookup;  // unset: it takes no drafts
+  // From when a step is scheduled until it is settled, this many of `tokens`, the last, are
+  // guesses.
+  int num_draft_tokens = 0;
+
+  // The scheduler's state. Tokens before num_computed are in the cache.
+  int num_computed = 0;
+  bool is_extra = false;
+  std::uint64_t turn = 0;  // ascends in order of arrival
+  int num_cached_tokens = 0;
+  bool was_preempted = false;
+  bool was_held_up = false;   // by an image or a shorter prompt, since its latest chunk
+  bool is_in_flight = false;  // it has a chunk in a step whose results are yet to be collected
+  CacheHold cache;
+  Clock::time_point arrival_time = Clock::now();
+  std::optional<Clock::time_point> start_time;
+
+  // Gives it its own copy of the prompt, unless it has one.
+  void copy_prompt() {
+    if (!shared_prompt) return;
+    tokens = shared_prompt->tokens;
+    images = shared_prompt->images;
+    shared_prompt.reset();
+  }
+
+  [[nodiscard]] int num_tokens() const {
+    return shared_prompt ? num_prompt_tokens : static_cast<int>(tokens.size());
+  }
+  [[nodiscard]] int num_settled_tokens() const { return num_tokens() - num_draft_tokens; }
+  [[nodiscard]] bool has_token_in_slot() const { return tokens.back() < 0; }
+  [[nodiscard]] std::span<const TokenId> prompt() const {
+    return std::span(tokens).first(num_prompt_tokens);
+  }
+  [[nodiscard]] std::span<const TokenId> output() const {
+    return std::span(tokens).subspan(num_prompt_tokens);
+  }
+  [[nodiscard]] const LoraAdapter* adapter_at(int index) const {
+    return index >= adapter_start ? adapter.get() : dormant_adapter;
+  }
+  [[nodiscard]] bool stops_at(TokenId token) const {
+    return std::ranges::count(params->stop_token_ids, token) > 0;
+  }
+
+  // The first token whose logits are still needed. The cache may stand in only for earlier ones.
+  [[nodiscard]] int first_logits_index() const {
+    const bool is_scoring_prompt = scores_prompt && num_tokens() == num_prompt_tokens;
+    return is_scoring_prompt ? static_cast<int>(prompt_logprobs.size()) : num_settled_tokens() - 1;
+  }
+};
+
+// Tokens [begin, end) of a sequence, to be computed in one step.
+struct Chunk {
+  Sequence* sequence = nullptr;
+  int begin = 0;
+  int end = 0;
+  std::optional<StateSpan> state;  // if the model has recurrent layers
+};
+
+}  // namespace graft

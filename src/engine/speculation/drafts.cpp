@@ -1,0 +1,55 @@
+#include "engine/speculation/drafts.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace graft {
+namespace {
+
+struct Candidate {
+  Guess guess;
+  std::size_t chunk = 0;
+};
+
+std::vector<Candidate> gather_candidates(std::span<const Chunk> chunks) {
+  std::vector<Candidate> candidates;
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    Sequence& sequence = *chunks[i].sequence;
+    const bool is_decoding = chunks[i].end == sequence.num_tokens() && !sequence.output().empty();
+    if (!sequence.lookup || !is_decoding || sequence.is_constrained) continue;
+    int length = sequence.num_tokens();
+    for (const Guess& guess : sequence.lookup->guess(sequence.tokens)) {
+      if (++length >= sequence.max_length || sequence.stops_at(guess.token)) break;
+      candidates.push_back({guess, i});
+    }
+  }
+  return candidates;
+}
+
+}  // namespace
+
+std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, int budget,
+                                                int rows_per_weight_read) {
+  std::vector<Candidate> candidates = gather_candidates(chunks);
+  std::vector<std::vector<TokenId>> drafts(chunks.size());
+  if (candidates.empty()) return drafts;
+  // Chances never rise along a draft, so each stays in order.
+  std::ranges::stable_sort(candidates, std::greater<>(),
+                           [](const Candidate& candidate) { return candidate.guess.chance; });
+
+  // Add a draft token only if its chance of acceptance exceeds yield / cost: the step's expected
+  // tokens over its rows. That nears 1 as the step fills, so a busy engine tries only what is all
+  // but certain. Reading the weights counts as more rows, shared among the step's sequences.
+  double yield = 0.0;
+  for (const Chunk& chunk : chunks) yield += chunk.end - chunk.begin;
+  double cost = yield + rows_per_weight_read / static_cast<double>(chunks.size());
+  for (const Candidate& candidate : candidates) {
+    if (budget-- <= 0 || candidate.guess.chance * cost <= yield) break;
+    drafts[candidate.chunk].push_back(candidate.guess.token);
+    yield += candidate.guess.chance;
+    ++cost;
+  }
+  return drafts;
+}
+
+}  // namespace graft

@@ -1,0 +1,80 @@
+#include "engine/speculation/prompt_lookup.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "base/digest.h"
+
+namespace graft {
+namespace {
+
+constexpr int kMaxCandidates = 64;
+constexpr double kLearningRate = 1.0 / 8;
+
+}  // namespace
+
+std::vector<Guess> PromptLookup::guess(std::span<const TokenId> tokens) {
+  // The first call brings the prompt, which says nothing about how the model copies.
+  if (earlier_.size() == 1) {
+    index(tokens);
+    match_ = search(tokens);
+  }
+  while (earlier_.size() <= tokens.size()) follow(tokens.first(earlier_.size()));
+  if (match_.length == 0) return {};
+
+  // A copy that overtakes its source repeats itself.
+  const auto source = tokens.subspan(match_.source);
+  std::vector<Guess> guesses;
+  double chance = 1.0;
+  for (int i = 0; i < settings_.num_speculative_tokens; ++i) {
+    chance *= chance_after(match_.length + i);
+    guesses.push_back({source[i % source.size()], chance});
+  }
+  return guesses;
+}
+
+// Takes in the last token.
+void PromptLookup::follow(std::span<const TokenId> tokens) {
+  index(tokens);
+  if (match_.length > 0) {
+    const bool is_right = tokens[match_.source] == tokens.back();
+    double& chance = chance_after(match_.length);
+    chance += ((is_right ? 1.0 : 0.0) - chance) * kLearningRate;
+    if (is_right) {
+      match_ = {match_.source + 1, match_.length + 1};
+      return;
+    }
+  }
+  match_ = search(tokens);
+}
+
+void PromptLookup::index(std::span<const TokenId> tokens) {
+  const int length = settings_.prompt_lookup_min;
+  for (auto place = static_cast<int>(earlier_.size()); place <= std::ssize(tokens); ++place) {
+    int& earlier = earlier_.emplace_back(0);
+    if (place < length) continue;
+    const auto ngram = tokens.subspan(place - length, length);
+    earlier = std::exchange(latest_[Digest().with_bytes(std::as_bytes(ngram)).low], place);
+  }
+}
+
+// The longest match, and of those the latest.
+PromptLookup::Match PromptLookup::search(std::span<const TokenId> tokens) const {
+  Match best;
+  int place = earlier_.back();
+  for (int tried = 0; place > 0 && tried < kMaxCandidates; ++tried, place = earlier_[place]) {
+    const int most = std::min(place, settings_.prompt_lookup_max);
+    int length = 0;
+    while (length < most && tokens[place - 1 - length] == tokens.rbegin()[length]) ++length;
+    if (length > best.length) best = {place, length};
+  }
+  return best;
+}
+
+double& PromptLookup::chance_after(int length) {
+  const std::size_t num_bits = std::bit_width(static_cast<unsigned>(length));
+  return chances_[std::min(num_bits, chances_.size()) - 1];
+}
+
+}  // namespace graft
