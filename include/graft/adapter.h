@@ -13,12 +13,13 @@ struct AdapterInfo {
   std::vector<std::string> warnings;
   // 32 hex digits. Within one engine, equal for adapters that have the same effect.
   std::string digest;
-  std::string base_model_name;  // what its config says that it was trained on, or empty
-  // The token ids of its requests. Saved embeddings can make this differ from the model's.
+  std::string base_model_name;  // the base model that its config names, or empty
+  // The vocabulary size for requests that use this adapter. It can differ from the model's if the
+  // adapter saves its own embeddings.
   int vocab_size = 0;
   int num_labels = 0;  // of its classification head; 0 if it generates
-  // Whether channel scales changed any of its tensors, and a sentence that says so or why not. The
-  // sentence is empty if it was loaded without scales.
+  // Whether rebasing changed any of the adapter's tensors, and a sentence that says so or why not.
+  // The sentence is empty if the adapter was loaded without channel scales.
   bool is_moved = false;
   std::string rebase_note;
 };

@@ -26,12 +26,12 @@ struct ChannelScales {
 
   Verdict verdict = Verdict::kUnchanged;
   std::string summary;     // a sentence for a log
-  std::string checkpoint;  // its EngineInfo::fingerprint
+  std::string checkpoint;  // the checkpoint's EngineInfo::fingerprint
   // s, by the name of the module whose outputs were divided. A module whose s could not be fitted
-  // has an empty list. There are no others unless kRescaled.
+  // has an empty list. Unless the verdict is kRescaled, the map holds only such empty lists.
   std::map<std::string, std::vector<float>> by_module;
 
-  // Replaces `file` in one step, for Engine::load_channel_scales. Throws AdapterError.
+  // Atomically writes `file`, for Engine::load_channel_scales to read. Throws AdapterError.
   void save(const std::filesystem::path& file) const;
 };
 

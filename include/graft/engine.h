@@ -37,7 +37,7 @@ struct EngineInfo {
   std::size_t weight_bytes = 0;
   std::size_t kv_cache_bytes = 0;  // with the states of recurrent layers
   int block_size = 0;              // tokens in a cache block
-  // Layers that differ in how far back they see have blocks of their own, which add up here.
+  // The total over all block pools. Layers with different attention windows have separate pools.
   int num_blocks = 0;
   // Lines for a log: formats, skipped tensors, assumed config values, the process's limits.
   std::vector<std::string> notes;
@@ -66,17 +66,17 @@ struct EngineStats {
   std::uint64_t num_computed_tokens = 0;
   std::uint64_t num_generated_tokens = 0;
   std::uint64_t num_preemptions = 0;
-  // The prompt tokens of requests that have been answered with prefix caching on, and how many of
-  // them the cache supplied.
+  // With prefix caching on: the prompt tokens of all requests that have produced their first
+  // output, and how many of those tokens were cache hits.
   std::uint64_t num_prefix_queries = 0;
   std::uint64_t num_prefix_hits = 0;
   // How long the step in progress has run, as of now. 0 while the engine is idle.
   double step_seconds_so_far = 0.0;
-  // With several ranks: how often they have exchanged results, and the size of all their parts.
+  // With tensor parallelism: the number of all-gathers, and their bytes summed over all ranks.
   std::uint64_t num_gathers = 0;
   std::uint64_t num_gathered_bytes = 0;
-  // With speculation: how many drafts were tried, their tokens, and for each position in a draft
-  // how often its token was right. Without speculation there are no positions.
+  // With speculative decoding: the number of drafts, of draft tokens, and of accepted tokens at
+  // each position in a draft. The vector is empty without speculative decoding.
   std::uint64_t num_drafts = 0;
   std::uint64_t num_draft_tokens = 0;
   std::vector<std::uint64_t> num_accepted_tokens_per_position;
@@ -94,21 +94,24 @@ class Engine {
 
   [[nodiscard]] const EngineInfo& info() const;
 
-  // Reads a PEFT folder on the calling thread, while the engine keeps serving. With `scales`, it
-  // is taken as trained on their original, and moved onto this checkpoint. Throws AdapterError,
-  // also if a GPU has no room for it, or EngineStoppedError if the GPU has failed.
+  // Reads a PEFT folder on the calling thread, while the engine keeps serving. With `scales`, the
+  // adapter is assumed to have been trained on the original model, and is rebased onto this
+  // checkpoint. Throws AdapterError, also if a GPU has no room for it, or EngineStoppedError if the
+  // GPU has failed.
   [[nodiscard]] std::shared_ptr<const Adapter> load_adapter(
       const std::filesystem::path& folder, const ChannelScales* scales = nullptr) const;
 
-  // Loads as above, and writes the result as PEFT's two files into the existing folder `out`. They
-  // name `base_model_name` as their base, and are not moved again when served on this checkpoint.
+  // Loads and rebases as load_adapter() does, and writes the result as PEFT's two files into the
+  // existing folder `out`. The written adapter names `base_model_name` as its base, and is not
+  // rebased again when served on this checkpoint.
   std::shared_ptr<const Adapter> write_moved_adapter(const std::filesystem::path& folder,
                                                      const ChannelScales& scales,
                                                      const std::filesystem::path& out,
                                                      const std::string& base_model_name) const;
 
-  // Compares the checkpoint with the model that it was made from. That folder needs only the
-  // original_parts(), or all of a part's tensors where it is quantized. Throws CheckpointError.
+  // Fits channel scales by comparing the checkpoint with the model that it was made from. The
+  // folder `original` needs only the original_parts(), or all of a part's tensors if that part is
+  // quantized. Throws CheckpointError.
   [[nodiscard]] ChannelScales fit_channel_scales(const std::filesystem::path& original) const;
   [[nodiscard]] std::vector<OriginalPart> original_parts() const;
   // Throws AdapterError if the file is damaged, of another version, or for another checkpoint.
@@ -123,10 +126,11 @@ class Engine {
   // each choice of each, in order.
   std::vector<RequestId> submit(std::vector<Request> requests);
 
-  // Says what a constrained request's next token may be: token i if bit i % 32 of word i / 32 is
-  // set, and none beyond the mask. An empty mask lifts the constraint for good. Until then the
-  // request is computed as far as it can be, and keeps its place while others go on. Does nothing
-  // if the request has ended or is not constrained.
+  // Sets the mask for a constrained request's next token. Token i is allowed if bit i % 32 of word
+  // i / 32 is set; tokens beyond the mask are not. An empty mask lifts the constraint permanently.
+  // While a request waits for its mask, the engine computes it up to its logits and keeps it in the
+  // running queue, and other requests continue. Does nothing if the request has ended or is not
+  // constrained.
   void allow_tokens(RequestId id, std::vector<std::uint32_t> mask);
 
   // Ends a request before the next step. Does nothing if it has ended already.
@@ -140,8 +144,9 @@ class Engine {
   // it.
   [[nodiscard]] int output_fd() const;
 
-  // Runs requests to their ends and returns one whole Output for each choice, in order. It leaves
-  // the outputs of other requests for poll(), which does not see these. None may be constrained.
+  // Runs requests to completion and returns one whole Output for each choice, in order. poll()
+  // never returns these outputs, and still returns those of other requests. The requests must not
+  // be constrained.
   std::vector<Output> generate(std::vector<Request> requests);
 
   [[nodiscard]] EngineStats stats() const;

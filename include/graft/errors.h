@@ -14,7 +14,7 @@ enum class Fault : std::uint8_t {
   kTruncatedFile,
   kCorruptFile,
   kInvalidConfig,
-  kUnsupported,  // sound, as far as graft can tell, but of a kind that it does not run
+  kUnsupported,  // valid, as far as graft can tell, but of a kind that graft does not run
   kMissingTensor,
   kExtraTensor,
   kConfigMismatch,  // a tensor's shape, type or range is not what the config implies

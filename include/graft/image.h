@@ -28,7 +28,7 @@ struct ImageTokens {
 struct ImageInfo {
   // What takes the place of the marker, before the prompt is tokenized.
   std::string text;
-  // How often that text holds the feature token. Other tokens may stand between them.
+  // The number of feature tokens in `text`. Other tokens may come between them.
   int num_tokens = 0;
 };
 

@@ -14,7 +14,7 @@
 
 namespace graft {
 
-// The first error of its kind, and how many there are.
+// The first error with a given Fault, and the number of errors with that Fault.
 struct Problem {
   Fault fault = Fault::kOther;
   std::string subject;
@@ -29,7 +29,7 @@ struct FormatGroup {
 };
 
 struct SkippedTensors {
-  std::string reason;  // follows "because"
+  std::string reason;  // a clause that completes "skipped because ..."
   std::vector<std::string> names;
 };
 
@@ -51,7 +51,7 @@ struct LinearShape {
 
 struct CheckpointFacts {
   std::vector<Problem> problems;
-  // Empty if a problem kept the model from being laid out. Nothing below is set then.
+  // Empty if a problem prevented building the model. The fields below are then unset.
   std::string model_type;
   int vocab_size = 0;
   int max_model_len = 0;
@@ -80,20 +80,22 @@ struct CheckpointFacts {
   std::size_t gpu_available_bytes = 0;
 };
 
-// Unlike a load, goes on after a bad module. Without `reads_values` it reads the checkpoint's
-// configs and tensor headers alone, so the rest of each file may be a hole. Throws OptionError.
+// Checks a checkpoint and its adapters. Unlike loading, it continues after a bad module. Without
+// `reads_values` it reads only the checkpoint's configs and tensor headers, so the files may be
+// sparse, with no tensor data. Throws OptionError.
 CheckpointFacts inspect_checkpoint(const EngineOptions& options,
                                    const std::vector<std::filesystem::path>& adapters,
                                    bool reads_values);
 
-// Each stage of the fast path is given the reference's input, so an error is that stage's own.
+// How closely the fast path matches the reference backend. Each stage of the fast path is given the
+// reference's input, so errors do not carry over from earlier stages.
 struct PathAgreement {
   std::string instruction_set;
-  // For the embedding, each layer, and the head: the error as a share of what the stage adds,
-  // capped at 1 for each token and averaged over them.
+  // For the embedding, each layer, and the head: the mean over tokens of min(1, |fast - reference|
+  // / |what the stage adds in the reference|).
   std::vector<double> errors;
-  std::optional<int> first_departure;  // the first of those that rounding cannot explain
-  double kl = 0;                       // of the whole fast path from the reference, in nats a token
+  std::optional<int> first_departure;  // index of the first error too large for rounding
+  double kl = 0;                       // KL(reference || fast) end to end, in nats per token
 };
 
 // Runs `tokens` on the CPU's reference and then on the fast path of the device that the options
@@ -102,7 +104,7 @@ struct PathAgreement {
 PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
                             const std::optional<std::filesystem::path>& adapter = {});
 
-// The best rates, per second, that the threads and kernels of an engine reach on their own.
+// The peak rates per second of an engine's threads and kernels, measured without a model.
 struct MachineLimits {
   std::string instruction_set;
   int num_threads = 0;
@@ -117,26 +119,27 @@ struct MachineLimits {
   double gpu_multiply_adds = 0;
 };
 
-// Takes about a second and up to 1 GiB. It reads no model, so it measures a GPU whether or not that
-// would hold one. Throws OptionError.
+// Takes about a second and up to 1 GiB. It reads no model, so it measures a GPU even if the model
+// would not fit on it. Throws OptionError.
 MachineLimits measure_limits(const EngineOptions& options);
 
-// What one token spends on each key that it sees, in the attention layers of one reach.
+// The cost to one token of each key that it attends to, summed over the layers that have the same
+// attention window.
 struct AttentionWork {
-  std::optional<int> window;  // it sees that many tokens,
-  std::optional<int> chunk;   // or back to the last multiple of this, or else all
+  std::optional<int> window;  // sliding window size
+  std::optional<int> chunk;   // chunked attention size; with neither, full attention
   double multiply_adds = 0;
   double cache_bytes = 0;
 };
 
-// What one token takes on its way through a model.
+// The cost of one token's forward pass.
 struct TokenWork {
   // Multiply-adds with weights and recurrent states, of the kinds in MachineLimits. On a GPU, all
   // are counted in float32.
   double int4 = 0;
   double int8 = 0;
   double float32 = 0;
-  // What those read, as it lies in memory. No byte counts twice.
+  // The bytes that those multiply-adds read, in their in-memory format. No byte counts twice.
   double weight_bytes = 0;
   double expert_bytes = 0;
   double adapter_bytes = 0;
@@ -145,14 +148,14 @@ struct TokenWork {
 };
 
 struct ModelWork {
-  // Each has the work without an adapter, and then with each.
+  // In both vectors, entry 0 is for the base model and entry i + 1 for adapter i.
   std::vector<TokenWork> unsampled;  // of a token whose logits nobody reads
   std::vector<TokenWork> sampled;
   double all_expert_bytes = 0;
 };
 
-// Follows a token of text through the model, and counts in place of computing. Each matrix is
-// packed and then dropped. Throws as Engine's constructor and load_adapter do.
+// Runs one text token through the model, counting the work instead of computing it. Each matrix is
+// packed to measure it and then dropped. Throws as Engine's constructor and load_adapter do.
 ModelWork count_work(const EngineOptions& options,
                      const std::vector<std::filesystem::path>& adapters);
 

@@ -44,7 +44,8 @@ struct SamplingParams {
   std::optional<int> logprobs;
   // The same for the prompt's tokens. Such a request does not read the prefix cache.
   std::optional<int> prompt_logprobs;
-  // The last token of each is banned whenever the output ends with the others.
+  // Token sequences to ban. A sequence's last token is banned whenever the output ends with all of
+  // its preceding tokens.
   std::vector<std::vector<TokenId>> bad_words;
   // Each generated token also comes with the logprobs of these, whether or not `logprobs` is set.
   std::vector<TokenId> logprob_token_ids;
@@ -62,11 +63,11 @@ struct Request {
   bool classify = false;
   // Lower goes first. Only the "priority" scheduling policy takes anything but 0.
   std::int64_t priority = 0;
-  // Each token then waits for a mask from Engine::allow_tokens.
+  // If set, each output token is sampled only once Engine::allow_tokens has given its mask.
   bool is_constrained = false;
-  // From Engine::prepare_image. Each in turn takes the next ImageInfo::num_tokens of the prompt's
-  // tokens that are `image_token_id`, and none of those may be left over. With no images, they are
-  // ordinary tokens.
+  // From Engine::prepare_image. The images fill the prompt's `image_token_id` tokens in order,
+  // ImageInfo::num_tokens each, and must fill all of them. In a request without images,
+  // `image_token_id` is an ordinary token.
   std::vector<std::shared_ptr<const Image>> images;
   std::optional<TokenId> image_token_id;  // unset: ImageTokens::feature_token_id
   // The number of samples of the prompt. Each has its own id and outputs, and choice_index counts
@@ -80,7 +81,7 @@ struct Request {
 // The distribution at one position. By default it is the model's own, before any bias, penalty or
 // temperature; see EngineOptions::logprobs_mode. A token that is ruled out has minus infinity.
 struct TokenLogprobs {
-  TokenId token_id = 0;  // the token that stands there
+  TokenId token_id = 0;  // the token at this position
   float logprob = 0.0F;
   int rank = 0;  // 1 for the likeliest token
   // The best candidates, best first. Of two equal ones, the lower id comes first.

@@ -46,7 +46,7 @@ class Engine::Impl {
     return ids;
   }
 
-  // A child of fork() has none of the engine's threads, and its locks may be held for good.
+  // A child of fork() has none of the engine's threads, and its locks may stay locked forever.
   [[nodiscard]] bool is_forked() const { return getpid() != process_; }
   void require_own_process() const {
     if (is_forked()) throw EngineStoppedError(kForked);
@@ -69,7 +69,7 @@ class Engine::Impl {
 Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
 
 Engine::~Engine() {
-  // Destroying it would wait for threads that are not there.
+  // In a forked child, leak impl_: its destructor would join threads that do not exist there.
   if (impl_ && impl_->is_forked()) std::ignore = impl_.release();
 }
 

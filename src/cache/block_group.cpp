@@ -15,7 +15,8 @@ void BlockGroup::rule_out(std::span<const Digest> keys, std::vector<bool>& can_r
   int last_missing = -1;
   for (int n = 1; n < std::ssize(can_resume); ++n) {
     if (!pool_.find(keys[n - 1])) last_missing = n - 1;
-    // The last block is asked for even where it is out of reach: a hit needs an earlier request.
+    // Block n - 1 is required even if it is outside the attention window, so that a hit always
+    // means that an earlier request computed this prefix.
     if (last_missing >= std::min(first_block(n * kBlockSize), n - 1)) can_resume[n] = false;
   }
 }
@@ -50,7 +51,7 @@ bool BlockGroup::grow(BlockTable& table, int num_computed, int num_tokens) {
 }
 
 void BlockGroup::release(BlockTable& table) {
-  // Last first, so that the cache gives up the end of a prefix before its start.
+  // Release in reverse order, so that the end of a cached prefix is evicted before its start.
   for (; std::ssize(table.ids) > table.first_held; table.ids.pop_back()) {
     pool_.release(table.ids.back());
   }

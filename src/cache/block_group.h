@@ -14,11 +14,12 @@ struct BlockTable {
   static constexpr BlockId kOutsideWindow = -1;
 
   std::vector<BlockId> ids;
-  int first_held = 0;  // those before are kOutOfReach
+  int first_held = 0;  // ids before this index are kOutsideWindow
 };
 
-// The blocks of the attention layers of one reach. A sequence holds them from the first that its
-// next token sees, up to its last token or as far as a step can get.
+// The KV blocks of all layers that have the same attention window. A sequence holds blocks from the
+// first that its next token attends to, up to its last token or, with a limited window, as far as
+// one step can advance.
 class BlockGroup {
  public:
   BlockGroup(const CacheSize::Group& group, int max_chunk_tokens)
@@ -26,14 +27,17 @@ class BlockGroup {
         max_chunk_tokens_(max_chunk_tokens),
         pool_(group.num_blocks) {}
 
-  // Clears can_resume[n] unless the token after n blocks would find all that it sees in the cache.
+  // Clears can_resume[n] unless every block that the token after the first n blocks attends to is
+  // cached. keys[i] is the prefix key of block i.
   void rule_out(std::span<const Digest> keys, std::vector<bool>& can_resume) const;
 
-  // Here `keys` are those of the blocks that the sequence resumes after.
+  // For a sequence that starts after a cached prefix, whose block keys are `keys`: has_room() says
+  // whether its blocks and `num_spare` more fit, and resume() retains the cached blocks.
   [[nodiscard]] bool has_room(std::span<const Digest> keys, int num_tokens, int num_spare) const;
   BlockTable resume(std::span<const Digest> keys);
 
-  // Gives back what has gone out of reach, and takes what is missing. False if there is too little.
+  // Releases the blocks that have left the attention window, and allocates the missing ones.
+  // Returns false if too few are available.
   bool grow(BlockTable& table, int num_computed, int num_tokens);
   void release(BlockTable& table);
 
@@ -42,7 +46,7 @@ class BlockGroup {
   [[nodiscard]] const BlockPool& pool() const { return pool_; }
 
  private:
-  // The blocks that a sequence needs.
+  // A sequence needs blocks [first_block, end_block).
   [[nodiscard]] int first_block(int num_computed) const {
     return attention_window_.first_visible(num_computed) / kBlockSize;
   }

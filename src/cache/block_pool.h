@@ -10,8 +10,8 @@
 
 namespace graft {
 
-// Hands out the ids of KV blocks or state slots, counts their holders, and remembers their
-// prefixes. A published block that nobody holds stays cached until its space is needed.
+// Allocates and reference-counts the ids of KV blocks or state slots. Publishing a block enters it
+// in the prefix cache under a key. A published block with no holder stays cached until evicted.
 class BlockPool {
  public:
   explicit BlockPool(int num_blocks) : num_blocks_(num_blocks) {}
@@ -20,14 +20,14 @@ class BlockPool {
   [[nodiscard]] int num_available() const { return num_blocks_ - num_held_; }
   [[nodiscard]] bool is_held(BlockId id) const { return blocks_[id].num_holders > 0; }
 
-  // Gives a block with one holder; one must be available. It prefers a block whose memory is in
-  // use already, then a fresh one, and last the cached one that was released longest ago.
+  // Returns a block with one holder; one must be available. It prefers a freed block, whose memory
+  // has been touched already, then a never-used one, and last evicts the least recently released.
   BlockId allocate();
   void retain(BlockId id);
   void release(BlockId id);
 
-  // `key` must cover everything that shapes the block's contents. Does nothing if another block
-  // that is held has that key.
+  // `key` must cover everything that shapes the block's contents. Does nothing if another held
+  // block has the same key.
   void publish(BlockId id, const Digest& key);
   [[nodiscard]] std::optional<BlockId> find(const Digest& key) const;
   void unpublish(const Digest& key);

@@ -51,14 +51,15 @@ std::optional<int> CacheManager::start(CacheHold& hold, std::span<const TokenId>
   return hit.num_blocks * kBlockSize + open_block(hold, tokens, hit.num_blocks, most);
 }
 
-// Starts a sequence's first own block as a copy of one that begins alike, and returns how many
-// tokens that saves. The original need not be held, as nothing writes it before the copy is made.
+// Partial block match: fills the sequence's first uncached block by copying a cached block that
+// starts with the same tokens. Returns the number of matching tokens. The source need not be
+// retained, because nothing writes to it before the copy is made.
 int CacheManager::open_block(CacheHold& hold, std::span<const TokenId> tokens, int block,
                              int most) {
   if (!caches_prefixes_ || states_ || !hold.may_copy) return 0;
   const int begin = block * kBlockSize;
   const Digest parent_key = hold.keys.parent_key(block);
-  // The sequence computes the block's last token itself, and so comes to publish it.
+  // Never match the block's last token: computing that token is what publishes the block.
   int count = std::min(most - begin, kBlockSize - 1);
   std::vector<BlockId> originals;
   for (BlockGroup& group : groups_) {
@@ -85,8 +86,8 @@ bool CacheManager::grow(CacheHold& hold, int num_computed, int num_tokens) {
 
 std::optional<StateSpan> CacheManager::advance(CacheHold& hold, std::span<const TokenId> tokens,
                                                int begin, int end) {
-  // Published before they are computed, so that requests that arrive together share their prefix:
-  // a step writes all of a layer's keys before it reads any.
+  // Blocks are published before they are computed, so that requests in the same step can share a
+  // prefix. This is safe because a step writes all of a layer's keys before it reads any.
   const auto known = tokens.first(tokens.size() - (tokens.back() < 0 ? 1 : 0));
   const int known_end = std::min(end, static_cast<int>(known.size()));
   publish(hold, known, begin, known_end);
@@ -120,7 +121,7 @@ void CacheManager::settle(CacheHold& hold, std::span<const TokenId> tokens, int 
   if (states_) states_->settle(*hold.state, hold.keys.of_blocks, begin, end);
 }
 
-// The blocks that tokens [begin, end) complete.
+// Publishes the blocks that tokens [begin, end) complete.
 void CacheManager::publish(CacheHold& hold, std::span<const TokenId> tokens, int begin, int end) {
   if (!caches_prefixes_) return;
   hold.keys.extend(tokens);

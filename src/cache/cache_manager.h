@@ -12,19 +12,22 @@
 
 namespace graft {
 
-// What one sequence has of the cache. release() gives back its tables and its state.
+// The cache resources that one sequence holds. CacheManager::release() frees `tables` and `state`.
 struct CacheHold {
   PrefixKeys keys;
   std::vector<BlockTable> tables;  // one for each group
   std::optional<StateHold> state;
   bool may_copy = true;
-  bool has_met_other_tokens = false;  // than its own: in a draft, or in a block that it copied
+  // Whether its blocks have held tokens that may not be its own: draft tokens, or the rest of a
+  // block that was copied for a partial block match.
+  bool has_met_other_tokens = false;
 };
 
-// Deals out every kind of cache in terms of tokens, so that its caller need know none of them.
+// Manages KV blocks, recurrent state slots and prefix caching behind an interface that counts only
+// tokens, so the scheduler need not know which kinds of cache a model has.
 //
-// Nothing is given back or published for tokens beyond those that the caller has settled on, so a
-// draft that is rejected leaves no trace.
+// Draft tokens cause no block to be released or published until settle() accepts them, so a
+// rejected draft leaves no trace.
 class CacheManager {
  public:
   CacheManager(const CacheSize& size, bool caches_prefixes);
@@ -32,30 +35,31 @@ class CacheManager {
   // Must precede the calls that make up a step, once the previous step has been queued.
   void begin_step();
 
-  // How many of the first `most` tokens the cache could stand in for.
+  // The length in tokens of the longest cached prefix of whole blocks, up to `most`.
   int count_cached(CacheHold& hold, std::span<const TokenId> tokens, int most) const;
-  // Takes those and returns their count, if there is room to grow() and `num_spare` blocks beyond.
-  // It may take the first tokens of one more block, as a copy.
+  // Starts a sequence on its cached prefix and returns the prefix's length, which may include a
+  // partial block match. Returns nullopt unless there is room for grow() plus `num_spare` blocks.
   std::optional<int> start(CacheHold& hold, std::span<const TokenId> tokens, int most,
                            int num_spare);
-  // The copies that are owed. They must be made in order, before the step runs.
+  // The pending block copies for partial block matches. Make them in order, before the step runs.
   std::vector<BlockCopy> take_copies() { return std::exchange(copies_, {}); }
-  // Makes room for a chunk that starts at `num_computed`. False if there is too little.
+  // Allocates blocks for a chunk that starts at `num_computed`. False if too few are available.
   bool grow(CacheHold& hold, int num_computed, int num_tokens);
   // Counts tokens [begin, end) as computed by this step, and says what recurrent layers must do.
   // The last token may be a token_in_slot().
   std::optional<StateSpan> advance(CacheHold& hold, std::span<const TokenId> tokens, int begin,
                                    int end);
-  // Once that token is known, and before the next begin_step(): publishes the block that it ends.
+  // Publishes the block, if any, that a token_in_slot() given to advance() completes. Call it once
+  // the token's id is known, and before the next begin_step().
   void publish_last_block(CacheHold& hold, std::span<const TokenId> tokens);
-  // Makes room for up to `count` guessed tokens after those, and extends `state` over them. Returns
-  // for how many.
+  // Allocates room for up to `count` draft tokens after the chunk [begin, end), and extends `state`
+  // over them. Returns how many fit.
   int add_draft(CacheHold& hold, int begin, int end, int count, std::optional<StateSpan>& state);
-  // After the step: `tokens` end with what was accepted of the draft that started at `begin`.
+  // Commits a draft after its step. tokens[begin:] are the accepted draft tokens.
   void settle(CacheHold& hold, std::span<const TokenId> tokens, int begin);
   void release(CacheHold& hold);
 
-  // Keep what one sequence, or every sequence, has computed from being found again.
+  // Remove one sequence's entries, or all entries, from the prefix cache.
   void forget(const CacheHold& hold);
   void forget_all();
 

@@ -10,8 +10,8 @@
 
 namespace graft {
 
-// The most blocks that a sequence holds at once in layers of this reach, if no step computes more
-// than `max_chunk_tokens` of it.
+// The most blocks that a sequence holds at once in layers with this attention window, if no step
+// computes more than `max_chunk_tokens` of its tokens.
 inline int max_held_blocks(const AttentionWindow& attention_window, int num_tokens,
                            int max_chunk_tokens) {
   const std::int64_t num_seen =
@@ -20,8 +20,9 @@ inline int max_held_blocks(const AttentionWindow& attention_window, int num_toke
       ceil_div(num_tokens, kBlockSize), ceil_div(num_seen - 1 + max_chunk_tokens, kBlockSize) + 1));
 }
 
-// What a model's cache costs. A group is the attention layers of one reach: a block's id stands for
-// a block in each of them. Likewise a slot's id stands for a state in each recurrent layer.
+// The bytes per block and per slot of a model's cache. A group is the layers that have the same
+// attention window, and one block id names a block in each of them. Likewise, one slot id names a
+// state in each recurrent layer.
 struct CacheCosts {
   struct Group {
     AttentionWindow attention_window;
@@ -31,7 +32,7 @@ struct CacheCosts {
   std::vector<Group> groups;
   std::size_t slot_bytes = 0;  // 0 without recurrent layers
 
-  // Of one sequence, without its slot.
+  // The most bytes of KV blocks that one sequence holds at once. Its state slot is not counted.
   [[nodiscard]] std::size_t max_held_bytes(int num_tokens, int max_chunk_tokens) const {
     std::size_t total = 0;
     for (const Group& group : groups) {
@@ -42,8 +43,8 @@ struct CacheCosts {
   }
 };
 
-// How much of each kind a cache has. It must be enough for any one sequence, which with prefix
-// caching takes two slots: its own, and the snapshot that it starts from.
+// The number of blocks in each group, and of state slots. They must suffice for any one sequence,
+// which with prefix caching needs two slots: its own, and the snapshot that it starts from.
 struct CacheSize {
   struct Group {
     AttentionWindow attention_window;

@@ -17,7 +17,7 @@ struct CacheSlot {
   int group = 0;
 };
 
-// What a model's layers need to remember.
+// The KV stores and recurrent states that a model's layers declare while the model is built.
 class CachePlan {
  public:
   explicit CachePlan(KvType type) : type_(type) {}
@@ -42,7 +42,7 @@ class CachePlan {
 
   KvType type_;
   std::vector<Store> stores_;
-  std::vector<AttentionWindow> attention_windows_;  // of the groups
+  std::vector<AttentionWindow> attention_windows_;  // one for each group
   std::vector<int> state_sizes_;
 };
 
@@ -53,12 +53,12 @@ class KvCache {
 
   KvStore& store(int index) { return *stores_[index]; }
   StateStore& state_store(int index) { return *state_stores_[index]; }
-  // In order.
+  // Makes the copies in the order given.
   void copy_blocks(std::span<const BlockCopy> copies);
 
  private:
   std::vector<std::unique_ptr<KvStore>> stores_;
-  std::vector<int> groups_;  // of those
+  std::vector<int> groups_;  // the group of each of stores_
   std::vector<std::unique_ptr<StateStore>> state_stores_;
 };
 

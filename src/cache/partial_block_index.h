@@ -11,13 +11,14 @@
 
 namespace graft {
 
-// Finds a cached block whose first tokens are a sequence's next, for a shared prefix that ends
-// inside a block. It knows one block for each PrefixKeys::stem: the oldest that is still cached.
+// Extends a prefix cache hit into a block that matches only in part: finds a cached block that
+// follows the same prefix and starts with the sequence's next tokens. For each
+// PrefixKeys::parent_key() it indexes one block, the oldest that is still cached.
 class PartialBlockIndex {
  public:
   struct Found {
     BlockId id = 0;
-    int num_tokens = 0;  // that agree
+    int num_tokens = 0;  // leading tokens that match
   };
 
   // A block that is added is found only from the next step on, when it has been computed.
@@ -40,7 +41,7 @@ class PartialBlockIndex {
                                                    const Digest& parent_key) const;
 
   std::uint64_t step_ = 0;
-  std::vector<std::optional<Entry>> of_blocks_;  // by id; set for exactly those in the next
+  std::vector<std::optional<Entry>> of_blocks_;  // by id; set exactly for those in by_parent_key_
   std::unordered_map<Digest, BlockId, Digest::Hash> by_parent_key_;
 };
 

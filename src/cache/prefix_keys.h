@@ -9,19 +9,20 @@
 
 namespace graft {
 
-// A hash chain over a sequence. Key i covers all that shapes the cache up to the end of block i.
+// The prefix cache keys of a sequence, as a hash chain. Key i hashes everything that affects the
+// cache's contents up to the end of block i.
 struct PrefixKeys {
-  // Something other than a token's id that has an effect from that token on, such as an image.
+  // An input besides token ids, such as an image, that affects the cache from token `index` on.
   struct Mark {
     int index = 0;
     Digest digest;
   };
 
-  Digest root;  // what has an effect on every token
+  Digest root;  // hashes what affects every token, such as the adapter and the cache salt
   std::vector<Mark> marks;
   std::vector<Digest> of_blocks;
 
-  // Covers what a block's key does, except its own tokens. The block before must have a key.
+  // Hashes everything in a block's key except its own tokens. The previous block must have a key.
   [[nodiscard]] Digest parent_key(int block) const {
     Digest digest = block == 0 ? root : of_blocks[block - 1];
     for (const Mark& mark : marks) {

@@ -99,7 +99,7 @@ void StateSlots::settle(StateHold& hold, std::span<const Digest> keys, int begin
     if (hold.trailing) pool_.unpublish(*hold.trailing);
     hold.trailing = keys[n - 1];
     pool_.publish(slots[n * kBlockSize - begin], keys[n - 1]);
-    if (n * kBlockSize == end) hold.own = slots.front();  // a snapshot is never written again
+    if (n * kBlockSize == end) hold.own = slots.front();  // snapshots are immutable
   }
   for (const BlockId slot : slots) {
     if (slot != hold.own && slot != hold.current) pool_.release(slot);

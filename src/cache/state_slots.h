@@ -8,46 +8,47 @@
 
 namespace graft {
 
-// One sequence's part in the slots. Places are counted in blocks.
+// The state slots that one sequence holds. Positions are counted in blocks.
 struct StateHold {
   BlockId own = 0;
-  std::optional<BlockId> current;   // what the next token starts from: zeros, a snapshot, or `own`
-  std::vector<int> kept_snapshots;  // where a snapshot is to stay
-  std::optional<Digest> trailing;   // the key of a snapshot that the next one replaces
+  std::optional<BlockId> current;   // next token's state: a snapshot, `own`, or unset (zeros)
+  std::vector<int> kept_snapshots;  // positions whose snapshots later ones do not replace
+  std::optional<Digest> trailing;   // key of the latest snapshot, if the next one is to replace it
   std::optional<BlockId> unnamed;   // a snapshot of this step whose last token is not known yet
   std::vector<BlockId> in_draft;    // the state before each token of a draft; `own` gets the last
 };
 
-// The states of recurrent layers: a slot for each running sequence, and snapshots in the others,
-// under the key of the block that they follow. A state is as large as thousands of tokens' keys and
-// values, so a sequence saves one only
-// - near the end of its prompt, for the same prompt or the next turn of a chat,
-// - where it parted from the prefix that attention layers had cached, for others that share as
-// much,
-// - and at the last block that it has filled, for a prompt that extends its output.
+// Allocates the states of recurrent layers: one slot for each running sequence, and the remaining
+// slots for snapshots, each cached under the key of the block that it follows. A state is as large
+// as thousands of tokens' keys and values, so a sequence saves a snapshot only
+// - near the end of its prompt, for a repeat of the prompt or the next turn of a chat,
+// - at the end of the prefix that attention layers had cached, for others that share that prefix,
+// - and at its last full block, for a later prompt that extends its output.
 class StateSlots {
  public:
   explicit StateSlots(int num_slots) : pool_(num_slots) {}
 
-  // Lets go of the snapshots that the previous step read and wrote.
+  // Releases the snapshots that the previous step read and wrote.
   void begin_step();
 
-  // These work as BlockGroup's of the same names. A step may not read a snapshot that it writes, so
-  // has_room() is false until the next one. `num_shared_blocks` is the length of the prefix that
-  // attention layers have cached.
+  // The counterparts of BlockGroup's methods of the same names. A step may not read a snapshot that
+  // it also writes, so has_room() is false while the needed snapshot is being written.
+  // `num_shared_blocks` is the length of the prefix that attention layers have cached.
   void rule_out(std::span<const Digest> keys, std::vector<bool>& can_resume) const;
   [[nodiscard]] bool has_room(std::span<const Digest> keys) const;
   StateHold resume(std::span<const Digest> keys, int num_shared_blocks, int num_tokens);
   void release(const StateHold& hold);
 
-  // What this step does with the slots to compute tokens [begin, end). Its first_row is not set.
+  // Returns the slots that this step reads and writes for tokens [begin, end). first_row is unset.
   StateSpan advance(StateHold& hold, std::span<const Digest> keys, int begin, int end);
-  // For a span that completes a block with a token that is not known yet. The first saves its last
-  // state, if there is room. The second publishes that, and must come before the next begin_step().
+  // For a span whose last token completes a block but is not known yet, so the block has no key.
+  // add_unnamed_snapshot() saves the span's final state if a slot is available. name_snapshot()
+  // publishes that snapshot, and must be called before the next begin_step().
   void add_unnamed_snapshot(StateHold& hold, StateSpan& span);
   void name_snapshot(StateHold& hold, const Digest& key);
-  // A state cannot be cut back, so each of `count` guessed tokens takes a slot, which must be
-  // available, until settle() keeps the state after those that were right: tokens [begin, end).
+  // A recurrent state cannot be rolled back, so add_draft() takes a slot for each of `count` draft
+  // tokens; the slots must be available. settle() keeps the state after the accepted tokens,
+  // [begin, end), and releases the other slots.
   void add_draft(StateHold& hold, int count, StateSpan& span);
   void settle(StateHold& hold, std::span<const Digest> keys, int begin, int end);
 

@@ -4,8 +4,8 @@
 
 namespace graft {
 
-// What stands behind an Engine: a model in this process, or a job of several. The methods are
-// Engine's of the same names. Outputs go to an Outbox that the core was made with.
+// The implementation behind an Engine: a model in this process, or a tensor-parallel MPI job. The
+// methods match Engine's of the same names. Outputs go to the Outbox given at construction.
 class EngineCore {
  public:
   EngineCore() = default;

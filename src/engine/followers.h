@@ -7,8 +7,8 @@ namespace graft {
 
 class TiledImage;
 
-// Other processes that each hold a share of the model. They must run the same ops in the same order
-// as this one, which tells them of each piece of work just before it does that itself.
+// The other tensor-parallel ranks, as rank 0's engine sees them. They must run the same ops in the
+// same order as rank 0, which announces each piece of work just before doing its own share.
 class Followers {
  public:
   Followers() = default;
@@ -16,14 +16,14 @@ class Followers {
   Followers& operator=(const Followers&) = delete;
   virtual ~Followers() = default;
 
-  // Waits until all have loaded, and makes `facts` hold for the one that has the least room. Throws
-  // what any of them threw.
+  // Waits until all ranks have loaded, and updates `facts` to the worst case over the ranks.
+  // Rethrows any rank's error.
   virtual void agree(const EngineInfo& info, MemoryFacts& facts) = 0;
   virtual void make_cache(const CacheSize& size) = 0;
 
   virtual void copy_blocks(const std::vector<BlockCopy>& copies) = 0;
   virtual void forward(const Step& step) = 0;
-  // For the rows from `first_row` on of what the latest forward pass gave.
+  // Computes logits for the latest forward pass's output rows, starting at `first_row`.
   virtual void logits(const Rows& rows, int first_row) = 0;
   virtual void begin_image(const TiledImage& image, const LoraAdapter* adapter) = 0;
   virtual void run_image_stage() = 0;

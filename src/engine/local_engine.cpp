@@ -58,7 +58,7 @@ class LocalEngine final : public EngineCore {
     std::ranges::copy(speculation.warnings, std::back_inserter(info_.warnings));
 
     Backend& backend = loaded_.backend();
-    // The reference backend multiplies by the weights where they lie in their files.
+    // The reference backend reads weights directly from the mapped files, which must not change.
     const auto check_weights = [this, reads_files = wants_reference_backend(options) &&
                                                     !backend.traits().is_asynchronous] {
       if (reads_files) loaded_.modules().require_unchanged();
@@ -130,7 +130,8 @@ class LocalEngine final : public EngineCore {
   }
 
  private:
-  // An idle step loop would learn only from the next request that the GPU has failed.
+  // Loads an adapter, and records a GPU failure for failure() to report. An idle step loop would
+  // not notice the failure until the next request.
   std::shared_ptr<const Adapter> admit(const fs::path& folder, const AdapterLoad& load) {
     try {
       return load_with_gpu_errors(folder, [&] { return leaving_reserve(load()); });
@@ -184,7 +185,7 @@ class LocalEngine final : public EngineCore {
   LoadedModel loaded_;
   EngineInfo info_;
   std::size_t least_free_bytes_ = 0;
-  mutable std::mutex mutex_;  // guards the next
+  mutable std::mutex mutex_;  // guards gpu_failure_
   std::optional<std::string> gpu_failure_;
   std::optional<StepLoop> loop_;
 };

@@ -15,7 +15,7 @@ LogprobsMode logprobs_mode_of(const EngineOptions& options);
 
 int num_threads_of(const EngineOptions& options, const ProcessLimits& limits);
 
-// The budget of one step on this backend.
+// The token budget of one step on this backend.
 int step_tokens_of(const EngineOptions& options, const Backend& backend);
 
 }  // namespace graft

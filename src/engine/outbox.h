@@ -11,8 +11,8 @@
 
 namespace graft {
 
-// Holds outputs between the step loop and their readers, joined into one for each request, so that
-// a slow reader holds nothing up. Safe to use from any thread.
+// Buffers outputs between the step loop and their readers, so that a slow reader never blocks the
+// loop. A request's unread outputs are merged into one. Safe to use from any thread.
 class Outbox {
  public:
   Outbox();
@@ -26,7 +26,7 @@ class Outbox {
   std::vector<Output> take(std::chrono::milliseconds timeout);
   [[nodiscard]] int fd() const { return event_fd_; }
 
-  // Keeps these requests' outputs from take(), for take_finished() to wait for.
+  // Hides these requests' outputs from take(). take_finished() waits for and returns each one.
   void reserve(std::span<const RequestId> ids);
   void cancel(std::span<const RequestId> reserved_ids);
   Output take_finished(RequestId id);

@@ -8,13 +8,14 @@
 namespace graft {
 namespace {
 
-// Rows that agree on this can share a tensor of logits.
+// Returns (number of labels, vocabulary size). Rows with equal pairs can share a logits tensor.
 std::pair<int, int> outputs_of(const Sequence& sequence, const Model& model) {
   if (sequence.adapter == nullptr) return {0, model.vocab_size()};
   return {sequence.adapter->info().num_labels, sequence.adapter->info().vocab_size};
 }
 
-// A step reads the slots that the one before it wrote, so steps take the two halves in turn.
+// A step reads the token slots that the previous step wrote, so steps alternate between the two
+// halves of the slots.
 constexpr int kSlotsPerStep = kNumTokenSlots / 2;
 
 // Whether the host must know a sequence's next token before it can schedule that token.
@@ -72,7 +73,8 @@ void Runner::append_features(std::span<const Chunk> chunks, Step& step) {
   }
 }
 
-// Calls work(slice, the index of its first) for slices of `wanted` that share a tensor of logits.
+// Calls work(slice, offset of the slice) for each slice of the output rows in `wanted` that can
+// share one logits tensor.
 template <class Work>
 void Runner::for_each_slice(std::span<const Wanted> wanted, const Work& work) {
   const auto count = static_cast<int>(wanted.size());
@@ -94,8 +96,8 @@ void Runner::copy_blocks(const std::vector<BlockCopy>& copies) {
 }
 
 Launched Runner::launch(std::vector<Chunk> chunks) {
-  // Side by side, the rows of one adapter make one segment, and its weights are read once. So are
-  // the base's, if the adapters that replace some of them come last.
+  // Sort by adapter, so that each adapter's rows form one segment and its weights are read once.
+  // Adapters that replace base matrices go last, so that the base weights are also read once.
   std::ranges::sort(chunks, {}, [](const Chunk& chunk) {
     const LoraAdapter* adapter = chunk.sequence->adapter.get();
     return std::tuple(adapter != nullptr && adapter->replaces_matrices(), adapter,
@@ -123,7 +125,7 @@ Launched Runner::launch(std::vector<Chunk> chunks) {
   return launched;
 }
 
-// Followers do not sample, so they have to be sent every token.
+// Other ranks do not sample, so rank 0 must know each token to send it, which rules out overlap.
 bool Runner::allows_overlap(std::span<const Wanted> wanted) const {
   if (!is_asynchronous() || followers_ != nullptr) return false;
   int num_open = 0;

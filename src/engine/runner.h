@@ -15,7 +15,7 @@ namespace graft {
 // Logits are computed for this many rows at a time, which bounds their memory.
 inline constexpr int kLogitRows = 128;
 
-// The outcome at one wanted position: the next token, the score of the prompt's next token, or a
+// The result for one output row: the sampled token, the logprob of the next prompt token, or a
 // classifier's label logits.
 struct Prediction {
   Sequence* sequence = nullptr;
@@ -31,8 +31,8 @@ struct Launched {
     TokenId in_slot = 0;
   };
 
-  // Whether the next step can be launched before this one is collected. If so, `next_tokens` stand
-  // for the tokens that this one chooses.
+  // Whether the next step can be launched before this one is collected. If so, `next_tokens` holds
+  // a token_in_slot() placeholder for each token that this step samples.
   bool allows_overlap = false;
   std::vector<NextToken> next_tokens;
   std::vector<Pending<std::vector<Prediction>>> parts;
@@ -53,17 +53,18 @@ class Runner {
         followers_(followers),
         check_weights_(std::move(check_weights)) {}
 
-  // Whether a step can be given up halfway. Followers would be left waiting in the middle of it.
+  // Whether a step can be abandoned midway. With other ranks it cannot, as they would wait forever.
   [[nodiscard]] bool can_give_up() const { return followers_ == nullptr; }
-  // Hands over what a step that was given up had queued, so that its memory is freed.
+  // Submits the ops that an abandoned step had queued, so that their memory is freed.
   void give_up() { backend_.submit(); }
   [[nodiscard]] bool is_asynchronous() const { return backend_.traits().is_asynchronous; }
 
   void copy_blocks(const std::vector<BlockCopy>& copies);
 
-  // Starts computing the chunks in one pass, and does not wait for it. A constrained sequence gets
-  // held_logits in place of its next token, so that its mask can be made meanwhile. One with a
-  // draft gets a token after each part of it, chosen as if that part were its output.
+  // Launches one forward pass over the chunks, without waiting for it. A constrained sequence's
+  // logits are saved in held_logits instead of sampled, so that its mask can be computed meanwhile.
+  // For a sequence with n draft tokens, n + 1 tokens are sampled: one after each prefix of the
+  // draft, as if that prefix had been accepted.
   Launched launch(std::vector<Chunk> chunks);
   // Samples from the held logits of the sequences that are no longer waiting for a mask.
   Launched launch_held(std::span<Sequence* const> sequences);
@@ -71,12 +72,12 @@ class Runner {
   static std::vector<Prediction> collect(const Launched& launched);
 
  private:
-  // A token whose logits are needed.
+  // An output row: the token at `index` of a sequence, whose logits are needed.
   struct Wanted {
     Sequence* sequence = nullptr;
     int index = 0;
 
-    // Whether the token after it is yet to be chosen.
+    // Whether the next token is to be sampled, as opposed to being a known prompt token.
     [[nodiscard]] bool is_open() const { return index + 1 >= sequence->num_settled_tokens(); }
   };
 

@@ -21,7 +21,7 @@ void StepInFlight::mark_sequences() {
 }
 
 void StepInFlight::keep_ended(std::unique_ptr<Sequence> sequence) {
-  // Its caller may count on the adapter's memory as soon as it sees the request end.
+  // Release the adapter now: a client that sees the request end may expect its memory to be free.
   sequence->adapter.reset();
   const Sequence* address = sequence.get();
   dropped_[address] = std::move(sequence);

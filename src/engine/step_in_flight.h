@@ -10,15 +10,15 @@
 
 namespace graft {
 
-// A step between its launch and its collection, during which its sequences may end or start again.
+// A step between its launch and its collection, during which its sequences may end or restart.
 //
-// Such a sequence gives back its blocks and its recurrent state at once, though the step still
-// writes to them. That is safe, since whoever gets them next uses them in a later step.
+// Such a sequence releases its blocks and its recurrent state at once, though the step still writes
+// to them. That is safe because their next owner uses them only in a later step.
 class StepInFlight {
  public:
   struct Results {
     std::vector<Prediction> predictions;  // of the sequences that were not dropped
-    // Those that have ended, and whose logits were not finite. They live as long as the step.
+    // Ended sequences whose logits were not finite. The pointers are valid while this step exists.
     std::vector<const Sequence*> ended_not_finite;
   };
 
@@ -32,7 +32,7 @@ class StepInFlight {
   void mark_sequences();
   // Discards the step's results for a sequence, which must not be marked yet.
   void drop(const Sequence& sequence) { dropped_.try_emplace(&sequence); }
-  // The same for one that has ended, marked or not.
+  // Like drop(), for a sequence that has ended, whether or not it is marked. Takes ownership.
   void keep_ended(std::unique_ptr<Sequence> sequence);
   // Waits for the results, and undoes mark_sequences().
   Results collect();
@@ -41,7 +41,7 @@ class StepInFlight {
   Launched launched_;
   std::vector<Sequence*> sequences_;
   int num_tokens_ = 0;
-  // The values own those that have ended, so that no new sequence can get one of these addresses.
+  // Ended sequences are owned here, so that no new sequence can reuse an address that is a key.
   std::unordered_map<const Sequence*, std::unique_ptr<Sequence>> dropped_;
 };
 

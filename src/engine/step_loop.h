@@ -52,9 +52,9 @@ class StepLoop {
   void publish();
 
   Outbox& outbox_;
-  Stepper stepper_;  // the loop's own
+  Stepper stepper_;  // used only by the loop's thread
 
-  mutable std::mutex mutex_;  // guards the next five
+  mutable std::mutex mutex_;  // guards woken_ through failure_
   std::condition_variable woken_;
   Inbox inbox_;
   EngineStats stats_;

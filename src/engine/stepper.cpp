@@ -78,13 +78,13 @@ void Stepper::collect(StepInFlight& step) {
   accept(std::move(results.predictions));
 }
 
-// Fails the chunks of a step that could not be launched. The step before it still counts.
+// Fails the chunks of a step that could not be launched. The previous step's results are kept.
 void Stepper::give_up(std::span<const Chunk> chunks, const std::bad_alloc& error) {
   std::vector<RequestId> ids;
   for (const Chunk& chunk : chunks) ids.push_back(chunk.sequence->id);
   finish();
   fail_for_memory(ids, error);
-  // Blocks were published, and may have been taken, that now will not be filled.
+  // The abandoned step published blocks that it will never fill, and others may have hit them.
   scheduler_.start_over();
 }
 
@@ -125,8 +125,8 @@ void Stepper::accept(std::vector<Prediction> predictions) {
   }
 }
 
-// Settles a sequence's draft, if it has one. Returns those of its predictions that follow no wrong
-// guess, which are the ones that steps without a draft would have made.
+// Settles a sequence's draft, if it has one. Returns the predictions up to and including the first
+// that differs from the draft: exactly those that decoding without a draft would make.
 std::span<Prediction> Stepper::verify(std::span<Prediction> predictions) {
   Sequence& sequence = *predictions.front().sequence;
   const auto draft = std::span(sequence.tokens).last(sequence.num_draft_tokens);
@@ -157,8 +157,8 @@ void Stepper::fail(const Prediction& prediction) {
   end(sequence.id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite, is_finite);
 }
 
-// Takes out of the caches what a sequence has computed. Whoever may have been given some of it
-// while its step was in flight starts again.
+// Removes a sequence's entries from the prefix and image feature caches. Sequences admitted with a
+// cache hit while its step was in flight may have read those entries, so they restart.
 void Stepper::distrust(const Sequence& sequence) {
   scheduler_.distrust(sequence);
   features_.forget(sequence.images);

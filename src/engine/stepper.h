@@ -21,19 +21,20 @@ namespace graft {
 // asynchronous backend it launches step n + 1 before it collects step n, so the device never waits
 // for the host. All of it belongs to the step loop's thread.
 //
-// A step that runs out of memory fails only its own requests. After any exception that comes out
-// of here, only end_all() and the methods that follow it may be relied on.
+// A step that runs out of memory fails only its own requests. After any method throws, only
+// end_all(), count() and take_outputs() may be called.
 class Stepper {
  public:
   Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& limits);
 
   void add(std::unique_ptr<Sequence> sequence) { scheduler_.add(std::move(sequence)); }
-  // These three are Engine's of the same names.
+  // These three implement Engine's methods of the same names.
   void allow_tokens(RequestId id, std::vector<std::uint32_t> mask);
   void abort(RequestId id) { end(id, FinishReason::kAbort); }
   void reset_prefix_cache();
 
-  // A turn of the loop calls these four in order. Two return whether there was anything to do.
+  // Each iteration of the step loop calls the next four methods in order. step() and
+  // supply_features() return whether there was anything to do.
 
   // Gives a token to each constrained sequence that has both its logits and its mask.
   void sample_held();
@@ -43,7 +44,7 @@ class Stepper {
   void finish_unless_overlapped();
   bool supply_features();
 
-  // Discards the results of the step in flight.
+  // Ends every request, and discards the results of the step in flight.
   void end_all(FinishReason reason, const std::string& error);
   const EngineStats& count();
   std::vector<Output> take_outputs() { return std::exchange(outputs_, {}); }
@@ -67,7 +68,7 @@ class Stepper {
   FeatureSupply features_;
   Scheduler scheduler_;
   std::optional<StepInFlight> in_flight_;  // the latest that was launched
-  // While a step is collected: the sequences that the next one has started from the cache.
+  // While step n is collected: the sequences that step n + 1 admitted with a prefix cache hit.
   std::vector<RequestId> unchecked_hits_;
   EngineStats totals_;
   std::vector<Output> outputs_;

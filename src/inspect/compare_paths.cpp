@@ -15,9 +15,10 @@
 namespace graft {
 namespace {
 
-// Rounding to int8 errs by a few hundredths, and so do the tokens that it sends to another expert.
+// Rounding to int8 causes an error of a few hundredths, as does its rerouting of some tokens to
+// another expert.
 constexpr double kMaxError = 0.1;
-// One token at a time takes other kernels than many do, so this share of the text is decoded.
+// Decode uses other kernels than prefill, so the last 1 / kDecodedOneIn of the tokens are decoded.
 constexpr int kDecodedOneIn = 4;
 
 using Row = std::span<const float>;
@@ -52,7 +53,8 @@ class Tracer {
 
   [[nodiscard]] std::string_view backend_name() const { return loaded_.backend().name(); }
 
-  // With `inputs`, each stage's output is replaced by that trace's before the next stage reads it.
+  // If `inputs` is given, each stage's output is recorded and then overwritten with the same stage
+  // of `inputs`, which the next stage reads.
   [[nodiscard]] Trace run(std::span<const TokenId> tokens, int num_decoded,
                           const Trace* inputs) const {
     require_known(tokens);
@@ -116,7 +118,7 @@ class Tracer {
   std::shared_ptr<const LoraAdapter> adapter_;
 };
 
-// The length of a - b, where an empty b is zeros, without its mean if `is_centered`.
+// The L2 norm of a - b, after subtracting its mean if `is_centered`. An empty b means zeros.
 double distance(Row a, Row b, bool is_centered) {
   double sum = 0;
   double squares = 0;
@@ -129,7 +131,8 @@ double distance(Row a, Row b, bool is_centered) {
 }
 
 double stage_error(const Trace& reference, const Trace& fast, std::size_t stage, int num_tokens) {
-  // A layer that adds almost nothing is measured against float32's noise in what passes through.
+  // A floor on the denominator, relative to the stage's output. Without it, float32 noise in the
+  // residual stream would look like a large error in a layer that adds almost nothing.
   constexpr double kLeastShareAdded = 1e-4;
   const bool is_head = stage + 1 == reference.size();
   double total = 0;

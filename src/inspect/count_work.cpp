@@ -15,7 +15,7 @@
 namespace graft {
 namespace {
 
-// What is kept of a weight: its size, and what one token's product with it takes.
+// Replaces a weight by its size and the cost of multiplying one token by it.
 class CountedWeight final : public Weight {
  public:
   CountedWeight(const Weight& weight, bool has_bf16_dot)
@@ -65,7 +65,7 @@ struct CountedBank final : ExpertBank {
   std::vector<Expert> experts;
 };
 
-// Wraps a backend for steps of one token. The ops that it counts leave their outputs as they were.
+// Wraps a backend to count the work of one-token steps. Counted ops do not write their outputs.
 class CountingBackend final : public ForwardingBackend {
  public:
   CountingBackend(std::unique_ptr<Backend> real, bool has_bf16_dot)
@@ -100,7 +100,7 @@ class CountingBackend final : public ForwardingBackend {
     linear(x, ops);
   }
 
-  // The token is taken to pick the first experts.
+  // Assumes that the token is routed to the first num_picks experts.
   void experts(const ExpertsOp& op) override {
     for (const ExpertSegment& segment : op.segments) {
       const std::span all = static_cast<const CountedBank&>(*segment.bank).experts;

@@ -76,7 +76,8 @@ TimedSquare time_largest(Backend& backend, int largest, double (*seconds_at)(Bac
 }  // namespace
 
 void measure_gpu_limits(Backend& backend, std::size_t budget_bytes, MachineLimits& limits) {
-  // Two squares of 8,192 are well past any GPU's cache. The arena keeps the smaller ones too.
+  // Two 8,192 x 8,192 matrices far exceed any GPU's cache. The budget must also cover the smaller
+  // sizes, which the arena keeps.
   const auto fitting = static_cast<int>(std::sqrt(static_cast<double>(budget_bytes) / 32));
   const TimedSquare sum = time_largest(backend, std::min(8192, fitting), sum_seconds);
   limits.read_bytes =

@@ -33,7 +33,7 @@ void describe_matrices(const ModuleTable& modules, CheckpointFacts& facts) {
 }
 
 void describe_ledger(const Ledger& ledger, CheckpointFacts& facts) {
-  // A module that failed leaves tensors unused, which are no fault of their own.
+  // A module that failed leaves its tensors unused, so report unused tensors only if none failed.
   if (facts.problems.empty()) {
     const auto balance = [&] {
       ledger.require_balanced("Check that config.json belongs to these weights.");

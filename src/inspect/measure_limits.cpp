@@ -16,7 +16,7 @@
 namespace graft {
 namespace {
 
-// Many short trials, of which the best counts: a busy machine leaves some of them alone.
+// Take the best of many short trials, since even on a busy machine some run undisturbed.
 constexpr int kPeakTrials = 12;
 constexpr double kPeakTrialSeconds = 0.004;
 constexpr int kTasksPerThread = 16;
@@ -66,7 +66,7 @@ double read_rate(std::size_t size_bytes, ThreadPool& pool) {
   pool.run(num_chunks,
            [&](int index, int /*thread*/) { std::memset(chunk(index), 1, kChunkBytes); });
 
-  // Trials take the chunks in turn, so each finds those that were read longest ago.
+  // Trials cycle through the chunks, so each reads the least recently used, which are not cached.
   const int num_tasks = std::min(num_chunks, 2 * kTasksPerThread * pool.num_threads());
   int first = 0;
   double best = 0;

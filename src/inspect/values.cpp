@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kSampleRows = 64;
 
-// The mean of code less zero point, in steps.
+// The mean of code - zero_point over a sample of rows, in quantization steps.
 double mean_step(const CanonicalWeight& weight, const AffineIntForm& form) {
   double sum = 0;
   double count = 0;
@@ -34,8 +34,8 @@ struct Reading {
 };
 
 // A matrix's weights average close to zero. The two versions of GPTQ store zero points that differ
-// by one, so under the wrong version every matrix averages a whole step. A load refuses symmetric
-// files for this, where it is certain.
+// by one, so under the wrong version every matrix averages one quantization step. Loading detects
+// this only for symmetric files, where the evidence is certain.
 std::optional<Problem> find_wrong_gptq_version(const ModuleTable& modules,
                                                const std::vector<Reading>& readings) {
   constexpr double kSlack = 0.35;

@@ -5,8 +5,8 @@
 
 namespace graft {
 
-// Reads every matrix of a model that was laid out from its headers, one at a time on each thread,
-// and adds what only the values can show.
+// Reads every matrix of a model that was loaded with headers_only, one at a time on each thread,
+// and adds to `facts` what the headers cannot show.
 void inspect_values(const std::filesystem::path& folder, const LoadedModel& model, ThreadPool& pool,
                     CheckpointFacts& facts);
 

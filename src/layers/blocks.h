@@ -6,7 +6,7 @@
 #include "layers/step.h"
 #include "modules/module_table.h"
 
-// The two halves of a decoder layer.
+// One half of a decoder layer: a TokenMixer or a FeedForward.
 
 namespace graft {
 
@@ -21,21 +21,21 @@ class Block {
   [[nodiscard]] virtual std::vector<const Module*> readers() const = 0;
 };
 
-// The half in which tokens meet.
+// The half that mixes information across tokens: softmax attention or linear attention.
 class TokenMixer : public Block {
  public:
-  // `angles` has the step's angles under each of the model's RoPEs, and then a column of its
-  // query factors, if the model has any.
+  // `angles` has one tensor for each of the model's RoPEs, followed by a column of per-token query
+  // scales if the model has a DecoderSpec::query_factor.
   [[nodiscard]] virtual Tensor mix(const Step& step, Tensor x,
                                    std::span<const Tensor> angles) const = 0;
-  // The wanted rows of what mix() gives. The cache gets all that mix() would leave there.
+  // Returns only the output rows of mix(), but updates the cache for all rows as mix() does.
   [[nodiscard]] virtual Tensor mix_output_rows(const Step& step, Tensor x,
                                                std::span<const Tensor> angles) const {
     return step.keep_output_rows(mix(step, x, angles));
   }
   // The output projection. It treats each row alone, so rows that nobody reads can be left out.
   [[nodiscard]] virtual Tensor project(const Rows& rows, Tensor mixed) const = 0;
-  // Whether later tokens need anything from mix().
+  // Whether mix() writes to the cache, and so must run even for rows whose output nobody reads.
   [[nodiscard]] virtual bool writes_cache() const { return true; }
 };
 

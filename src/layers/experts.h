@@ -20,7 +20,7 @@ struct ExpertsConfig {
   bool fused_is_transposed = false;
 };
 
-// A linear layer that picks experts. Quantizing at load leaves it alone.
+// A linear layer that picks experts. It is never quantized at load time.
 class Router {
  public:
   Router(const WeightScope& scope, const ExpertsConfig& config);
@@ -43,7 +43,7 @@ class Experts {
   // As Block::readers.
   [[nodiscard]] std::vector<const Module*> readers() const;
 
-  // `logits` are the router's. `expert_scales` has one more factor for each expert's weight.
+  // `logits` are the router's. If given, expert_scales[e] multiplies expert e's routing weight.
   Tensor operator()(const Rows& rows, Tensor x, Tensor logits,
                     const Parameter* expert_scales = nullptr) const;
 

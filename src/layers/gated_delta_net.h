@@ -15,8 +15,8 @@ struct DeltaNetConfig {
   float eps = 0.0F;
 };
 
-// Linear attention: a short convolution, then the gated delta rule. What it remembers of a sequence
-// has a fixed size, and cannot be cut back to an earlier token.
+// Linear attention: a short convolution, then the gated delta rule. Its state per sequence has a
+// fixed size, and cannot be rolled back to an earlier token.
 class GatedDeltaNet final : public TokenMixer {
  public:
   GatedDeltaNet(const WeightScope& scope, const DeltaNetConfig& config, CachePlan& plan);

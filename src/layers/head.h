@@ -6,7 +6,7 @@
 
 namespace graft {
 
-// The linear layer that gives logits. An adapter may have rows of its own for some tokens.
+// The linear layer that gives logits. An adapter may replace the weight rows of some tokens.
 class Head {
  public:
   // With a cap, tokens' logits become cap * tanh(logit / cap).

@@ -25,7 +25,7 @@ class Linear {
   const Module* module_;
 };
 
-// x times a bare weight, as a new tensor.
+// Returns x times `weight`, with no bias or adapter, as a new tensor.
 Tensor multiply(Backend& backend, Tensor x, const Weight& weight);
 
 // Appends the ops that compute `module` into `out`, for `rows`, which start at `first_row` of x.

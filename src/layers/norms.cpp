@@ -5,7 +5,7 @@
 namespace graft {
 namespace {
 
-// Normalizes each part of each row, under its adapter's gain, in one op.
+// Normalizes each module.rows-wide slice of each row with the gain of the row's adapter, in one op.
 void normalize_parts(const Rows& rows, const Module& module, float eps, Tensor x, Tensor out) {
   std::vector<VectorSegment> gains = runs_by_gain(rows, module);
   const int num_parts = x.cols / module.rows;

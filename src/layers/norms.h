@@ -5,7 +5,8 @@
 #include "layers/step.h"
 #include "modules/module_table.h"
 
-// If x is a multiple of a norm's size wide, each part, such as a head, is normalized alone.
+// The width of x may be a multiple of a norm's size. Each slice of that size, such as a head, is
+// then normalized separately.
 
 namespace graft {
 

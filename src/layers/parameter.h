@@ -30,7 +30,7 @@ inline std::vector<VectorSegment> runs_by_gain(const Rows& rows, const Module& m
       rows, [&](const Segment& segment) -> const Vector& { return gain_of(module, segment); });
 }
 
-// A small tensor that stands alone in a checkpoint.
+// A small checkpoint tensor that is not a module's weight or bias, like a bare nn.Parameter.
 class Parameter {
  public:
   Parameter(const WeightScope& scope, const Shape& shape)
@@ -40,14 +40,14 @@ class Parameter {
     return gain_of(*module_, segment);
   }
 
-  // Multiplies the columns of x by it, in place.
+  // Multiplies the columns of x by this parameter, in place.
   void scale(const Rows& rows, Tensor x) const {
     for (const VectorSegment& run : runs_by_gain(rows, *module_)) {
       rows.backend->scale_columns(x.slice(run.begin, run.end), *run.vector);
     }
   }
 
-  // Adds it to each row of x, in place.
+  // Adds this parameter to each row of x, in place.
   void shift(const Rows& rows, Tensor x) const {
     for (const VectorSegment& run : runs_by_gain(rows, *module_)) {
       rows.backend->shift_columns(x.slice(run.begin, run.end), *run.vector);

@@ -17,7 +17,7 @@ class Rope {
         width_(2 * static_cast<int>(config.frequencies.size())),
         attention_factor_(config.attention_factor) {}
 
-  // What Backend::rotate takes.
+  // The cosines and sines for the step's positions, as Backend::rotate takes them.
   [[nodiscard]] Tensor angles(const Step& step) const {
     const Tensor out = step.rows.allocate(width_);
     step.rows.backend->rope_angles(step.positions, *frequencies_, axes_, attention_factor_, out);

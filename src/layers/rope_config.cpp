@@ -15,7 +15,8 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-// The RoPE settings, wherever each of them stands. A value inside the object beats one beside it.
+// Reads RoPE settings from the RoPE object (rope_scaling or rope_parameters) or from the config
+// that contains it. A value in the RoPE object takes precedence.
 class RopeSettings {
  public:
   RopeSettings(Config config, Config object, int max_position_embeddings)
@@ -45,7 +46,7 @@ class RopeSettings {
     return inner_.find<double>(key).value_or(0) != 0 ? required(key) : fallback;
   }
 
-  // For this key alone, the value beside the object wins.
+  // For this key alone, the outer config takes precedence.
   [[nodiscard]] double original_length() const {
     const char* key = "original_max_position_embeddings";
     return outer_.has(key) ? positive(outer_, key) : optional(key, max_positions_);
@@ -68,7 +69,8 @@ class RopeSettings {
   int max_positions_;
 };
 
-// In float32, like transformers: at long range an angle shows the last bit of its frequency.
+// Computed in float32, as in transformers: at large positions, even the last bit of a frequency
+// changes the angle noticeably.
 std::vector<float> base_frequencies(double theta, int width) {
   std::vector<float> frequencies;
   for (int i = 0; i < width; i += 2) {
@@ -78,7 +80,7 @@ std::vector<float> base_frequencies(double theta, int width) {
   return frequencies;
 }
 
-// `kept` of the frequency, and the rest of it divided by `factor`.
+// Interpolates between frequency (kept = 1) and frequency / factor (kept = 0).
 float blend(float frequency, double factor, double kept) {
   return static_cast<float>(frequency * kept + frequency / factor * (1 - kept));
 }
@@ -104,7 +106,7 @@ double yarn_attention_factor(const RopeSettings& settings, double factor) {
   return mscale > 0 && mscale_all_dim > 0 ? grown(mscale) / grown(mscale_all_dim) : grown(1);
 }
 
-// Returns how many positions the scaling reaches.
+// Returns the context length after scaling.
 double scale_yarn(const RopeSettings& settings, double theta, RopeConfig& rope) {
   const double length = settings.original_length();
   const double factor = settings.optional("factor", settings.max_positions() / length);
@@ -178,7 +180,7 @@ RopeConfig read_rope_config(const Config& config, const Config& object, int head
     max_positions = scale_yarn(settings, theta, rope);
   } else if (kind != "default" && kind != "dynamic") {
     // Dynamic scaling is plain RoPE up to max_position_embeddings. Past it, a token's angles depend
-    // on how the sequence was cut into steps, so the reach ends there.
+    // on how the sequence was cut into steps, so max_positions is not extended.
     settings.object().fail(
         settings.object().has("rope_type") ? "rope_type" : "type",
         fmt::format("is '{}', but graft computes only default, linear, dynamic, llama3, yarn and "

@@ -19,11 +19,11 @@ struct AttentionConfig {
   bool qkv_bias = false;
   bool o_bias = false;
 
-  std::optional<int> rope = 0;    // which of the model's
+  std::optional<int> rope = 0;    // index into DecoderSpec::ropes; unset for no RoPE
   bool pairs_neighbours = false;  // as in Rotation
   QkNorm qk_norm = QkNorm::kNone;
   std::optional<float> scale;   // of the scores; unset is 1 / sqrt(head_dim)
-  bool scales_queries = false;  // by the model's query factor for their position
+  bool scales_queries = false;  // by DecoderSpec::query_factor(position)
   AttentionWindow attention_window;
   bool sees_whole_images = false;
 
@@ -31,7 +31,7 @@ struct AttentionConfig {
   bool has_output_gate = false;
   bool normalizes_values = false;
   bool values_come_from_k_proj = false;
-  // The cache of an earlier layer, to read in place of keys and values of its own.
+  // For KV sharing: an earlier layer's cache, which this layer reads instead of having its own.
   std::optional<CacheSlot> borrowed;
 };
 
@@ -57,13 +57,13 @@ class SelfAttention final : public TokenMixer {
   [[nodiscard]] Tensor encode(const Rows& rows, Tensor x, const std::optional<RmsNorm>& norm,
                               std::span<const Tensor> angles) const;
   // Takes the outputs of the projections. `k` and `v` have no rows if the cache has them already,
-  // and `queries` has none if they are only to be stored.
+  // and `queries` has none if the call only stores `k` and `v`.
   Tensor attend(const Step& step, Tensor queries, Tensor k, Tensor v,
                 std::span<const Tensor> angles) const;
 
   AttentionConfig config_;
   CacheSlot cache_slot_;
-  std::vector<const Module*> projections_;  // q, k and v, as far as the layer has them
+  std::vector<const Module*> projections_;  // those of q, k and v that the layer has
   Linear o_proj_;
   std::optional<RmsNorm> q_norm_, k_norm_;
   PlainRmsNorm plain_norm_;

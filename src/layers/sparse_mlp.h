@@ -7,12 +7,12 @@
 
 namespace graft {
 
-// Routed experts, and perhaps one more that every token uses.
+// A mixture of experts: routed experts, and optionally a shared expert that every token uses.
 class SparseMlp final : public FeedForward {
  public:
   struct Shared {
     int intermediate_size = 0;  // 0 if there is no such expert
-    bool is_gated = false;      // by the sigmoid of one more output
+    bool is_gated = false;      // its output is scaled by sigmoid(shared_expert_gate(x))
   };
 
   SparseMlp(const WeightScope& scope, const char* router_name, const ExpertsConfig& config,

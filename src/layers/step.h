@@ -16,14 +16,15 @@ struct Segment {
   int end = 0;
   const LoraAdapter* adapter = nullptr;
 
-  // Changes nothing if there is no adapter.
+  // What the adapter changes in `module`. Without an adapter, an empty override.
   [[nodiscard]] const ModuleOverride& override_of(const Module& module) const {
     static const ModuleOverride kNone;
     return adapter == nullptr ? kNone : adapter->override_of(module);
   }
 };
 
-// The rows of a tensor, by adapter: all that a layer needs if it treats each row alone.
+// A batch's rows, divided into segments by adapter. Layers that treat each row independently need
+// only this, and not the whole Step.
 struct Rows {
   Backend* backend = nullptr;
   std::vector<Segment> segments;
@@ -46,7 +47,7 @@ struct Rows {
     return out;
   }
 
-  // Calls work(segments) for each longest run of segments that are_alike(one, the next).
+  // Calls work(run) for each maximal run of segments whose neighbours satisfy are_alike(a, b).
   template <class AreAlike, class Work>
   void for_each_run(const AreAlike& are_alike, const Work& work) const {
     for (std::size_t begin = 0, end = 1; begin < segments.size(); begin = end++) {
@@ -71,17 +72,17 @@ struct Step {
   std::vector<int> image_rows;
   Tensor image_features;
 
-  // The rows whose final state somebody reads, in order, and their own adapters. Those of one span
-  // are its last.
+  // The output rows, whose logits or final hidden state are read: their ascending indexes, and
+  // their segments. A span's output rows are always its last rows.
   std::vector<int> output_indexes;
   Rows output_rows;
 
   // If set, gets each layer's output, and may change it. The embedding is layer -1.
   std::function<void(int layer, Tensor hidden)> after_layer;
 
-  // Copies the wanted rows of `x`, unless it is empty.
+  // Gathers the output rows of `x` into a new tensor. Returns `x` itself if it has no columns.
   [[nodiscard]] Tensor keep_output_rows(Tensor x) const;
-  // The wanted rows as a step of their own, for attention layers that only read the cache.
+  // The output rows as a step of their own, for attention layers that only read the cache.
   [[nodiscard]] Step only_output_rows() const;
 };
 

@@ -5,8 +5,8 @@
 
 namespace graft {
 
-// Attention with no mask and no memory: a token sees all of its group, such as an image or a tile.
-// The groups are consecutive, and fill the rows.
+// Bidirectional attention without a KV cache. The rows are divided into consecutive groups of
+// `tokens_per_group`, such as images or tiles, and each token attends to its whole group.
 Tensor attend_within(Backend& backend, Tensor q, Tensor k, Tensor v, const HeadShape& heads,
                      int tokens_per_group, float scale);
 

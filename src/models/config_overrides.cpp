@@ -11,7 +11,7 @@ constexpr const char* kOverridesFlag = "--hf-overrides";
 constexpr const char* kOlderRope = "rope_scaling";
 constexpr const char* kNewerRope = "rope_parameters";
 constexpr const char* kFullLayers = "full_attention";
-// These may stand beside the object of RoPE's settings, or in it.
+// These keys may appear inside the RoPE object or next to it in the config.
 constexpr std::array kLooseRopeKeys = {"rope_theta", "partial_rotary_factor"};
 constexpr std::array kKeptRopeKeys = {"rope_theta", "partial_rotary_factor", "mrope_section",
                                       "mrope_interleaved"};
@@ -39,7 +39,7 @@ Json changed_rope(Json stored, const Json& patch) {
   return with_scaling(stored, scaling);
 }
 
-// Gemma has an object for each type of layer. What names no type is for the full layers.
+// Gemma has a RoPE object for each layer type. Overrides that name no type apply to full_attention.
 void patch_rope_by_layer(const Json& stored, Json& patch) {
   Json by_type = stored[kNewerRope];
   const Json given = object_at(patch, kNewerRope);
@@ -61,7 +61,7 @@ void patch_rope(const Json& stored, Json& patch) {
     return;
   }
   for (const char* key : {kOlderRope, kNewerRope}) {
-    // The config's reader names what is wrong with it.
+    // Leave a value of the wrong type for the config's reader to report.
     if (is_given(key) && !patch[key].is_object() && !patch[key].is_null()) return;
   }
   if (object_at(stored, kNewerRope).contains(kFullLayers))
@@ -69,7 +69,7 @@ void patch_rope(const Json& stored, Json& patch) {
   if (object_at(patch, kNewerRope).contains(kFullLayers)) return;
   const Json older = object_at(stored, kOlderRope);
   const Json object = changed_rope(older.empty() ? object_at(stored, kNewerRope) : older, patch);
-  // The older key outranks the newer one.
+  // rope_scaling takes precedence over rope_parameters when read, so set one and null the other.
   const bool uses_newer = is_given(kNewerRope) && !is_given(kOlderRope);
   patch[kOlderRope] = uses_newer ? Json() : object;
   patch[kNewerRope] = uses_newer ? object : Json();

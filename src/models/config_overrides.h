@@ -6,10 +6,10 @@
 
 namespace graft {
 
-// A model's config with the JSON object of --hf-overrides, as Config::patched() gives it, except:
-// - A key at the top also reaches the nested config of a multimodal model's decoder.
-// - RoPE's settings reach the place where this config keeps them. A new scaling replaces the old
-//   one, and keeps the base frequency and the layout of the channels unless it names them.
+// Applies the JSON object of --hf-overrides to a config, as Config::patched() does, except:
+// - A top-level key also applies to the nested decoder config of a multimodal model.
+// - RoPE settings are written wherever this config keeps them. A new scaling replaces the old one,
+//   but keeps rope_theta, partial_rotary_factor and the mrope keys unless it sets them.
 Config with_overrides(const Config& config, std::string_view overrides);
 
 }  // namespace graft

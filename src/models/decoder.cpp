@@ -59,7 +59,7 @@ class Decoder final : public Model {
       run_layer(index, step, stream);
       report(step, index, stream);
     }
-    // Once a row has left all that it has to in the cache, it matters only if it is wanted.
+    // After the last layer that writes the cache has done so, only the output rows need computing.
     const DecoderLayer& last = *spec_.layers[last_writer_];
     const Tensor mixed = last.mix_output_rows(step, stream.hidden, stream.angles);
     stream.keep_output_rows(step);

@@ -25,7 +25,7 @@ class DecoderLayer {
 
   [[nodiscard]] bool writes_cache() const { return mixer_->writes_cache(); }
 
-  // The part in which tokens meet. Returns what finish() takes as `mixed`.
+  // Runs the input norm and the token mixer. Returns what finish() takes as `mixed`.
   [[nodiscard]] Tensor mix(const Step& step, Tensor hidden, std::span<const Tensor> angles) const {
     return mixer_->mix(step, input_layernorm_(step.rows, hidden), angles);
   }
@@ -34,7 +34,7 @@ class DecoderLayer {
     return mixer_->mix_output_rows(step, input_layernorm_(step.rows, hidden), angles);
   }
 
-  // The rest, which treats each row alone. Updates `hidden` in place.
+  // Runs the output projection and the MLP, which treat each row alone. Updates `hidden` in place.
   virtual void finish(const Rows& rows, Tensor hidden, Tensor mixed, Tensor side_inputs) const;
 
  protected:
@@ -69,7 +69,7 @@ struct DecoderSpec {
   bool sees_whole_images = false;  // as in Model
 };
 
-// `scope` is the decoder's place in the checkpoint. `vision` may be null.
+// `scope` is the decoder's name prefix in the checkpoint. `vision` may be null.
 std::unique_ptr<Model> make_decoder(DecoderSpec spec, const WeightScope& scope, bool is_tied,
                                     std::unique_ptr<Vision> vision);
 

@@ -52,7 +52,7 @@ DecoderBuilder::DecoderBuilder(const FamilyParts& family, const DecoderDefaults&
 
   const int num_heads =
       read_size(config, "num_attention_heads", defaults.num_attention_heads, kMaxCount);
-  // Null means one for each head in every family, whatever an absent key means.
+  // Null means num_heads in every family. Only an absent key takes the family's default.
   const int num_kv_heads = config.contains("num_key_value_heads")
                                ? num_heads
                                : defaults.num_key_value_heads.value_or(num_heads);

@@ -34,8 +34,8 @@ struct DecoderDefaults {
   const char* activation = "silu";
 };
 
-// The settings that all families have, and the pieces that most make their layers of. Everything
-// throws CheckpointError.
+// Reads the config settings that all families share, and builds the layers that most of them use.
+// Every method throws CheckpointError.
 struct DecoderBuilder {
   DecoderBuilder(const FamilyParts& family, const DecoderDefaults& defaults);
 

@@ -27,7 +27,7 @@ void set_up_gemma(DecoderBuilder& decoder);
 // The object of `rope_parameters` for one layer type, or `fallback`, which is JSON text.
 Config rope_object_for(const Config& config, const char* layer_type, const char* fallback);
 
-// Normalizes what each half adds, as well as what it reads.
+// A decoder layer that normalizes the outputs of attention and the MLP as well as their inputs.
 class GemmaLayer : public DecoderLayer {
  public:
   GemmaLayer(const DecoderBuilder& decoder, int index, std::unique_ptr<TokenMixer> mixer,
@@ -36,7 +36,7 @@ class GemmaLayer : public DecoderLayer {
   void finish(const Rows& rows, Tensor hidden, Tensor mixed, Tensor side_inputs) const override;
 
  private:
-  // Turns the MLP's output into what the last norm reads.
+  // Maps the MLP's output to the input of post_feedforward_layernorm.
   [[nodiscard]] virtual Tensor join_mlp(const Rows& /*rows*/, Tensor /*hidden*/, Tensor mlp) const {
     return mlp;
   }

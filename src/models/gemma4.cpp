@@ -11,8 +11,9 @@
 namespace graft {
 namespace {
 
-// Published configs give the heads of full layers by global_ keys. transformers saves them again as
-// per_layer_config, a map from a layer's number to the keys that differ there.
+// Published configs give the head shape of full-attention layers in global_head_dim and
+// num_global_key_value_heads. transformers re-saves these as per_layer_config, a map from a layer's
+// index to the keys that differ in that layer.
 std::vector<HeadShape> read_layer_heads(const DecoderBuilder& decoder,
                                         const std::vector<bool>& is_sliding, bool k_eq_v) {
   const Config& config = decoder.parts.config;
@@ -45,7 +46,8 @@ std::vector<HeadShape> read_layer_heads(const DecoderBuilder& decoder,
   return heads;
 }
 
-// Whether the tokens of an image see each other both ways, which only sliding layers allow.
+// Whether the tokens of an image attend to each other bidirectionally, which only sliding layers
+// allow.
 bool reads_images_whole(const Config& config) {
   const char* key = "use_bidirectional_attention";
   if (config.is_blank(key)) return false;
@@ -103,7 +105,8 @@ DecoderSpec make_gemma4(const FamilyParts& parts) {
           : read_size(config, per_layer_key, 256, kMaxCount);
   if (per_layer_size > 0) decoder.spec.side_inputs = PerLayerInputs(decoder, per_layer_size);
 
-  // For full and for sliding layers: what they share, with the cache of the latest that has one.
+  // The config shared by full layers (index 0) and by sliding layers (index 1). Its `borrowed` is
+  // the cache of the latest such layer that has its own.
   std::array<std::optional<AttentionConfig>, 2> kinds;
   for (int index = 0; index < decoder.num_layers; ++index) {
     std::optional<AttentionConfig>& kind = kinds[is_sliding[index] ? 1 : 0];

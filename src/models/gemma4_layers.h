@@ -10,7 +10,7 @@
 
 namespace graft {
 
-// For each token, a short vector for each layer, side by side.
+// Per-layer embeddings: computes [tokens, num_layers * size], one short vector for each layer.
 class PerLayerInputs {
  public:
   PerLayerInputs(const DecoderBuilder& decoder, int size);
@@ -24,7 +24,7 @@ class PerLayerInputs {
   RmsNorm per_layer_projection_norm_;
 };
 
-// Mixes one layer's share of the above into the hidden state.
+// Mixes one layer's slice of PerLayerInputs into the hidden state.
 class PerLayerGate {
  public:
   PerLayerGate(const DecoderBuilder& decoder, int index, int size);
@@ -44,7 +44,7 @@ class SideExperts {
  public:
   SideExperts(const WeightScope& layer, const ExpertsConfig& config, const NormConfig& norm);
 
-  // Returns the sum of both.
+  // Returns norm(mlp) + norm(the experts' output for `hidden`).
   Tensor operator()(const Rows& rows, Tensor hidden, Tensor mlp) const;
 
  private:

@@ -13,7 +13,7 @@ std::vector<bool> read_rope_layers(const Config& config, int num_layers) {
     return all_but_every(read_size(config, "no_rope_layer_interval", 4, kMaxCount), num_layers);
   }
   auto flags = config.require<std::vector<int>>("no_rope_layers");
-  // A model that was cut short keeps the whole list.
+  // A model with layers removed may still list all of the original layers.
   if (std::ssize(flags) > num_layers) flags.resize(num_layers);
   require_one_for_each_layer(config, "no_rope_layers", flags.size(), num_layers);
   return {flags.begin(), flags.end()};

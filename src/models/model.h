@@ -27,13 +27,13 @@ class Model {
 
   // Null if the model takes no images, or was asked not to.
   [[nodiscard]] virtual const Vision* vision() const = 0;
-  // Whether the tokens of an image see each other both ways, so that no step may end among them.
+  // Whether an image's tokens attend to each other bidirectionally, so one step must compute all.
   [[nodiscard]] virtual bool sees_whole_images() const = 0;
-  // Whether the tokens of an image that starts at position s stand at (s, s + row, s + column), and
-  // the text after it at s + max(rows, columns).
+  // Whether the model uses M-RoPE: an image that starts at position s gives its tokens the
+  // positions (s, s + row, s + column), and the text after it resumes at s + max(rows, columns).
   [[nodiscard]] virtual bool has_grid_positions() const = 0;
 
-  // Runs the step's tokens, and returns the final hidden state of its wanted rows.
+  // Runs the step's tokens, and returns the final hidden state of its output rows.
   [[nodiscard]] virtual Tensor forward(const Step& step) const = 0;
   // The rows' adapters must agree on the number of outputs: tokens, or a classifier's labels.
   [[nodiscard]] virtual Tensor logits(const Rows& rows, Tensor hidden) const = 0;

@@ -31,7 +31,8 @@ DeltaNetConfig read_delta_net(const DecoderBuilder& decoder) {
           decoder.activation, decoder.spec.norm.eps};
 }
 
-// The frequencies follow time, row and column in turn, until an axis has had its section's share.
+// Interleaved M-RoPE: frequency i uses axis i % 3 (time, row, column) until that axis has its
+// mrope_section count of frequencies. The remaining frequencies use time.
 std::vector<int> read_rope_axes(const Config& config, int num_frequencies) {
   const Config rope = find_rope_object(config);
   const auto sections =

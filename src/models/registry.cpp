@@ -89,7 +89,7 @@ const Family& decoder_of(const Wrapper& wrapper, const Config& nested) {
   return family_named(*named, nested);
 }
 
-// Its place depends on the class that saved it, and not on the family.
+// The decoder's name prefix depends on the transformers class that saved it, not on the family.
 WeightScope find_decoder(ModuleTable& modules) {
   for (const char* name : {"model.language_model", "language_model.model", "language_model", ""}) {
     WeightScope scope{&modules, name};
@@ -123,7 +123,7 @@ std::unique_ptr<Model> build(const Family& family, const Wrapper* wrapper,
   const Config config = wrapper != nullptr ? decoder_config_of(parts.config) : parts.config;
   const WeightScope scope = find_decoder(parts.modules);
   DecoderSpec spec = family.make({config, scope, &parts.cache_plan});
-  // A stored head is used in any case, so a flag at either level is enough to do without one.
+  // A stored head is always used, so tying matters only without one. Either config level may tie.
   const char* tie = "tie_word_embeddings";
   const bool is_tied = config.find<bool>(tie).value_or(false) ||
                        parts.config.get(tie, wrapper != nullptr ? wrapper->is_tied_by_default

@@ -16,8 +16,9 @@ std::optional<float> find_positive(const Config& config, const char* key);
 // A length that is `fallback` if the key is absent, and off if it is null.
 std::optional<int> read_window_size(const Config& config, const char* key, int fallback);
 
-// Whether `layer_types` gives each layer the type `other` and not full_attention. Without that list
-// it is `fallback`, which has an entry for each layer. An empty `other` allows only full layers.
+// For each layer, whether `layer_types` lists it as `other` rather than full_attention. Without
+// that key, returns `fallback`, which has an entry for each layer. An empty `other` allows only
+// full_attention.
 std::vector<bool> read_layer_types(const Config& config, std::string_view other,
                                    std::vector<bool> fallback);
 

@@ -23,7 +23,7 @@ std::size_t bytes_of(const Module& module) {
   return total;
 }
 
-// Reading a tensor maps its neighbours' pages too, even if they have been released before.
+// Releases whole files, because reading one tensor also maps neighbouring pages that were released.
 void release_files(const Ledger& ledger) {
   std::set<const FileBytes*> files;
   for (const StoredTensor* tensor : ledger.with_prefix("")) files.insert(tensor->file.get());

@@ -73,10 +73,10 @@ struct ExpertLayer {
 // divides the outputs of `source` by s, and multiplies the input columns of each target by s.
 struct Fold {
   const Module* source = nullptr;
-  // s is fitted on the columns of the first, so that must be the source of no fold, nor a router,
-  // which some quantizers forget.
+  // s is fitted on the columns of the first target. That target must therefore not be the source of
+  // another fold, nor a router, which some quantizers forget to rescale.
   std::vector<const Module*> targets;
-  // Where the targets read each head of the source several times in a row, the size of a head.
+  // The head size, if the targets read each head of the source several times in a row, as in GQA.
   int head_dim = 1;
 
   // The output of the source that a target's column reads.
@@ -102,8 +102,9 @@ class ModuleTable {
   // A stored head is always used. With none stored, `may_tie` shares the embedding.
   const Module& add_head(const std::string& name, const Module& embedding, bool may_tie);
 
-  // These three take a bare tensor by its whole name. A parameter is small, finite, and flat in
-  // Module::gain. A table's rows are its last axis. A transposed matrix is stored [cols, rows].
+  // These three take a tensor by its full name, with no ".weight" added. A parameter is small, must
+  // be finite, and is flattened into Module::gain. A table's last axis is its row width. A
+  // transposed matrix is stored [cols, rows].
   const Module& add_parameter(const std::string& name, const Shape& shape);
   const Module& add_table(const std::string& name, const Shape& shape);
   const Module& add_transposed(const std::string& name, int rows, int cols);
@@ -113,10 +114,10 @@ class ModuleTable {
   const ExpertLayer& add_experts(const std::string& name, int num_experts, int hidden_size,
                                  int intermediate_size, bool fused_is_transposed);
 
-  // The tensors at and under `prefix`, in any class's spelling, have no effect: neither the
-  // checkpoint's nor an adapter's. `reason` follows "because".
+  // Ignores the tensors at and under `prefix`, in the checkpoint and in adapters, under any of the
+  // prefix's spellings_of(). `reason` is a clause that completes "skipped because ...".
   void skip_tree(const std::string& prefix, const std::string& reason);
-  // Quantizing at load leaves the modules at and under `prefix` as they are.
+  // Exempts the modules at and under `prefix` from load-time quantization.
   void keep_dense(const std::string& prefix) { dense_trees_.insert(prefix); }
 
   void add_fold(Fold fold) { folds_.push_back(std::move(fold)); }
@@ -127,7 +128,7 @@ class ModuleTable {
   [[nodiscard]] const std::deque<Module>& all() const { return modules_; }
   [[nodiscard]] const std::deque<ExpertLayer>& expert_layers() const { return expert_layers_; }
   [[nodiscard]] const std::vector<Fold>& folds() const { return folds_; }
-  // These three take a name in any class's spelling, and give null if there is no such thing.
+  // These three accept any of a name's spellings_of(), and return null if there is no match.
   [[nodiscard]] const Module* find(std::string_view name) const;
   [[nodiscard]] const std::vector<ExpertModules>* find_experts(std::string_view name) const;
   [[nodiscard]] const std::string* reason_to_skip(std::string_view name) const;
@@ -145,18 +146,18 @@ class ModuleTable {
   [[nodiscard]] ModuleSpec spec_of(const Module& module) const;
   // A matrix module's weight as the checkpoint defines it, read again.
   [[nodiscard]] ReadWeight read(const Module& module) const;
-  // Stops the module's tensors from counting as this process's memory, after a read().
+  // Drops the module's mapped pages from this process's resident memory, after a read().
   void release(const Module& module) const;
   // As read(), for a "bias" or for the "weight" of a norm or parameter, which is its gain. Empty if
   // the module has none.
   [[nodiscard]] std::vector<float> read_vector(const Module& module, const char* parameter) const;
 
-  // Names the checkpoint in any process, from a sample of each tensor. Set by load_matrices().
+  // A hash of a sample of each tensor, which is the same in every process. Set by load_matrices().
   [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
   // Throws CheckpointError if a file has been rewritten since the load. Reading a module calls it.
   void require_unchanged() const;
 
-  // Differs from that of every other table, but for the other ranks' shares of the same model.
+  // Unique to this table, except that all ranks of one tensor-parallel job share it.
   [[nodiscard]] const Digest& identity() const { return identity_; }
 
   [[nodiscard]] Ledger& ledger() const { return ledger_; }
@@ -177,7 +178,7 @@ class ModuleTable {
   const Backend& backend_;
   std::deque<Module> modules_;
   std::deque<ExpertLayer> expert_layers_;
-  // The keys of these three are common names.
+  // These three are keyed by common_name().
   std::unordered_map<std::string, const Module*> by_name_;
   std::unordered_map<std::string, const ExpertLayer*> experts_by_name_;
   std::map<std::string, std::string, std::less<>> skipped_trees_;
@@ -190,7 +191,7 @@ class ModuleTable {
   Digest identity_;
 };
 
-// A place in the checkpoint's tree of names.
+// A prefix in the checkpoint's tree of module names. `scope / "child"` extends it.
 struct WeightScope {
   ModuleTable* table;
   std::string name;

@@ -24,7 +24,7 @@ enum class Method : std::uint8_t {
   kOriginalParts,
   kLoadChannelScales,
   kPrepareImage,
-  // Those from here on are quick, and done in order. Only the first is answered.
+  // The methods from here on are quick and run in the order sent. Only kSubmit is answered.
   kSubmit,
   kAllowTokens,
   kAbort,
@@ -38,7 +38,7 @@ struct Status {
   std::vector<Output> outputs;
 };
 
-// A request whose adapter and images are left out, and given as handles.
+// A request as sent to rank 0, with handles in place of its adapter and images.
 struct SentRequest {
   Request request;
   std::optional<Handle> adapter;

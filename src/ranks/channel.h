@@ -11,7 +11,7 @@ namespace graft {
 // Whole messages over a Unix socket, between the front end and rank 0.
 class Channel {
  public:
-  // Both give a socket, and throw std::system_error.
+  // Both return a socket, and throw std::system_error.
   static int listen_at(const std::filesystem::path& path);
   static int connect_to(const std::filesystem::path& path);
 
@@ -20,9 +20,9 @@ class Channel {
   Channel& operator=(const Channel&) = delete;
   ~Channel();
 
-  // From any thread. A message to a peer that has gone is dropped.
+  // Thread-safe. A message to a peer that has gone is dropped.
   void send(std::string_view message);
-  // From one thread. Nothing once either side has hung up.
+  // Call from one thread only. Returns nullopt once either side has hung up.
   [[nodiscard]] std::optional<std::string> receive() const;
 
   void hang_up() const;

@@ -93,7 +93,8 @@ EngineStats Connection::stats() const {
   const std::lock_guard lock(mutex_);
   EngineStats stats = stats_;
   if (stats.num_running + stats.num_waiting > 0) {
-    // Rank 0 reports several times a second, so a longer silence is a stall too.
+    // Rank 0 reports several times a second. Add the time since its last report, so that a silent
+    // rank 0 shows as a stalled step.
     const std::chrono::duration<double> silence = std::chrono::steady_clock::now() - stats_time_;
     stats.step_seconds_so_far += silence.count();
   }

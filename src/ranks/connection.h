@@ -66,10 +66,10 @@ class Connection {
   Channel channel_;
   std::atomic<CallId> next_call_ = 1;
 
-  mutable std::mutex mutex_;  // guards the next seven
+  mutable std::mutex mutex_;  // guards answered_ through failure_
   std::condition_variable answered_;
   std::map<CallId, Answer> answers_;
-  std::map<CallId, std::pair<RequestId, RequestId>> submissions_;  // ranges that await an answer
+  std::map<CallId, std::pair<RequestId, RequestId>> submissions_;  // unanswered submits' id ranges
   std::set<RequestId> open_;
   EngineStats stats_;
   std::chrono::steady_clock::time_point stats_time_;

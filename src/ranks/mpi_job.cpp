@@ -146,8 +146,8 @@ bool MpiJob::has_exited() {
 
 void MpiJob::end() {
   const std::lock_guard lock(mutex_);
-  // Rank 0 ends the job when its socket is hung up. A second SIGTERM would make mpirun skip its
-  // cleaning up, so it gets the first from here only if that has not worked.
+  // When its socket is hung up, rank 0 sends mpirun a SIGTERM. A second SIGTERM would make mpirun
+  // skip its cleanup, so first only wait (signal 0), and escalate if mpirun is still running.
   for (const int signal : {0, SIGTERM, SIGKILL}) {
     if (has_exited()) return;
     kill(pid_, signal);

@@ -20,7 +20,7 @@ class MpiJob {
   // Connected to rank 0. The caller closes it.
   [[nodiscard]] int socket() const { return socket_; }
 
-  // Returns when mpirun has exited, and with it every rank. From any thread.
+  // Returns when mpirun has exited, and with it every rank. Thread-safe.
   void end();
 
  private:

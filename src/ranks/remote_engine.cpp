@@ -39,7 +39,7 @@ class Remote final : public Base {
 using RemoteAdapter = Remote<Adapter, AdapterInfo>;
 using RemoteImage = Remote<Image, ImageInfo>;
 
-// Ranks share neither this process's folder nor, on other machines, its environment.
+// Ranks share neither this process's working directory nor, on other machines, its environment.
 fs::path for_ranks(const fs::path& path) { return path.empty() ? path : fs::absolute(path); }
 
 EngineOptions for_ranks(EngineOptions options) {

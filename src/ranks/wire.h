@@ -16,9 +16,10 @@
 
 #include "graft/engine.h"
 
-// How values travel between the processes of one build.
+// Serialization between processes. Both ends must be the same build of graft.
 
-// Sends every member of an aggregate. A list of another length than the type's does not compile.
+// Defines serialize() for an aggregate. It fails to compile unless the list has one name for each
+// of the type's members.
 #define GRAFT_MEMBERS(Type, ...)                  \
   template <class Archive>                        \
   void serialize(Archive& archive, Type& value) { \
@@ -28,7 +29,7 @@
 
 namespace cereal {
 
-// Templates, since a string would convert to a path.
+// These are templates so that a std::string does not match them by converting to a path.
 template <class Archive, std::same_as<std::filesystem::path> Path>
 void save(Archive& archive, const Path& path) {
   archive(path.native());

@@ -38,8 +38,8 @@ bool FeatureSupply::work_for(std::span<Sequence* const> running) {
   return true;
 }
 
-// Goes on with the image in progress if anyone still lacks it, and else starts on that of the
-// first.
+// Continues encoding the current image if a sequence still needs it. Otherwise starts on the image
+// that the first of `lacking` needs.
 void FeatureSupply::run_stage(std::span<Sequence* const> lacking) {
   const auto awaits_job = [&](Sequence* sequence) {
     return next_image(sequence)->key == job_->key;

@@ -14,23 +14,24 @@
 
 namespace graft {
 
-// Gets each running sequence the features of the next image that it has to compute. It encodes one
-// image at a time, in stages, so that steps can run in between. An asynchronous backend is fast
-// enough to take all the stages of a tile at once.
+// Runs the vision tower to give each running sequence the features of its next image. It encodes
+// one image at a time, in stages, so that steps can run in between. An asynchronous backend (a GPU)
+// is fast enough to run all the stages of a tile at once.
 class FeatureSupply {
  public:
-  // A cached prefix ends with a block, and so seldom with an image. Lest another question about an
-  // image cost the whole tower for its last few tokens, this much of the latest features is kept.
+  // The size of the LRU cache of image features. A prefix cache hit ends on a block boundary, often
+  // inside an image, so without this cache another question about the same image would rerun the
+  // whole tower for the image's last few tokens.
   static constexpr std::size_t kRecentBytes = std::size_t{64} << 20;
 
   // `vision` may be null if no sequence has images, and `followers` if there are none.
   FeatureSupply(const Vision* vision, Backend& backend, bool keeps_recent, Followers* followers)
       : vision_(vision), backend_(backend), keeps_recent_(keeps_recent), followers_(followers) {}
 
-  // Hands out recent features, and runs a stage for those who lack theirs. Returns whether there
-  // was anything to do.
+  // Gives sequences their features from the LRU cache, and runs one encoder stage if any still lack
+  // theirs. Returns whether there was anything to do.
   bool work_for(std::span<Sequence* const> running);
-  // Gives up the image in progress, and returns who was waiting for it.
+  // Abandons the image being encoded, and returns the requests that were waiting for it.
   std::vector<RequestId> cancel();
 
   void forget(const PromptImages& images);
@@ -41,7 +42,7 @@ class FeatureSupply {
 
   struct Job {
     Digest key;
-    std::shared_ptr<const LoraAdapter> adapter;  // keeps the encoder's alive
+    std::shared_ptr<const LoraAdapter> adapter;  // keeps the encoder's adapter alive
     ImageEncoder encoder;
     std::vector<RequestId> awaited_by;
   };

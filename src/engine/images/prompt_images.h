@@ -11,14 +11,15 @@ namespace graft {
 
 class TiledImage;
 
-// The longest run of image tokens that a step is ready to take whole. Gemma 4's is 1,120.
+// The longest run of image tokens with bidirectional attention, which one step must compute
+// together. Gemma 4's longest is 1,120.
 inline constexpr int kMaxWholeImageTokens = 1280;
 
-// An image at its place in a prompt.
+// An image and the prompt tokens that it fills.
 struct PlacedImage {
   std::shared_ptr<const TiledImage> image;
   std::vector<TokenRange> runs;  // the tokens that its features replace, in order
-  Digest key;                    // covers all that shapes the features
+  Digest key;                    // hashes everything that affects the features
   // [tokens, hidden size]. Null until they are made, and again once they have been used.
   std::shared_ptr<const OwnedTensor> features;
 
@@ -28,17 +29,18 @@ struct PlacedImage {
   [[nodiscard]] int num_tokens_before(int index) const;
 };
 
-// A prompt's images, and what follows from them for its tokens.
+// A prompt's images, and their effects on chunking and on RoPE positions.
 struct PromptImages {
   std::vector<PlacedImage> placed;  // in order
-  std::vector<TokenRange> whole;    // the runs that no step may end in
-  // Empty, or one for each token of the prompt and the next, if images move them from their index.
+  std::vector<TokenRange> whole;    // runs with bidirectional attention, which no chunk may split
+  // The RoPE positions of the prompt's tokens and of the first output token. Empty if each token's
+  // position is its index.
   std::vector<Position> positions;
 
   [[nodiscard]] Position position_of(int index) const;
 
-  // Where a chunk that would be [begin, end) has to end: before an image that has no features, and
-  // outside the whole runs. That is beyond `end` only if it starts in such a run.
+  // Adjusts the end of the chunk [begin, end) so that it stops before any image without features
+  // and splits no run in `whole`. The result exceeds `end` only if the chunk starts in such a run.
   [[nodiscard]] int chunk_end(int begin, int end) const;
 
   // Frees the features that no token from `index` on needs. Returns the next image, or null.
@@ -46,13 +48,14 @@ struct PromptImages {
   void drop_features();
 };
 
-// Gives each image in turn the next of the tokens that are `feature_token_id`. Throws RequestError
-// unless that uses up both.
+// Assigns the prompt's `feature_token_id` tokens to the images, in order. Throws RequestError
+// unless the prompt has exactly as many as the images need.
 std::vector<PlacedImage> place_images(std::span<const std::shared_ptr<const TiledImage>> images,
                                       std::span<const TokenId> prompt, TokenId feature_token_id);
 
-// An image whose first token would be at s takes (s, s + row, s + column), and text goes on after
-// the largest of those. Throws RequestError if an image is in several runs.
+// M-RoPE positions. An image that starts at position s gives its tokens (s, s + row, s + column),
+// and text resumes at s + max(rows, columns). Throws RequestError if an image's tokens are not
+// contiguous.
 std::vector<Position> grid_positions(std::span<const PlacedImage> images, int num_prompt_tokens);
 
 }  // namespace graft

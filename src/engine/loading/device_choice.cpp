@@ -108,7 +108,7 @@ ChosenDevice open_gpu_for(const EngineOptions& options, int local_rank, int num_
         fmt::format("--device is {}, but the last GPU is cuda:{}. Check CUDA_VISIBLE_DEVICES.",
                     options.device, opened.num_gpus - 1));
   }
-  // Ranks take the GPUs in turn.
+  // Ranks are assigned to GPUs round-robin.
   const int num_sharers = ceil_div(num_local_ranks - local_rank % opened.num_gpus, opened.num_gpus);
   const DeviceMemory memory = opened.backend->memory().value_or(DeviceMemory{});
   GpuInUse gpu{opened.gpu, opened.num_gpus, memory,

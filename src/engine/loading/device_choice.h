@@ -10,9 +10,9 @@
 #include "backend/cuda/open.h"
 #include "graft/engine.h"
 
-// Which device runs a model. Whether a GPU holds one is known only once it has been loaded, so the
-// choice has two levels: start_on_best_device() wraps a whole start, within which each process
-// calls open_device().
+// Chooses the device that runs a model. Whether a model fits a GPU is known only after loading it,
+// so the choice has two levels: start_on_best_device() wraps the whole startup and can retry it on
+// the CPU, and within that startup each process calls open_device().
 
 namespace graft {
 
@@ -31,19 +31,21 @@ using Start = std::function<void(const EngineOptions&)>;
 // CPU, unless GRAFT_DEVICE forbids it. Throws OptionError, or what `start` throws.
 DeviceLog start_on_best_device(const EngineOptions& options, const Start& start);
 
-// Says that the GPU cannot serve, and why. It survives the trip between ranks.
+// An OptionError that means "the GPU cannot be used", and why. is_gpu_refusal() still recognizes it
+// after it has been sent between ranks.
 OptionError gpu_refusal(const std::string& reason);
 bool is_gpu_refusal(const OptionError& error);
 
-// Within a catch block: rethrows, with the CUDA backend's errors as a gpu_refusal(), as a rank
-// must.
+// Call inside a catch block. Rethrows, converting the CUDA backend's errors to a gpu_refusal(). A
+// rank must convert them, because their types are lost when sent to another process.
 [[noreturn]] void rethrow_with_gpu_refusals();
-// The same after work that only a GPU needs, where any failure but graft's own errors is a refusal.
+// Like rethrow_with_gpu_refusals(), for work that only a GPU needs: every exception except a
+// graft::Error becomes a gpu_refusal().
 [[noreturn]] void rethrow_as_gpu_refusal();
 
 struct GpuInUse {
   cuda::Gpu gpu;
-  int num_gpus = 0;     // that the process sees
+  int num_gpus = 0;     // visible to this process
   DeviceMemory memory;  // before any weight was loaded
   std::size_t budget_bytes = 0;
 };
@@ -54,8 +56,8 @@ struct ChosenDevice {
   DeviceLog log;
 };
 
-// Takes options that start_on_best_device() gave, and a rank's place among those of its machine.
-// "auto" gives the CPU where there is no GPU at all. Throws a gpu_refusal().
+// Takes options that start_on_best_device() gave, and the rank's index among the ranks on its
+// machine. "auto" gives the CPU where there is no GPU at all. Throws a gpu_refusal().
 ChosenDevice open_device(const EngineOptions& options, int local_rank = 0, int num_local_ranks = 1);
 
 }  // namespace graft

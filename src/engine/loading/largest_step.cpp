@@ -70,15 +70,16 @@ class DryRun {
  private:
   static constexpr int kUsualRank = 128;
 
-  // No adapter is loaded yet, so this stands for A x: three projections of one input, each summed
-  // in up to eight parts.
+  // No adapter is loaded yet, so this reserves room for LoRA's intermediate A x: three projections
+  // of one input, each summed in up to eight parts.
   void allocate_for_adapters(int num_rows) {
     backend_.arena().allocate<float>(product(num_rows, std::min(adapter_rank_, 1024), 3 * 8));
   }
 
-  // Each sequence has at least a token, and the first ones have the rest.
+  // Gives each sequence one token, and the remaining tokens to the first sequences.
   [[nodiscard]] Step make_step(int num_tokens) {
-    // A cache that holds many sequences of a million tokens is rare, and their tables are large.
+    // Only the first sequence gets the full length; the others are capped at this. Caches rarely
+    // hold many sequences of a million tokens, and their block tables would be large.
     constexpr int kLengthOfMany = 8192;
     Step step{.rows = {&backend_}, .cache = &cache_};
     step.sequences.resize(num_groups_);
@@ -114,8 +115,8 @@ class DryRun {
     backend_.sample(model_.logits(rows, hidden.slice(0, rows.count())), ops);
   }
 
-  // Embedding a tile takes its pixels, so that is done for a small image, and only the other stages
-  // see the largest tile.
+  // Patch embedding needs real pixels, so it runs on a small image. Only the later stages run at
+  // the size of the largest tile.
   void run_tower(const Vision& vision) {
     const int side = vision.shape().token_size();
     const std::vector<std::uint8_t> black(product(side, side, kNumChannels));

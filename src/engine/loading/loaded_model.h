@@ -15,12 +15,13 @@ namespace cpu {
 struct KernelTable;
 }
 
-// For looking into a checkpoint, or holding a share of it, as opposed to serving it whole.
+// Settings for inspecting a checkpoint or loading one rank's shard. The defaults load it whole.
 struct LoadSettings {
-  bool headers_only = false;  // declares the modules, but neither loads matrices nor balances
+  // Declares the modules, but does not load matrices or check the ledger for unused tensors.
+  bool headers_only = false;
   const cpu::KernelTable* kernels = nullptr;  // in place of the options' instruction set
   std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)> wrap_backend;
-  Digest identity = Digest::random();  // the module table's
+  Digest identity = Digest::random();  // becomes ModuleTable::identity()
   int gpu_index = 0;  // added to the one that the options name, modulo the number of GPUs
   // The ranks on this machine. Those that land on the same GPU split its budget evenly.
   int num_local_ranks = 1;
@@ -30,7 +31,7 @@ struct LoadSettings {
 class LoadedModel {
  public:
   // Takes options that start_on_best_device() gave. Throws CheckpointError, or OptionError, as when
-  // the weights outgrow `budget_bytes` on the CPU, or a GPU's own budget there.
+  // the weights exceed `budget_bytes` on the CPU, or GpuInUse::budget_bytes on a GPU.
   LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
               const LoadSettings& settings = {});
 
@@ -45,7 +46,7 @@ class LoadedModel {
   // A cache for one sequence: `num_blocks` in each group, and one slot.
   [[nodiscard]] KvCache make_cache_for_one(int num_blocks, int max_chunk_tokens) const;
 
-  // Fills in what the checkpoint decides.
+  // Fills in the fields of `info` that depend on the checkpoint and the device.
   void describe(EngineInfo& info) const;
 
  private:

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kMaxBlocks = std::numeric_limits<int>::max() / kBlockSize;
 constexpr std::size_t kDefaultAdapterBytes = std::size_t{2} << 30;
 constexpr std::size_t kMaxReserveBytes = std::size_t{512} << 20;
-// A GPU whose cache would cut the model's length below this does not count as holding the model.
+// A GPU is refused if its cache would shorten the default max_model_len to less than this.
 constexpr int kLeastDefaultLength = 2048;
 
 std::size_t left_of(std::size_t bytes, std::size_t taken) { return bytes - std::min(bytes, taken); }
@@ -35,7 +35,7 @@ std::size_t choose_budget(const EngineOptions& options, const MemoryFacts& facts
         fmt::format("--kv-cache-memory-bytes is {}, but only {} is left: {}. Lower it.",
                     format_bytes(*asked), format_bytes(spare), describe(facts)));
   }
-  // Only a length that the user asked for is worth crowding the rest of the process.
+  // Take more than half of the spare memory only to fit an explicit --max-model-len.
   if (!options.max_model_len) return spare / 2;
   return std::max(spare / 2, std::min(sequence_bytes, spare / 10 * 9));
 }
@@ -53,7 +53,7 @@ int count_slots(const EngineOptions& options, const MemoryFacts& facts, std::siz
                                      std::min(most, kMaxBlocks)));
 }
 
-// In whole blocks, and below `too_long`.
+// The longest sequence that fits `budget`: a multiple of the block size, below `too_long`.
 int longest_within(const MemoryFacts& facts, std::size_t budget, int too_long) {
   int fits = 0;
   for (int over = ceil_div(too_long, kBlockSize); over - fits > 1;) {
@@ -64,8 +64,9 @@ int longest_within(const MemoryFacts& facts, std::size_t budget, int too_long) {
   return fits * kBlockSize;
 }
 
-// Short sequences take as many blocks of one group as of another, and long ones mostly those that
-// reach furthest. What one sequence of `length` leaves is shared half in each way.
+// Divides `budget` among the groups. Short sequences need equally many blocks of every group, while
+// long ones mostly need the groups with the widest attention window. After one sequence of `length`
+// is covered, half of the rest is divided as for long sequences and half as for short.
 std::vector<CacheSize::Group> share_blocks(const MemoryFacts& facts, std::size_t budget, int length,
                                            std::size_t most_blocks) {
   if (facts.cache.groups.empty()) return {};
@@ -95,7 +96,7 @@ std::optional<std::string> check_model_length(const EngineOptions& options, int 
                     "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go on regardless.");
 }
 
-// The least cache that serves: one sequence of the full length, with its slots.
+// The smallest usable cache: one sequence of the full length, with its slots.
 std::size_t one_sequence_bytes(const EngineOptions& options, const MemoryFacts& facts) {
   const int length = options.max_model_len.value_or(facts.max_positions);
   return facts.cache.max_held_bytes(length, facts.max_chunk_tokens) +
@@ -110,7 +111,8 @@ std::optional<std::string> size_cache(const EngineOptions& options, const Memory
   const int length = plan.max_model_len;
   const std::size_t needed = facts.cache.max_held_bytes(length, facts.max_chunk_tokens);
 
-  // A length that the user asked for comes before the number of sequences, and the default after.
+  // An explicit --max-model-len takes priority over state slots, which limit the number of
+  // sequences. The default length does not.
   const int num_slots = plan.cache.num_slots = count_slots(
       options, facts, std::min(budget / 2, left_of(budget, options.max_model_len ? needed : 0)));
   if (num_slots > 0) {
@@ -150,8 +152,8 @@ MemoryPlan begin_plan(const EngineOptions& options, const MemoryFacts& facts) {
           .warning = check_model_length(options, facts.max_positions)};
 }
 
-// Of the `spare` bytes that adapters share with the cache. A size or a length that the user asked
-// of the cache comes before the default pool.
+// The adapter pool's part of the `spare` bytes that it shares with the cache. An explicit cache
+// size or --max-model-len takes priority over the pool's default size.
 std::size_t choose_adapter_bytes(const EngineOptions& options, const MemoryFacts& facts,
                                  std::size_t spare) {
   if (options.lora_memory_bytes) return *options.lora_memory_bytes;
@@ -224,7 +226,7 @@ MemoryPlan plan_gpu_memory(const EngineOptions& options, const MemoryFacts& fact
         *shortage,
         options.kv_cache_memory_bytes ? "--kv-cache-memory-bytes" : "--gpu-memory-utilization"));
   }
-  // What the cache cannot use goes back to the default pool.
+  // What the cache cannot use goes back to the adapter pool, unless its size was given.
   if (!options.lora_memory_bytes) {
     plan.adapter_bytes = std::min(kDefaultAdapterBytes, spare - plan.cache_bytes);
   }

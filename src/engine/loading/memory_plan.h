@@ -30,10 +30,10 @@ struct MemoryPlan {
   std::size_t reserve_bytes = 0;
 };
 
-// Sizes the cache. By default it may grow to half of what the weights and a step leave, since
-// adapters and the front end need room too, or further if one full-length sequence needs that.
-// Recurrent states get up to half of it. Throws OptionError, with the figures, if what the options
-// ask for cannot fit.
+// Sizes the cache. By default it gets up to half of the memory left after the weights and the
+// largest step, since adapters and the front end need room too. It gets more if one sequence of an
+// explicit --max-model-len needs more. Recurrent states get up to half of the cache. Throws
+// OptionError, with the figures, if what the options ask for cannot fit.
 MemoryPlan plan_memory(const EngineOptions& options, const MemoryFacts& facts);
 
 // How much of a GPU one of the `num_sharers` ranks on it may take. Throws a gpu_refusal() if less

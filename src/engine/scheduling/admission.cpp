@@ -111,7 +111,7 @@ PromptImages take_images(Request& request, const Model& model, const Vision& vis
                          [&](const auto& image) { return vision.own(image); });
   std::vector<TokenId>& prompt = request.prompt_token_ids;
   PromptImages images{place_images(owned, prompt, *token_id)};
-  // Its embedding is never used, and some models have none for it.
+  // The image token's embedding is never used, and in some models its id is outside the vocabulary.
   if (*token_id >= vocab_size) std::ranges::replace(prompt, *token_id, 0);
 
   if (model.has_grid_positions()) {
@@ -148,7 +148,8 @@ PrefixKeys make_cache_keys(const Sequence& sequence, const std::string& salt, Pr
   return keys;
 }
 
-// Makes the Sequence::params of a submission's requests, once for those that share theirs.
+// Builds Sequence::params for a submission's requests. Requests with the same shared_sampling get
+// one shared copy.
 class SamplingCopies {
  public:
   explicit SamplingCopies(std::span<const TokenId> eos_token_ids) : eos_token_ids_(eos_token_ids) {}
@@ -174,7 +175,7 @@ class SamplingCopies {
   }
 
   std::span<const TokenId> eos_token_ids_;
-  std::map<std::pair<Shared, int>, Shared> copies_;  // by what was given and the vocabulary's size
+  std::map<std::pair<Shared, int>, Shared> copies_;  // by shared_sampling and vocabulary size
 };
 
 std::shared_ptr<Prompt> take_prompt(Request& request, int vocab_size, const EngineOptions& options,

@@ -20,7 +20,7 @@ constexpr auto kRank = [](const std::unique_ptr<Sequence>& sequence) { return ra
 
 int tokens_left(const Sequence& sequence) { return sequence.num_tokens() - sequence.num_computed; }
 
-// -1 if it is not there.
+// The sequence's index in `queue`, or -1.
 int place_in(const Queue& queue, const Sequence& sequence) {
   const auto found = std::ranges::lower_bound(queue, rank_of(sequence), {}, kRank);
   const bool is_there = found != queue.end() && found->get() == &sequence;
@@ -119,7 +119,8 @@ Scheduler::Reserve Scheduler::reserve_behind(int place, int budget) const {
 
   Reserve reserve;
   for (const Sequence* sequence : behind) {
-    // Prompts of about one length end soonest if they take turns whole.
+    // Reserve only for much shorter sequences. Prompts of similar length finish sooner on average
+    // if they are prefilled one after another.
     if (tokens_left(*sequence) > tokens_left(*running_[place]) / 4) continue;
     const int share = std::min(tokens_left(*sequence), budget / 2 - reserve.num_tokens);
     reserve.shares.emplace(sequence->id, share);
@@ -153,13 +154,13 @@ void Scheduler::settle(Sequence& sequence, int num_accepted) {
 void Scheduler::publish_known_tokens() {
   for (const RequestId id : std::exchange(scheduled_from_slots_, {})) {
     Sequence* sequence = find(id);
-    // Its token may have ended it, or its step may have been given up.
+    // The token may have ended the sequence, or the step may have been abandoned.
     if (sequence == nullptr || sequence->num_computed == 0) continue;
     cache_.publish_last_block(sequence->cache, sequence->tokens);
   }
 }
 
-// Moves the first waiting sequence to `place` among the running ones, if there is room for it.
+// Moves the first waiting sequence to index `place` of running_, if there is room for it.
 bool Scheduler::admit_first(int place) {
   Sequence& sequence = *waiting_.front();
   if (sequence.is_in_flight) return false;
@@ -181,7 +182,7 @@ bool Scheduler::admit_first(int place) {
 // Gives a waiting sequence its first blocks, if there is room. Returns how many tokens are cached.
 std::optional<int> Scheduler::start(Sequence& sequence) {
   if (num_running() >= limits_.max_num_seqs) return std::nullopt;
-  // With a spare block for each sequence, nobody is preempted again for a block's worth of steps.
+  // With a spare block for each sequence, all can decode kBlockSize tokens without a preemption.
   const int num_spare = running_.empty() ? 0 : num_running() + 1;
   sequence.copy_prompt();
   return cache_.start(sequence.cache, sequence.tokens, sequence.first_logits_index(), num_spare);
@@ -197,14 +198,15 @@ bool Scheduler::has_adapter_slot(const Sequence& sequence) const {
   return std::ssize(others) < *limits_.max_loras;
 }
 
-// Whether others have computed more of a sequence's prefix than it has, so that it would gain by
-// starting again.
+// Whether the prefix cache now holds more of a sequence than the sequence has computed, so that
+// restarting it would skip work.
 bool Scheduler::can_skip_ahead(Sequence& sequence) const {
   return cache_.count_cached(sequence.cache, sequence.tokens, sequence.first_logits_index()) >
          sequence.num_computed;
 }
 
-// Finds a running sequence its blocks, at the cost of later ones. False if it had to yield itself.
+// Allocates a running sequence's blocks, preempting from the back of the queue as needed. Returns
+// false if the sequence itself was preempted.
 bool Scheduler::grow(Sequence& sequence) {
   while (!cache_.grow(sequence.cache, sequence.num_computed, sequence.num_tokens())) {
     const bool is_last = running_.back().get() == &sequence;
@@ -220,7 +222,7 @@ void Scheduler::preempt_last() {
   send_back(num_running() - 1);
 }
 
-// A waiting sequence holds nothing that it can make again.
+// Moves a running sequence to the waiting queue, and frees everything that it can recompute.
 void Scheduler::send_back(int place) {
   std::unique_ptr<Sequence> sequence = extract(running_, place);
   cache_.release(sequence->cache);
@@ -274,7 +276,7 @@ std::unique_ptr<Sequence> Scheduler::remove(RequestId id) {
   return sequence;
 }
 
-// Makes an extra sequence a regular one that has just arrived.
+// Makes an extra sequence regular, and queues it as if it had just arrived.
 void Scheduler::promote(const Sequence& extra) {
   Queue& queue = queue_of(extra);
   std::unique_ptr<Sequence> sequence = extract(queue, place_in(queue, extra));

@@ -18,7 +18,7 @@ namespace graft {
 struct SchedulerLimits {
   CacheSize cache;
   int max_num_seqs = 0;
-  int max_num_batched_tokens = 0;  // one whole image may go beyond it
+  int max_num_batched_tokens = 0;  // an image that cannot be split may exceed it
   std::optional<int> max_loras;
   bool enable_prefix_caching = true;
   std::optional<LookupSettings> lookup;  // unset: no drafts
@@ -30,19 +30,20 @@ struct SchedulerLimits {
 // and a newly sampled token alike are tokens not yet computed. Drafts get only the tokens and the
 // blocks that are left over.
 //
-// Sequences rank by priority and then by arrival, and none starts before a waiting one of better
-// rank. When blocks run out the last gives up its own and waits again, so the first always
-// advances. One that has nothing to compute yet, for want of a mask or an image, is passed over.
+// Queue order is by priority and then by arrival, and no sequence is admitted ahead of an earlier
+// one that waits. When blocks run out, the last running sequence is preempted, so the first always
+// advances. A sequence that is waiting for a token mask or image features is skipped.
 //
-// A submission has at most an eighth of max_num_seqs regular sequences. Its others are extra: they
-// rank behind all regular ones of their priority, and give up their room to them. When a regular
-// one ends, the first extra one becomes regular, as if it had just arrived.
+// So that one submission (one submit() call) cannot starve others, at most max(1, max_num_seqs / 8)
+// of its sequences are "regular" and the rest are "extra". Extra sequences queue behind all regular
+// ones of their priority, and are preempted to admit them. When a regular sequence ends, its
+// submission's first extra one becomes regular, as if it had just arrived.
 //
-// A prompt that would fill the rest of a step leaves up to half of that to much shorter ones behind
-// it, the shortest first.
+// A prefill that would use the rest of a step's token budget leaves up to half of that rest to
+// later sequences with at most a quarter as many tokens to compute, shortest first.
 //
-// A step may be scheduled while the one before is in flight. A sequence that is preempted then
-// starts again only once its results have been collected.
+// A step may be scheduled while the previous one is in flight. A sequence that is preempted
+// meanwhile is readmitted only after its results have been collected.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerLimits& limits)
@@ -50,17 +51,19 @@ class Scheduler {
 
   void add(std::unique_ptr<Sequence> sequence);
 
-  // The next step's work, which counts as computed from here on. It is empty only if every running
-  // sequence was passed over.
+  // Returns the next step's chunks, whose tokens count as computed from now on. The result is empty
+  // only if every running sequence was skipped.
   std::vector<Chunk> schedule();
-  // What must be done to the cache first, even if there is no work.
+  // The block copies to make before the step runs, even if schedule() returned no chunks.
   std::vector<BlockCopy> take_copies() { return cache_.take_copies(); }
-  // Must follow the step for each sequence that got a draft, unless it is removed. Takes the draft
-  // out of its tokens. The first `num_accepted` stay computed, for the caller to add again.
+  // Call after the step for each sequence that got a draft and has not been removed. Removes the
+  // draft from its tokens. The first `num_accepted` draft tokens stay computed, and the caller must
+  // append them again.
   void settle(Sequence& sequence, int num_accepted);
-  // Must follow a step that was scheduled with tokens in slots, once those are known.
+  // Call after scheduling a step with token_in_slot() placeholders, once their ids are known.
+  // Publishes the blocks that those tokens complete.
   void publish_known_tokens();
-  // The sequences that the latest schedule() started from something in the cache.
+  // The sequences that the latest schedule() admitted with a prefix cache hit.
   [[nodiscard]] const std::vector<RequestId>& latest_hits() const { return latest_hits_; }
 
   // Null if there is no sequence by that id. Removing one frees its blocks.
@@ -68,14 +71,14 @@ class Scheduler {
   std::unique_ptr<Sequence> remove(RequestId id);
   // Keeps what a sequence has computed from being reused.
   void distrust(const Sequence& sequence) { cache_.forget(sequence.cache); }
-  // For a sequence whose result is not finite. Attention gives a later token's value the
-  // weight 0, which does not cancel an infinity, so the fault may lie in a draft or in a copied
-  // block. If it had either, it starts again with neither.
+  // For a sequence whose logits are not finite. Attention masks later tokens with weight 0, and 0 *
+  // inf is NaN, so the cause may be a draft token or the unmatched rest of a copied block. If the
+  // sequence had either, restarts it with both features off and returns true.
   bool retry_alone(Sequence& sequence);
-  // Makes a sequence give up its draft and all that it has computed, and wait again.
+  // Discards a sequence's draft and computed tokens, and moves it to the waiting queue.
   void restart(Sequence& sequence);
   void reset_prefix_cache() { cache_.forget_all(); }
-  // For when a step has failed: no sequence goes on from anything that is in the cache.
+  // After a failed step: preempts every running sequence and clears the prefix cache.
   void start_over();
 
   [[nodiscard]] std::vector<RequestId> ids() const;
@@ -86,7 +89,7 @@ class Scheduler {
   [[nodiscard]] std::uint64_t num_preemptions() const { return num_preemptions_; }
 
  private:
-  // The part of a step that is kept for short sequences.
+  // The part of a step's token budget that is reserved for short sequences.
   struct Reserve {
     std::unordered_map<RequestId, int> shares;
     int num_tokens = 0;
@@ -114,7 +117,7 @@ class Scheduler {
 
   SchedulerLimits limits_;
   CacheManager cache_;
-  std::deque<std::unique_ptr<Sequence>> running_;  // both in order of rank
+  std::deque<std::unique_ptr<Sequence>> running_;  // both in queue order
   std::deque<std::unique_ptr<Sequence>> waiting_;
   std::unordered_map<RequestId, Sequence*> by_id_;
   std::unordered_map<RequestId, Submission> submissions_;

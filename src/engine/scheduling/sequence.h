@@ -31,7 +31,7 @@ struct Prompt {
 // One choice of a request, on its way through the engine.
 struct Sequence {
   RequestId id = 0;
-  RequestId submission_id = 0;  // the first id of those that were submitted with it
+  RequestId submission_id = 0;  // the first id of its submit() call
   std::int64_t priority = 0;
   // Shared with other choices. Its stop_token_ids include the end-of-sequence ids that apply.
   std::shared_ptr<const SamplingParams> params;
@@ -41,28 +41,30 @@ struct Sequence {
   bool scores_prompt = false;
   int max_length = 0;  // prompt and output
 
-  // While it waits for its first turn, a choice has only this, and `tokens` and `images` are empty.
+  // The prompt, shared among a request's choices until this one is first considered for admission.
+  // While it is set, `tokens` and `images` are empty.
   std::shared_ptr<const Prompt> shared_prompt;
-  // The prompt, then the output. While a step in flight chooses the last, it is a token_in_slot().
+  // The prompt, then the output. The last is a token_in_slot() while a step in flight samples it.
   std::vector<TokenId> tokens;
   int num_prompt_tokens = 0;
   PromptImages images;
   std::vector<TokenLogprobs> prompt_logprobs;  // so far, until they are sent
 
   bool classify = false;  // one step gives label logits, and no token
-  // The first token that `adapter` is switched on for. Only an aLoRA starts after 0, if ever.
+  // The index of the first token that `adapter` applies to. It is 0 except for an aLoRA, and beyond
+  // any sequence for an aLoRA that the prompt does not invoke.
   int adapter_start = 0;
-  const LoraAdapter* dormant_adapter = nullptr;  // for the tokens before
+  const LoraAdapter* dormant_adapter = nullptr;  // applies before adapter_start
 
-  // The logits of a constrained sequence's next token and the mask for it wait here for each other.
+  // A constrained sequence is sampled once it has both its logits and its mask. Whichever comes
+  // first is stored here.
   bool is_constrained = false;
   bool holds_logits = false;
-  std::unique_ptr<OwnedTensor> held_logits;  // kept from one token to the next
+  std::unique_ptr<OwnedTensor> held_logits;  // the buffer is reused for each token
   std::vector<std::uint32_t> mask;
 
   std::optional<PromptLookup> lookup;  // unset: it takes no drafts
-  // From when a step is scheduled until it is settled, this many of `tokens`, the last, are
-  // guesses.
+  // The number of draft tokens at the end of `tokens`, between schedule() and settle().
   int num_draft_tokens = 0;
 
   // The scheduler's state. Tokens before num_computed are in the cache.
@@ -77,7 +79,7 @@ struct Sequence {
   Clock::time_point arrival_time = Clock::now();
   std::optional<Clock::time_point> start_time;
 
-  // Gives it its own copy of the prompt, unless it has one.
+  // Copies shared_prompt into `tokens` and `images`, unless that has been done.
   void copy_prompt() {
     if (!shared_prompt) return;
     tokens = shared_prompt->tokens;
@@ -103,7 +105,7 @@ struct Sequence {
     return std::ranges::count(params->stop_token_ids, token) > 0;
   }
 
-  // The first token whose logits are still needed. The cache may stand in only for earlier ones.
+  // The first token whose logits are still needed. A prefix cache hit must end before it.
   [[nodiscard]] int first_logits_index() const {
     const bool is_scoring_prompt = scores_prompt && num_tokens() == num_prompt_tokens;
     return is_scoring_prompt ? static_cast<int>(prompt_logprobs.size()) : num_settled_tokens() - 1;

@@ -33,13 +33,13 @@ std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, i
   std::vector<Candidate> candidates = gather_candidates(chunks);
   std::vector<std::vector<TokenId>> drafts(chunks.size());
   if (candidates.empty()) return drafts;
-  // Chances never rise along a draft, so each stays in order.
+  // Acceptance probability never rises along a draft, so a stable sort keeps each draft in order.
   std::ranges::stable_sort(candidates, std::greater<>(),
                            [](const Candidate& candidate) { return candidate.guess.chance; });
 
-  // Add a draft token only if its chance of acceptance exceeds yield / cost: the step's expected
-  // tokens over its rows. That nears 1 as the step fills, so a busy engine tries only what is all
-  // but certain. Reading the weights counts as more rows, shared among the step's sequences.
+  // Add a draft token only if its acceptance probability exceeds yield / cost, the step's expected
+  // tokens per row. Reading the weights adds rows_per_weight_read / chunks.size() to the cost. The
+  // ratio nears 1 as the step fills, so a busy engine drafts only near-certain tokens.
   double yield = 0.0;
   for (const Chunk& chunk : chunks) yield += chunk.end - chunk.begin;
   double cost = yield + rows_per_weight_read / static_cast<double>(chunks.size());

@@ -7,9 +7,9 @@
 
 namespace graft {
 
-// For each of a step's chunks, the guessed tokens that are worth computing after it: `budget` in
-// all at most. None is a token after which its sequence would end. The last argument is
-// that of BackendTraits.
+// Returns, for each of a step's chunks, the draft tokens worth computing after it, at most `budget`
+// in total. A draft stops before any token that would end its sequence. `rows_per_weight_read` is
+// from BackendTraits.
 std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, int budget,
                                                 int rows_per_weight_read);
 

@@ -15,7 +15,8 @@ constexpr double kLearningRate = 1.0 / 8;
 }  // namespace
 
 std::vector<Guess> PromptLookup::guess(std::span<const TokenId> tokens) {
-  // The first call brings the prompt, which says nothing about how the model copies.
+  // The first call's tokens are mostly the prompt, which says nothing about how often the model
+  // copies. Index them without updating the probabilities.
   if (earlier_.size() == 1) {
     index(tokens);
     match_ = search(tokens);
@@ -23,7 +24,7 @@ std::vector<Guess> PromptLookup::guess(std::span<const TokenId> tokens) {
   while (earlier_.size() <= tokens.size()) follow(tokens.first(earlier_.size()));
   if (match_.length == 0) return {};
 
-  // A copy that overtakes its source repeats itself.
+  // A draft that runs past the end of `tokens` wraps around to the start of `source`.
   const auto source = tokens.subspan(match_.source);
   std::vector<Guess> guesses;
   double chance = 1.0;
@@ -34,7 +35,7 @@ std::vector<Guess> PromptLookup::guess(std::span<const TokenId> tokens) {
   return guesses;
 }
 
-// Takes in the last token.
+// Indexes the last of `tokens`, and updates the match and its acceptance probability.
 void PromptLookup::follow(std::span<const TokenId> tokens) {
   index(tokens);
   if (match_.length > 0) {
@@ -59,7 +60,7 @@ void PromptLookup::index(std::span<const TokenId> tokens) {
   }
 }
 
-// The longest match, and of those the latest.
+// Returns the longest match among the last kMaxCandidates occurrences, and on a tie the latest.
 PromptLookup::Match PromptLookup::search(std::span<const TokenId> tokens) const {
   Match best;
   int place = earlier_.back();

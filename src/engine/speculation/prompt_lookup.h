@@ -19,21 +19,22 @@ struct LookupSettings {
 
 struct Guess {
   TokenId token = 0;
-  double chance = 0.0;  // that this and the guesses before it are all right
+  double chance = 0.0;  // probability that this and all earlier draft tokens are accepted
 };
 
-// Guesses that a sequence goes on as it did where its last tokens stood before, and learns how
-// often that is right. It learns from every token, so a guess need not be tried to count.
+// N-gram speculation: finds an earlier occurrence of a sequence's last tokens, and drafts the
+// tokens that followed it. Acceptance probabilities are learned from every generated token, whether
+// or not a draft was run for it.
 class PromptLookup {
  public:
   explicit PromptLookup(const LookupSettings& settings) : settings_(settings) {}
 
-  // The next tokens, if any can be guessed. `tokens` must extend those of the previous call, and
-  // the work is in proportion to the new ones.
+  // Returns the draft, which is empty without a match. `tokens` must extend those of the previous
+  // call, and the cost is proportional to the number of new tokens.
   std::vector<Guess> guess(std::span<const TokenId> tokens);
 
  private:
-  // The `length` tokens before `source` are the sequence's last. There is none if that is 0.
+  // tokens[source - length, source) equals the last `length` tokens. Length 0 means no match.
   struct Match {
     int source = 0;
     int length = 0;
@@ -46,10 +47,11 @@ class PromptLookup {
 
   LookupSettings settings_;
   Match match_;
-  // A place is a number of tokens. These chain the places that end in the same shortest n-gram.
-  std::unordered_map<std::uint64_t, int> latest_;  // by the n-gram's hash
-  std::vector<int> earlier_ = {0};                 // by place; 0 ends a chain
-  // That the next token extends a match of 1, 2 to 3, 4 to 7, 8 to 15, or more tokens.
+  // A hash-chain index of the n-grams of prompt_lookup_min tokens. Position p stands for the n-gram
+  // that ends just before tokens[p].
+  std::unordered_map<std::uint64_t, int> latest_;  // n-gram hash -> its latest position
+  std::vector<int> earlier_ = {0};                 // position -> the n-gram's previous one, or 0
+  // The probability that the next token extends a match of length 1, 2-3, 4-7, 8-15, or 16 and up.
   std::array<double, 5> chances_ = {0.3, 0.45, 0.65, 0.8, 0.9};
 };
 

@@ -10,7 +10,7 @@ namespace graft {
 
 struct SpeculativeConfig {
   std::optional<LookupSettings> lookup;  // unset: no speculation
-  std::vector<std::string> warnings;     // for what was asked and is not done
+  std::vector<std::string> warnings;     // about settings that graft ignores
 };
 
 // Reads EngineOptions::speculative_config. Throws OptionError.

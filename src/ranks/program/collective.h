@@ -14,23 +14,23 @@
 
 namespace graft {
 
-// How the ranks exchange tensors: through MPI, in place if they are in host memory and by way of
-// that if not, or from GPU to GPU through NCCL. All ranks must make the same calls in one order.
+// Exchanges tensors between ranks. CPU tensors go through MPI in place. GPU tensors go through
+// NCCL, or else through host memory and MPI. All ranks must make the same calls in the same order.
 class Collective {
  public:
   explicit Collective(const Peers& peers) : peers_(peers) {}
 
   [[nodiscard]] const Peers& peers() const { return peers_; }
 
-  // The backend whose tensors it will be given.
+  // Sets the backend that owns the tensors passed to all_gather().
   void attach(Backend& local) { local_ = &local; }
 
-  // For ranks that are all on GPUs. Changes to NCCL if `may_use_nccl` on every rank, and it loads
-  // there and gathers what MPI does. Returns a line for the log. If NCCL hangs, it ends the job.
+  // Call when all ranks are on GPUs. Switches to NCCL if, on every rank, `may_use_nccl` is true,
+  // NCCL loads, and a test all-gather matches MPI's. Returns a log line. A hang ends the job.
   std::string connect_gpus(bool may_use_nccl);
 
-  // `parts` has a row for each rank, which begins with counts[rank] values. This rank's are filled
-  // before, and all are after. The rest of each row is unspecified.
+  // `parts` has a row for each rank, of which the first counts[rank] values matter. This rank's row
+  // must be filled on entry, and all rows are on return. The rest of each row is unspecified.
   void all_gather(Tensor parts, std::span<const int> counts);
 
   // Totals since start. The bytes are those of all parts, without their padding.
@@ -39,7 +39,7 @@ class Collective {
 
  private:
   void gather_through_host(Tensor parts, std::span<const int> counts);
-  // Runs `work`, and gives every rank the message of the first on which it threw, if any.
+  // Runs `work` on every rank. All ranks get the error of the lowest rank where it threw, if any.
   std::optional<std::string> first_failure(const std::function<void()>& work) const;
   std::optional<std::string> start_nccl();
   void check_nccl();

@@ -10,7 +10,7 @@
 
 // What rank 0 and the others say to each other, by Peers::Kind:
 //
-//   kStep     the EngineOptions and the model's identity; the CacheSize; each Order and its data
+//   kStep     the EngineOptions and the model's identity; the CacheSize; each Command and its data
 //   kAdapter  an AdapterId and an optional AdapterSource: it is loaded, or without one dropped
 //   kReport   a LoadReport; then an AdapterReport for each load
 //
@@ -18,7 +18,7 @@
 
 namespace graft {
 
-// Even. The next one stands for its dormant(), and 0 for no adapter.
+// A loaded adapter has an even id, and id + 1 names its dormant() form. 0 means no adapter.
 using AdapterId = std::uint64_t;
 
 enum class Command : std::uint8_t { kCopyBlocks, kForward, kLogits, kBeginImage, kRunImageStage };
@@ -26,7 +26,7 @@ enum class Command : std::uint8_t { kCopyBlocks, kForward, kLogits, kBeginImage,
 // For each segment, its number of rows and its adapter.
 using SentRows = std::vector<std::pair<int, AdapterId>>;
 
-// A SequenceSpan with the lists that it views.
+// A SequenceSpan that owns its lists instead of viewing them.
 struct SentSpan {
   int first_row = 0;
   int num_tokens = 0;
@@ -65,7 +65,7 @@ struct LoadReport {
   std::string instruction_set;
   MemoryFacts facts;
   int num_local_ranks = 0;  // on its machine
-  int num_gpus = 0;         // that it sees, or 0 if it runs on the CPU
+  int num_gpus = 0;         // visible to the rank, or 0 if it runs on the CPU
 };
 
 struct AdapterReport {

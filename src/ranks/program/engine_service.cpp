@@ -19,7 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-// This rank runs beside the front end, so its first parent is mpirun itself.
+// Rank 0 runs on the front end's machine, so its parent at startup is mpirun itself.
 const pid_t kLauncher = getppid();
 
 [[noreturn]] void end_job() {
@@ -120,7 +120,7 @@ class EngineService {
     return keep(adapters_, id, leader_.share(std::move(own), {path, scales}));
   }
 
-  // Returns its packed info.
+  // Stores `object` under `handle`, and returns its serialized info().
   template <class Object>
   std::string keep(std::map<Handle, Object>& kept, Handle handle, Object object) {
     const std::lock_guard lock(handles_mutex_);

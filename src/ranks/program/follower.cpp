@@ -25,7 +25,7 @@ class AdapterKeeper {
     }).detach();
   }
 
-  // Rank 0 may drop an adapter before this one has finished its step, so `held` keeps it.
+  // Rank 0 may drop an adapter while this rank is still in a step, so `held` keeps it alive.
   const LoraAdapter* find(AdapterId id, Held& held) const {
     if (id == 0) return nullptr;
     const std::lock_guard lock(mutex_);
@@ -58,7 +58,7 @@ class AdapterKeeper {
   std::map<AdapterId, std::shared_ptr<const LoraAdapter>> adapters_;
 };
 
-// Carries out rank 0's orders. Results stay where they are: rank 0 has the same ones.
+// Executes rank 0's commands. It sends no results back, since rank 0 ends up with the same tensors.
 class Follower {
  public:
   Follower(const LoadedModel& loaded, const CacheSize& size, const AdapterKeeper& adapters)
@@ -162,7 +162,7 @@ void follow(Peers& peers, const ProcessLimits& limits) {
   peers.send(0, Kind::kReport, pack(report));
   if (report.num_gpus > 0) collective.connect_gpus(true);
 
-  // This comes only if every rank has loaded.
+  // Rank 0 sends the cache size only if every rank has loaded.
   const auto cache_size = Unpacker(peers.receive(0, Kind::kStep)).next<CacheSize>();
   AdapterKeeper adapters(peers, loaded.value().modules(), options);
   Follower follower(*loaded, cache_size, adapters);

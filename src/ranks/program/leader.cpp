@@ -56,7 +56,7 @@ void Leader::agree(const EngineInfo& info, MemoryFacts& facts) {
           report.rank_name));
     }
     require_same_kernels(report, info);
-    // Rank 0 is left out, but if it shares a GPU, so does another rank.
+    // Rank 0 sends no report, but if it shares a GPU, another rank on its machine reports that.
     if (report.num_gpus > 0 && report.num_gpus < report.num_local_ranks) {
       gpu_warning_ = fmt::format(
           "{}: {} ranks share {} of the machine's GPUs, which is slower than one rank for each and "

@@ -12,10 +12,10 @@
 
 namespace graft {
 
-// Rank 0's hold on the other ranks.
+// Runs on rank 0, and sends commands and adapters to the other ranks.
 class Leader final : public Followers {
  public:
-  // Sets them loading the model.
+  // Tells the other ranks to start loading the model.
   Leader(Collective& collective, const EngineOptions& options, const Digest& identity);
 
   void agree(const EngineInfo& info, MemoryFacts& facts) override;
@@ -26,12 +26,12 @@ class Leader final : public Followers {
   void begin_image(const TiledImage& image, const LoraAdapter* adapter) override;
   void run_image_stage() override;
 
-  // Has all load the adapter that this rank has loaded from `source`, and keep it for as long as
-  // the result lives. If any fails, none keeps it. From any thread.
+  // Makes the other ranks load `source`, which rank 0 has loaded as `own`, and keep it while the
+  // returned pointer lives. If any rank fails, none keeps the adapter. Thread-safe.
   std::shared_ptr<const Adapter> share(std::shared_ptr<const Adapter> own,
                                        const AdapterSource& source);
 
-  // Adds what there is to say of the job, once the ranks have agreed.
+  // Adds the job's notes and warnings to `info`. Call after agree().
   [[nodiscard]] EngineInfo describe_job(EngineInfo info) const;
 
  private:
@@ -43,7 +43,7 @@ class Leader final : public Followers {
   const Peers& peers_;
   std::optional<std::string> gpu_note_;
   std::optional<std::string> gpu_warning_;
-  std::mutex load_mutex_;  // guards the next, and the reports
+  std::mutex load_mutex_;  // guards last_id_ and the receiving of AdapterReports
   AdapterId last_id_ = 0;
   mutable std::mutex ids_mutex_;
   std::map<const LoraAdapter*, AdapterId> ids_;

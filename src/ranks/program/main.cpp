@@ -13,7 +13,7 @@ int main(int argc, char** argv) {
                stderr);
     return 2;
   }
-  // Nothing is unwound, since threads go on using what the roles hold.
+  // Exit without unwinding, since detached threads still use objects on the main thread's stack.
   std::set_terminate([] {
     try {
       if (const auto thrown = std::current_exception()) std::rethrow_exception(thrown);

@@ -18,7 +18,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// MPI's own waits spin for ever. Here a wait runs at most a sixteenth over its time.
+// MPI's own waits spin indefinitely. This one yields for 2 ms and then sleeps for a sixteenth of
+// the time waited so far, so it overshoots by at most a sixteenth.
 template <class IsReady>
 void wait_until(const IsReady& is_ready, std::chrono::milliseconds longest_sleep = 4ms) {
   using Clock = std::chrono::steady_clock;
@@ -95,7 +96,7 @@ std::string Peers::receive(int from, Kind kind) const {
     MPI_Improbe(from, static_cast<int>(kind), MPI_COMM_WORLD, &is_there, &handle, &status);
     return is_there != 0;
   };
-  // A thread that waits for adapters shares its core with the steps.
+  // The thread that waits for adapters competes with steps for a core, so it polls less often.
   wait_until(has_arrived, kind == Kind::kAdapter ? 20ms : 4ms);
   int size_bytes = 0;
   MPI_Get_count(&status, MPI_BYTE, &size_bytes);

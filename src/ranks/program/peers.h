@@ -8,7 +8,7 @@
 
 namespace graft {
 
-// Gives a count as MPI takes it, or throws std::length_error with the remedy.
+// Converts a count to MPI's int, or throws std::length_error with the remedy.
 int as_message_count(std::size_t count);
 
 // This process among the ranks of its job. All of graft's use of MPI is here. A failure of MPI ends
@@ -22,7 +22,7 @@ class Peers {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
-  // The same among the ranks on this machine.
+  // Rank and size among the ranks on this machine.
   [[nodiscard]] int local_rank() const { return local_rank_; }
   [[nodiscard]] int local_size() const { return local_size_; }
   // Such as "Rank 2, on node-b".
@@ -32,8 +32,8 @@ class Peers {
   void send_to_others(Kind kind, std::string_view message) const;
   [[nodiscard]] std::string receive(int from, Kind kind) const;
 
-  // Each rank's part has counts[rank] floats, and starts at values + rank * stride. This one's is
-  // filled before, and all are after.
+  // Each rank's part has counts[rank] floats, and starts at values + rank * stride. This rank's
+  // part must be filled on entry, and all parts are on return.
   void all_gather(float* values, int stride, std::span<const int> counts) const;
 
  private:

@@ -8,9 +8,9 @@
 namespace graft {
 namespace {
 
-// An unbound rank is slower but correct, so failures are passed over.
+// An unbound rank is slower but correct, so failures are ignored.
 void bind_to_share(int index, int count) {
-  // Its plug-ins look for displays and GPUs.
+  // Disable the hwloc plug-ins that probe displays and GPUs.
   setenv("HWLOC_COMPONENTS", "-gl,-opencl", 0);
   hwloc_topology_t topology = nullptr;
   if (hwloc_topology_init(&topology) != 0) return;

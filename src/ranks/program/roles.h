@@ -15,10 +15,11 @@ namespace graft {
 [[noreturn]] void serve_front_end(Peers& peers, const ProcessLimits& limits,
                                   const std::filesystem::path& address);
 
-// The others compute what it tells them to.
+// Every other rank executes rank 0's commands.
 [[noreturn]] void follow(Peers& peers, const ProcessLimits& limits);
 
-// With one `identity`, equal adapters have equal digests on all ranks.
+// Settings for loading this rank's shard. All ranks pass the same `identity`, so that equal
+// adapters have equal digests on all of them.
 inline LoadSettings settings_for_a_share(Collective& collective, const Digest& identity) {
   return {.wrap_backend =
               [&collective](std::unique_ptr<Backend> local) {

@@ -16,7 +16,7 @@ struct ShardedWeight final : Weight {
   using Weight::Weight;
   [[nodiscard]] std::size_t size_bytes() const override { return own ? own->size_bytes() : 0; }
 
-  std::unique_ptr<Weight> own;  // null if this rank has no output of it
+  std::unique_ptr<Weight> own;  // null if none of the weight's output rows is this rank's
 };
 
 const Weight* own_part(const Weight* weight) {
@@ -106,7 +106,7 @@ class ShardedBackend final : public ForwardingBackend {
   [[nodiscard]] std::unique_ptr<Weight> make_weight(const CanonicalWeight& weight,
                                                     WeightUse use) const override {
     auto sharded = std::make_unique<ShardedWeight>(weight.rows, weight.cols);
-    // Each rank's rows of B need all of A's few outputs.
+    // LoRA's A is replicated: it is small, and each rank's rows of B need all of its outputs.
     const Share share = use == WeightUse::kAdapterA
                             ? Share{0, weight.rows}
                             : share_of_outputs(weight.rows, rank_, num_ranks_);
@@ -166,7 +166,7 @@ class ShardedBackend final : public ForwardingBackend {
     finish(gather);
   }
 
-  // Each rank has the same columns of both, so only their product has to travel.
+  // A rank has the same columns of `gate` and `up`, so only the gated product is gathered.
   void gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
                     Activation activation) override {
     const Arena::Scope scope(arena());
@@ -329,7 +329,7 @@ class ShardedBackend final : public ForwardingBackend {
   Collective& collective_;
   int rank_;
   int num_ranks_;
-  bool is_dry_run_ = false;  // which each rank makes on its own
+  bool is_dry_run_ = false;  // ranks do their dry runs independently, so nothing is gathered
 };
 
 }  // namespace

@@ -31,7 +31,7 @@ inline Share share_of_outputs(int num_outputs, int rank, int num_ranks) {
   return {first, std::min(share.count, num_outputs - first)};
 }
 
-// Where ranks outnumber the KV heads, several keep the same one, and share out its queries.
+// If ranks outnumber KV heads, several ranks replicate one KV head and divide its query heads.
 inline Share share_of_kv_heads(int num_kv_heads, int rank, int num_ranks) {
   if (num_kv_heads >= num_ranks) return part_of(num_kv_heads, rank, num_ranks);
   return {rank * num_kv_heads / num_ranks, 1};
