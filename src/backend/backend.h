@@ -17,8 +17,8 @@ namespace graft {
 struct BackendTraits {
   // Whether ops only queue work, in memory that the host cannot touch.
   bool is_asynchronous = false;
-  int step_tokens = 256;  // the size at which a step stops gaining from more tokens
-  // About how many rows can be multiplied by a weight in the time that it takes to read it.
+  int step_tokens = 256;  // the number of tokens beyond which a larger step is no more efficient
+  // Roughly how many rows a matmul computes in the time it takes to read the weight.
   int rows_per_weight_read = 4;
 };
 
@@ -27,16 +27,16 @@ struct DeviceMemory {
   std::size_t free_bytes = 0;
 };
 
-// Everything that reads or writes a tensor. Ops take effect in the order of their calls, but may
-// return before they have. An op has read its spans by the time it returns, and a resource may be
-// destroyed as soon as the last op that uses it has returned.
+// The interface for every op that reads or writes a tensor. Ops take effect in call order, but may
+// return before they have run. An op has read its std::span arguments by the time it returns, and a
+// resource may be destroyed as soon as the last op that uses it has returned.
 //
 // Invariance: the bits of a row's result depend only on that row's inputs and on the shapes of the
-//             weights, never on the other rows, on how a sequence is cut into steps, or on the
+//             weights, never on the other rows, on how a sequence is split into steps, or on the
 //             number of threads.
-// Threads:    the const functions may be called from any thread at any time. The rest, from one.
-// Errors:     whatever needs memory may throw std::bad_alloc, after which the backend still works.
-//             After any other exception it does not.
+// Threads:    const functions may be called from any thread at any time, the rest from one thread.
+// Errors:     any call that allocates may throw std::bad_alloc, after which the backend still
+//             works. After any other exception the backend is unusable.
 class Backend {
  public:
   Backend() = default;
@@ -64,7 +64,7 @@ class Backend {
   [[nodiscard]] virtual std::unique_ptr<StateStore> make_state_store(int num_floats,
                                                                      int num_slots) const = 0;
 
-  // Where tensors come from. A Scope on it frees them.
+  // The memory for temporary tensors. An Arena::Scope frees those allocated during its lifetime.
   virtual Arena& arena() = 0;
   Tensor allocate(int rows, int cols) {
     return {arena().allocate<float>(product(rows, cols)), rows, cols};
@@ -73,9 +73,9 @@ class Backend {
   // Uninitialized.
   virtual std::unique_ptr<OwnedTensor> allocate_owned(int rows, int cols) = 0;
 
-  // Sets aside the arena that `step` would need, and returns its size. A backend with memory()
-  // calls `step` but runs none of its ops. The others do nothing, and return 0. No Scope may be
-  // open.
+  // Reserves the arena memory that `step` would need, and returns its size in bytes. A backend with
+  // device memory() measures by calling `step` without running its ops. Other backends do nothing
+  // and return 0. No Arena::Scope may be open.
   virtual std::size_t reserve_arena(const std::function<void()>& step) = 0;
 
   // Starts the ops that are queued, and does not wait for them.
@@ -123,10 +123,10 @@ class Backend {
   // A NaN stays a NaN.
   virtual void clamp(Tensor x, float low, float high) = 0;
 
-  // x = activation(x), and then times `multiplier` unless that has no rows.
+  // x = activation(x) * multiplier, or just activation(x) if `multiplier` has no rows.
   virtual void activate(Tensor x, Activation activation, Tensor multiplier) = 0;
 
-  // A copy of the values that anyone may read, and the way back.
+  // read_later() and read() copy a tensor to host memory; write() copies host values to a tensor.
   virtual Pending<std::vector<float>> read_later(Tensor x) = 0;
   std::vector<float> read(Tensor x) { return read_later(x)(); }
   virtual void write(std::span<const float> values, Tensor out) = 0;
@@ -134,8 +134,8 @@ class Backend {
   // Applies several linear layers, each to all of x or to some of its rows.
   virtual void linear(Tensor x, std::span<const LinearOp> ops) = 0;
 
-  // gate = activation(gate) * up, once `ops` have filled both between them. What `up` holds after
-  // that is unspecified.
+  // Runs `ops`, whose outputs together fill `gate` and `up`, and then computes gate =
+  // activation(gate) * up. The contents of `up` are unspecified afterwards.
   virtual void gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
                             Activation activation) {
     linear(x, ops);
@@ -145,7 +145,7 @@ class Backend {
   // out = weight * x / sqrt(mean(x^2) + eps), for each row. `out` may be `x`.
   virtual void rms_norm(Tensor x, const Vector& weight, float eps, Tensor out) = 0;
 
-  // The same with a weight for each segment. They are in order, and cover every row once.
+  // rms_norm with a weight for each segment. The segments are in order and cover every row once.
   virtual void rms_norm_by_segment(Tensor x, std::span<const VectorSegment> weights, float eps,
                                    Tensor out) {
     for (const auto& [begin, end, weight] : weights) {
@@ -156,12 +156,12 @@ class Backend {
   // out = x - mean(x), for each row. `out` may be `x`.
   virtual void center(Tensor x, Tensor out) = 0;
 
-  // Row t of `out` gets factor * cos(positions[t][axes[i]] * frequencies[i]) for each i, then the
-  // sines. With no axes, all are 0.
+  // Row t of `out` gets factor * cos(positions[t][axes[i]] * frequencies[i]) for each i, followed
+  // by the matching sines. If `axes` is empty, every frequency uses axis 0.
   virtual void rope_angles(std::span<const Position> positions, const Vector& frequencies,
                            std::span<const int> axes, float factor, Tensor out) = 0;
 
-  // Turns pairs of channels in each head of x by what rope_angles gave.
+  // Applies RoPE: rotates pairs of channels in each head of x by `angles`, from rope_angles().
   virtual void rotate(Tensor x, const Rotation& rotation, Tensor angles) = 0;
 
   virtual void experts(const ExpertsOp& op) = 0;
@@ -171,7 +171,8 @@ class Backend {
   virtual void attention(const AttentionOp& op, KvStore& store) = 0;
   virtual void whole_attention(const WholeAttentionOp& op) = 0;
 
-  // Both run token by token, so that no cut of a sequence changes a bit.
+  // Both recurrences run token by token, so the result is bit-identical however a sequence is split
+  // into steps.
   virtual void convolve(const ConvOp& op, StateStore& store) = 0;
   virtual void delta_rule(const DeltaOp& op, StateStore& store) = 0;
 

@@ -13,7 +13,7 @@
 #include "base/tensor.h"
 #include "graft/request.h"
 
-// What the ops of a Backend take and give.
+// The argument and result types of Backend's ops.
 
 namespace graft {
 
@@ -54,7 +54,7 @@ class OwnedTensor : public Resource {
 };
 
 // A result that the backend may not have computed yet. Call it once, on the thread that runs the
-// ops: it submits what is queued if it has to, waits, and throws if the device has failed.
+// ops: it submits queued ops if necessary, waits, and throws if the device has failed.
 template <class T>
 using Pending = std::function<T()>;
 
@@ -68,23 +68,23 @@ using BlockId = std::int32_t;
 // The paged keys and values of one attention layer.
 class KvStore : public Resource {
  public:
-  // The two must differ.
+  // `from` and `to` must differ.
   virtual void copy_block(BlockId from, BlockId to) = 0;
 };
 
 // Numbered slots, each of which holds one sequence's state in one recurrent layer.
 class StateStore : public Resource {};
 
-// What a weight is for, which decides how a backend may round and share it.
+// What a weight is for, which decides how a backend may quantize and shard it.
 enum class WeightUse : std::uint8_t { kLayer, kHead, kAdapterA, kAdapterB };
 
 // Time, row and column. For text all three are equal.
 using Position = std::array<int, 3>;
 
-// Which channels of each head a tensor of n angles turns.
+// Which channels of each head RoPE rotates, given n angles per token.
 struct Rotation {
   int head_dim = 0;
-  // Angle i turns channels 2i and 2i + 1, instead of i and i + n.
+  // Angle i rotates channels 2i and 2i + 1, instead of i and i + n.
   bool pairs_neighbours = false;
   int first_channel = 0;
 };
@@ -120,7 +120,7 @@ struct LinearOp {
 // One matrix of an expert, with the terms of a LinearSegment.
 struct Projection {
   const Weight* weight = nullptr;
-  LinearSegment terms;  // its rows do not matter
+  LinearSegment terms;  // `begin` and `end` are ignored
 };
 
 // down(gating(gate(x), up(x))). With no weight in `up`, it is down(activation(gate(x))).
@@ -130,7 +130,7 @@ struct Expert {
   Projection down;
 };
 
-// All the experts of one layer, as the base model or one adapter has them. It refers to their
+// All the experts of one layer, for the base model or for one adapter. The bank does not own their
 // weights and vectors, which must outlive its use.
 class ExpertBank : public Resource {};
 
@@ -146,17 +146,18 @@ enum class RouterScore : std::uint8_t {
   kSoftmax,          // over all experts
   kSoftmaxOfPicked,  // so that the picked ones sum to 1
   kSigmoid,
-  kSigmoidOfPicked,  // likewise
+  kSigmoidOfPicked,  // normalized so that the picked ones sum to 1
 };
 
-// A row picks the experts with the largest logits, or with a selection bias those with the largest
-// sigmoid(logit) + bias. Of two equal ones the lower expert comes first. A pick's weight is its
-// score times `scale`. A row with a NaN gets NaN weights.
+// A row picks the experts with the largest logits or, given a selection bias, the largest
+// sigmoid(logit) + bias. Ties go to the lower expert id. A pick's weight is its score times
+// `scale`. A row with a NaN logit gets NaN weights.
 struct RouterSpec {
   int num_picks = 0;
   RouterScore score = RouterScore::kSoftmaxOfPicked;
-  // Consecutive experts form equal groups. A row picks only within the `num_open_groups` whose two
-  // best experts have the largest sum of sigmoid(logit) + bias.
+  // Group-limited routing: consecutive experts form `num_groups` equal groups. A row picks only
+  // from the `num_open_groups` groups whose two best experts have the largest sum of sigmoid(logit)
+  // + bias.
   int num_groups = 1;
   int num_open_groups = 1;
   float scale = 1.0F;
@@ -180,9 +181,10 @@ struct ExpertsOp {
   RouterSpec router;
   Gating gating;
   std::span<const ExpertSegment> segments;  // in order, covering every row once
-  // Set if the banks hold only a share of each matrix's outputs; a share may be empty, and then has
-  // no weight. It turns this share's columns of the gated values into all of them. Those have a row
-  // for each pick, in an order that depends only on the picks and the segments.
+  // Set under tensor parallelism, where the banks hold only this rank's shard of each matrix's
+  // outputs; an empty shard has a null weight. It all-gathers the columns of the gated values. The
+  // gated values have a row for each pick, in an order that depends only on the picks and the
+  // segments, so all ranks agree on it.
   std::function<Tensor(Tensor share)> gather;
 };
 
@@ -200,17 +202,17 @@ struct KvLayout {
   int num_kv_heads = 0;
   int head_dim = 0;
   KvType type = KvType::kAuto;
-  // What the FP8 types divide by: no scale, one, or one for each head.
+  // The scales that the FP8 types divide by: empty for 1, one for all heads, or one per head.
   std::vector<float> key_scales;
   std::vector<float> value_scales;
 };
 
-// How far back a layer's tokens see. At most one member is set.
+// How far back a layer's tokens attend. At most one member is set; neither means full attention.
 struct AttentionWindow {
-  std::optional<int> window;  // that many tokens, itself included
-  std::optional<int> chunk;   // back to the last multiple of this
+  std::optional<int> window;  // sliding window: this many tokens, the query included
+  std::optional<int> chunk;   // chunked attention: back to the last multiple of this
 
-  // It never decreases as `index` grows.
+  // The first key that token `index` sees. It never decreases as `index` grows.
   [[nodiscard]] int first_visible(int index) const {
     if (chunk) return index / *chunk * *chunk;
     return window ? std::max(0, index + 1 - *window) : 0;
@@ -230,7 +232,8 @@ struct SequenceSpan {
   int first_row = 0;
   int num_tokens = 0;
   int first_index = 0;  // of the first token, within its sequence
-  // Token i lives in block_table[i / kBlockSize]. Entries out of the tokens' reach are not read.
+  // Token i lives in block_table[i / kBlockSize]. Entries outside the tokens' attention window are
+  // not read.
   std::span<const BlockId> block_table;
   // The sequence's images. Under AttentionOp::sees_whole_images, none may cross the span's end.
   std::span<const TokenRange> images;
@@ -280,7 +283,7 @@ struct StateSpan {
   int num_tokens = 0;
   std::optional<BlockId> from;      // the state before the first token; unset is zeros
   BlockId to = 0;                   // gets the state after the last; it may be `from`
-  std::vector<Snapshot> snapshots;  // more slots to fill on the way, in order
+  std::vector<Snapshot> snapshots;  // slots that get intermediate states, in token order
 };
 
 // out[t, c] = sum over j of taps[c, j] * x[t - width + 1 + j, c]. A state is the last width - 1
@@ -288,7 +291,7 @@ struct StateSpan {
 struct ConvOp {
   Tensor x;
   const Vector* taps = nullptr;
-  Tensor out;  // as x, and apart from it
+  Tensor out;  // the shape of x; must not overlap x
   std::span<const StateSpan> sequences;
 };
 
@@ -335,7 +338,7 @@ struct SampleOp {
   std::span<const TokenId> output;  // the last may be a token_in_slot()
   std::span<const TokenId> banned;
   std::uint64_t seed = 0;
-  int choice_index = 0;  // counts in place of that of `params`, which several choices share
+  int choice_index = 0;  // overrides the index in `params`, which several choices share
   LogprobsMode logprobs_mode;
   std::span<const std::uint32_t> mask;  // as Engine::allow_tokens takes it; empty allows all
   // If set, this slot gets the chosen token, or 0 if there is none. No row of a step may read a

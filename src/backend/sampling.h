@@ -5,7 +5,7 @@
 
 #include "backend/operands.h"
 
-// How every backend's sampler reads a request.
+// The interpretation of sampling parameters that all backends share.
 
 namespace graft {
 
@@ -26,7 +26,7 @@ inline double uniform_of(const SampleOp& op) {
   return static_cast<double>(bits >> 11) * 0x1p-53;
 }
 
-// This threshold and the next are vLLM's.
+// The thresholds in is_greedy() and temperature_of() are vLLM's.
 inline bool is_greedy(const SamplingParams& params) { return params.temperature < 1e-5F; }
 
 inline float temperature_of(const SamplingParams& params) {

@@ -8,8 +8,8 @@
 
 namespace graft {
 
-// Stack-like memory for temporaries. It grows to the most that was ever in use at once, and after
-// that allocates nothing.
+// A stack allocator for temporaries. It grows to its peak usage, and after that requests no more
+// memory from the system.
 class Arena {
  public:
   struct Chunk {
@@ -19,7 +19,7 @@ class Arena {
   // Gives a chunk of at least that size, or throws std::bad_alloc.
   using Source = std::function<Chunk(std::size_t size_bytes)>;
 
-  // In ordinary memory. Builds with assertions fill what it hands out with NaNs.
+  // An arena in host memory. Builds with assertions fill each allocation with NaNs.
   Arena();
   // In memory that the arena never touches, such as a device's.
   Arena(Source source, std::size_t alignment) : source_(std::move(source)), alignment_(alignment) {}
@@ -49,7 +49,7 @@ class Arena {
     return reinterpret_cast<T*>(allocate_bytes(count * sizeof(T)));
   }
 
-  // The most that was ever in use of one chunk.
+  // The peak number of bytes in use in any one chunk.
   [[nodiscard]] std::size_t peak_bytes() const { return peak_bytes_; }
 
  private:

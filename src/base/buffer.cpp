@@ -13,13 +13,14 @@
 namespace graft {
 namespace {
 
-// An adapter for experts has tens of thousands of matrices, too small for pages of their own.
+// Smaller buffers come from the heap: an MoE adapter has tens of thousands of small matrices.
 constexpr std::size_t kMinMappedBytes = std::size_t{128} << 10;
 constexpr std::align_val_t kAlignment{64};
 constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 
-// Linux allows a process 65,530 mappings, and joins those that touch. A buffer on huge pages leaves
-// a gap, and a large mixture of experts has more matrices than that, so only this many get them.
+// Linux allows a process 65,530 mappings, and merges adjacent ones. Aligning a buffer to huge pages
+// leaves a gap that prevents merging, and a large MoE model has more matrices than the limit, so
+// only this many buffers get huge pages.
 constexpr int kMaxOnHugePages = 16'384;
 std::atomic<int> num_on_huge_pages = 0;
 
@@ -56,7 +57,7 @@ Buffer::Buffer(std::size_t size_bytes, Pages pages) {
     memory_ = {map_huge_pages(in_pages), Unmap{size_bytes, in_pages, true}};
     ++num_on_huge_pages;
   } else {
-    // Some kernels align every large mapping, so only whole huge pages are sure to touch.
+    // Some Linux versions align every large mapping to 2 MiB. Padding keeps mappings adjacent.
     const std::size_t padded = round_up(size_bytes, kHugePageBytes);
     memory_ = {map_zeros(padded), Unmap{size_bytes, padded, false}};
     madvise(data(), padded, MADV_NOHUGEPAGE);

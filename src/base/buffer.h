@@ -5,8 +5,8 @@
 
 namespace graft {
 
-// Zeroed memory, aligned to a cache line. Unless it is small it comes straight from the system: a
-// page costs nothing until it is touched, and all of them go back with the buffer.
+// Zeroed memory, aligned to a cache line. All but small buffers are mmapped: a page costs nothing
+// until it is touched, and every page returns to the system when the buffer is destroyed.
 class Buffer {
  public:
   enum class Pages {

@@ -18,12 +18,12 @@ class MappingGuard;
 // that stands in for the file.
 class FileBytes {
  public:
-  // Maps the file. If it is rewritten in place its bytes change, so call write_time_ns() after
-  // reading them.
+  // Maps the file. Rewriting the file in place changes the mapped bytes, so check write_time_ns()
+  // after reading them.
   static std::shared_ptr<const FileBytes> map(const std::filesystem::path& path);
   // Copies the file, so that nothing done to it later matters.
   static std::shared_ptr<const FileBytes> read(const std::filesystem::path& path);
-  // Stands `bytes` in for a file called `name`.
+  // Wraps `bytes` as if they were a file called `name`.
   static std::shared_ptr<const FileBytes> adopt(std::string name, std::vector<std::byte> bytes);
 
   FileBytes(const FileBytes&) = delete;
@@ -34,13 +34,13 @@ class FileBytes {
   [[nodiscard]] std::span<const std::byte> bytes() const { return bytes_; }
   [[nodiscard]] bool is_mapped() const { return mapped_file_ != nullptr; }
 
-  // Stops a mapped range from counting as this process's memory. It stays readable.
+  // Drops a mapped range from this process's resident memory. The range stays readable.
   void release(std::span<const std::byte> range) const;
-  // Copies a range without mapping its pages, which the system does up to 2 MiB at a time. Throws
-  // CheckpointError if the file has been cut short.
+  // Copies a range without faulting in its pages, which the system would map up to 2 MiB at a time.
+  // Throws CheckpointError if the file has been truncated.
   void copy(std::span<const std::byte> range, std::byte* out) const;
-  // When a mapped file was last written, as of now; 0 for any other. Throws CheckpointError if
-  // bytes have been read that the file no longer had.
+  // The current mtime of a mapped file, or 0 if the file is not mapped. Throws CheckpointError if a
+  // read of the mapping has gone past the end of a truncated file.
   [[nodiscard]] std::int64_t write_time_ns() const;
 
  private:
@@ -49,7 +49,7 @@ class FileBytes {
   explicit FileBytes(std::string name);
 
   std::string name_;
-  Buffer copy_;  // the heap would keep its pages after it is gone
+  Buffer copy_;  // not on the heap, which would keep the pages after they are freed
   std::vector<std::byte> adopted_;
   std::span<const std::byte> bytes_;
   std::unique_ptr<OpenFile> mapped_file_;

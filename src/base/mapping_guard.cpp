@@ -9,7 +9,7 @@
 
 namespace graft {
 
-// The handler can take no lock, so slots form a list that only grows, and are used again.
+// The signal handler cannot take a lock, so slots form a list that only grows, and are reused.
 struct MappingGuard::Slot {
   std::atomic<bool> is_taken = true;
   std::atomic<bool> was_cut = false;

@@ -5,7 +5,7 @@
 
 namespace graft {
 
-// Keeps the process alive when a file is cut short while it is mapped. Reading beyond its new end
+// Keeps the process alive when a file is truncated while it is mapped. Reading beyond the new end
 // would raise SIGBUS; under a guard the whole mapping turns to zeros, and the reader finds that out
 // afterwards from was_cut().
 //

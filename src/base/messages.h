@@ -1,6 +1,6 @@
 #pragma once
 
-// What an engine says alike whether it runs in this process or on several ranks.
+// Error messages shared by the single-process engine and the engine that runs on several ranks.
 
 namespace graft {
 

@@ -42,7 +42,7 @@ bool lists(std::string_view comma_separated, std::string_view item) {
   return fmt::format(",{},", comma_separated).find(fmt::format(",{},", item)) != std::string::npos;
 }
 
-// This process's cgroup for a version 1 controller, or with an empty one for version 2.
+// This process's cgroup for a version 1 controller, or for version 2 if `controller` is empty.
 std::optional<fs::path> own_cgroup(const fs::path& root, std::string_view controller) {
   std::ifstream lines(root / "proc/self/cgroup");
   for (std::string id, controllers, path; std::getline(lines, id, ':') &&
@@ -93,7 +93,7 @@ void lower_memory_limit(std::size_t limit, std::size_t used, ProcessLimits& limi
 }
 
 void apply_memory_limit(const fs::path& cgroup, ProcessLimits& limits) {
-  // Cached files count towards a cgroup's usage too, but give way, so they are left out.
+  // The page cache counts towards a cgroup's usage too, but is reclaimable, so it is left out.
   const std::size_t used =
       read_entry(cgroup / "memory.stat", "anon")
           .value_or(read_entry(cgroup / "memory.stat", "total_rss").value_or(0));
@@ -102,7 +102,7 @@ void apply_memory_limit(const fs::path& cgroup, ProcessLimits& limits) {
   }
 }
 
-// `name` is that of a line of /proc/self/limits, and `usage` what counts towards it.
+// `name` is a row of /proc/self/limits, and `usage` the field of /proc/self/status that it limits.
 void apply_ulimit(const fs::path& root, std::string_view name, std::string_view usage,
                   ProcessLimits& limits) {
   std::ifstream lines(root / "proc/self/limits");

@@ -16,7 +16,7 @@ struct ProcessLimits {
   // What can still be allocated without swapping or meeting the limit.
   std::size_t memory_available_bytes = 0;
 
-  // One thread per core, and no more than the quota keeps running.
+  // One thread per physical core, capped by the CPU quota.
   [[nodiscard]] int num_compute_threads() const;
   [[nodiscard]] std::string describe() const;
 };

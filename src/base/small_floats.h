@@ -28,7 +28,7 @@ inline std::uint16_t float_to_bf16(float value) {
   return static_cast<std::uint16_t>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
 }
 
-// Free of branches and of subnormal arithmetic, so that loops over it vectorize and run evenly.
+// Free of branches and subnormal arithmetic, so loops over it vectorize and take constant time.
 inline float f16_to_float(std::uint16_t bits) {
   const std::int32_t magnitude = bits & 0x7FFF;
   const std::int32_t is_special = -static_cast<std::int32_t>(magnitude >= 0x7C00);
@@ -46,7 +46,7 @@ std::uint32_t round_magnitude(float magnitude) {
   constexpr std::uint32_t kSmallestNormal = std::uint32_t{128 - kBias} << 23;
   const auto bits = std::bit_cast<std::uint32_t>(magnitude);
   if (bits < kSmallestNormal) {
-    // Adding a number whose last place is the subnormals' step makes the hardware round.
+    // One ulp of kMagic equals the narrow format's subnormal spacing, so the addition rounds.
     constexpr std::uint32_t kMagic = kSmallestNormal + (std::uint32_t{kDropped} << 23);
     return std::bit_cast<std::uint32_t>(magnitude + std::bit_cast<float>(kMagic)) - kMagic;
   }

@@ -6,7 +6,8 @@
 namespace graft {
 namespace {
 
-// Longer than the gaps inside a step and between two steps, which sleeping would stretch.
+// Longer than the idle gaps within and between steps, so that threads do not sleep through them and
+// pay the wake-up latency.
 constexpr std::chrono::microseconds kSpinTime{500};
 constexpr int kSpinsPerYield = 64;
 

@@ -10,9 +10,9 @@
 
 namespace graft {
 
-// Runs numbered tasks on a fixed set of threads, the caller's among them. Threads claim tasks as
-// they come free, so one that the system has put aside delays nothing it has not begun. A waiting
-// thread spins briefly, then sleeps.
+// Runs numbered tasks on a fixed set of threads, including the caller's. Threads claim tasks one at
+// a time, so a descheduled thread delays only the task that it has started. A waiting thread spins
+// briefly, then sleeps.
 class ThreadPool {
  public:
   explicit ThreadPool(int num_threads);
@@ -24,7 +24,7 @@ class ThreadPool {
 
   // Calls task(index, thread) for each index below `count`, with thread < num_threads(), and
   // returns when all have ended. If tasks throw, those not yet begun are dropped and the exception
-  // of the lowest index is rethrown. One caller at a time; tasks may not call it.
+  // of the lowest index is rethrown. One caller at a time; tasks may not call run().
   template <class Task>
   void run(int count, const Task& task) {
     dispatch({count, &task, [](const void* context, int index, int thread) {
@@ -60,7 +60,7 @@ class ThreadPool {
 
   static constexpr std::size_t kCacheLineBytes = 64;
 
-  // A thread may read job_ only while it holds a claim, which keeps the job from ending.
+  // A thread may read job_ only while it has claimed a task, which keeps the job from finishing.
   Job job_;
   std::atomic<int> failed_index_{0};
   std::atomic<bool> stopping_{false};

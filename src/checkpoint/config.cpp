@@ -16,7 +16,7 @@
 namespace graft {
 namespace {
 
-// Each of these converts a value, and returns what was expected instead if it cannot.
+// Each overload returns null on success, or else a description of the expected type.
 
 const char* convert(const Json& value, bool& out) {
   if (!value.is_boolean()) return "true or false";
@@ -57,7 +57,8 @@ const char* convert(const Json& value, std::vector<T>& out) {
 
 std::string show(const Json& value) { return printable(value.dump()); }
 
-// As in vLLM, to which a nested config is an object but quantization_config a plain value.
+// As in vLLM, nested configs are merged key by key, but quantization_config is replaced
+// whole.
 void apply_patch(const Json& patch, Json& config) {
   for (const auto& item : patch.items()) {
     Json& value = config[item.key()];

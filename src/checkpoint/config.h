@@ -13,8 +13,8 @@
 
 namespace graft {
 
-// One object in a JSON config file. It checks types, names file and key in its errors, and records
-// which values were assumed. Copies are cheap and may be used from several threads.
+// One object in a JSON config file. It checks types, names the file and key in its errors, and
+// records which defaults were used. Copies are cheap and may be used from several threads.
 //
 // T is bool, int, double or std::string, or a std::vector of the last three. A single value counts
 // as a list of one. Every failure is a CheckpointError.
@@ -29,7 +29,7 @@ class Config {
   // text changes nothing. Throws OptionError if the text is not a JSON object.
   [[nodiscard]] Config patched(std::string_view changes, std::string_view option) const;
 
-  // Whether the key is there at all, and whether it is there with a value other than null.
+  // contains() is true if the key is present; has() also requires a value other than null.
   [[nodiscard]] bool contains(std::string_view key) const;
   [[nodiscard]] bool has(std::string_view key) const;
   // Whether it is absent, null, false, or an empty string, list or object.
@@ -49,7 +49,7 @@ class Config {
   template <class T>
   [[nodiscard]] T require(std::string_view key) const;
 
-  // Gives `fallback` if the key is absent or null, and records that.
+  // Returns `fallback` if the key is absent or null, and records it for assumed_values().
   template <class T>
   [[nodiscard]] T get(std::string_view key, T fallback) const;
 
@@ -58,7 +58,7 @@ class Config {
 
   // Such as "model/config.json: 'quantization_config.bits'".
   [[nodiscard]] std::string where(std::string_view key) const;
-  // Throws "<where> <problem>". `problem` goes on with the sentence and ends with the remedy.
+  // Throws "<where> <problem>". `problem` continues the sentence and ends with the remedy.
   [[noreturn]] void fail(std::string_view key, std::string_view problem,
                          Fault fault = Fault::kInvalidConfig) const;
 

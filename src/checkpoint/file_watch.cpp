@@ -8,7 +8,7 @@
 namespace graft {
 namespace {
 
-// It copies, since that fails on a file that was cut short, and maps no pages.
+// Reads with copy(), which throws on a truncated file and faults in no pages.
 Digest sample_of(const FileBytes& file, const std::vector<const StoredTensor*>& tensors) {
   std::array<std::byte, 1024> copy{};
   Digest digest;

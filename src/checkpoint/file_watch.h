@@ -10,11 +10,11 @@
 
 namespace graft {
 
-// Tells whether a checkpoint's mapped files still hold what they held when it was made. A file
-// whose time has changed passes if the start of each of its tensors has not, as after `touch`.
+// Detects whether a checkpoint's mapped files have changed since the watch was created. A file with
+// a new mtime still passes if the first bytes of each tensor are unchanged, as after `touch`.
 class FileWatch {
  public:
-  // The ledger must outlive it.
+  // The ledger must outlive the watch.
   explicit FileWatch(const Ledger& ledger);
 
   // Throws CheckpointError, which names the file. May be called from any thread.

@@ -15,7 +15,7 @@
 namespace graft {
 namespace {
 
-// Copying and printing a value recurse on its depth.
+// Limits nesting, because copying and printing a value are recursive.
 constexpr int kMaxDepth = 64;
 
 // The end of the string literal that opens at `start`.
@@ -25,7 +25,7 @@ std::size_t end_of_string(std::string_view text, std::size_t start) {
   return std::min(i + 1, text.size());
 }
 
-// Puts quotes around Python's words for numbers that are not finite, and checks the depth.
+// Quotes Python's NaN, Infinity and -Infinity to make standard JSON, and checks the nesting depth.
 std::string make_standard(std::string_view text, std::string_view file_name) {
   constexpr std::array<std::string_view, 3> kWords = {"NaN", "Infinity", "-Infinity"};
   std::string standard;
@@ -53,8 +53,8 @@ std::string make_standard(std::string_view text, std::string_view file_name) {
   return standard;
 }
 
-// The library's own builder looks for each new key among all before it, which for the index of a
-// model with 100,000 tensors takes minutes.
+// Builds the ordered JSON in linear time. The library's own builder searches all earlier keys for
+// each new one, which takes minutes for the index of a model with 100,000 tensors.
 class Builder final : public nlohmann::json_sax<Json> {
  public:
   explicit Builder(Json& root) : next_(&root) {}
@@ -71,7 +71,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   bool end_object() override { return close(); }
   bool end_array() override { return close(); }
 
-  // Of two equal keys the later gives the value, as in Python.
+  // For a duplicate key the last value wins, as in Python.
   bool key(string_t& name) override {
     Json::object_t::Container& members = open_.back().value->get_ref<Json::object_t&>();
     const auto [entry, is_new] = open_.back().index_of.try_emplace(name, members.size());
@@ -109,7 +109,7 @@ class Builder final : public nlohmann::json_sax<Json> {
     return true;
   }
 
-  Json* next_;  // where the next value goes, unless that is an array
+  Json* next_;  // where the next value goes, unless the open container is an array
   std::vector<Open> open_;
   std::string cause_;
 };

@@ -5,8 +5,8 @@
 
 namespace graft {
 
-// Keeps keys in file order, which decides between overlapping patterns. Include
-// <nlohmann/json.hpp> only where a value is taken apart: it is slow to compile.
+// Keeps keys in file order, since the first of several matching patterns wins. Include
+// <nlohmann/json.hpp> only where a value is inspected: it is slow to compile.
 using Json = nlohmann::ordered_json;
 
 // Parses an object as Python writes and reads it: a byte-order mark is skipped, and NaN and

@@ -11,18 +11,18 @@
 
 namespace graft {
 
-// The tensors of a checkpoint or adapter, and the account of what became of each: a load is sound
-// only if every one was taken, or skipped for a stated reason. Safe to use from several threads.
-// Every failure is a CheckpointError.
+// The tensors of a checkpoint or adapter, with a record of which were used. A load is valid only if
+// every tensor was taken, or skipped for a stated reason. Safe to use from several threads. Every
+// failure is a CheckpointError.
 class Ledger {
  public:
-  // `source` names the folder or file in errors. Fails if two tensors share a name. Without
-  // `has_values`, no tensor has any.
+  // `source` names the folder or file in errors. Fails if two tensors share a name. `has_values` is
+  // copied to every tensor; false means that only the headers may be read.
   Ledger(std::string source, std::vector<StoredTensor> tensors, bool has_values = true);
 
   [[nodiscard]] const std::string& source() const { return source_; }
 
-  // These only look. Tensors come sorted by name.
+  // Lookups that do not mark a tensor as used. Tensors come sorted by name.
   [[nodiscard]] const StoredTensor* find(std::string_view name) const;
   [[nodiscard]] std::vector<const StoredTensor*> with_prefix(std::string_view prefix) const;
   // Whether any tensor is called "<name>.<more>".
@@ -32,7 +32,7 @@ class Ledger {
   const StoredTensor& take(std::string_view name);
   const StoredTensor* take_if_present(std::string_view name);
 
-  // Records that a tensor, if there is one, is not needed. `reason` follows "because".
+  // Records that a tensor, if present, is not needed. `reason` completes "Skipped ... because".
   void skip(std::string_view name, std::string_view reason);
 
   // Fails, naming them, if any tensors were neither taken nor skipped.

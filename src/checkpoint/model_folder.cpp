@@ -35,7 +35,7 @@ WeightMap read_weight_map(const Config& index) {
   return map;
 }
 
-// Empty if there is no index that counts.
+// Empty if there is no index, or if model.safetensors takes precedence over it.
 WeightMap find_weight_map(const fs::path& folder) {
   std::error_code error;
   const bool has_single_file = fs::exists(folder / kSingleWeightFile, error);
@@ -74,7 +74,7 @@ std::set<std::string> find_files_to_read(const fs::path& folder, const WeightMap
                   folder.string(), other_format));
 }
 
-// Where two files hold a tensor, the index says whose counts.
+// Where two files hold the same tensor, keeps the copy in the file that the index names.
 void drop_superseded(std::vector<StoredTensor>& tensors, const WeightMap& map) {
   const auto is_in_place = [&](const StoredTensor& tensor) {
     const auto found = map.find(tensor.name);

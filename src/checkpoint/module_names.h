@@ -4,22 +4,23 @@
 #include <string_view>
 #include <vector>
 
-// One module has several names, by the class that held it and the version of transformers.
+// A module's name varies with the model class that saved it and with the version of transformers.
+// These functions convert between the spellings.
 
 namespace graft {
 
 // Whether torch.compile, DDP, FSDP or gradient checkpointing adds this word to a path.
 bool is_torch_wrapper(std::string_view word);
 
-// A checkpoint's name for a tensor without those words, PEFT's prefix, and the extra
-// "language_model." with which transformers up to 5.5.3 saved Qwen3.5.
+// A stored tensor name without torch's wrapper words, PEFT's prefix, or the extra "language_model."
+// with which transformers up to 5.5.3 saved Qwen3.5.
 std::string plain_name(std::string_view stored);
 
-// What all of a module's names have in common, and no other module's: "layers.0.mlp" for the
-// decoder's, "vision_tower.encoder.layers.0.mlp" for a tower's.
+// A key that is the same for all spellings of a module's name and unique to that module, such as
+// "layers.0.mlp" in the decoder or "vision_tower.encoder.layers.0.mlp" in a tower.
 std::string common_name(std::string_view name);
 
-// `name` itself, then the same module under each other class's prefix.
+// `name` itself, then the same module's name under each other model class's prefix.
 std::vector<std::string> spellings_of(std::string_view name);
 
 // The name of the module that holds this one, and the rest: "a.b" and "c" for "a.b.c".

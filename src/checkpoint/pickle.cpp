@@ -10,7 +10,7 @@ namespace {
 
 using Kind = Pickled::Kind;
 
-// A tensor takes about thirty.
+// A tensor takes about thirty opcodes.
 constexpr int kMaxOpcodes = 4'000'000;
 
 // As Python's pickletools names them.
@@ -70,7 +70,7 @@ class Parser {
   }
 
  private:
-  // Each of these three returns whether the opcode is one of its own.
+  // read_leaf(), combine() and keep_books() each return whether they handled the opcode.
 
   bool read_leaf(Opcode opcode) {
     switch (opcode) {

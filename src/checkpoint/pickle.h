@@ -9,8 +9,8 @@
 
 namespace graft {
 
-// A value in a pickle, as inert data: what Python would import or call is only written down.
-// Values may refer to each other in cycles.
+// A value in a pickle, as inert data: imports and calls are recorded, never executed. Values may
+// refer to each other in cycles.
 struct Pickled {
   enum class Kind : std::uint8_t {
     kOther,         // None, or a float
@@ -19,7 +19,7 @@ struct Pickled {
     kGlobal,        // `text` in `module`
     kSequence,      // `items` of a tuple or a list
     kDict,          // `items`: a key, its value, the next key...
-    kCall,          // of `callee` with `arguments`; `items` were set on the result, as on a dict
+    kCall,          // callee(arguments); `items` were set on the result, as on a dict
     kPersistentId,  // `arguments`
   };
 

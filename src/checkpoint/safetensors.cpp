@@ -14,7 +14,7 @@
 namespace graft {
 namespace {
 
-// Its objects are trees: an ordered one would take quadratic time over 100,000 tensors.
+// Not ordered_json, whose linear key lookup would make parsing 100,000 tensors quadratic.
 using Header = nlohmann::json;
 
 constexpr std::size_t kLengthBytes = 8;

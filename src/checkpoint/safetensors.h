@@ -9,7 +9,8 @@
 
 namespace graft {
 
-// The tensors of one safetensors file. They tile its data exactly, or CheckpointError is thrown.
+// The tensors of one safetensors file. Throws CheckpointError unless they cover its data section
+// exactly, with no gaps or overlaps.
 std::vector<StoredTensor> read_safetensors(const std::shared_ptr<const FileBytes>& file);
 
 }  // namespace graft

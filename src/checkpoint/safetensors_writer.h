@@ -14,7 +14,7 @@ namespace graft {
 // The "__metadata__" of a safetensors file.
 using Metadata = std::map<std::string, std::string, std::less<>>;
 
-// These replace `file` in one step, or leave it as it was and throw CheckpointError.
+// These replace `file` atomically, or leave it as it was and throw CheckpointError.
 void write_file(const std::filesystem::path& file,
                 std::span<const std::span<const std::byte>> pieces);
 void write_safetensors(const std::filesystem::path& file, std::vector<StoredTensor> tensors,

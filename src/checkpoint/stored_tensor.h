@@ -20,7 +20,8 @@ using Shape = std::vector<std::int64_t>;
 // Such as "[256, 64]".
 std::string format_shape(const Shape& shape);
 
-// A row-major tensor as it lies in a file. Every failure is a CheckpointError that names both.
+// A row-major tensor as stored in a file. Every failure is a CheckpointError that names the file
+// and the tensor.
 struct StoredTensor {
   std::string name;
   DType dtype = DType::kF32;
@@ -28,15 +29,14 @@ struct StoredTensor {
   // Exactly num_elements() values, with no promise of alignment. `file` keeps them alive.
   std::span<const std::byte> bytes;
   std::shared_ptr<const FileBytes> file;
-  // False if only the file's header counts. Then `bytes` must not be read, every check of values
-  // passes, and what would be decoded from them is empty.
+  // False when loading from headers alone. Then `bytes` must not be read, every check of values
+  // passes, and anything decoded from the values is empty.
   bool has_values = true;
-  std::string former_name;  // the one in the file, if that is not `name`
+  std::string former_name;  // the name in the file, if it differs from `name`
 
   [[nodiscard]] std::size_t num_elements() const { return bytes.size() / size_of(dtype); }
 
-  // Throws "<file>: '<name>' <problem>". `problem` goes on with the sentence and ends with the
-  // remedy.
+  // Throws "<file>: '<name>' <problem>". `problem` continues the sentence and ends with the remedy.
   [[noreturn]] void fail(std::string_view problem, Fault fault = Fault::kInvalidTensor) const;
 
   void require_dtype(std::initializer_list<DType> allowed) const;
@@ -49,7 +49,7 @@ struct StoredTensor {
   // All values of any numeric type, which must be finite. Zeros if it has no values.
   [[nodiscard]] std::vector<float> to_floats() const;
 
-  // Stops the tensor's pages from counting as this process's memory. They stay readable.
+  // Drops the tensor's pages from this process's resident memory. They stay readable.
   void release() const { file->release(bytes); }
 };
 

@@ -184,7 +184,8 @@ class TorchFile {
     }
   }
 
-  // Views can repeat their elements, so the copies have a budget.
+  // Copies a strided view into row-major order. A view can repeat elements and so be far larger
+  // than the file, so the total size of the copies is limited.
   void gather(StoredTensor& tensor, const View& view, std::size_t count) {
     const std::size_t width = size_of(tensor.dtype);
     require(count <= copy_budget_bytes_ / width, tensor, "is a view much larger than the file");

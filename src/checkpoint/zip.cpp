@@ -55,7 +55,8 @@ Directory find_directory(const FileBytes& file) {
   return {record.skip(10).read<std::uint16_t>(), record.skip(4).read<std::uint32_t>()};
 }
 
-// `values` are in the order of the zip64 field, which holds only those that were too large.
+// Replaces each kTooLarge in `values` from the zip64 extra field, which holds only the oversized
+// values. `values` must be in that field's order.
 void widen_to_zip64(ByteReader fields, std::initializer_list<std::uint64_t*> values) {
   while (fields.remaining() >= 4) {
     const auto id = fields.read<std::uint16_t>();

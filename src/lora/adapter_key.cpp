@@ -61,7 +61,7 @@ Words split(std::string_view name) {
   return words;
 }
 
-// Each of these takes from `words` what it understands.
+// Each take_ function moves the words that it recognizes from `words` into `key`.
 
 void take_copy_mark(Words& words, AdapterKey& key) {
   const auto mark = std::ranges::find(words, "modules_to_save");

@@ -6,7 +6,7 @@
 
 namespace graft {
 
-// What the name of a tensor in an adapter file says, however it is spelled.
+// The parsed name of a tensor in an adapter file, independent of how the trainer spelled it.
 struct AdapterKey {
   enum class Part : std::uint8_t {
     kLoraA,
@@ -16,7 +16,7 @@ struct AdapterKey {
     kEmbeddingB,
     kMagnitude,
     kTokenRows,
-    kParameter,  // one of the module's own
+    kParameter,  // a parameter of the base module itself
     kUnused,     // matters only in training
   };
 
@@ -31,7 +31,7 @@ struct AdapterKey {
   [[nodiscard]] std::string spelled_by_peft() const;
 };
 
-// A name that is none of PEFT's comes out as a parameter, of a module that may not exist.
+// A name with no PEFT suffix parses as kParameter, of a module that may not exist.
 AdapterKey parse_adapter_key(std::string_view name);
 
 }  // namespace graft

@@ -63,7 +63,7 @@ class Assigner {
 
   void assign(const std::vector<StoredTensor>& tensors, std::string_view expert_layout) {
     std::vector<std::pair<const StoredTensor*, AdapterKey>> ordinary;
-    // The modules that were saved in a quantizer's packing, whose "weight" is packed too.
+    // The modules that were saved in quantized form, so that their "weight" is not a plain weight.
     std::set<std::string> packed;
     for (const StoredTensor& tensor : tensors) {
       AdapterKey key = parse_adapter_key(tensor.name);
@@ -115,7 +115,8 @@ class Assigner {
     return *module;
   }
 
-  // A bare tensor is a module of its own, and its own weight.
+  // A bare tensor (one with no ".weight") is a module of its own. Rewrites its key as the "weight"
+  // of that module.
   void resolve_bare(AdapterKey& key) const {
     if (key.part != Part::kParameter) return;
     std::string whole = fmt::format("{}.{}", key.module, key.parameter);

@@ -7,9 +7,9 @@
 
 namespace graft {
 
-// Fills `adapter.changes` by the tensors' names. Each tensor finds its place, is dropped as unused
-// or as a packed copy of the model's own, is set aside with a warning because the model skips its
-// module, or is refused with a CheckpointError.
+// Fills `adapter.changes` from the tensors' names. Each tensor is assigned to a module's slot,
+// dropped (as training-only, or as a copy of the model's quantized tensor), set aside with a
+// warning because the model skips its module, or refused with a CheckpointError.
 void assign_tensors(const std::vector<StoredTensor>& tensors, const ModuleTable& model,
                     std::string_view expert_layout, PeftAdapter& adapter);
 

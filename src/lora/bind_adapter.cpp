@@ -35,7 +35,8 @@ bool is_same_view(const StoredTensor& a, const StoredTensor& b) {
   return a.bytes.data() == b.bytes.data() && a.dtype == b.dtype && a.shape == b.shape;
 }
 
-// Makes the overrides in two rounds, since an aLoRA is dormant with those of the first alone.
+// Builds the overrides in two passes: replaced weights, biases and token rows first, then LoRA and
+// DoRA. Before its invocation, an aLoRA applies only the overrides of the first pass.
 class Binder {
  public:
   Binder(const PeftAdapter& adapter, const ModuleTable& model, AdapterInfo info)
@@ -76,7 +77,7 @@ class Binder {
  private:
   ModuleOverride& override_of(const ModuleChange& change) { return overrides_[change.module->id]; }
 
-  // Every tensor that has an effect passes through here.
+  // Hashes a tensor into the adapter's digest. Every tensor with an effect must pass through here.
   const StoredTensor& use(const ModuleChange& change, std::string_view role,
                           const StoredTensor& tensor) {
     digest_ = digest_.with_value(change.module->id)
@@ -128,7 +129,7 @@ class Binder {
   }
 
   void bind_tokens(const ModuleChange& change) {
-    // Of two rows for one token the later wins, as in PEFT.
+    // If a token is listed twice, its last row wins, as in PEFT.
     std::map<TokenId, int> row_of;
     for (int row = 0; row < std::ssize(change.token_ids); ++row)
       row_of[change.token_ids[row]] = row;
@@ -156,7 +157,7 @@ class Binder {
     if (change.is_embedding()) {
       out.lora_table = make_table(transposed(a, change.scale));
     } else {
-      // A fused expert's gate and up, which are neighbours, share their A.
+      // The gate and up of a fused expert are bound one after the other, and share one A.
       if (last_a_.first == nullptr || !is_same_view(a, *last_a_.first))
         last_a_ = {&a, make_weight(a, WeightUse::kAdapterA)};
       out.lora_a = last_a_.second;

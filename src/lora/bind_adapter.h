@@ -7,8 +7,8 @@
 
 namespace graft {
 
-// Lays an adapter out for the model's backend, without the saved tensors that equal the model's.
-// `info` comes with what is known of rebasing. Throws CheckpointError.
+// Converts an adapter to the layout of the model's backend, dropping saved tensors that equal the
+// model's own. The caller has filled in the rebasing fields of `info`. Throws CheckpointError.
 std::shared_ptr<const LoraAdapter> bind_adapter(const PeftAdapter& adapter,
                                                 const ModuleTable& model, AdapterInfo info);
 

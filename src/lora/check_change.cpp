@@ -28,7 +28,7 @@ void flatten(ModuleChange& change) {
     change.weight->shape =
         module.is_matrix() ? Shape{module.rows, module.cols} : Shape{module.rows};
   }
-  // A is a convolution with the module's kernel, and B one with a kernel of 1.
+  // In LoRA on a convolution, A has the module's kernel size and B has a kernel size of 1.
   const auto is_convolution = [&](const ModuleChange::Slot& slot) {
     return slot && slot->shape.size() == module.shape.size();
   };
@@ -95,7 +95,7 @@ void check_tokens(const ModuleChange& change, const PeftConfig& config) {
   }
 }
 
-// A tensor that a flag of the config adds to every module with LoRA.
+// Checks a tensor that every LoRA module must have if, and only if, the config sets `flag`.
 void check_extra(const ModuleChange& change, const ModuleChange::Slot& extra, int size,
                  const PeftConfig& config, std::string_view flag) {
   if (!extra) {
@@ -110,7 +110,8 @@ void check_extra(const ModuleChange& change, const ModuleChange::Slot& extra, in
   extra->require_shape({size}, kOtherModel);
 }
 
-// Checks that `tensor` is a matrix [rows, cols] or its diagonal blocks, and makes it the former.
+// Checks that `tensor` is a [rows, cols] matrix, or that matrix's diagonal blocks, which are then
+// expanded to the full matrix.
 void check_factor(StoredTensor& tensor, int rows, int cols, int num_blocks) {
   if (rows % num_blocks != 0 || cols % num_blocks != 0) {
     tensor.fail(
@@ -120,8 +121,9 @@ void check_factor(StoredTensor& tensor, int rows, int cols, int num_blocks) {
   if (num_blocks > 1) tensor = block_diagonal(tensor, num_blocks);
 }
 
-// QALoRA gives A the mean of each group of inputs, times the number of groups. PEFT does so only on
-// some bases, whatever the flag says, so the width of A decides.
+// QALoRA feeds A the mean of each group of inputs, times the number of groups; this expands A to a
+// plain [rank, inputs] matrix. PEFT pools only on some kinds of base layer, whatever the flag says,
+// so the width of A decides whether it did.
 void expand_qalora(StoredTensor& a, int rank, int inputs, const PeftConfig& config) {
   if (!config.is_set("use_qalora")) return;
   const int group_size = config.fields().get("qalora_group_size", 16);

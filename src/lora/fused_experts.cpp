@@ -27,7 +27,7 @@ std::pair<int, int> sizes_of(const std::vector<ExpertModules>& experts, bool is_
                     : std::pair(first.down->rows, first.down->cols);
 }
 
-// Calls visit(module, shape of its share, index of that share's first value).
+// Calls visit(module, shape of the module's slice, index of the slice's first value).
 template <class Visit>
 void for_each_share(const FusedTensor& fused, const Visit& visit) {
   const bool has_outputs = fused.slot != &ModuleChange::lora_a;
@@ -83,10 +83,10 @@ void split(FusedTensor fused, const std::string& path, PeftAdapter& adapter) {
   adapter.fused.push_back(std::move(fused));
 }
 
-// What the shapes of a wrapper's tensors say.
+// What the shapes of a wrapper's A and B reveal about the adapted parameter.
 struct Reading {
   bool is_gate_up = false;
-  // Whether A has the outputs and B the inputs. Unset if the two are equally many.
+  // Whether A spans the outputs and B the inputs. Unset if the matrix is square.
   std::optional<bool> is_swapped;
 };
 
@@ -110,8 +110,8 @@ Reading read_shapes(const FusedLora& lora) {
          Fault::kConfigMismatch);
 }
 
-// PEFT took every parameter for [experts, inputs, outputs] until 0.19, and since then for the
-// reverse. It changed in the course of "0.18.2.dev0".
+// Before 0.19, PEFT assumed that a fused parameter is [experts, inputs, outputs]; since then it
+// assumes [experts, outputs, inputs]. Builds called "0.18.2.dev0" exist with either behaviour.
 bool is_swapped_by_version(const FusedLora& lora, const PeftConfig& config) {
   const std::string version = config.text_of("peft_version");
   int major = 0;
@@ -164,7 +164,7 @@ bool is_grouped(const Config& fields, bool is_gate_up, std::string_view chosen) 
 
 void split_fused_loras(const std::vector<FusedLora>& loras, std::string_view layout,
                        PeftAdapter& adapter) {
-  // One version of PEFT wrote them all, so an oblong pair speaks for the square ones.
+  // One version of PEFT wrote every pair, so a non-square pair settles the square ones' order.
   std::optional<bool> are_swapped;
   for (const FusedLora& lora : loras) {
     if (const auto is_swapped = read_shapes(lora).is_swapped) are_swapped = is_swapped;
@@ -187,7 +187,7 @@ void split_fused_loras(const std::vector<FusedLora>& loras, std::string_view lay
 
     Strides of_a = {product(rank, a.shape[1]), product(a.shape[1]), 1};
     Strides of_b = {1, total_rank, num_experts};
-    // At rank 1 the layouts are the same.
+    // At LoRA rank 1 the two layouts are the same.
     if (rank > 1 && is_grouped(adapter.config.fields(), reading.is_gate_up, layout)) {
       of_b = {product(rank), total_rank, 1};
     }

@@ -16,7 +16,7 @@ namespace graft {
 inline constexpr std::string_view kRankMajor = "rank_major";
 inline constexpr std::string_view kGroupedByExpert = "grouped_by_expert";
 
-// The tensors of one of PEFT's parameter wrappers. Its keys do not name the parameter.
+// The tensors of one of PEFT's parameter wrappers. Their keys do not name the adapted parameter.
 struct FusedLora {
   const std::vector<ExpertModules>* experts = nullptr;
   std::string path;  // of the experts, in the model that was trained
@@ -24,16 +24,16 @@ struct FusedLora {
   ModuleChange::Slot b;
 };
 
-// Gives each expert's projections their share, as plain LoRA. `layout` is the user's choice for
-// files that do not say, or empty.
+// Splits each fused LoRA into a plain LoRA for each expert's projections. `layout` is the user's
+// choice for files that do not record theirs, or empty.
 void split_fused_loras(const std::vector<FusedLora>& loras, std::string_view layout,
                        PeftAdapter& adapter);
 
-// Likewise for a saved copy of the parameter "gate_up_proj" or "down_proj".
+// Splits a saved copy of the parameter "gate_up_proj" or "down_proj" among the experts.
 void split_fused_weight(const StoredTensor& tensor, const std::vector<ExpertModules>& experts,
                         const std::string& path, bool is_gate_up, PeftAdapter& adapter);
 
-// The file's tensor again, from the shares as they are now.
+// Reassembles the file's fused tensor from the experts' current, possibly rebased, slices.
 StoredTensor join(const FusedTensor& fused, const PeftAdapter& adapter);
 
 }  // namespace graft

@@ -11,7 +11,7 @@
 
 namespace graft {
 
-// Reads a PEFT folder, moves it by `scales` if there are any, and binds each of its tensors to a
+// Reads a PEFT folder, rebases it if `scales` is not null, and binds each of its tensors to a
 // module of `model`. `expert_layout` is EngineOptions::expert_lora_layout. Throws AdapterError.
 std::shared_ptr<const LoraAdapter> load_adapter(const std::filesystem::path& folder,
                                                 const ModuleTable& model,
@@ -19,7 +19,7 @@ std::shared_ptr<const LoraAdapter> load_adapter(const std::filesystem::path& fol
                                                 const ChannelScales* scales = nullptr,
                                                 std::string_view expert_layout = {});
 
-// As Engine's method of this name.
+// See Engine::write_moved_adapter.
 std::shared_ptr<const LoraAdapter> write_moved_adapter(const std::filesystem::path& folder,
                                                        const ModuleTable& model,
                                                        const ChannelScales& scales,

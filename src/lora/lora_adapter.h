@@ -17,8 +17,8 @@ struct ModuleOverride {
   std::shared_ptr<const Weight> lora_a;  // [rank, inputs]
   std::shared_ptr<const Weight> lora_b;  // [outputs, rank]
   float scale = 0.0F;
-  std::shared_ptr<const EmbeddingTable> lora_table;  // [tokens, rank], with the scale in it
-  // DoRA's factor for each output, or what replaces the gain of a norm or a parameter.
+  std::shared_ptr<const EmbeddingTable> lora_table;  // [tokens, rank], premultiplied by the scale
+  // DoRA's gain for each output, or the replacement weight of a norm or a vector parameter.
   std::shared_ptr<const Vector> gain;
 
   // These replace the module's own.
@@ -26,12 +26,13 @@ struct ModuleOverride {
   std::shared_ptr<const EmbeddingTable> table;
   std::shared_ptr<const Vector> bias;
 
-  // Row i replaces that of token_ids[i], in a head or in an embedding. The ids ascend.
+  // Row i of token_weight (for a head) or token_table (for an embedding) replaces the row of
+  // token_ids[i]. The ids are in ascending order.
   std::vector<TokenId> token_ids;
   std::shared_ptr<const Weight> token_weight;
   std::shared_ptr<const EmbeddingTable> token_table;
 
-  // A linear module as this leaves it.
+  // The weight and terms of a linear module with this override applied.
   [[nodiscard]] Projection applied_to(const Module& module) const;
 };
 
@@ -40,17 +41,18 @@ using ModuleOverrides = std::unordered_map<int, ModuleOverride>;
 
 class LoraAdapter;
 
-// What makes an adapter an aLoRA.
+// The invocation tokens of an activated LoRA (aLoRA), and what applies before them.
 struct Invocation {
   std::vector<TokenId> tokens;
-  // The adapter before it is invoked: all of it but its LoRA. Null if that is nothing.
+  // What applies before the invocation: the adapter without its LoRA. Null if that is empty.
   std::shared_ptr<const LoraAdapter> dormant;
 };
 
 // An adapter as it is served: bound to one model's modules and laid out by its backend.
 class LoraAdapter final : public Adapter {
  public:
-  // Makes a bank for each layer whose experts it changes, and adds those to `info.size_bytes`.
+  // Builds an ExpertBank for each layer whose experts the adapter changes, and adds the banks' size
+  // to `info.size_bytes`.
   LoraAdapter(const ModuleTable& model, ModuleOverrides overrides, Digest digest, AdapterInfo info,
               Invocation invocation = {});
 
@@ -59,16 +61,16 @@ class LoraAdapter final : public Adapter {
   // The model's own bank, if the adapter changes none of the layer's experts.
   [[nodiscard]] const ExpertBank& bank_of(const ExpertLayer& layer) const;
   [[nodiscard]] bool replaces_matrices() const { return replaces_matrices_; }
-  // Whether it has embeddings of its own for some tokens, which the host has to pick out by id.
+  // Whether the adapter replaces some tokens' embeddings. The host must then know each token's id.
   [[nodiscard]] bool has_token_rows() const { return has_token_rows_; }
-  // Covers all that shapes the adapter's effect once it is on, and neither its name nor its path.
+  // A hash of all that determines the adapter's effect once active, but not its name or path.
   [[nodiscard]] const Digest& digest() const { return digest_; }
   [[nodiscard]] bool belongs_to(const ModuleTable& model) const {
     return model.identity() == model_identity_;
   }
 
-  // The first token that the adapter is on for: 0, or for an aLoRA the start of the prompt's last
-  // invocation. Without one it is beyond any sequence. dormant() applies to the tokens before.
+  // The first position at which the adapter is active: 0, or for an aLoRA the start of the last
+  // invocation in the prompt, or INT_MAX if there is none. dormant() applies to earlier positions.
   [[nodiscard]] int find_start(std::span<const TokenId> prompt) const;
   [[nodiscard]] const LoraAdapter* dormant() const { return invocation_.dormant.get(); }
 

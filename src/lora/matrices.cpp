@@ -75,7 +75,7 @@ StoredTensor select_rows(const StoredTensor& tensor, std::span<const int> rows) 
 
 StoredTensor rescaled(const StoredTensor& tensor, std::span<const float> row_divisors,
                       std::span<const float> column_factors) {
-  // Every tensor of a moved adapter passes here, so each value is written once, while in cache.
+  // Rebasing runs every tensor through here, so each row is converted and scaled while in cache.
   const std::size_t rows = tensor.shape[0];
   const std::size_t cols = tensor.num_elements() / rows;
   std::vector<float> line(cols);

@@ -5,14 +5,14 @@
 
 #include "checkpoint/stored_tensor.h"
 
-// Rewrites of an adapter's tensors, at load. Each result is F32, and keeps the name and the file
-// name of `tensor` for errors. The tensors must be plain floats of the shapes that are implied.
+// Transformations of an adapter's tensors at load time. Each result is F32, and keeps the name and
+// file name of `tensor` for errors. Inputs must be plain floats of a suitable shape.
 
 namespace graft {
 
 StoredTensor with_values(const StoredTensor& tensor, Shape shape, std::span<const float> values);
 
-// The same tensor in its own type, but no longer keeping the rest of its file in memory.
+// The same tensor in its own dtype, copied so that it does not keep the rest of its file in memory.
 StoredTensor detached(const StoredTensor& tensor);
 
 // factor * the transpose
@@ -21,7 +21,7 @@ StoredTensor transposed(const StoredTensor& tensor, float factor = 1.0F);
 // Adds `addend` to every value.
 StoredTensor shifted(const StoredTensor& tensor, float addend);
 
-// Cuts the rows into equal parts, and lays those along the diagonal.
+// Splits the rows into `num_blocks` equal blocks, and builds the block-diagonal matrix of them.
 StoredTensor block_diagonal(const StoredTensor& tensor, int num_blocks);
 
 // Repeats each value `times` along its row, multiplied by `factor`.

@@ -70,7 +70,7 @@ bool is_all_zeros(const StoredTensor& tensor) {
   return std::ranges::all_of(tensor.to_floats(), [](float value) { return value == 0; });
 }
 
-// Tied modules are one tensor to PEFT, so what it loads into one shows in the other.
+// In PEFT, tied modules share one tensor, so a weight loaded into one also changes the other.
 void share_weight(const ModuleChange& from, ModuleChange& to, const PeftConfig& config) {
   if (to.weight || (from.is_copy && !config.is_set("ensure_weight_tying"))) return;
   to.weight = from.weight;
@@ -83,8 +83,8 @@ void share_tokens(const ModuleChange& embedding, ModuleChange& head) {
   if (head.token_ids.empty()) head.token_ids = embedding.token_ids;
 }
 
-// A config can tie a head that is stored too. Like transformers, believe it only if the two are one
-// matrix, though here perhaps quantized.
+// A config can declare tied embeddings although the checkpoint stores a head. As in transformers,
+// they count as tied only if the two matrices are equal, here up to quantization error.
 bool is_tied(const Module& head, const Module& embedding, const ModuleTable& model) {
   if (head.tied_to != nullptr || !head.is_tied_in_config) return head.tied_to != nullptr;
   if (!model.ledger().with_prefix(head.name + ".").front()->has_values) return true;

@@ -19,11 +19,11 @@ struct ModuleChange {
   using Slot = std::optional<StoredTensor>;
 
   const Module* module = nullptr;
-  // What the config's patterns see: its name in the model that was trained, or the name of the
-  // parameter that was targeted. The module's own name if the file has none for it.
+  // The name that the config's patterns are matched against: the module's name in the model that
+  // was trained, or the name of the targeted parameter. Defaults to the served module's name.
   std::string path;
 
-  // The weight gains scale * B A. For an embedding, A is [rank, tokens] and B is [width, rank].
+  // W += scale * B A. For an embedding, A is [rank, tokens] and B is [width, rank].
   Slot lora_a;
   Slot lora_b;
   float scale = 0.0F;
@@ -33,10 +33,11 @@ struct ModuleChange {
   // These replace the module's own.
   Slot weight;
   Slot bias;
-  // Whether PEFT trained `weight` as a copy. If not, loading it overwrites a tied module's too.
+  // Whether PEFT trained `weight` as a separate copy (modules_to_save). If not, PEFT loads it in
+  // place, which also overwrites the weight of a tied module.
   bool is_copy = false;
 
-  // Row i replaces that of token_ids[i].
+  // Row i replaces the row of token_ids[i].
   Slot token_rows;
   std::vector<int> token_ids;
 
@@ -48,9 +49,9 @@ struct ModuleChange {
   [[nodiscard]] std::vector<const StoredTensor*> tensors() const;
 };
 
-// A tensor that holds one slot of the changes to all of a layer's experts.
+// A file tensor that holds one ModuleChange slot (A, B or the weight) for all of a layer's experts.
 struct FusedTensor {
-  // In values, between those of neighbouring experts, and along the slot's two axes.
+  // In elements: from one expert to the next, and along the rows and columns of an expert's slice.
   struct Strides {
     std::size_t expert = 0;
     std::size_t row = 0;
@@ -69,11 +70,13 @@ struct FusedTensor {
 struct PeftAdapter {
   PeftConfig config;
   std::shared_ptr<const FileBytes> file;
-  // By module id: the modules that it has tensors for, the token embedding and the head.
+  // By module id. Has each module that the adapter has tensors for, and always the token embedding
+  // and the head.
   std::map<int, ModuleChange> changes;
-  // Tensors that `changes` holds in shares.
+  // The fused expert tensors, which `changes` holds as per-expert slices.
   std::vector<FusedTensor> fused;
-  // Tensors that it holds in another shape, or lacks because their modules are not served.
+  // Tensors that `changes` holds reshaped, or omits because their modules are not
+  // served.
   std::vector<StoredTensor> as_stored;
   // A classifier's `score` takes the place of the model's head.
   bool is_classifier = false;
@@ -87,10 +90,10 @@ struct PeftAdapter {
 PeftAdapter read_peft_adapter(const std::filesystem::path& folder, const ModuleTable& model,
                               std::string_view expert_layout = {});
 [[noreturn]] void refuse_rivals(const StoredTensor& one, const StoredTensor& other);
-// Passes if both are there, or neither.
+// Fails if only one of A and B is present.
 void require_both_halves(const ModuleChange::Slot& lora_a, const ModuleChange::Slot& lora_b);
 
-// Whether it has LoRAs, and each has a factor of zeros.
+// Whether the adapter has LoRAs, and in each of them A or B is all zeros.
 bool is_untrained(const PeftAdapter& adapter);
 
 }  // namespace graft

@@ -122,13 +122,14 @@ std::vector<T> list_of(const Config& config, std::string_view key) {
   return config.find<std::vector<T>>(key).value_or(std::vector<T>());
 }
 
-// PEFT reads every key as an expression, but the dots of a name have only dots to match.
+// Whether a key can be matched as a literal name. PEFT treats every key as a regex, but in practice
+// the dots of a dotted name match only dots.
 bool is_plain_name(std::string_view key) {
   return key.find_first_of(R"(*+?^$()[]{}|\)") == key.npos && !key.starts_with('.') &&
          !key.ends_with('.') && key.find("..") == key.npos;
 }
 
-// Calls visit() with a name, and with what follows each of its dots.
+// Calls visit() on a name and on each of its dotted suffixes: "a.b.c", "b.c", "c".
 template <class Visit>
 void for_each_tail(std::string_view name, const Visit& visit) {
   visit(name);
@@ -151,7 +152,7 @@ PeftConfig::PerModule::PerModule(const Config& config, const char* key, const ch
       patterns.emplace_back(Pattern(fmt::format(R"((.*\.)?({}))", name), exceptions.where(name)),
                             values.size());
     }
-    // Looking a key up takes linear time, so that is left for the error.
+    // require() looks the key up in linear time, so it is called only to raise the error.
     values.push_back(item.value().is_number() ? item.value().get<double>()
                                               : exceptions.require<double>(name));
   }

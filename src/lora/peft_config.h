@@ -14,8 +14,9 @@
 
 namespace graft {
 
-// What adapter_config.json means for inference. The tensors, not this, say which modules change.
-// A `module` is a module's path when the adapter was trained. Every failure is a CheckpointError.
+// The inference settings in adapter_config.json. The file's tensors, not this config, decide which
+// modules change. A `module` argument is the module's path in the model that was trained. Every
+// failure is a CheckpointError.
 class PeftConfig {
  public:
   // Fails on a field that cannot be honoured.
@@ -31,9 +32,9 @@ class PeftConfig {
   [[nodiscard]] int rank_of(const std::string& module) const;
   [[nodiscard]] float scale_of(const std::string& module) const;
 
-  // Whether modules_to_save makes PEFT train a copy of the module, or of one that holds it.
+  // Whether modules_to_save makes PEFT train a copy of the module or of one of its ancestors.
   [[nodiscard]] bool copies(std::string_view module) const;
-  // Whether target_parameters names the parameter, whole or by what follows a dot.
+  // Whether target_parameters lists the parameter, by its full name or a dotted suffix of it.
   [[nodiscard]] bool targets_parameter(std::string_view parameter) const;
   [[nodiscard]] const std::set<std::string, std::less<>>& target_parameters() const {
     return target_parameters_;
@@ -51,14 +52,14 @@ class PeftConfig {
   [[nodiscard]] std::vector<std::string> warnings() const;
 
  private:
-  // A value for all modules, and exceptions of which the first that matches wins.
+  // A default value, with per-module overrides (rank_pattern, alpha_pattern). The first match wins.
   struct PerModule {
     PerModule(const Config& config, const char* key, const char* pattern_key);
     [[nodiscard]] double of(const std::string& module) const;
 
     double fallback;
-    std::vector<double> values;  // of the exceptions, in file order
-    // Each with its index in `values`. A config may name every expert, so names are looked up.
+    std::vector<double> values;  // of the overrides, in file order
+    // Each override's index in `values`. A config may list every expert, so names go in a map.
     std::map<std::string, std::size_t, std::less<>> names;
     std::vector<std::pair<Pattern, std::size_t>> patterns;
   };

@@ -34,7 +34,7 @@ void for_each_block(std::span<const float> row, Block block, const Visit& visit)
   }
 }
 
-// `encode` gives the 8-bit code of a value within `limit` of zero.
+// Quantizes block by block. `encode` maps a scaled value in [-limit, limit] to its 8-bit code.
 template <class Encode>
 std::pair<Codes, GroupScales> round_blocks(const CanonicalWeight& dense, Block block, float limit,
                                            const Encode& encode) {
@@ -84,8 +84,7 @@ float round_nf4_block(const std::array<float, kNf4BlockSize>& values, std::byte*
 
 AffineIntForm round_to_int8(const CanonicalWeight& dense, Block block) {
   auto [codes, scales] = round_blocks(dense, block, 127, [](float value) {
-    // At this size a float's last place is 1, so the sum rounds and leaves the code in its low
-    // byte.
+    // At 2^23 a float's ulp is 1, so the addition rounds and leaves the code in the low byte.
     constexpr float kMagic = 0x1p23F + kSignedOffset;
     return static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(value + kMagic));
   });

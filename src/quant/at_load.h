@@ -3,7 +3,7 @@
 #include "quant/canonical.h"
 #include "quant/scales.h"
 
-// Rounding a dense weight to the nearest codes. Scales depend on the weight alone.
+// Round-to-nearest quantization of a dense weight at load time, with no calibration data.
 
 namespace graft {
 

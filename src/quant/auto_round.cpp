@@ -12,7 +12,7 @@ enum class Packing { kGptq1, kGptq2, kAwq };
 
 Packing packing_of(const Config& config) {
   if (!config.has("packing_format")) {
-    // Before that key, the name of a kernel stood for the layout that it takes.
+    // Older configs have no packing_format, and the kernel named in `backend` implies the layout.
     const std::string backend = lower_case_value(config, "backend");
     if (backend.find("awq") != std::string::npos) return Packing::kAwq;
     const bool is_own = backend.starts_with("auto_round") && backend.find("gptq") == backend.npos;
@@ -40,7 +40,7 @@ class ExtraSchemes {
     const auto extra = config.child("extra_config");
     if (!extra) return;
     for (const auto& [key, changes] : extra->children()) {
-      // 16 bits leave a module dense, as its tensors will show.
+      // A module with 16 bits or more is unquantized, which is detected from its tensors.
       if (changes.find<int>("bits").value_or(0) >= 16) continue;
       require_integers(changes);
       const IntScheme scheme = default_.updated(changes);
@@ -74,7 +74,8 @@ class ExtraSchemes {
     IntScheme scheme;
   };
 
-  // There can be tens of thousands of these, and none is part of another module's name.
+  // Keys for single experts need no substring matching: there can be tens of thousands of them, and
+  // none is part of another module's name.
   static bool names_one_expert(std::string_view key) {
     return common_name(key).starts_with("layers.") && key.ends_with("_proj") &&
            leaf_of(parent_of(parent_of(key))) == "experts";

@@ -25,7 +25,7 @@ void swap_squares(std::array<std::uint32_t, 8>& words) {
   }
 }
 
-// Turns eight inputs' rows of `width` words into one word for each of 8 * width outputs.
+// Transposes eight input channels' rows, of `width` words each, into one word per output channel.
 void transpose_nibbles(std::array<const std::byte*, 8> inputs, std::size_t width,
                        std::uint32_t* __restrict out) {
   for (std::size_t j = 0; j < width; ++j) {
@@ -40,7 +40,7 @@ void transpose_nibbles(std::array<const std::byte*, 8> inputs, std::size_t width
   }
 }
 
-// From [cols, rows / 8] words to [cols / 8, rows], so that both sides are walked in order.
+// Repacks [cols, rows / 8] words as [cols / 8, rows], which keeps reads and writes sequential.
 Codes gemm_codes(const StoredTensor& qweight) {
   const std::size_t cols = qweight.shape[0];
   const std::size_t width = qweight.shape[1];
@@ -99,7 +99,7 @@ AffineIntForm read_gemv(ModuleTensors& module, const IntScheme& scheme) {
     BitStreams{qzeros, 4, BitStreams::Along::kRows}.unpack(
         n, std::span(zeros).subspan(product(n, num_groups), num_groups));
   }
-  // The padding hides a wrong group size from the shapes, but not from the scales.
+  // Padding can give a wrong group size the right shapes, so check where the nonzero scales end.
   const bool is_padded = 8 * width > num_groups;
   if (padded[num_groups - 1] == 0 || (is_padded && padded[num_groups] != 0)) {
     stored.fail(fmt::format("does not hold {} scales to a row, as {} inputs in {} need. Check that "

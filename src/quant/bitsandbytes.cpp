@@ -35,7 +35,7 @@ Codes codes_of_flat(std::span<const std::byte> flat, int rows, int cols) {
   return buffer.codes();
 }
 
-// Rows that end inside a block are cut into groups small enough never to cross one.
+// If blocks span rows, groups of gcd(cols, block_size) columns are used, which never cross a block.
 GroupScales scales_of_flat(const FlatBlocks& blocks, int rows, int cols) {
   const Block group = Block::group(std::gcd(cols, blocks.block_size));
   if (group.cols == blocks.block_size) return group_scales(blocks.absmax, group, rows, cols);
@@ -73,7 +73,7 @@ std::vector<float> take_floats(ModuleTensors& module, std::string_view name, std
   return read_scales(module.take(name, {DType::kF32, DType::kBF16, DType::kF16}, {count}));
 }
 
-// The module's own part of a tensor with `count` values for each matrix of its stack.
+// This module's slice of a tensor that has `count` values for each matrix in the stack.
 StoredTensor take_share(ModuleTensors& module, std::string_view name,
                         std::initializer_list<DType> dtypes, std::int64_t count) {
   StoredTensor share = module.take(name, dtypes, {count * module.stack().count});
@@ -106,7 +106,7 @@ std::vector<float> take_absmax(ModuleTensors& module, const Config& state,
   return absmax;
 }
 
-// The shapes follow from the state's values, so with none, only the types can be checked.
+// For a load from headers alone. The shapes depend on the quant state, so only dtypes are checked.
 void take_scales_unread(ModuleTensors& module) {
   const auto take_any_floats = [&](std::string_view name) {
     module.take(name, {DType::kF32, DType::kBF16, DType::kF16});
@@ -119,7 +119,8 @@ void take_scales_unread(ModuleTensors& module) {
   take_any_floats("weight.nested_absmax");
 }
 
-// `prefers_fp4` only chooses which tensor to miss: each weight's own state decides.
+// Each weight's quant state says whether it is NF4 or FP4. `prefers_fp4` only decides which state
+// tensor the error names when both are missing.
 CodebookForm read_4_bit(ModuleTensors& module, bool prefers_fp4) {
   const bool is_fp4 = !module.find(kNf4State) && (module.find(kFp4State) || prefers_fp4);
   module.expect_format(is_fp4 ? "bitsandbytes FP4" : "bitsandbytes NF4");

@@ -9,7 +9,7 @@
 
 namespace graft {
 
-// A 4-bit weight as bitsandbytes holds it: W flattened row-major, in blocks that ignore row ends.
+// A 4-bit weight as bitsandbytes stores it: W flattened row-major, in blocks that may span rows.
 struct FlatBlocks {
   std::span<const std::byte> codes;  // two to a byte, the first in the high half
   std::vector<float> absmax;         // one for each block

@@ -11,8 +11,8 @@
 #include "base/small_floats.h"
 #include "checkpoint/stored_tensor.h"
 
-// The four forms that every checkpoint format reduces to with no weight changed. A weight is
-// W[n, k]: `rows` outputs by `cols` inputs.
+// Canonical weights: the four forms to which every checkpoint format converts losslessly. A weight
+// is W[n, k]: `rows` outputs by `cols` inputs.
 
 namespace graft {
 
@@ -103,8 +103,8 @@ void dequantize_row(const CanonicalWeight& weight, int row, std::span<float> out
 // The memory that the weight holds itself, as opposed to viewing it in a mapped file.
 std::size_t resident_bytes(const CanonicalWeight& weight);
 
-// Stops rows [begin, end) of a dense weight in a mapped file from counting as this process's
-// memory. They stay readable.
+// Drops rows [begin, end) of a dense weight in a mapped file from this process's resident memory.
+// They stay readable.
 void release_file_pages(const CanonicalWeight& weight, int begin, int end);
 
 }  // namespace graft

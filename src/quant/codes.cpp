@@ -29,7 +29,7 @@ void gather_words(const std::byte* first, std::size_t stride_bytes, std::span<st
   }
 }
 
-// One stream's bytes in order, followed by enough zeros to load eight from any of them.
+// One stream's bytes in order, zero-padded so that an 8-byte load is valid at any offset.
 std::vector<std::byte> gather(const BitStreams& streams, int index) {
   const bool is_row = streams.along == BitStreams::Along::kRows;
   const std::size_t element = size_of(streams.tensor.dtype);
@@ -65,7 +65,8 @@ Codes view_of(const BitStreams& streams) {
 }  // namespace
 
 std::shared_ptr<std::uint8_t[]> allocate_codes(std::size_t size_bytes) {
-  // The heap reuses memory with no page faults, but keeps each thread's largest block for good.
+  // The heap reuses memory without page faults, but never returns a thread's largest block to the
+  // system, so large buffers are mapped instead.
   constexpr std::size_t kMaxHeapBytes = std::size_t{2} << 20;
   if (size_bytes < kMaxHeapBytes) return std::make_unique_for_overwrite<std::uint8_t[]>(size_bytes);
   const auto buffer = std::make_shared<Buffer>(size_bytes, Buffer::Pages::kHuge);
@@ -109,7 +110,7 @@ Codes copy_of(const Codes& codes, int rows, int cols) {
 
 void BitStreams::unpack(int index, std::span<std::uint8_t> out) const {
   const std::vector<std::byte> bytes = gather(*this, index);
-  // A run is the fields that one load gives: a padded word's, or the eight in `bits` bytes.
+  // A run is the fields from one load: those of a padded word, or else eight, in `bits` bytes.
   const std::size_t run_fields = has_padded_words ? 32 / bits : 8;
   const std::size_t run_bytes = has_padded_words ? kWordBytes : bits;
   const unsigned mask = (1U << bits) - 1;

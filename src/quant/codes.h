@@ -7,7 +7,7 @@
 
 #include "quant/canonical.h"
 
-// Ways from the packings of checkpoints to canonical Codes. Callers check shapes first. A tensor's
+// Conversions from checkpoints' packings to canonical Codes. Callers check shapes first. A tensor's
 // pages are released once they are copied, or once the last view of them is gone.
 
 namespace graft {
@@ -58,7 +58,7 @@ std::int64_t num_words(std::int64_t count, int bits, DType dtype = DType::kI32);
 // Stream n is output row n. 4- and 8-bit fields in whole words are viewed in place.
 Codes codes_of(const BitStreams& streams, int rows, int cols);
 
-// A matrix of signed bytes as 8-bit codes that are kSignedOffset larger.
+// Converts a matrix of signed bytes to unsigned 8-bit codes by adding kSignedOffset.
 constexpr std::uint8_t kSignedOffset = 128;
 Codes codes_of_signed_bytes(const StoredTensor& tensor, int rows, int cols);
 

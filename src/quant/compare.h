@@ -4,7 +4,7 @@
 
 namespace graft {
 
-// Whether two weights of one shape are equal but for rounding, by a sample of their rows.
+// Whether two weights of the same shape are equal up to quantization error, judged on sampled rows.
 bool are_one_matrix(const CanonicalWeight& a, const CanonicalWeight& b);
 
 }  // namespace graft

@@ -65,7 +65,7 @@ Codes take_unpacked_codes(ModuleTensors& module, int bits) {
   return buffer.codes();
 }
 
-// Packed zero points are bit streams along the outputs, and have the codes' offset already.
+// Packed zero points are bit streams along the outputs, already offset to unsigned like the codes.
 std::vector<std::uint8_t> unpack_zeros(const ModuleTensors& module, const StoredTensor& tensor,
                                        const WeightScheme& scheme) {
   const int rows = module.rows();

@@ -31,8 +31,8 @@ class CompressedTensorsConfig {
   // Throws CheckpointError for sparsity, transforms at run time and unknown formats.
   explicit CompressedTensorsConfig(const Config& config);
 
-  // By the library's rule: an exact name, else the first expression in sorted order, else the
-  // module's class. Failing those, the only scheme that there is. Null if that does not settle it.
+  // Follows the library's rule: an exact name, else the first matching regex in sorted order, else
+  // the module's class. Failing those, the config's scheme if it has only one, else null.
   [[nodiscard]] const WeightScheme* scheme_of(const ModuleSpec& module) const;
 
   [[nodiscard]] bool has_fp8_kv_scales() const { return has_fp8_kv_scales_; }

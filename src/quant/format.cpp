@@ -51,7 +51,7 @@ std::optional<Config> find_side_file(const std::filesystem::path& folder) {
   return std::nullopt;
 }
 
-// Tools wrote configs before they agreed on quant_method, and ModelOpt's may name another method.
+// Infers the method: older configs have no quant_method, and ModelOpt's may name another method.
 std::string method_of(const Config& config, bool is_side_file) {
   std::string method = lower_case_value(config, "quant_method");
   const bool says_modelopt = config.is_object("producer") &&

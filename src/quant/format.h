@@ -15,16 +15,16 @@ namespace graft {
 
 using Form = decltype(CanonicalWeight::form);
 
-// How one checkpoint's quantized modules are read. The config says how to decode a module, and its
-// tensors say whether it is quantized at all: every tool has its own rule for skip lists.
+// How one checkpoint's quantized modules are read. The config says how to decode a module, but the
+// module's tensors say whether it is quantized, since every tool reads skip lists differently.
 struct Format {
-  // Whether the producer moves scales between channels. Many can run AWQ or SmoothQuant first, and
-  // leave no record of it.
+  // Whether the quantizer folds channel scales into the weights. Many tools can run AWQ or
+  // SmoothQuant first and leave no record of it.
   enum class Rescaling : std::uint8_t { kNever, kPossible, kAwq };
 
-  // What the producer quantizes as one matrix, where it stores experts fused.
+  // The unit that the quantizer treats as one matrix when it stores experts fused.
   enum class Fusing : std::uint8_t {
-    kEachProjection,  // gate and up apart, and then joins them
+    kEachProjection,  // gate and up are quantized separately, then concatenated
     kEachExpert,
     kAllExperts,
   };
@@ -46,7 +46,7 @@ struct FormatConfig {
   Config main;
   std::optional<Config> side;
 
-  // Whichever of the two gives `key` a value, `main` first.
+  // The config that has a value for `key`, preferring `main`.
   [[nodiscard]] const Config& holder_of(std::string_view key) const {
     return !main.has(key) && side && side->has(key) ? *side : main;
   }
@@ -65,7 +65,7 @@ Format fp8_format(const FormatConfig& config);
 Format gptq_format(const FormatConfig& config);
 Format modelopt_format(const FormatConfig& config);
 
-// Fails on `key`, quoting its value. `reason` follows "which".
+// Fails with "<key> is <value>, which <reason>".
 [[noreturn]] void refuse(const Config& config, std::string_view key, std::string_view reason);
 
 // Refuses `key` unless it is blank.

@@ -24,7 +24,7 @@ std::string_view scale_name(const ModuleTensors& module, const Fp8Config& config
   return is_inv ? "weight_scale_inv" : "weight_scale";
 }
 
-// Libraries read an absent weight_block_size differently, so the scale's shape settles it.
+// Libraries disagree on the default for weight_block_size, so infer it from the scale's shape.
 Block block_by_shape(const ModuleTensors& module, const StoredTensor* scale) {
   if (scale == nullptr || scale->num_elements() == 1) return Block::tensor();
   return scale->num_elements() == product(module.rows()) ? Block::channel() : kUsualBlock;

@@ -9,8 +9,8 @@
 namespace graft {
 namespace {
 
-// Version 1 subtracts its ones from whole words, so a zero point of 0 borrows from the next field.
-// At 3 bits, where fields cross words, it subtracts from each field alone.
+// Version 1 stores zero - 1 by subtracting from whole packed words, so a zero point of 0 borrows
+// from the next field. At 3 bits, where fields cross words, it subtracts field by field.
 void undo_version_1(std::span<std::uint8_t> zeros, int bits, DType word) {
   const std::size_t fields_per_word = bits == 3 ? 1 : 8 * size_of(word) / bits;
   for (std::size_t first = 0; first < zeros.size(); first += fields_per_word) {
@@ -23,7 +23,8 @@ void undo_version_1(std::span<std::uint8_t> zeros, int bits, DType word) {
   }
 }
 
-// Symmetric zero points are all the middle code, so reading them by the wrong version shows.
+// Detects a mislabelled version: symmetric zero points all equal the middle code, so under the
+// wrong version all are off by one.
 void require_version(const StoredTensor& qzeros, const std::vector<std::uint8_t>& zeros,
                      const IntScheme& scheme, GptqVersion version) {
   constexpr std::size_t kTooManyForChance = 256;
@@ -63,7 +64,8 @@ std::vector<std::uint8_t> take_gptq_zeros(ModuleTensors& module, const IntScheme
 const StoredTensor& take_qweight(ModuleTensors& module, int bits, GptqVersion version) {
   const StoredTensor& qweight =
       module.take("qweight", {DType::kI32, DType::kI8, DType::kI16, DType::kI64});
-  // GPTQModel's writer and reader disagree with each other on these.
+  // GPTQModel's writer and reader disagree on version 1 with int64 words, and on 3 bits in any word
+  // but int32.
   const bool is_unsettled = qweight.dtype == DType::kI64 && version == GptqVersion::k1;
   if (is_unsettled || (bits == 3 && qweight.dtype != DType::kI32)) {
     qweight.fail(fmt::format("packs {}-bit codes in {} words, whose zero points have no settled "

@@ -8,7 +8,8 @@
 #include "quant/format.h"
 #include "quant/scales.h"
 
-// What AWQ, GPTQ and auto-round share: the same config keys, and one another's tensors.
+// The settings that AWQ, GPTQ and auto-round share. They use the same config keys, and auto-round
+// writes the other two's tensor layouts.
 
 namespace graft {
 
@@ -16,7 +17,7 @@ struct IntScheme {
   int bits = 4;  // 2, 3, 4 or 8
   Block group = Block::group(128);
   bool is_symmetric = true;
-  // Whether inputs were grouped out of order, so that g_idx cannot be done without.
+  // Whether inputs were grouped in activation order (desc_act), which makes g_idx required.
   bool has_act_order = false;
 
   // This scheme, changed by whichever of its keys `config` has.
@@ -25,8 +26,8 @@ struct IntScheme {
   [[nodiscard]] std::string describe(std::string_view producer) const;
 };
 
-// A config's scheme, with GPTQModel's `dynamic` overrides: the first pattern to match wins.
-// Refuses that tool's additions to the computation, which it offers for AWQ too.
+// A config's scheme, with GPTQModel's `dynamic` overrides: the first pattern to match wins. Refuses
+// GPTQModel's `rotation` and `adapter` options, which it also offers for AWQ.
 class DynamicSchemes {
  public:
   explicit DynamicSchemes(const FormatConfig& config);
@@ -37,7 +38,7 @@ class DynamicSchemes {
   std::vector<std::pair<Pattern, IntScheme>> overrides_;
 };
 
-// Version 1 stores each zero point less one, and version 2 as it is.
+// Version 1 stores zero point - 1, and version 2 the zero point itself.
 enum class GptqVersion { k1, k2 };
 
 AffineIntForm read_gptq(ModuleTensors& module, const IntScheme& scheme, GptqVersion version);

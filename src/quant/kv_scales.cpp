@@ -61,7 +61,7 @@ std::optional<KvScales> take_kv_scales(Ledger& ledger, const std::string& attent
   skip_all({attention + ".q_zero_point", attention + ".k_zero_point", attention + ".v_zero_point",
             attention + ".k_proj.k_bias", attention + ".v_proj.v_bias"},
            "the KV cache stores no offsets");
-  // Scales that were calibrated around an offset do not cover the values without it.
+  // Scales calibrated with an offset (k_bias) do not cover the range of the uncentered values.
   if (!for_fp8 || ledger.find(attention + ".k_proj.k_bias") != nullptr) {
     for (const char part : {'k', 'v'}) {
       skip_all(scale_names(attention, part), "it is for another kind of KV cache");

@@ -8,12 +8,12 @@
 
 namespace graft {
 
-// See WeightReader::read_kv_scales. Scales that are not `for_fp8` are skipped.
+// See WeightReader::read_kv_scales. If `for_fp8` is false, all the scales are skipped.
 std::optional<KvScales> take_kv_scales(Ledger& ledger, const std::string& attention,
                                        int num_kv_heads, bool for_fp8);
 
-// Tools also calibrate attention that keeps no cache: a vision tower's, or a layer's that borrows
-// its keys. This skips every such scale, until take_kv_scales() takes it.
+// Tools also calibrate attention that has no KV cache: a tower's, or a layer's that shares another
+// layer's keys. This marks every scale as skipped; take_kv_scales() then takes those in use.
 void skip_kv_scales(Ledger& ledger);
 
 }  // namespace graft

@@ -1,4 +1,4 @@
-// NVIDIA's Model Optimizer. Every scale multiplies.
+// NVIDIA's Model Optimizer. Dequantization multiplies by every scale, including the global one.
 
 #include <array>
 #include <set>

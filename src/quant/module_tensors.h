@@ -10,7 +10,7 @@
 
 namespace graft {
 
-// Which of the matrices that a module's tensors hold is meant, under Format::Fusing::kAllExperts.
+// Under Format::Fusing::kAllExperts a module's tensors hold `count` matrices. `index` selects one.
 struct Stack {
   int index = 0;
   int count = 1;
@@ -31,7 +31,7 @@ class ModuleTensors {
   void expect_format(std::string format) { format_ = std::move(format); }
   [[nodiscard]] const std::string& format() const { return format_; }
 
-  // Only looks.
+  // Looks a tensor up without marking it as used.
   [[nodiscard]] const StoredTensor* find(std::string_view suffix) const;
 
   const StoredTensor& take(std::string_view suffix, std::initializer_list<DType> dtypes);
@@ -39,9 +39,9 @@ class ModuleTensors {
                            const Shape& shape);
   void require_shape(const StoredTensor& tensor, const Shape& shape) const;
 
-  // `reason` follows "because".
+  // See Ledger::skip.
   void skip(std::string_view suffix, std::string_view reason);
-  // Leaves a tensor for someone else to account for.
+  // Excludes a tensor from first_unused(), for the caller to take or skip in the ledger.
   void pass_over(std::string_view suffix);
 
   // The first tensor that was not taken, skipped or passed over, if any.

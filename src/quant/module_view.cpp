@@ -30,7 +30,7 @@ void transpose(const std::byte* from, std::size_t height, std::size_t stride, st
   }
 }
 
-// Some columns of a matrix, as the rows of a copy.
+// A transposed copy of some columns of a matrix.
 StoredTensor transposed(const StoredTensor& matrix, Range columns) {
   const auto [first, count] = columns;
   const Shape shape = {count, matrix.shape[0]};
@@ -58,8 +58,9 @@ std::vector<Piece> pieces_under(const Ledger& ledger, const std::string& module)
   return pieces;
 }
 
-// A fused tensor is a bare parameter, so each tool has its own way to name its companions: `rest`
-// is "_scale_inv", "_weight_scale", "_packed", ".absmax" or ".qweight".
+// Maps the ending of a fused tensor's name to the suffix that formats expect. A fused tensor is a
+// bare parameter, so each tool names its companions differently: `rest` may be "_scale_inv",
+// "_weight_scale", "_packed", ".absmax" or ".qweight".
 std::string suffix_of_fused(std::string_view rest) {
   constexpr std::array<std::string_view, 8> kWhole = {"weight",  "input_", "activation_", "output_",
                                                       "qweight", "qzeros", "scales",      "g_idx"};
@@ -82,7 +83,7 @@ struct Expert {
   [[nodiscard]] std::string_view fused_name() const {
     return num_parts == 1 ? "down_proj" : "gate_up_proj";
   }
-  // For a stored module that holds the gate and then up, or holds down.
+  // This projection's view of a stored module that is either gate and up concatenated, or down.
   [[nodiscard]] ModuleView within(std::string name, std::vector<Piece> pieces) const {
     return {{std::move(name), module.role, num_parts * module.rows, module.cols},
             part * module.rows,
@@ -97,7 +98,7 @@ struct Expert {
   int part;
 };
 
-// A single number, a shape or an order of inputs may serve all the experts.
+// Slices a piece down to one expert. A scalar, a weight_shape or a g_idx may be shared by all.
 void narrow_to_expert(Piece& piece, const Expert& expert) {
   const Shape& shape = piece.whole->shape;
   const int num_experts = expert.module.num_experts;
@@ -117,7 +118,8 @@ void narrow_to_expert(Piece& piece, const Expert& expert) {
   if (has_one_for_each_part) piece.view = slice(piece.view, expert.part);
 }
 
-// Leaves only the gate's or up's own tensors, from a pair that was joined after any quantizing.
+// Slices a gate_up pair down to the gate or up half. The halves must be unquantized, or have been
+// quantized separately.
 void narrow_to_part(ModuleView& pair, const Expert& expert) {
   pair.spec.rows = expert.module.rows;
   pair.first_row = 0;
@@ -134,8 +136,9 @@ void narrow_to_part(ModuleView& pair, const Expert& expert) {
   }
 }
 
-// Under Fusing::kEachProjection, scripts have also quantized the pair as one. Then its recorded
-// shape is the pair's, or it has an odd number of scales.
+// Whether gate and up were quantized separately and then concatenated. Even under
+// Fusing::kEachProjection, some scripts quantize the pair as one matrix; then weight_shape is the
+// pair's shape, or the number of scales is odd.
 bool was_joined(const ModuleView& pair) {
   return std::ranges::none_of(pair.pieces, [](const Piece& piece) {
     const Shape& shape = piece.whole->shape;

@@ -8,8 +8,9 @@
 #include "checkpoint/ledger.h"
 #include "quant/format.h"
 
-// Formats read a module from "<name>.weight" and its companions, [outputs, inputs]. This restates
-// in those terms whatever is stored otherwise: fused experts, bare tensors and convolutions.
+// Formats read a module from "<name>.weight", [outputs, inputs], and its companion tensors. A
+// module view presents in that form a module that is stored differently: a fused expert, a bare
+// tensor or a convolution.
 
 namespace graft {
 
@@ -19,16 +20,16 @@ struct ModuleView {
     std::int64_t count = 0;
   };
 
-  // One of the checkpoint's tensors, or an expert's share of it.
+  // One of the checkpoint's tensors, or an expert's slice of it.
   struct Piece {
     const StoredTensor* whole = nullptr;
     std::string suffix;  // as a format knows it, such as "weight_scale"
     StoredTensor view;
-    // If set, these columns of `view` are the piece's rows.
+    // If set, the piece is the transpose of these columns of `view`.
     std::optional<Range> columns;
   };
 
-  // What to read. The module is its rows from `first_row` on.
+  // The matrix to read. The requested module is this matrix's rows from `first_row` on.
   ModuleSpec spec;
   int first_row = 0;
   std::vector<Piece> pieces;

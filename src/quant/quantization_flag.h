@@ -14,8 +14,8 @@ struct Rounding {
   Form (*round)(const CanonicalWeight& dense);
 };
 
-// Checks --quantization against the checkpoint's format, and returns the rounding that it asks for,
-// if any. Throws OptionError.
+// Checks --quantization against the checkpoint's format, and returns the load-time quantization
+// that it asks for, or null. Throws OptionError.
 const Rounding* resolve_quantization_flag(std::string_view flag,
                                           const std::optional<Format>& format);
 

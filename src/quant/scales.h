@@ -65,7 +65,7 @@ GroupScales group_scales(const std::vector<float>& values, Block block, int rows
 // A tensor's finite values, after which its pages are released. U8 stands for E8M0.
 std::vector<float> read_scales(const StoredTensor& tensor);
 
-// Checks that `tensor` holds one value for each block. Dimensions of 1 may come and go.
+// Checks that `tensor` holds one value for each block, ignoring dimensions of size 1.
 void require_grid(const ModuleTensors& module, const StoredTensor& tensor, Block block);
 
 // Takes a tensor with one scale for each block, row-major.

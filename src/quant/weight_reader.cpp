@@ -14,7 +14,7 @@
 namespace graft {
 namespace {
 
-// The layer takes its bias, and read_kv_scales() the rest.
+// Tensors that read() leaves alone: the layer takes its bias, and read_kv_scales() takes the rest.
 constexpr std::array<std::string_view, 6> kReadElsewhere = {"bias",    "q_scale", "k_scale",
                                                             "v_scale", "k_bias",  "v_bias"};
 constexpr std::array<std::string_view, 7> kActivationTensors = {
@@ -42,7 +42,7 @@ CanonicalWeight read_dense(ModuleTensors& module) {
   return dense_weight(weight);
 }
 
-// Finite factors can still multiply to a weight that is not.
+// Scales that are each finite can still overflow when multiplied by a code or the tensor scale.
 void require_finite_products(const ModuleTensors& module, const Form& form) {
   const auto check = [&](const GroupScales& scales, float largest_code, float tensor_scale) {
     int overflows = 0;
@@ -72,7 +72,7 @@ class WeightReader::Impl {
         rounding_(resolve_quantization_flag(flag, format_)),
         ledger_(ledger) {
     if (format_) skip_kv_scales(ledger);
-    // llm-compressor leaves such a tensor beside the experts that it fuses.
+    // llm-compressor leaves an empty tensor beside the experts that it fuses.
     for (const StoredTensor* tensor : ledger.with_prefix("")) {
       if (tensor->bytes.empty()) ledger.skip(tensor->name, "it is empty");
     }
@@ -103,7 +103,7 @@ class WeightReader::Impl {
 
   void release(const ModuleSpec& spec) const {
     if (const std::optional<ModuleView> view = find_module_view(spec, ledger_, fusing())) {
-      // The pieces of a stack hold every expert, and its format has released this one's share.
+      // A stack's pieces hold every expert, and the format has released this expert's slice.
       if (view->stack.count > 1) return;
       for (const ModuleView::Piece& piece : view->pieces) piece.view.release();
     } else {

@@ -26,7 +26,7 @@ struct ModuleSpec {
   int num_experts = 0;
   // Whether the bare tensor, or the experts if they are fused, are stored [inputs, outputs].
   bool is_transposed = false;
-  // Whether quantizing at load leaves it as it is.
+  // Whether the module is exempt from quantization at load.
   bool stays_dense = false;
 };
 
@@ -62,7 +62,7 @@ class WeightReader {
   // Only Role::kLinear is quantized at load. May be called from several threads, and again for the
   // same module, with the same result.
   [[nodiscard]] ReadWeight read(const ModuleSpec& module) const;
-  // Stops the module's tensors from counting as this process's memory, after a read().
+  // Drops the module's tensors from this process's resident memory, after a read().
   void release(const ModuleSpec& module) const;
 
   // The checkpoint's scales for an attention block such as "model.layers.0.self_attn", if it has

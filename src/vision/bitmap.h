@@ -10,7 +10,7 @@ namespace graft {
 
 inline constexpr int kNumChannels = 3;
 
-// Of pixels, patches, tiles or tokens.
+// A width and height, in pixels, patches, tiles or tokens.
 struct Size {
   int width = 0;
   int height = 0;

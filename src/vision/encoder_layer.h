@@ -23,7 +23,7 @@ struct EncoderNames {
   const char* fused_qkv = nullptr;  // in place of q_proj, k_proj and v_proj
   const char* mlp_in = "mlp.fc1";
   const char* mlp_out = "mlp.fc2";
-  // Factors for the channels of the two branches, where a tower has them.
+  // The LayerScale parameters of the attention and MLP branches, if the tower has them.
   const char* attention_scale = nullptr;
   const char* mlp_scale = nullptr;
 };
@@ -94,7 +94,7 @@ std::vector<Layer> make_layers(const LayerConfig& config, const WeightScope& sco
   return layers;
 }
 
-// Learned positions that a checkpoint keeps as a bare tensor.
+// Learned position embeddings that a checkpoint stores as a bare tensor, with no ".weight".
 inline Embedding bare_table(const WeightScope& scope, const Shape& shape) {
   return Embedding(scope.table->add_table(scope.name, shape));
 }

@@ -17,7 +17,7 @@ struct Gemma4Config {
   bool is_clipped;
 };
 
-// A bound may be infinite, which no other parameter may.
+// Reads a clipping bound. Unlike any other parameter, a bound may be infinite.
 float take_bound(const WeightScope& scope) {
   const StoredTensor& tensor = scope.table->ledger().take(scope.name);
   if (tensor.num_elements() != 1) tensor.require_shape({});
@@ -55,7 +55,7 @@ class ClippedLinear {
   std::optional<Bounds> bounds_;
 };
 
-// Unlike other towers' layers, it is built as its decoder's are.
+// Unlike other towers' layers, this has the structure of a Gemma decoder layer.
 class Gemma4Layer {
  public:
   Gemma4Layer(const Gemma4Config& config, const WeightScope& scope)
@@ -165,7 +165,7 @@ class Gemma4Vision final : public Vision {
   [[nodiscard]] Tensor project(const TilePass& pass, Tensor hidden) const override {
     const Rows rows = pass.token_rows();
     const Tensor pooled = pool_blocks(pass, hidden);
-    // Negated and back, since the bias is subtracted.
+    // pooled * sqrt(size) - bias, as -(-pooled * sqrt(size) + bias) since shift() only adds.
     pass.backend->scale(pooled, -std::sqrt(static_cast<float>(size_)));
     if (std_bias_) std_bias_->shift(rows, pooled);
     pass.backend->scale(pooled, -1);
@@ -177,7 +177,7 @@ class Gemma4Vision final : public Vision {
   int size_;
   int num_positions_;
   Linear input_proj_;
-  Embedding positions_;  // those of columns, then those of rows
+  Embedding positions_;  // column embeddings, then row embeddings
   PatchRope rope_;
   std::vector<Gemma4Layer> layers_;
   std::optional<Parameter> std_bias_;
@@ -186,7 +186,7 @@ class Gemma4Vision final : public Vision {
   Linear projection_;
 };
 
-// As many tokens as allowed, in the image's shape.
+// The largest grid of at most `max_tokens` tokens that keeps the image's aspect ratio.
 Size gemma4_grid(Size image, int unit, int max_tokens) {
   const double scale = std::sqrt(static_cast<double>(max_tokens) * unit * unit / image.area());
   const Size grid{static_cast<int>(scale * image.width / unit),

@@ -9,7 +9,7 @@
 namespace graft {
 namespace {
 
-// One tower, which the two layouts name and configure differently.
+// InternVL's tower, which the internvl_chat and internvl layouts name and configure differently.
 struct InternVlConfig {
   EncoderConfig encoder;
   WeightScope layers;
@@ -78,7 +78,7 @@ class InternVlVision final : public Vision {
   Mlp projector_;
 };
 
-// Whether the value is `other` and not `usual`, which is also the default.
+// Returns whether the key's value is `other`. It must be that or `usual`, which is the default.
 bool is_other(const Config& config, const char* key, const std::string& usual,
               const std::string& other) {
   const std::string value = config.get(key, usual);
@@ -93,7 +93,8 @@ PatchShape read_shape(const Config& root, const Config& config, int default_tile
                           read_block_ratio(root, "downsample_ratio"));
 }
 
-// The key picks among the embedding and the layers' outputs, as a Python index does.
+// Drops the layers after the selected one. The key is a Python index into the hidden states: the
+// embedding, then each layer's output.
 void keep_selected_layers(const Config& root, const char* key, InternVlConfig& tower) {
   int& num_layers = tower.encoder.sizes.num_layers;
   const int index = root.get(key, -1);
@@ -108,7 +109,8 @@ void keep_selected_layers(const Config& root, const char* key, InternVlConfig& t
   }
 }
 
-// The grid of the most similar shape. Of equals, the largest that the image fills more than half.
+// The tile grid with the closest aspect ratio. Ties go to the largest grid that the image's area
+// more than half fills.
 Size internvl_grid(Size image, Size tile, int min_tiles, int max_tiles) {
   Size best;
   double best_error = std::numeric_limits<double>::infinity();
@@ -139,8 +141,8 @@ TilePlan with_internvl_tiles(TilePlan plan, const PatchShape& shape, Size grid,
 
 }  // namespace
 
-// Its settings are in config.json. Its preprocessor_config.json describes a crop that is never
-// done.
+// This layout's settings are in config.json. Its preprocessor_config.json describes a crop that is
+// never applied.
 TilePlan plan_internvl_chat(ProcessorSettings& settings, const PatchShape& shape, Size image) {
   const PixelDefaults image_net{.mean = {0.485, 0.456, 0.406}, .deviation = {0.229, 0.224, 0.225}};
   settings.require_equal({"force_image_size"}, shape.tile_size);

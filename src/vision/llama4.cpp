@@ -10,7 +10,7 @@ constexpr EncoderNames kLlama4Names{.attention_norm = "input_layernorm",
                                     .attention = "self_attn",
                                     .output = "o_proj",
                                     .mlp_norm = "post_attention_layernorm"};
-// transformers uses this and exact GELU, whatever norm_eps and hidden_act say.
+// transformers uses this epsilon and exact GELU, whatever norm_eps and hidden_act say.
 constexpr float kNormEps = 1e-5F;
 
 ImageTokens read_llama4_tokens(const Config& root) {

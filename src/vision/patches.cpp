@@ -12,7 +12,7 @@ namespace {
 constexpr int kRowAxis = 1;
 constexpr int kColumnAxis = 2;
 
-// The patches of each block in turn. Within a block they are always row by row.
+// Patch indexes, block by block. Within a block they are always in raster order.
 std::vector<int> block_order(const TilePass& pass, bool lists_by_column) {
   const int side = pass.shape.block_size;
   const Size blocks = pass.patch_grid() / side;

@@ -6,7 +6,7 @@
 
 #include "vision/vision.h"
 
-// A tower has one row for each patch of its tile, row by row. These know that geometry.
+// Operations on a tile's patch grid. A tower's tensors have one row per patch, in raster order.
 
 namespace graft {
 
@@ -22,33 +22,34 @@ struct PatchLayout {
 
 Tensor cut_patches(const TilePass& pass, const PatchLayout& layout = {});
 
-// One row for each square block of patches: their rows side by side, or their mean.
+// Merge each square block of patches into one row, by concatenation (join) or by averaging (pool).
 Tensor join_blocks(const TilePass& pass, Tensor patches, bool lists_by_column = false);
 Tensor pool_blocks(const TilePass& pass, Tensor patches);
 
-// `table` has a row for each cell of a square. Interpolates it bilinearly, corner on corner.
+// Interpolates a side x side table of embeddings to the patch grid, bilinearly with align_corners.
 Tensor stretch_to_patches(const TilePass& pass, Tensor table, int side);
 
-// RoPE in which half of the angles follow a patch's row, and half its column.
+// 2D RoPE: half of the angles depend on a patch's row, and half on its column.
 class PatchRope {
  public:
   enum class Form : std::uint8_t {
     kAcrossHalves,  // channel i pairs with i + d/2; the row's angles come first
-    kWithinHalves,  // i pairs with i + d/4; the column turns the first half of a head
-    kNeighbours,    // 2i pairs with 2i + 1; the column's come first, and positions count from 1
+    kWithinHalves,  // i pairs with i + d/4; the column rotates the first half of a head
+    kNeighbours,    // 2i pairs with 2i + 1; column angles come first; positions start at 1
   };
 
   // `config` is the tower's.
   PatchRope(const Config& config, double default_theta, int head_dim, Form form,
             const Backend& backend);
 
-  // A row after the patches, such as a class token, is not turned.
+  // Rows after the patches, such as a class token, are not rotated.
   void rotate(const TilePass& pass, Tensor q, Tensor k) const;
 
  private:
   int head_dim_;
   Form form_;
-  std::unique_ptr<Vector> frequencies_;  // one axis's, twice over unless kWithinHalves
+  // One axis's frequencies, listed twice unless the form is kWithinHalves.
+  std::unique_ptr<Vector> frequencies_;
 };
 
 }  // namespace graft

@@ -52,7 +52,7 @@ Processor::Processor(Planner planner, const PatchShape& shape,
                      const std::string& mm_processor_kwargs)
     : planner_(planner), shape_(shape), settings_(std::move(stored)) {
   if (!settings_) return;
-  // A trial finds bad settings before any request does.
+  // Plan a dummy image, so that bad settings fail at load and not in a request.
   const Size trial{shape.token_size(), shape.token_size()};
   try {
     std::ignore = plan(trial, mm_processor_kwargs);

@@ -10,7 +10,7 @@ namespace graft {
 
 // What a family's processor makes of an image.
 struct Tiling {
-  // The tower sees each alone. Their features, in order, are the image's.
+  // The tower encodes each tile separately. The image's features are the tiles', concatenated.
   std::vector<Bitmap> tiles;
   PixelValues values;
   ImageInfo info;
@@ -20,8 +20,8 @@ struct Tiling {
 // Resizes and cuts images as transformers' processor of a family does.
 class Processor {
  public:
-  // Throws CheckpointError for the stored settings, and OptionError for the JSON text that
-  // overrides them. With none stored, the model still serves text, and only images are refused.
+  // Throws CheckpointError for bad stored settings, and OptionError for bad mm_processor_kwargs.
+  // Without stored settings the model still serves text, and only images are refused.
   Processor(Planner planner, const PatchShape& shape, std::optional<ProcessorSettings> stored,
             const std::string& mm_processor_kwargs);
 
@@ -29,7 +29,8 @@ class Processor {
 
   // Throws RequestError.
   Tiling operator()(const Pixels& pixels, const std::string& mm_processor_kwargs) const;
-  // The largest tile of a square image of about `max_tokens`. Unset if no such image is taken.
+  // The largest tile that a square image of about `max_tokens` tokens produces. Unset if such an
+  // image is refused.
   [[nodiscard]] std::optional<Size> largest_tile(int max_tokens) const;
 
  private:

@@ -81,7 +81,8 @@ class Qwen35Vision final : public Vision {
   Mlp merger_;
 };
 
-// The nearest multiples of `unit`, unless their area is out of bounds.
+// The token grid of Qwen's smart_resize: each side is rounded to a multiple of `unit` pixels, or
+// rescaled first if the area would be outside [min_pixels, max_pixels].
 Size qwen_grid(Size image, int unit, int min_pixels, int max_pixels) {
   const auto each_side = [&](auto rule) {
     return Size{static_cast<int>(rule(image.width)), static_cast<int>(rule(image.height))};

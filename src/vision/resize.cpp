@@ -97,7 +97,7 @@ Bitmap resize_height(const Pixels& pixels, int height, Filter filter) {
 
 }  // namespace
 
-// An axis that keeps its length has single weights of exactly 1, and so changes nothing.
+// An axis whose length is unchanged gets one tap of exactly 1 per output, so its pass is a copy.
 Bitmap resize(const Pixels& pixels, Size size, Filter filter) {
   return resize_height(resize_width(pixels, size.width, filter).view(), size.height, filter);
 }

@@ -9,7 +9,8 @@
 namespace graft {
 namespace {
 
-// They concern video, audio or how transformers does the work. Images always arrive as RGB.
+// Keys that can be ignored: they concern video, audio or transformers' implementation. Images
+// always arrive as RGB.
 constexpr auto kHarmlessKeys = std::to_array<std::string_view>(
     {"audio_kwargs", "device", "disable_grouping", "do_convert_rgb", "do_sample_frames", "fps",
      "images_kwargs", "max_frames", "min_frames", "num_frames", "return_tensors", "use_fast",

@@ -12,20 +12,21 @@
 
 namespace graft {
 
-// An image processor's settings: those stored with the checkpoint, under any number of
-// mm_processor_kwargs. It notes which were read. Every failure is a CheckpointError.
+// An image processor's settings: those stored with the checkpoint, overridden by any number of
+// mm_processor_kwargs. It records which keys were read. Every failure is a CheckpointError.
 class ProcessorSettings {
  public:
-  // The spellings of one setting, best first. "size.height" is a key within an object.
+  // The alternative names of one setting, in order of precedence. "size.height" is a nested key.
   using Names = std::initializer_list<std::string_view>;
 
   explicit ProcessorSettings(Config stored) : stored_(std::move(stored)) {}
   // From whichever file transformers would read, if there is one.
   static std::optional<ProcessorSettings> read(const std::filesystem::path& folder);
 
-  // The keys of this JSON text beat all before them. It may be empty.
+  // The keys of this JSON text override all earlier settings. The text may be empty.
   void override_with(const std::string& mm_processor_kwargs);
-  // For the settings to which transformers' processors give their own defaults on every call.
+  // Ignores the stored value of settings that transformers' processors override with their own
+  // defaults on every call.
   void ignore_stored(Names names) { ignored_.insert(names.begin(), names.end()); }
 
   template <class T>
@@ -37,7 +38,7 @@ class ProcessorSettings {
   // Fails if the setting is there with another value than the tower was built for.
   void require_equal(Names names, int expected);
 
-  // Names the setting as it was given. `problem` goes on with the sentence.
+  // Fails, naming the setting as it was spelled in its source. `problem` continues the sentence.
   [[noreturn]] void fail(Names names, std::string_view problem);
   // Fails if mm_processor_kwargs has a key that nothing read, and that could matter to images.
   void require_all_read() const;
@@ -51,7 +52,7 @@ class ProcessorSettings {
   std::optional<Place> find(Names names);
 
   Config stored_;
-  std::vector<Config> overrides_;  // the strongest first
+  std::vector<Config> overrides_;  // highest precedence first
   std::set<std::string, std::less<>> ignored_;
   std::set<std::string, std::less<>> read_;
 };

@@ -16,7 +16,7 @@ std::vector<double> read_channels(ProcessorSettings& settings, std::string_view 
   return values;
 }
 
-// In the types and the order of transformers' steps.
+// Follows the dtypes and the order of operations of transformers' rescale and normalize steps.
 PixelValues read_values(ProcessorSettings& settings, const PixelDefaults& defaults) {
   const double factor = settings.get({"rescale_factor"}, 1.0 / 255);
   const auto mean = read_channels(settings, "image_mean", defaults.mean);

@@ -14,14 +14,14 @@
 
 namespace graft {
 
-// For each channel, what the tower sees for each level.
+// For each channel, a lookup table from 8-bit level to the normalized value that the tower gets.
 using PixelValues = std::array<std::array<float, 256>, kNumChannels>;
 
-// What a tower takes.
+// The geometry of a tower's input.
 struct PatchShape {
   int patch_size = 0;  // in pixels
   int block_size = 0;  // the side, in patches, of the square that becomes one token
-  int tile_size = 0;   // in pixels; where tiles may have any shape, the limit of a side
+  int tile_size = 0;   // in pixels; where tiles may have any shape, the maximum side
 
   [[nodiscard]] int token_size() const { return patch_size * block_size; }
   [[nodiscard]] Size tile() const { return {tile_size, tile_size}; }
@@ -30,7 +30,7 @@ struct PatchShape {
   [[nodiscard]] int tokens_per_tile() const { return (tile() / token_size()).area(); }
 };
 
-// The image, or a part of it, resized and cut row by row into tiles. Black fills what is left.
+// The image, or a part of it, resized and cut into tiles in raster order. Padding is black.
 struct View {
   Size resized;
   Size tile = resized;
@@ -43,11 +43,11 @@ struct TilePlan {
   Filter filter = Filter::kBicubic;
   PixelValues values{};
   ImageInfo info;
-  Size grid;  // of the tokens, in families whose positions follow it
+  Size grid;  // the token grid, in families whose RoPE positions depend on it
 };
 
-// Each reads all of its settings, whatever the image. It throws CheckpointError for a setting, and
-// RequestError for an image.
+// A planner reads all of its settings whatever the image, so that unread keys can be reported. It
+// throws CheckpointError for a bad setting, and RequestError for a bad image.
 using Planner = TilePlan (*)(ProcessorSettings& settings, const PatchShape& shape, Size image);
 
 // Each is defined beside its family's vision tower.
@@ -65,7 +65,7 @@ inline constexpr int kMaxTiles = 256;
 inline constexpr int kMaxEnlargedPixels = 1 << 24;
 inline constexpr int kMaxInt = std::numeric_limits<int>::max();
 
-// What a processor does to pixels where its files are silent.
+// A processor's default pixel settings, for keys that its config files omit.
 struct PixelDefaults {
   Filter filter = Filter::kBicubic;
   std::vector<double> mean = {0.5};

@@ -9,7 +9,7 @@
 namespace graft {
 namespace {
 
-// With these, no size that a planner derives can overflow.
+// These limits keep every size that a planner derives from overflowing.
 constexpr int kMaxPatchSize = 64;
 constexpr int kMaxBlockSize = 16;
 constexpr int kMaxTileSize = 2048;

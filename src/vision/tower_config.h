@@ -11,7 +11,7 @@
 
 namespace graft {
 
-// What a family's vision_config means by leaving a key out, and how it spells two of them.
+// A family's defaults for keys missing from vision_config, and its names for two of the keys.
 struct TowerDefaults {
   int hidden_size = 0;
   int intermediate_size = 0;
@@ -28,24 +28,24 @@ struct TowerSizes {
   HeadShape heads;
 };
 
-// An absent one is empty: all of its values are the defaults.
+// An empty config if there is no vision_config, so that every value takes its default.
 Config vision_config_of(const Config& root);
 
 TowerSizes read_tower_sizes(const Config& config, const TowerDefaults& defaults);
 
 int read_patch_size(const Config& config, int fallback);
 int read_block_size(const Config& config, const char* key, int fallback);
-// For a key that gives the block's side as its inverse, such as 0.5.
+// Reads a block's side from a key that holds its inverse, such as 0.5 for a side of 2.
 int read_block_ratio(const Config& config, const char* key);
-// The side of a square with as many cells as the key says.
+// The square root of the key's value, which must be a square number.
 int read_square_side(const Config& config, const char* key, int fallback);
 
 // For a tower whose tiles all have its image_size.
 PatchShape read_fixed_shape(const Config& config, int default_tile_size, int patch_size,
                             int block_size);
 
-// The first of `names` under which the checkpoint has tensors, with or without "model." before it.
-// Quantizing at load leaves what is there alone.
+// The first of `names` under which the checkpoint has tensors, with or without a "model." prefix.
+// Also exempts the modules under it from quantization at load.
 WeightScope claim_tree(ModuleTable& modules, std::initializer_list<std::string> names);
 
 }  // namespace graft

@@ -15,16 +15,16 @@
 
 namespace graft {
 
-// The Image that the engine sees.
+// The engine's implementation of Image: the preprocessed tiles.
 class TiledImage final : public Image {
  public:
-  // `origin` is random, and names the Vision that made the image.
+  // `origin` is the random identity of the Vision that prepared the image.
   TiledImage(Tiling tiling, const Digest& origin);
 
   [[nodiscard]] const ImageInfo& info() const override { return tiling_.info; }
   [[nodiscard]] const std::vector<Bitmap>& tiles() const { return tiling_.tiles; }
   [[nodiscard]] const PixelValues& values() const { return tiling_.values; }
-  // The columns and rows of the feature tokens, in families whose positions follow them.
+  // The grid of feature tokens, in families whose RoPE positions depend on it.
   [[nodiscard]] Size grid() const { return tiling_.grid; }
   [[nodiscard]] const Digest& origin() const { return origin_; }
   // Equal for images that give the tower the same input. Features also depend on the adapter.
@@ -36,7 +36,7 @@ class TiledImage final : public Image {
   Digest digest_;
 };
 
-// One tile on its way through a tower, under one adapter or none.
+// The context of one tile's forward pass through a tower, with one adapter or none.
 struct TilePass {
   Backend* backend = nullptr;
   const LoraAdapter* adapter = nullptr;
@@ -50,7 +50,7 @@ struct TilePass {
   [[nodiscard]] Rows token_rows() const { return rows((tile->size / shape.token_size()).area()); }
 };
 
-// A family's processor, tower and projector. It holds no state.
+// A model family's image processor, tower and projector. It holds no mutable state.
 class Vision {
  public:
   Vision(ImageTokens tokens, Processor processor)
@@ -73,7 +73,8 @@ class Vision {
   [[nodiscard]] std::shared_ptr<const TiledImage> own(
       const std::shared_ptr<const Image>& image) const;
 
-  // A tile is embedded, passes each layer in place, and is projected to the decoder's width.
+  // A tile goes through embed(), then each run_layer(), which updates `hidden` in place, and then
+  // project(), which maps it to the decoder's hidden size.
   [[nodiscard]] virtual Tensor embed(const TilePass& pass) const = 0;
   [[nodiscard]] virtual int num_layers() const = 0;
   virtual void run_layer(int index, const TilePass& pass, Tensor hidden) const = 0;
@@ -96,7 +97,7 @@ class ImageEncoder {
 
   [[nodiscard]] bool is_done() const { return tile_ == image_->tiles().size(); }
   [[nodiscard]] bool is_between_tiles() const { return layer_ == 0; }
-  // Queues ops, so only on the thread that runs steps. The caller submits them.
+  // Queues ops, so call it only on the thread that runs steps. The caller submits them.
   void run_stage(Backend& backend);
 
   // Once done: [info().num_tokens, the decoder's hidden size].
@@ -115,7 +116,7 @@ class ImageEncoder {
   int num_tokens_done_ = 0;
 };
 
-// What a family builds its Vision from, and declares its modules to.
+// The inputs from which a family builds its Vision. The family registers its modules in `modules`.
 struct VisionParts {
   const Config& config;  // the whole of config.json
   ModuleTable& modules;

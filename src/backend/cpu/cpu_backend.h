@@ -8,9 +8,9 @@
 
 namespace graft {
 
-// The tuned backend. It keeps weights as wide as they were stored, and rounds the KV cache and
-// float32 adapters to 16 bits. With `int8_rounding` it also rounds to int8 the inputs of integer
-// and codebook weights, codebooks themselves, and a dense head.
+// The optimized CPU backend. Weights keep their stored bit width; the KV cache and float32 adapters
+// are rounded to 16 bits. `int8_rounding` also quantizes to int8 the activations that multiply
+// integer and codebook weights, the codebooks themselves, and an unquantized LM head.
 std::unique_ptr<Backend> make_cpu_backend(ThreadPool& pool, const cpu::KernelTable& kernels,
                                           bool int8_rounding);
 

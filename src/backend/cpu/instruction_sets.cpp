@@ -41,20 +41,20 @@ extern const KernelTable kKernels;
 
 namespace {
 
-// GRAFT_KERNEL_SETS names the sets of this build, each between commas.
+// GRAFT_KERNEL_SETS lists this build's kernel sets, with a comma before and after each name.
 constexpr bool is_built(std::string_view between_commas) {
   return std::string_view(GRAFT_KERNEL_SETS).find(between_commas) != std::string_view::npos;
 }
 
-// Those that decide between the sets.
+// Reports only the features that kernels_for() tests.
 std::vector<std::string_view> features_of_this_cpu() {
   std::vector<std::string_view> features;
   [[maybe_unused]] const auto note = [&](std::string_view name, bool is_present) {
     if (is_present) features.push_back(name);
   };
 #if defined(__x86_64__)
-  // The builtin also asks whether the system saves the registers, but not every compiler's knows
-  // of F16C and AVX-VNNI. Those use the registers of AVX2.
+  // __builtin_cpu_supports also checks that the OS saves the registers, but some compilers'
+  // versions lack F16C and AVX-VNNI. CPUID is enough for those: they use AVX2's registers.
   note("avx2", __builtin_cpu_supports("avx2"));
   note("fma", __builtin_cpu_supports("fma"));
   note("avx512f", __builtin_cpu_supports("avx512f"));

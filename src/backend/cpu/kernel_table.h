@@ -7,8 +7,8 @@
 #include "backend/host/delta_task.h"
 
 // The boundary between portable code and the kernels, which are compiled once for each instruction
-// set. Only plain data crosses it: a function that both sides instantiated could be taken from a
-// set that the CPU lacks.
+// set. Only plain data crosses it: if both sides instantiated the same function, the linker could
+// keep the copy built for an instruction set that the CPU lacks.
 
 namespace graft::cpu {
 
@@ -36,10 +36,10 @@ struct IntegerTable {
   std::uint8_t codes[16];
   float zero;
   float step;
-  bool is_narrow;  // within 16 of 8, so that 32 products can be summed in 16 bits
+  bool is_narrow;  // all codes are in 8 +/- 16, so a 16-bit sum holds 32 products
 };
 
-// A panel is: scales [groups, 16], then zeros [groups, 16] if they differ, then the codes.
+// A panel holds scales [groups, 16], then zero points [groups, 16] if they vary, then codes.
 struct PanelMatrix {
   Encoding encoding;
   const std::byte* data;
@@ -48,8 +48,7 @@ struct PanelMatrix {
   std::size_t codes_offset;
   int cols;        // with padding: whole lines, and if quantized a multiple of kMinBlockSize
   int group_size;  // a multiple of block_size
-  int block_size;  // the columns that share an activation scale: a power of two; the last may be
-                   // short
+  int block_size;  // columns per activation scale, a power of two; the last block may be short
   ScaleType scale_type;
   float scale_factor;  // multiplies every scale, except FP8's
   float common_zero;
@@ -57,7 +56,8 @@ struct PanelMatrix {
   IntegerTable integer_table;
 };
 
-// One token's activations in int8, for 128 columns. A matrix of them is [slabs, tokens].
+// A slab is 128 columns of one token's activations, quantized to int8. A matrix of activations is
+// laid out as [slabs, tokens].
 inline constexpr int kSlabCols = 128;
 inline constexpr int kMinBlockSize = 16;
 inline constexpr int kMaxBlockSize = kSlabCols;
@@ -67,26 +67,28 @@ struct Int8Slab {
   struct Block {
     float scale;
     float negated_sum;  // of the codes
-    // Two 16-bit sums of the codes, times -8: of columns 0 and 1 modulo 4, and of 2 and 3. They
-    // cover kRunCols at most; those of the rest of a longer block are in the next entry.
+    // The initial value of NarrowDot's accumulators: two 16-bit sums of the codes, times -8, one
+    // over columns 0 and 1 modulo 4 and one over columns 2 and 3. They cover at most kRunCols
+    // columns; the sums for the rest of a longer block are in the next entry of `blocks`.
     std::uint32_t centering;
   };
   std::int8_t codes[kSlabCols];
-  // Values that would coarsen their block's scale have a code of 0, and are kept here instead.
+  // Outliers, which would inflate their block's scale, get a code of 0 and are stored here instead.
   std::int32_t num_outliers;
   std::uint8_t outlier_cols[kMaxOutliers];
   float outlier_values[kMaxOutliers];
   Block blocks[kSlabCols / kMinBlockSize];
 };
 
-// sums[t, n] += the product of token t and output n, for a range of panels.
+// sums[t, n] += dot(x[t], weight[n]), for the outputs n in a range of panels.
 struct MatmulTask {
   const PanelMatrix* weight;
   int first_panel;
   int num_panels;
   int num_tokens;
-  // For int8_matmul, the first token's first Int8Slab, and the number of tokens in its matrix.
-  // For float_matmul, the first token's row, and the 32-bit words from one row to the next.
+  // For int8_matmul, `x` is the first token's first Int8Slab and `x_stride` is the number of tokens
+  // in the [slabs, tokens] matrix. For float_matmul, `x` is the first token's row and `x_stride` is
+  // the row stride in 32-bit words.
   const void* x;
   std::ptrdiff_t x_stride;
   float* sums;  // column 0 is the first output of first_panel
@@ -100,8 +102,8 @@ inline constexpr std::size_t kMatmulScratchBytes = std::size_t{64} << 10;
 enum class KvEncoding : std::uint8_t { kF16, kE4M3, kE5M2, kInt8 };
 inline constexpr int kKvBlockTokens = 16;
 inline constexpr int kSpanTokens = 128;
-// A cache is [bands, KV heads, blocks of the band]. A long prompt gets consecutive blocks, and each
-// head then reads long runs of memory.
+// The cache is laid out as [bands, KV heads, kBandBlocks blocks]. A long prompt gets consecutive
+// blocks, so each head reads long contiguous runs of memory.
 inline constexpr int kBandBlocks = 16;
 
 struct KvHeadLayout {
@@ -124,23 +126,24 @@ struct AttentionTask {
   std::ptrdiff_t token_stride;
   int num_tokens;
   int num_heads;
-  // The keys [begin, end) that each token sees. Neither bound decreases from a token to the next.
+  // Token t sees keys [begins[t], ends[t]). Neither bound decreases from one token to the next.
   const std::int32_t* begins;
   const std::int32_t* ends;
   float scale;
   float* scratch;  // 2 * (padded_dim + 1) floats for each token and head
 
-  // kWhole takes all the spans that the tokens see. To share that among threads, some do kSpans for
-  // a range each, and then one does kMerge for all. `partials` has padded_dim + 2 floats for each
-  // span, token and head.
+  // Keys are processed in spans of kSpanTokens. A kWhole task handles every span that the tokens
+  // see. To split the keys among threads, several kSpans tasks each write a range of spans to
+  // `partials`, and one kMerge task then combines them. `partials` has padded_dim + 2 floats for
+  // each span, token and head.
   enum class Part : std::uint8_t { kWhole, kSpans, kMerge };
   Part part;
-  int first_span;  // 0 is that of begins[0]
+  int first_span;  // span 0 is the one that contains key begins[0]
   int num_spans;
   float* partials;
 };
 
-// What is multiplied: 4-bit codes by int8, whole bytes by int8, or float32.
+// The operand types: 4-bit codes by int8, 8-bit codes by int8, or float32 by float32.
 enum class Multiplier : std::uint8_t { kNarrow, kWide, kFloat };
 
 // Each kernel's contract stands at its declaration in kernels/kernels.h.

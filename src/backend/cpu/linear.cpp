@@ -11,7 +11,7 @@
 namespace graft::cpu {
 namespace {
 
-// Keeps the rows of a tile's sums out of each other's cache sets.
+// Pads the rows of a tile's sums, so that they do not map to the same cache sets.
 constexpr int kSumsPadding = 16;
 constexpr int kSumsFloats = kMaxTileSums + kMaxChunkTokens * kSumsPadding;
 constexpr int kTokensPerLoraTask = 12;
@@ -23,7 +23,7 @@ const PackedWeight& packed(const Weight* weight) {
 
 enum class InputType { kFloat, kBf16, kInt8 };
 
-// Some rows of x, in the form that one or more weights take.
+// Some rows of x, converted to the type and column order that one or more weights need.
 struct Input {
   InputType type;
   Tensor source;
@@ -37,14 +37,14 @@ struct Input {
   }
 };
 
-// Some tokens of an input that has to be prepared.
+// Tokens [begin, end) of an input that has to be converted.
 struct PrepareTask {
   Input input;
   int begin;
   int end;
 };
 
-// Some tokens of one segment, and where their A product goes.
+// Tokens [begin, end) of one segment, and the buffer that receives their LoRA A matmul.
 struct LoraTask {
   const LinearSegment* segment;
   Input x;
@@ -53,7 +53,7 @@ struct LoraTask {
   int end;
 };
 
-// An op, and the one whose output multiplies its activated output, if any.
+// One output to compute: `op` alone, or activation(op) * multiplier for a gated pair of ops.
 struct Product {
   int op;
   std::optional<int> multiplier;
@@ -118,7 +118,7 @@ class LinearRun {
     if (type == InputType::kFloat && weight.column_order.empty() && cols == x.cols) {
       return {type, x, &weight, x.data, cols};
     }
-    // Ops that read the same rows stand together.
+    // Ops that read the same rows are adjacent, so only the latest inputs can be reused.
     for (auto input = inputs_.rbegin(); input != inputs_.rend(); ++input) {
       if (input->source.data != x.data || input->source.rows != x.rows) break;
       if (input->type == type && input->like->matrix().cols == cols &&
@@ -184,7 +184,7 @@ class LinearRun {
     }
   }
 
-  // `task` comes with its panels, tokens and sums.
+  // The caller has set the panels, token count, sums and scratch of `task`.
   void multiply(const Weight* weight, const Input& x, int first_token, MatmulTask task) const {
     task.weight = &packed(weight).matrix();
     task.x = x.token(first_token);
@@ -233,7 +233,7 @@ class LinearRun {
     }
   }
 
-  // An op's outputs for a tile, of which `count` columns are not padding, in `memory`.
+  // Computes one tile of an op's output into `memory`. Columns from `count` on are padding.
   Tensor sum_tile(int index, const Tile& tile, std::size_t count, float* memory,
                   std::byte* kernel_scratch) const {
     const LinearOp& op = ops_[index];
@@ -277,8 +277,8 @@ class LinearRun {
   std::vector<Scratch> scratch_;  // for each thread
 };
 
-// Pairs each op that fills some of `gate` with the one that fills the same rows of `up`. Empty if
-// they are cut differently, as when an adapter replaces one of the two matrices.
+// Pairs each op that writes rows of `gate` with the op that writes the same rows of `up`. Returns
+// nothing if the two are split at different rows, as when an adapter replaces one of the matrices.
 std::vector<Product> pair_ops(std::span<const LinearOp> ops, Tensor gate, Tensor up) {
   std::vector<Product> products;
   std::vector<int> ups;

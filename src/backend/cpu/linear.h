@@ -9,14 +9,15 @@
 
 namespace graft::cpu {
 
-// Backend::linear over PackedWeights, in three passes: x is put into each form that some weight
-// takes; the adapters' A products are computed; and each tile of each output gets its base product,
-// its B products, its gain and its bias while it is in the cache.
+// Backend::linear over PackedWeights, in three passes:
+// 1. x is converted to each input type that some weight needs.
+// 2. The adapters' A matmuls run.
+// 3. Each output tile gets its base matmul, B matmuls, gain and bias while it is in the CPU cache.
 void run_linear(Tensor x, std::span<const LinearOp> ops, const KernelTable& kernels,
                 ThreadPool& pool, Arena& arena);
 
-// Backend::gated_linear with the same bits, where each tile of `up` is used up while it is in the
-// cache. False, with nothing done, if the ops do not cut `gate` and `up` at the same rows.
+// A fused, bit-identical Backend::gated_linear, which consumes each tile of `up` while it is in the
+// CPU cache. Returns false, having done nothing, if `gate` and `up` are split at different rows.
 bool run_gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
                       Activation activation, const KernelTable& kernels, ThreadPool& pool,
                       Arena& arena);

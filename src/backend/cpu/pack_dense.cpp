@@ -6,8 +6,8 @@
 namespace graft::cpu {
 namespace {
 
-// Calls pack(panel, lane, the row's stored bytes) for each row, and lets go of the file's pages on
-// the way, so that a large tensor is never in memory twice.
+// Calls pack(panel, lane, the row's stored bytes) for each row, and releases the file's pages as it
+// goes, so that a large tensor is never in memory twice.
 template <class Pack>
 void for_each_row(const CanonicalWeight& weight, const PackedWeight& packed, const Pack& pack) {
   constexpr int kRowsPerRelease = 2048;

@@ -9,7 +9,8 @@
 namespace graft::cpu {
 namespace {
 
-// The kernels need each group's columns side by side, in whole blocks.
+// The packed column order. The kernels need each quantization group's columns to be contiguous and
+// padded to whole blocks.
 struct ColumnPlan {
   int group_size = 0;
   int cols = 0;                     // before padding
@@ -46,8 +47,8 @@ ColumnPlan plan_columns(const GroupScales& scales, int rows, int cols) {
   return plan;
 }
 
-// These two are right only for a value that the narrow type holds. They need no branch, so loops
-// over them vectorize.
+// exact_bf16 and exact_f16 are correct only for values that the narrow type represents exactly.
+// They are branch-free, so loops over them vectorize.
 std::uint16_t exact_bf16(float value) {
   return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(value) >> 16);
 }
@@ -74,7 +75,8 @@ using Table = std::array<float, 16>;
 constexpr int kMaxNarrowSteps = 12;
 constexpr int kMaxWideSteps = 127;
 
-// The coarsest grid of at most `max_steps` on each side with the least squared error.
+// Quantizes a codebook to the uniform grid, of at most `max_steps` steps on each side of zero, that
+// has the least squared error. Ties go to the coarser grid.
 IntegerTable round_table(const Table& table, int max_steps) {
   float largest = 1e-30F;
   for (const float value : table) largest = std::max(largest, std::abs(value));
@@ -99,7 +101,7 @@ IntegerTable round_table(const Table& table, int max_steps) {
   return integers;
 }
 
-// What `integers` leaves of a table, where that is more than float32's own rounding.
+// The residual table - integers. Entries within float32 rounding error of zero become zero.
 Table remainder_of(Table table, const IntegerTable& integers) {
   for (std::size_t i = 0; i < table.size(); ++i) {
     table[i] -= (static_cast<float>(integers.codes[i]) - integers.zero) * integers.step;
@@ -108,8 +110,9 @@ Table remainder_of(Table table, const IntegerTable& integers) {
   return table;
 }
 
-// One narrow table is exact for E2M1, and the sum of two for bitsandbytes' FP4, whose smallest
-// value holds too many weights to be rounded. Any other table is rounded to one wide one.
+// Expresses a codebook as integer tables. One narrow table is exact for E2M1. The sum of two is
+// exact for bitsandbytes' FP4, whose smallest nonzero value is used by too many weights to be
+// approximated. Any other codebook is quantized to one wide table.
 std::vector<IntegerTable> split_table(const Table& table) {
   std::vector<IntegerTable> parts;
   for (Table rest = table; parts.size() < 2;) {
@@ -121,7 +124,8 @@ std::vector<IntegerTable> split_table(const Table& table) {
 
 using Line = std::array<std::uint32_t, kPanelRows>;
 
-// One canonical word of each of a panel's rows. Missing rows repeat the last: their scale is zero.
+// One canonical word from each of a panel's rows. Padding rows repeat the last real row, which is
+// harmless because their scale is zero.
 Line words_at(const Codes& codes, int first_row, int num_rows, int word) {
   Line words;
   for (int lane = 0; lane < kPanelRows; ++lane) {
@@ -130,8 +134,8 @@ Line words_at(const Codes& codes, int first_row, int num_rows, int word) {
   return words;
 }
 
-// The canonical words for one line of a panel. Missing columns repeat real ones: their input is
-// zero.
+// The canonical words for one line of a panel. Padding columns repeat real ones, which is harmless
+// because their input is zero.
 Line read_line(const CanonicalWeight& weight, const Codes& codes, const ColumnPlan& plan,
                int first_row, int index) {
   const int num_rows = weight.rows - first_row;
@@ -152,7 +156,7 @@ Line read_line(const CanonicalWeight& weight, const Codes& codes, const ColumnPl
   return line;
 }
 
-// As read_line() for lines [begin, end) of a whole panel whose columns are in order.
+// A fast read_line() for lines [begin, end) of a full panel whose columns are not reordered.
 void copy_lines(const Codes& codes, int first_row, int begin, int end, Line* __restrict out) {
   const std::size_t row_stride = codes.row_stride_bytes;
   const std::size_t word_stride = codes.word_stride_bytes;
@@ -193,7 +197,7 @@ void write_lines(std::span<const std::byte> words, Encoding encoding, std::byte*
 
 void pack_codes(const CanonicalWeight& weight, const Codes& codes, const ColumnPlan& plan,
                 const PackedWeight& packed) {
-  // Square-ish tiles suit both of the orders in which files store words.
+  // Copy in roughly square tiles, which is cache-friendly for both row- and column-major files.
   constexpr int kTilePanels = 32;
   constexpr int kTileLines = 16;
   const PanelMatrix& matrix = packed.matrix();
@@ -234,7 +238,7 @@ void pack_per_group(const std::vector<T>& values, const ColumnPlan& plan, std::s
   }
 }
 
-// `layout` comes with what is particular to the form: encoding, tables, factor and common zero.
+// The caller sets the form-specific fields of `layout`: encoding, tables, factor and common zero.
 std::unique_ptr<PackedWeight> pack(const CanonicalWeight& weight, const Codes& codes,
                                    const GroupScales& scales,
                                    const std::vector<std::uint8_t>& zeros, PanelMatrix layout) {

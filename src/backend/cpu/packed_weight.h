@@ -12,10 +12,10 @@
 
 namespace graft::cpu {
 
-// A weight in the kernels' panels, as wide as it was stored.
+// A weight repacked into the kernels' panels, at its stored bit width.
 class PackedWeight final : public Weight {
  public:
-  // Allocates the panels, and completes `layout` with their size and place.
+  // Allocates the panels. matrix() is `layout` with their address, size and offsets filled in.
   PackedWeight(int rows, int cols, const PanelMatrix& layout, int line_cols, bool has_zeros);
 
   [[nodiscard]] std::size_t size_bytes() const override;
@@ -25,10 +25,11 @@ class PackedWeight final : public Weight {
     return memory_.data() + index * matrix_.panel_bytes;
   }
 
-  // The input column that each packed column multiplies, or -1 for padding. Empty if they agree.
+  // The input column that each packed column multiplies, or -1 for padding. Empty if the columns
+  // are not reordered.
   std::vector<std::int32_t> column_order;
   bool takes_int8 = false;
-  // For a codebook that is the sum of two integer tables: the same codes with the second.
+  // Set if the codebook is the sum of two integer tables: the same matrix with the second table.
   std::optional<PanelMatrix> second_pass;
 
  private:
@@ -36,11 +37,11 @@ class PackedWeight final : public Weight {
   Buffer memory_;
 };
 
-// These change no value.
+// Lossless packing.
 std::unique_ptr<PackedWeight> pack_dense(const CanonicalWeight& weight);
 std::unique_ptr<PackedWeight> pack_quantized(const CanonicalWeight& weight);
 
-// These round a dense weight.
+// Lossy packing of a dense weight.
 std::unique_ptr<PackedWeight> pack_dense_as_bf16(const CanonicalWeight& weight,
                                                  const KernelTable& kernels);
 std::unique_ptr<PackedWeight> pack_dense_as_int8(const CanonicalWeight& weight,

@@ -148,7 +148,7 @@ void PagedKvStore::attend(const AttentionOp& op, const KernelTable& kernels, Thr
          .partials =
              part == Part::kWhole ? nullptr : partials[share.run] + head * partial_floats(run)});
   };
-  // Head by head, so that a long sequence's keys stay in the cache from one run to the next.
+  // Order tasks by head, so that a long sequence's keys stay in the CPU cache across its runs.
   const auto num_shares = static_cast<int>(split.shares.size());
   pool.run(num_shares * num_heads, [&](int task, int thread) {
     const RunShare& share = split.shares[task % num_shares];

@@ -23,7 +23,7 @@ class PagedKvStore final : public KvStore {
 
  private:
   [[nodiscard]] std::byte* locate(BlockId block, int head) const;
-  // `halves` has room for a head.
+  // Stores one head of the run's keys and values. `halves` is scratch for head_dim values.
   void write(const AttentionOp& op, const Run& run, int head, const KernelTable& kernels,
              std::uint16_t* halves);
   // Completes `task` with the run's tokens and the head's cache, and runs it.

@@ -15,11 +15,12 @@ constexpr int kTokensPerStep = 6;
 constexpr int kMaxTilePanels = 32;
 constexpr int kMinChunkTokens = 24;
 constexpr int kTasksPerThread = 4;
-// What is worth a cut that slows each task down.
+// Splits that make each task less efficient are used only to reach this many tasks per thread.
 constexpr int kMinTasksPerThread = 2;
 
-// Sharing a run's spans costs memory for each span and token, so it is kept for decoding and
-// drafts. A longer piece of a sequence is cut into shorter runs instead.
+// Splitting a run's keys among threads needs partial results for each span and token, so it is done
+// only for decode and draft tokens. A sequence with more tokens in the step is split into shorter
+// runs instead.
 constexpr int kMaxSharedTokens = 8;
 constexpr int kMinSharedSpans = 4;
 constexpr int kMinRunTokens = 2;

@@ -5,12 +5,12 @@
 
 #include "backend/operands.h"
 
-// How products and attention are cut into tasks. A cut changes no result, so it can follow the
-// number of threads: tasks are large while that leaves each thread several.
+// How matmuls and attention are split into thread-pool tasks. The split changes no result, so it
+// may depend on the number of threads: tasks are as large as they can be with several per thread.
 
 namespace graft::cpu {
 
-// A tile's tokens keep their activations in the second-level cache, and its sums near the first.
+// Tile limits, chosen so that a tile's activations fit in L2 and its sums roughly fit in L1.
 inline constexpr int kMaxChunkTokens = 132;
 inline constexpr int kMaxTileSums = 64 * kMaxChunkTokens;
 
@@ -19,7 +19,7 @@ struct ProductSize {
   int num_panels;
 };
 
-// Tokens [begin, end) by some panels of one product.
+// Tokens [begin, end) by some panels of one matmul.
 struct Tile {
   int product;
   int begin;
@@ -39,7 +39,7 @@ struct Run {
   int num_spans;
 };
 
-// Some of a run's spans. Each KV head makes one task of it.
+// A range of one run's key spans. It becomes one task for each KV head.
 struct RunShare {
   int run;
   int first_span;

@@ -13,10 +13,10 @@ struct DeltaTask {
   const float* k;  // normalized
   const float* v;
   std::ptrdiff_t qkv_stride;
-  const float* decays;  // what the state is multiplied by; with the next, `gate_stride` apart
+  const float* decays;  // the state's decay factors; these and `strengths` are `gate_stride` apart
   const float* strengths;
   std::ptrdiff_t gate_stride;
-  const float* from;  // key_dim * value_dim floats, as is `to`, which it may be
+  const float* from;  // the initial state, key_dim * value_dim floats; may equal `to`
   float* to;
   float* out;
   std::ptrdiff_t out_stride;

@@ -51,7 +51,7 @@ void HostEmbeddingTable::look_up(std::span<const TokenId> tokens, Tensor out) co
     copy_stored_row(table, tokens[i], stored);
     widen(table.dtype, stored.data(), row_of_out(i));
   }
-  // Only now, so that a write during the reading shows too.
+  // Check the mtime after reading, so that a write during the reads is caught too.
   const std::int64_t write_time_ns = table.file->write_time_ns();
   if (write_time_ns != write_time_ns_ && sample_rows(table) != sample_) {
     table.fail(

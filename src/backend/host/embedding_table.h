@@ -9,7 +9,8 @@
 
 namespace graft {
 
-// A dense table stays in its file, since few of its rows are ever read. A quantized one is copied.
+// An embedding table in host memory. A dense table is read from its file on demand, since few of
+// its rows are ever used. A quantized table is copied.
 class HostEmbeddingTable final : public EmbeddingTable {
  public:
   explicit HostEmbeddingTable(CanonicalWeight weight);
@@ -21,7 +22,7 @@ class HostEmbeddingTable final : public EmbeddingTable {
 
  private:
   CanonicalWeight weight_;
-  // A file that was only touched has another time, but the same sample of rows.
+  // A hash of sampled rows, to tell a rewritten file from one whose mtime alone has changed.
   Digest sample_;
   mutable std::int64_t write_time_ns_ = 0;
 };

@@ -18,7 +18,7 @@ struct HostExpertBank final : ExpertBank {
 
 // One row's choice of one expert.
 struct Pick {
-  int index = 0;  // counts through the picks of all rows
+  int index = 0;  // row * picks per row + the pick's index within its row
   int expert_id = 0;
   const Expert* expert = nullptr;
 };
@@ -39,7 +39,8 @@ void plan_projection(std::span<const Pick> picks, Projection Expert::*projection
   }
 }
 
-// gating(gate(x), up(x)), where x has a row for each pick. It has no columns for an empty share.
+// gating(gate(x), up(x)), where x has a row for each pick. The result has no columns if this rank's
+// shard of the experts is empty.
 Tensor gated_values(Backend& backend, Tensor x, std::span<const Pick> picks, const Gating& gating) {
   const Expert& any = *picks.front().expert;
   if (any.gate.weight == nullptr) return {nullptr, x.rows, 0};
@@ -49,7 +50,7 @@ Tensor gated_values(Backend& backend, Tensor x, std::span<const Pick> picks, con
   plan_projection(picks, &Expert::gate, gate, ops);
   const auto num_gates = std::ssize(ops);
   plan_projection(picks, &Expert::up, up, ops);
-  // Neighbouring ops that read the same rows share one rounded copy of them.
+  // Sort by first row: adjacent ops that read the same rows share one converted copy of them.
   std::ranges::inplace_merge(ops, ops.begin() + num_gates, {}, &LinearOp::first_row);
   if (up.rows > 0 && !gating.limit && gating.up_offset == 0) {
     backend.gated_linear(x, ops, gate, up, gating.activation);
@@ -110,7 +111,7 @@ void HostBackend::experts(const ExpertsOp& op) {
     if (op.router.weighs_inputs) std::swap(input_weights[row], weights[index]);
   }
 
-  // The results take the place of the inputs.
+  // The results overwrite the inputs, in one buffer.
   float* const grouped = allocate(num_picks, std::max(op.x.cols, op.out.cols)).data;
   const Tensor inputs{grouped, num_picks, op.x.cols};
   const Tensor results{grouped, num_picks, op.out.cols};

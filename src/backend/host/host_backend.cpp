@@ -181,7 +181,7 @@ void HostBackend::rope_angles(std::span<const Position> positions, const Vector&
   const auto values = values_of(frequencies);
   for_each_row(out, [&](int row) {
     for (std::size_t i = 0; i < values.size(); ++i) {
-      // In float32, as transformers has it: a model has learnt this rounding.
+      // Compute the angle in float32, as transformers does: models were trained with this rounding.
       const float angle =
           static_cast<float>(positions[row][axes.empty() ? 0 : axes[i]]) * values[i];
       out.row(row)[i] = std::cos(angle) * factor;
@@ -211,7 +211,7 @@ void HostBackend::rotate(Tensor x, const Rotation& rotation, Tensor angles) {
   });
 }
 
-// The paged attention of the backend, over a cache that lasts as long as the op.
+// Runs the backend's paged attention over a temporary KV cache.
 void HostBackend::whole_attention(const WholeAttentionOp& op) {
   const PagedGroups groups(op.groups);
   const auto store = make_kv_store({op.k.cols / op.head_dim, op.head_dim}, groups.num_blocks());
@@ -240,7 +240,7 @@ void HostBackend::delta_rule(const DeltaOp& op, StateStore& store) {
       const float a = op.a.row(row)[head] + dt_bias[head];
       const float softplus = a > 20 ? a : std::log1p(std::exp(a));
       const float exponent = -std::exp(a_log[head]) * softplus;
-      // A smaller factor leaves nothing of the state either, and would make subnormal products.
+      // Flush decays below e^-40 to 0: they erase the state anyway, and would create subnormals.
       decays.row(row)[head] = exponent < -40 ? 0 : std::exp(exponent);
       strengths.row(row)[head] = 1 / (1 + std::exp(-op.b.row(row)[head]));
     }

@@ -13,7 +13,7 @@
 
 namespace graft {
 
-// What the backends that compute in ordinary memory share: the ops that need no tuning.
+// The base of the backends that compute in host memory. It implements the ops that need no tuning.
 class HostBackend : public Backend {
  public:
   [[nodiscard]] BackendTraits traits() const final { return {}; }

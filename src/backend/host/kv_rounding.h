@@ -12,9 +12,9 @@ namespace graft {
 // The entry of KvLayout::key_scales or value_scales that applies to a head.
 float scale_of_head(const std::vector<float>& scales, int head);
 
-// Rounds one head of one token's key or value to an 8-bit type, writing a code every `stride`
-// bytes. Returns what the decoded values must be multiplied by, which is NaN if a value was not
-// finite. `fp8_scale` is what the FP8 types divide by; they saturate.
+// Quantizes one head of one token's key or value to an 8-bit type, writing a code every `stride`
+// bytes. Returns the dequantization scale, or NaN if a value was not finite. The FP8 types divide
+// by `fp8_scale` and saturate.
 float round_kv(KvType type, float fp8_scale, std::span<const float> values, std::uint8_t* codes,
                std::size_t stride);
 

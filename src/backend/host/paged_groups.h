@@ -8,7 +8,8 @@
 
 namespace graft {
 
-// The groups of a WholeAttentionOp as sequences in a cache of their own, each of them one image.
+// Recasts a WholeAttentionOp as paged attention. Each group becomes a sequence in a temporary cache
+// and is marked as one image, so that its tokens attend bidirectionally.
 class PagedGroups {
  public:
   explicit PagedGroups(std::span<const TokenRange> groups) : images_(groups.size()) {

@@ -25,7 +25,7 @@ void HostStateStore::convolve(const ConvOp& op, std::span<const float> taps, Thr
     const StateSpan& sequence = op.sequences[task / num_parts];
     const int first = task % num_parts * kChannelsPerTask;
     const int count = std::min(kChannelsPerTask, channels - first);
-    // Rows count from the oldest that the state holds.
+    // Row 0 is the oldest input in the saved state; the step's tokens start at row width - 1.
     const auto input = [&](int row) {
       return first + (row < width - 1 ? state(sequence.from, size) + product(row, channels)
                                       : op.x.row(sequence.first_row + row - (width - 1)));

@@ -20,8 +20,8 @@ class HostStateStore final : public StateStore {
                   ThreadPool& pool);
 
  private:
-  // The slot after the last is never written, and stands for no state. An op may use less than the
-  // store has room for, and then leaves the end of it untouched.
+  // An unset slot maps to an extra slot at the end, which is never written and so stays zero. An op
+  // may use fewer floats per slot than were allocated, which leaves the end of the store untouched.
   [[nodiscard]] float* state(std::optional<BlockId> slot, std::size_t num_floats) const {
     return memory_.as<float>() + slot.value_or(num_slots_) * num_floats;
   }

@@ -17,7 +17,7 @@ std::vector<int> indexes_below(std::size_t count) {
   return indexes;
 }
 
-// Fills `best` with the candidates whose keys are largest. Of two equal ones the lower is first.
+// Fills `best` with the candidates whose keys are largest. Ties go to the lower index.
 void keep_best(std::span<const int> candidates, std::span<const float> keys, std::span<int> best) {
   std::partial_sort_copy(
       candidates.begin(), candidates.end(), best.begin(), best.end(),

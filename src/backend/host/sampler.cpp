@@ -134,7 +134,7 @@ float Sampler::weigh(std::span<const float> logits, float best, const SamplingPa
   const float kth = cuts_by_rank ? logits[best_ids(logits, params.top_k).back()] : kImpossible;
   if (cuts_by_rank || params.min_p > 0) {
     for (std::size_t id = 0; id < logits.size(); ++id) {
-      // The best token's weight is 1, so a weight is also a share of the best.
+      // The best token's weight is 1, so min_p can be compared with a weight directly.
       weights_[id] = logits[id] < kth || weights_[id] < params.min_p ? 0.0F : weights_[id];
     }
   }
@@ -144,7 +144,7 @@ float Sampler::weigh(std::span<const float> logits, float best, const SamplingPa
 
 void Sampler::keep_nucleus(float top_p) {
   const double total = std::accumulate(weights_.begin(), weights_.end(), 0.0);
-  // All the tokens below this weight cannot add up to the tail, so they need no sorting.
+  // Tokens below this weight sum to less than (1 - top_p) * total, so drop them without sorting.
   const double negligible = (1.0 - top_p) * total / static_cast<double>(weights_.size());
   ids_.clear();
   for (TokenId id = 0; id < size_of(weights_); ++id) {
@@ -173,7 +173,8 @@ TokenId Sampler::draw(const SampleOp& op) const {
   return chosen;
 }
 
-// The logits behind weigh()'s weights. A weight that merely underflowed rules nothing out.
+// The logits after temperature, top_k, min_p and top_p, consistent with weigh(). With top_k alone,
+// a token whose weight merely underflowed to 0 keeps its logit.
 std::span<const float> Sampler::as_drawn(std::span<const float> logits, float lowest,
                                          const SamplingParams& params) {
   const bool cuts_by_weight = params.min_p > 0 || params.top_p < 1.0F;

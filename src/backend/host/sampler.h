@@ -23,14 +23,14 @@ class Sampler {
 
   Sampled sample(std::span<const float> logits, const SampleOp& op);
 
-  // Each token's chance to be drawn at a temperature above zero, up to a common factor.
+  // Each token's unnormalized sampling probability, for a temperature above zero.
   std::span<const float> weights(std::span<const float> logits, const SampleOp& op);
 
  private:
   std::span<const float> mask(std::span<const float> logits, std::span<const std::uint32_t> words);
   std::span<const float> adjust(std::span<const float> logits, const SampleOp& op);
   void penalize(const SampleOp& op);
-  // Returns the lowest logit that top_k keeps.
+  // Fills weights_ with the unnormalized probabilities. Returns the lowest logit that top_k keeps.
   float weigh(std::span<const float> logits, float best, const SamplingParams& params);
   void keep_nucleus(float top_p);
   [[nodiscard]] TokenId draw(const SampleOp& op) const;

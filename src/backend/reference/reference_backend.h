@@ -8,8 +8,8 @@
 
 namespace graft {
 
-// The definition of every op: dequantize, then float32, in the plainest loops. It rounds nothing,
-// except a KV cache whose layout asks for 8 bits.
+// The reference backend, which defines every op: it dequantizes and computes in float32 with plain
+// loops. It quantizes nothing, except a KV cache whose layout asks for 8 bits.
 std::unique_ptr<Backend> make_reference_backend(ThreadPool& pool);
 
 LogitsMath reference_logits_math();

@@ -8,14 +8,15 @@ namespace graft {
 namespace {
 
 constexpr int kRefits = 4;
-// A weight counts as unclipped within this share of its group's range. The margin is needed because
-// the range is itself a rounded weight.
+// A weight counts as unclipped within this fraction of its group's range. The margin is needed
+// because the ends of the range are themselves quantized weights.
 constexpr float kInside = 0.95F;
-// A fit needs this many unclipped weights in a channel to improve on the one before.
+// A channel with fewer unclipped weights than this is fitted on all of its weights.
 constexpr int kMinUnclipped = 8;
-// The error that a quantizer's bias leaves in a scale, however many rows there are.
+// The systematic error that a quantizer leaves in a fitted scale, however many rows are sampled.
 constexpr double kBias = 0.01;
-// For scales of 1, the mean square of (s - 1) / error is about 1.
+// A fit is noise if the mean of ((s - 1) / error)^2 is at most this. With true scales of 1, that
+// mean is about 1.
 constexpr double kMaxNoise = 4;
 
 const GroupScales* groups_of(const CanonicalWeight& weight) {
@@ -29,7 +30,8 @@ const GroupScales* groups_of(const CanonicalWeight& weight) {
       weight.form);
 }
 
-// The variance of the rounding in one weight. Formats without even steps err in proportion.
+// The variance of one weight's quantization error: step^2 / 12 for integer formats, and
+// proportional to value^2 for formats with non-uniform steps.
 double rounding_variance(const CanonicalWeight& weight, int row, int col, double value) {
   if (const auto* ints = std::get_if<AffineIntForm>(&weight.form)) {
     const double step = ints->scales.values[product(ints->scales.group_of(col), weight.rows) + row];
@@ -57,7 +59,7 @@ struct Sums {
     ++count;
   }
   [[nodiscard]] double slope() const { return xy / xx; }
-  // The standard error that holds even if large weights are rounded more coarsely (White's).
+  // White's standard error of the slope, valid even if large weights are quantized more coarsely.
   [[nodiscard]] double error() const {
     return std::sqrt(std::max(0.0, xxyy - 2 * slope() * xxxy + slope() * slope() * xxxx)) / xx;
   }
@@ -94,9 +96,10 @@ FoldSample::FoldSample(const Fold& fold, const CanonicalWeight& original,
   rounding_residual_ = energy > 0 ? std::sqrt(variance / energy) : 0;
 }
 
-// AWQ clips each group's largest weights, which would pull down the scales of the very channels
-// that it scaled up. Leaving out the served extremes would too, since rounding picks them; so a
-// weight is left out if `guess` predicts it outside its group's range. An empty guess keeps all.
+// AWQ clips each group's largest weights, which biases the fit low in exactly the channels that it
+// scaled up. Excluding weights by their served value would bias it too, since quantization error
+// decides which of them land on the extremes. So a weight is excluded if its predicted value,
+// original * guess, is outside its group's range. An empty `guess` excludes none.
 FoldSample::Fit FoldSample::refit(std::span<const float> guess) const {
   std::vector<Sums> all(num_channels_);
   std::vector<Sums> unclipped(num_channels_);
@@ -119,7 +122,7 @@ FoldSample::Fit FoldSample::refit(std::span<const float> guess) const {
     const bool has_enough = unclipped[channel].count >= kMinUnclipped && unclipped[channel].xx > 0;
     const Sums& sums = (has_enough ? unclipped : all)[channel];
     if (sums.xx == 0) continue;
-    // A scale is divided by, so it must not come nearer to zero than it is known to be.
+    // Rebasing divides by the scale, so it is floored at its own standard error.
     const auto scale = static_cast<float>(std::max(sums.slope(), sums.error()));
     if (!std::isnormal(scale)) continue;
     fit.scales[channel] = scale;

@@ -7,7 +7,8 @@
 
 namespace graft {
 
-// The leading rows of a fold's first target, in the original and as served.
+// Estimates a fold's channel scales by comparing the first rows of its first target in the original
+// model and in the served checkpoint.
 class FoldSample {
  public:
   // Takes as many rows as `original` has.
@@ -15,7 +16,7 @@ class FoldSample {
 
   struct Fit {
     std::vector<float> scales;  // positive, one for each output of the fold's source
-    bool is_noise = true;       // whether they differ from 1 by no more than their own error
+    bool is_noise = true;       // whether the scales equal 1 within their estimation error
   };
 
   // The least-squares s in served = original * s, over the weights that were not clipped.
@@ -23,14 +24,14 @@ class FoldSample {
 
   // The norm of served - original * s, over the norm of served.
   [[nodiscard]] double residual(std::span<const float> scales) const;
-  // What rounding alone would make of that.
+  // The residual that quantization error alone would give.
   [[nodiscard]] double rounding_residual() const { return rounding_residual_; }
 
  private:
   struct Pair {
     float original;
     float served;
-    // The served extremes of the group of weights that share this one's scale.
+    // The minimum and maximum served weight in this weight's quantization group.
     float low;
     float high;
     int channel;

@@ -18,19 +18,19 @@ namespace {
 
 using Verdict = ChannelScales::Verdict;
 
-// Enough to know a scale to 1 or 2% from 4-bit weights.
+// Enough rows to estimate a scale to within 1 or 2% from 4-bit weights.
 constexpr int kFitRows = 128;
-// Below this F16 loses precision, and a ratio of two norm weights says little.
+// Below this F16 is subnormal, so the ratio of two norm weights is unreliable.
 constexpr float kSmallestNormWeight = 0x1p-14F;
-// Two roundings of one number to BF16 or F16 differ by less than this share.
+// Two roundings of one number to BF16 or F16 differ by less than this relative error.
 constexpr float kRounding = 0x1p-7F;
 // Unrelated weights leave a residual of 1.
 constexpr double kUnrelated = 0.8;
 
 int rows_to_fit(const Module& module) { return std::min(kFitRows, module.rows); }
 
-// The model that the checkpoint was made from, whole or in part. Its readers give nothing where it
-// has no module of the served one's name and shape.
+// The original model that the checkpoint was quantized from, or an excerpt of it. The read_
+// functions return nothing if it has no module with the served module's name and shape.
 class Original {
  public:
   Original(const std::filesystem::path& folder, const ModuleTable& served)
@@ -41,7 +41,7 @@ class Original {
 
   [[nodiscard]] bool has(const Module& module) const { return find(module).has_value(); }
 
-  // With the 1 added, if the norm adds one.
+  // The effective weight: 1 + w for a norm that adds one.
   [[nodiscard]] std::optional<std::vector<float>> read_norm(const Module& module) const {
     const auto spec = find(module);
     const StoredTensor* weight = spec ? ledger_.find(spec->name + ".weight") : nullptr;
@@ -71,7 +71,7 @@ class Original {
   }
 
  private:
-  // Another class than the checkpoint's may have saved the original, with its experts fused.
+  // The original may have been saved under another model class's names, or with its experts fused.
   [[nodiscard]] std::optional<ModuleSpec> find(const Module& module) const {
     ModuleSpec spec = served_.spec_of(module);
     for (std::string& name : spellings_of(module.name)) {
@@ -94,7 +94,7 @@ class Original {
   WeightReader reader_;
 };
 
-// A norm gives its scales exactly, as the ratio of its two weights.
+// When the fold's source is a norm, the scales are exact: original weight / served weight.
 FoldSample::Fit fit_norm(const FoldSample& sample, std::span<const float> original,
                          std::span<const float> served) {
   FoldSample::Fit fit = sample.fit();
@@ -105,7 +105,8 @@ FoldSample::Fit fit_norm(const FoldSample& sample, std::span<const float> origin
     fit.scales[i] = ratio;
     are_equal &= std::abs(ratio - 1) <= kRounding;
   }
-  // Training changes norms too, but without the matching change in the next module.
+  // Fine-tuning changes norms too, but with no matching change in the target's columns. So the
+  // ratios count as scales only if they reduce the residual.
   const std::vector<float> ones(served.size(), 1.0F);
   fit.is_noise = are_equal || sample.residual(fit.scales) >= sample.residual(ones);
   return fit;
@@ -128,7 +129,7 @@ class Fitter {
     const std::size_t count = std::max<std::size_t>(1, num_compared_);
     const double residual = residuals_ / static_cast<double>(count);
     const double rounding = rounding_residuals_ / static_cast<double>(count);
-    // GPTQ and clipping add to the error of rounding.
+    // GPTQ and clipping add error beyond round-to-nearest, so allow 3x its residual, within bounds.
     if (residual > std::clamp(3 * rounding, 0.25, kUnrelated)) {
       return result(Verdict::kOtherModel,
                     fmt::format("The original is another model: its weights differ from this "
@@ -195,7 +196,7 @@ class Fitter {
   std::map<std::string, std::vector<float>> by_module_;
   std::size_t num_unfitted_ = 0;
   std::size_t num_compared_ = 0;
-  double residuals_ = 0;  // summed over those compared, as is the next
+  double residuals_ = 0;  // both are summed over the folds compared
   double rounding_residuals_ = 0;
 };
 

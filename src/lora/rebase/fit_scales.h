@@ -8,7 +8,7 @@
 
 namespace graft {
 
-// As Engine's methods of these names.
+// See Engine::original_parts and Engine::fit_channel_scales.
 std::vector<OriginalPart> original_parts(const ModuleTable& model);
 ChannelScales fit_channel_scales(const std::filesystem::path& original, const ModuleTable& model);
 

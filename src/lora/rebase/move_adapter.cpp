@@ -18,10 +18,10 @@
 namespace graft {
 namespace {
 
-// In the metadata of a moved adapter: the fingerprint of the checkpoint that it was moved onto.
+// The metadata key under which a rebased adapter stores its target checkpoint's fingerprint.
 constexpr const char* kMovedOnto = "graft_moved_onto";
 
-// What a quantizer did to one module. An empty list means nothing.
+// The channel scales that a quantizer folded into one module. An empty list means no scaling.
 struct Rescaling {
   std::vector<float> row_divisors;
   std::vector<float> column_factors;
@@ -86,7 +86,7 @@ bool move_change(ModuleChange& change, const ModuleTable& model, const Rescaling
   move(change.lora_a, {}, cols);
   move(change.lora_b, rows, {});
   move(change.lora_bias, rows, {});
-  // It is 1 + w that was divided.
+  // For a norm that computes with 1 + w, the quantizer divided 1 + w, not w.
   const bool adds_one = change.weight && change.module->adds_one;
   if (adds_one) change.weight = shifted(*change.weight, 1);
   move(change.weight, rows, cols);
@@ -99,7 +99,7 @@ bool move_change(ModuleChange& change, const ModuleTable& model, const Rescaling
   return has_changed;
 }
 
-// Empty if graft has never moved the adapter.
+// The fingerprint of the checkpoint that the adapter was rebased onto. Empty if it never was.
 std::string moved_onto(const PeftAdapter& adapter) {
   return adapter.file->name().ends_with(".safetensors") ? read_metadata(*adapter.file)[kMovedOnto]
                                                         : "";
@@ -110,7 +110,7 @@ void write_config(const PeftAdapter& adapter, const std::filesystem::path& file,
   Json config = adapter.config.fields().json();
   config["base_model_name_or_path"] = base_model_name;
   if (config.contains("revision")) config["revision"] = nullptr;
-  // Their tensors are those of plain LoRA by now.
+  // check_change() has already expanded QALoRA and BD-LoRA tensors to plain LoRA.
   if (config.contains("use_qalora")) config["use_qalora"] = false;
   if (config.contains("use_bdlora")) config["use_bdlora"] = nullptr;
   const std::string text = config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
@@ -153,7 +153,7 @@ void move_adapter(PeftAdapter& adapter, const ModuleTable& model, const ChannelS
 
 void write_adapter(const PeftAdapter& adapter, const ModuleTable& model, bool is_moved,
                    const std::filesystem::path& folder, const std::string& base_model_name) {
-  // A tied module holds the other one's tensor, under that one's name, which is written once.
+  // Tied modules hold the same tensor under one name, so keying by name writes it once.
   std::map<std::string, StoredTensor> by_key;
   const auto put = [&](const StoredTensor& tensor) {
     by_key[parse_adapter_key(tensor.name).spelled_by_peft()] = tensor;
@@ -162,7 +162,7 @@ void write_adapter(const PeftAdapter& adapter, const ModuleTable& model, bool is
     for (const StoredTensor* tensor : change.tensors()) put(*tensor);
   }
   for (const FusedTensor& fused : adapter.fused) put(join(fused, adapter));
-  // No fold reaches a convolution or a bare tensor.
+  // Folds never involve a convolution or a bare tensor, so these are written unchanged.
   for (const StoredTensor& tensor : adapter.as_stored) put(tensor);
   std::vector<StoredTensor> tensors;
   for (const auto& [key, tensor] : by_key) tensors.emplace_back(tensor).name = key;

@@ -11,8 +11,8 @@
 
 namespace graft {
 
-// Rewrites an adapter that was trained on the original of `scales`, so that it does the same on
-// `model`. Says in `info` what came of it.
+// Rebases an adapter that was trained on the original model behind `scales`, so that it has the
+// same effect on `model`. Records the outcome in `info`.
 void move_adapter(PeftAdapter& adapter, const ModuleTable& model, const ChannelScales& scales,
                   AdapterInfo& info);
 

@@ -14,7 +14,7 @@
 namespace graft {
 namespace {
 
-// Goes up when the layout or the fit changes, so that old fits are made again.
+// Increment when the layout or the fit changes, so that saved fits are redone.
 constexpr const char* kVersion = "1";
 // In the order of ChannelScales::Verdict.
 constexpr std::array<std::string_view, 3> kVerdicts = {"rescaled", "unchanged", "other_model"};

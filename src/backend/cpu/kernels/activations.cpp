@@ -6,7 +6,7 @@ namespace {
 
 // numerator * sigmoid(x)
 GRAFT_INLINE F32 times_sigmoid(F32 numerator, F32 x) {
-  // Beyond this the result is as good as zero, and the quotient would be subnormal.
+  // Cap the exponent: beyond 2^80 the result is effectively zero, and could become subnormal.
   const F32 exponent = smaller(x * -kLog2E, splat(80.0F));
   return numerator / (1.0F + exp2(exponent));
 }

@@ -2,8 +2,8 @@
 #include "backend/cpu/kernels/pieces.h"
 #include "backend/cpu/kernels/tiles.h"
 
-// Both products have the shape of a matmul tile. A row is one head of one token. For the scores a
-// panel is a block's 16 keys; for the weighted values it is 16 channels.
+// Both matmuls, Q K^T and P V, are tiled like a linear layer's. A row is one head of one token. In
+// Q K^T a panel is a cache block's 16 keys; in P V it is 16 channels.
 
 namespace graft::cpu::GRAFT_ISA {
 namespace {
@@ -24,7 +24,8 @@ struct Cache {
   }
 };
 
-// The keys [begin, end) of one span that some row of the task can see, counted from its start.
+// One span of kSpanTokens keys. [begin, end), relative to the span's start, are the keys that at
+// least one row of the task can see.
 struct Span {
   const KvHeadLayout* layout;
   const std::byte* blocks[kSpanTokens / kKvBlockTokens];
@@ -46,7 +47,7 @@ struct Span {
   }
 };
 
-// The softmax of some rows over some spans, in padded_dim + 2 floats a row.
+// The online-softmax state of some rows over some spans, in padded_dim + 2 floats per row.
 struct Softmax {
   float* values;  // [rows, padded_dim], not yet divided by the sum
   float* maxima;
@@ -62,7 +63,7 @@ struct Softmax {
   }
 };
 
-// What a row's running values and a span's are multiplied by when they merge.
+// The factors that rescale a row's running values and a new span's values when the two are merged.
 struct Merge {
   float old_factor;
   float new_factor;
@@ -72,7 +73,8 @@ struct Merge {
   }
 };
 
-// Brings a row's maximum and sum up to date with a span's. A sum of 0 is a span that it cannot see.
+// Merges a span's maximum and sum into a row's running ones. span_sum == 0 means that the row sees
+// no key of the span.
 GRAFT_INLINE Merge merge_span(float span_maximum, float span_sum, float& maximum, float& sum) {
   if (span_sum == 0.0F) return {1.0F, 0.0F};
   const float new_maximum = larger(maximum, span_maximum);
@@ -85,7 +87,7 @@ GRAFT_INLINE Merge merge_span(float span_maximum, float span_sum, float& maximum
 
 using Scores = float[kSpanTokens];
 
-// sums[r][v] += x[r][i] * vectors[v], the step that both products repeat.
+// sums[r][v] += x[r][i] * vectors[v], the inner step of both matmuls.
 template <class C, int kRows, int kVectors>
 GRAFT_INLINE void accumulate(F32 (&sums)[kRows][kVectors], const float* x, std::ptrdiff_t x_stride,
                              const std::byte* const (&sources)[kVectors], std::ptrdiff_t offset) {
@@ -114,7 +116,7 @@ template <class C, int kRows, int kPanels>
   F32 sums[kRows][kVectors] = {};
   std::ptrdiff_t channel = 0;
   do {
-    // The block's values come next, and are as many as its keys.
+    // Prefetch the block's values, which are read next and are the same size as its keys.
     GRAFT_UNROLL
     for (int v = 0; v < kVectors; v += kPanelVectors) {
       prefetch(keys[v],
@@ -142,7 +144,8 @@ struct Sight {
   }
 };
 
-// Scales a row's scores, hides those that it cannot see, and returns the largest.
+// Applies the key scales to a row's scores, masks the keys that the row cannot see, and returns the
+// largest score.
 template <class C>
 GRAFT_INLINE float mask_row(const Span& span, Sight sight, float* scores) {
   const bool sees_all = sight.begin <= span.first_key() && sight.end >= span.end_key();
@@ -171,7 +174,8 @@ GRAFT_INLINE float weigh_row(const Span& span, Sight sight, float maximum, float
   return fold<float>(total, kAdd);
 }
 
-// Each stage is a long chain of dependent steps, so it is done for all rows before the next.
+// Each stage is a long dependency chain, so it runs for all rows before the next stage starts,
+// which lets the CPU overlap the chains.
 template <class C>
 [[gnu::noinline]] void weigh_rows(const AttentionTask& task, const Span& span,
                                   const Softmax& running, int row, int count, Scores* scores,
@@ -253,7 +257,7 @@ void attend_span(const AttentionTask& task, const Span& span, const Softmax& run
   }
 }
 
-// Calls work(row, its offset in q and out).
+// Calls work(row, offset of the row in q and in out) for each row.
 template <class Work>
 GRAFT_INLINE void for_each_row(const AttentionTask& task, const Work& work) {
   for (int token = 0, row = 0; token < task.num_tokens; ++token) {
@@ -292,7 +296,7 @@ void merge_partial(const Softmax& partial, const Softmax& running, int rows, int
   }
 }
 
-// The scratch has the queries, scaled for exp2, and then the running softmax.
+// task.scratch holds the queries, prescaled for exp2, followed by the running softmax.
 template <class C>
 void attend_with(const AttentionTask& task) {
   using Part = AttentionTask::Part;
@@ -317,7 +321,7 @@ void attend_with(const AttentionTask& task) {
       merge_partial(target, running, rows, dim);
       continue;
     }
-    // Merged into nothing, a span's figures stay exactly as they are.
+    // Merging a span into a cleared state is exact, so partials give the same bits as kWhole.
     if (task.part == Part::kSpans) target.clear(rows, dim);
     const Span span = span_of(task, number);
     for_each_token_tile<kMaxTileTokens>(

@@ -1,9 +1,9 @@
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/simd.h"
 
-// A set that adds one dot product to GRAFT_BASE_ISA has one large kernel of its own. The others
-// would compile to the same code again, so it calls the base's. cmake/kernels.cmake leaves them
-// out.
+// A kernel set that only adds a dot-product instruction to GRAFT_BASE_ISA changes just one of the
+// three large kernels. The other two would compile to the same code, so cmake/kernels.cmake leaves
+// them out and this file forwards them to the base set.
 
 namespace graft::cpu::GRAFT_BASE_ISA {
 

@@ -1,9 +1,10 @@
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/pieces.h"
 
-// The columns of a head's state never meet, so it is stored as strips of [key_dim, a few vectors].
-// A strip stays in the first-level cache for all of the task's tokens. One pass over it updates it
-// for a token, reads it with that token's query, and reads it with the next token's key.
+// The columns of a head's state are independent, so the state is stored as strips of [key_dim, a
+// few vectors]. A strip stays in L1 for all of the task's tokens. A single pass over the strip
+// applies one token's update and multiplies the new state by that token's query and by the next
+// token's key.
 
 namespace graft::cpu::GRAFT_ISA {
 namespace {
@@ -50,7 +51,7 @@ GRAFT_INLINE void run_strip(const DeltaTask& task, int column, int lanes) {
         out[v] = multiply_add(state, query, out[v]);
         recalled[v] = multiply_add(state, next_key, recalled[v]);
       }
-      // The next strip, or head: decoding does little else than stream the states.
+      // Prefetch the next strip, or the next head: decode time is mostly spent reading states.
       GRAFT_UNROLL
       for (int v = 0; v < kVectors; v += kLineBytes / kVectorBytes) {
         __builtin_prefetch(from + (task.key_dim + i) * width + v * kLanes);

@@ -4,12 +4,13 @@
 namespace graft::cpu::GRAFT_ISA {
 namespace {
 
-// Columns between two visits to the sums. A slab of four panels in float32 fills the scratch.
+// The columns processed between loading and storing the accumulators. A slab of four panels,
+// decoded to float32, exactly fills the scratch.
 constexpr int kFloatSlabCols = kMatmulScratchBytes / kMaxTilePanels / kLineBytes;
 
-// A decoder reads one vector of a panel within one group of columns. operand(line, i) meets the
-// i-th 32-bit word of x for that line. Above kMaxDirectTokens, decoding for each tile costs more
-// than decoding a slab to float32 once.
+// A decoder converts one vector of a panel to floats, within one quantization group. operand(line,
+// lane, i) is the weight that multiplies the line's i-th 32-bit word of x. Above kMaxDirectTokens,
+// decoding again for each tile costs more than decoding the slab to float32 once.
 
 template <int kColumns>
 struct Decoder {
@@ -182,7 +183,7 @@ void multiply_slab(const Slab& slab, int num_tokens) {
   });
 }
 
-// Decodes a slab into `scratch`, and multiplies by it there.
+// Decodes a slab to float32 in `scratch`, and multiplies by the decoded copy.
 template <class D, int kPanels>
 void decode_and_multiply_slab(const Slab& slab, int num_tokens, std::byte* scratch) {
   constexpr int kDecodedBytes = kFloatSlabCols * kLineBytes;
@@ -210,7 +211,8 @@ void decode_and_multiply_slab(const Slab& slab, int num_tokens, std::byte* scrat
 
 template <class D>
 void multiply(const MatmulTask& task) {
-  // A single tile reads each line once, soon after it arrives. Several leave time to fetch a slab.
+  // A single token tile reads each line once, so a short prefetch distance is enough. With several
+  // tiles there is time to prefetch a whole slab ahead.
   const std::ptrdiff_t prefetch_bytes = task.num_tokens <= kMaxTileTokens
                                             ? kPrefetchBytes
                                             : kFloatSlabCols / D::kLineCols * kLineBytes;

@@ -3,9 +3,9 @@
 #include "backend/cpu/kernel_table.h"
 #include "backend/cpu/kernels/tiles.h"
 
-// Ways to sum x * (code - kCenter) exactly over up to kMaxCols columns, four columns to a lane at a
-// time. NarrowDot takes 4-bit codes and narrow tables; WideDot takes any byte. `x` holds the same
-// four bytes in every lane.
+// Dot-product policies, which sum x * (code - kCenter) exactly over up to kMaxCols columns, four
+// columns per lane at a time. NarrowDot takes 4-bit codes and narrow tables; WideDot takes any
+// byte. `x` holds the same four bytes in every lane.
 
 namespace graft::cpu::GRAFT_ISA {
 
@@ -39,8 +39,9 @@ using WideDot = NarrowDot;
 
 #else
 
-// Sums in 16 bits, which takes half the multiplications. They start at -8 times the sum of x, so
-// that although they wrap on the way, they end within 2 * 16 * 8 * 127 of zero.
+// Accumulates in 16 bits, which halves the multiply instructions. The accumulators start at -8 *
+// sum(x), which centers the codes. They may wrap on the way, but the final magnitude is at most 2 *
+// 16 * 8 * 127, which fits.
 struct NarrowDot {
   using Sums = U16;
   using Codes = U8;
@@ -56,7 +57,8 @@ struct NarrowDot {
   GRAFT_INLINE static I32 finish(Sums sums) { return sum_neighbours(as<I16>(sums)); }
 };
 
-// A pair of products of whole bytes would saturate 16 bits, so the code's sign moves to x.
+// The sum of two unsigned-by-signed byte products could saturate 16 bits, so this computes |c| *
+// (sign(c) * x), where c = code - 128.
 struct WideDot {
   using Sums = I32;
   struct Codes {

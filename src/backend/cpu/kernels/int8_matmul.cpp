@@ -6,9 +6,9 @@ namespace graft::cpu::GRAFT_ISA {
 namespace {
 
 constexpr int kSlabBlocks = kSlabCols / kMinBlockSize;
-// The inner loop takes eight columns at a time, as two quads.
+// The inner loop takes eight columns (an octet) at a time, as two groups of four (quads).
 constexpr int kOctet = 8;
-// Up to this many tokens, unpacking the codes again for each costs less than storing them.
+// Up to this many tokens, unpacking the codes in registers costs less than unpacking to scratch.
 constexpr int kMaxDirectTokens = 4;
 
 // Each source gives one quad of codes as bytes. `octet` points at a vector's part of a line.
@@ -47,7 +47,7 @@ GRAFT_INLINE const std::byte* octet_of(const PanelGroup& codes, int vector, std:
 // What turns one vector's integer sums for one block into floats.
 struct BlockScale {
   F32 scale;
-  F32 zero;  // less the Dot's center
+  F32 zero;  // the zero point minus Dot::kCenter
 };
 using SlabScales = BlockScale[kMaxTilePanels * kPanelVectors][kSlabBlocks];
 
@@ -80,7 +80,7 @@ struct Tile {
     }
   }
 
-  // Starts afresh, and sums over columns [begin, end).
+  // Resets the accumulators, and sums over columns [begin, end).
   template <class Source>
   GRAFT_INLINE void sum(const Source& source, const Slab& slab, int block, int begin, int end) {
     for_each([&](int t, int v) GRAFT_LAMBDA { sums[t][v] = Dot::start(slab.x[t].blocks[block]); });
@@ -94,7 +94,7 @@ struct Tile {
         }
       }
       if constexpr (kTokens >= kMaxDirectTokens) {
-        // The next tile's x. Short strided reads are all that the hardware would see of it.
+        // Prefetch the next tile's x, whose short strided reads the hardware prefetcher misses.
         constexpr std::ptrdiff_t kStep = kTokens * sizeof(Int8Slab) / (2 * kSlabCols / kOctet) + 1;
         prefetch(slab.x + kTokens, 2 * octet * kStep);
         prefetch(slab.x + kTokens, (2 * octet + 1) * kStep);
@@ -129,7 +129,8 @@ struct Tile {
     }
   }
 
-  // Adds the block to the float sums. earlier(t, v) is the part of it that was summed before.
+  // Adds the block to the float sums. earlier(t, v) is the integer sum of the block's earlier
+  // columns, for a block that takes two calls of sum().
   template <class Earlier>
   GRAFT_INLINE void flush(const Slab& slab, int block, const Earlier& earlier) const {
     for_each([&](int t, int v) GRAFT_LAMBDA {
@@ -187,7 +188,7 @@ void add_outliers(const Source source, const Slab slab, int num_tokens) {
 template <class Dot, int kMaxTokens, int kPanels, int kUpcomingOctetBytes, class Source>
 void multiply_slab(const Source& source, const Slab& slab, int num_tokens) {
   for_each_token_tile<kMaxTokens>(num_tokens, [&](auto tokens, int first) {
-    // Few tokens are bound by memory, which is fastest when all the streams advance together.
+    // With few tokens the kernel is memory-bound, and is fastest reading all panels together.
     constexpr int kTilePanels =
         panels_for(tokens.value <= 2 ? tokens.value : kMaxTileTokens, kPanels);
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
@@ -204,7 +205,7 @@ void load_slab_scales(const PanelMatrix& __restrict weight, const PanelGroup pan
   const bool is_table = weight.encoding == Encoding::kCodebook;
   const float factor = weight.scale_factor * (is_table ? weight.integer_table.step : 1.0F);
   const float shift = is_table ? weight.integer_table.zero - center : -center;
-  // A common zero stays in `out` from the first slab.
+  // A zero point common to all groups is written to `out` once, for the first slab.
   const bool loads_zeros = weight.zeros_offset != 0 || first_col == 0;
   int group = first_col / weight.group_size;
   for (int block = 0; block * weight.block_size < cols; ++block) {

@@ -36,18 +36,18 @@ void attend(const AttentionTask& task);
 //           that passes from one token to the next, so a sequence may be cut anywhere.
 void delta_rule(const DeltaTask& task);
 
-// Runs the products' inner step with nothing to fetch, which is the most that they could reach.
-// Returns how many multiply-adds that made.
+// Runs the matmuls' inner step without streaming from memory, to measure their peak throughput.
+// Returns the number of multiply-adds done.
 std::int64_t run_peak(Multiplier multiplier, int rounds);
 
-// Rounds one token to int8, with a scale for each block. `count` is a multiple of kMinBlockSize.
-// Values above 8 times the token's mean magnitude stay in float32, up to kMaxOutliers in a slab:
-// trained models have a few, and rounding with them would cost several times the error. A block
-// that holds a NaN or an infinity gets a NaN for its scale.
+// Quantizes one token to int8, with a scale for each block. `count` is a multiple of kMinBlockSize.
+// Outliers, values above 8 times the token's mean magnitude, stay in float32, up to kMaxOutliers
+// per slab: trained models have a few, and including them in the scale would raise the error
+// severalfold. A block that holds a NaN or an infinity gets a NaN scale.
 void round_to_int8(const float* x, int count, int block_size, Int8Slab* out,
                    std::ptrdiff_t slab_stride);
 
-// The rest take any count.
+// The remaining row kernels take any `count`.
 void round_to_bf16(const float* x, int count, std::uint16_t* out);
 void round_to_f16(const float* x, int count, std::uint16_t* out);
 void widen_f16(const std::byte* halves, int count, float* out);
@@ -55,12 +55,12 @@ void rms_norm(const float* x, const float* weight, float eps, int count, float* 
 // `multiplier` may be null.
 void activate(Activation activation, float* x, const float* multiplier, int count);
 
-// As LogitsMath has them.
+// See LogitsMath for the contracts of these two.
 float max_or_nan(const float* x, int count);
 double exp_sum(const float* x, int count, float shift, float factor, float* out);
 
-// Rounds finite weights to int8 codes around a zero of 128, in groups of kMaxBlockSize. A group's
-// scale is BF16, rounded up so that no code overflows. Every instruction set gives the same bits.
+// Quantizes finite weights to 8-bit codes with a zero point of 128, in groups of kMaxBlockSize. A
+// group's scale is BF16, rounded up so that no code overflows. All kernel sets give the same bits.
 void round_weights(const float* values, int num_groups, std::uint8_t* codes, std::uint16_t* scales);
 
 }  // namespace graft::cpu::GRAFT_ISA

@@ -13,7 +13,7 @@ GRAFT_INLINE void expose(T& value) {
   asm volatile("" : "+m"(value));
 }
 
-// sums = add(sums, prepare(a vector), a word) for a tile of sums that fills the registers.
+// Repeats sums = add(sums, prepared weights, broadcast x) on a tile that fills the registers.
 template <class Sums, class Prepare, class Add>
 GRAFT_INLINE std::int64_t repeat(int rounds, int products, const Prepare& prepare, const Add& add) {
   U32 vectors[kWeightVectors] = {};

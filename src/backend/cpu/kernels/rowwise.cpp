@@ -4,7 +4,7 @@
 namespace graft::cpu::GRAFT_ISA {
 namespace {
 
-// Gaussian values never reach this: it is 6.4 standard deviations.
+// 8 times the mean magnitude is 6.4 standard deviations, which Gaussian values all but never reach.
 constexpr float kOutlierFactor = 8.0F;
 constexpr float kNegligible = 1e-30F;
 
@@ -21,7 +21,8 @@ float mean_magnitude(const float* x, int count) {
   return fold<float>(sums, kAdd) / static_cast<float>(count);
 }
 
-// Lists the values above `threshold`, which is doubled until they fit, and zeroes them in `x`.
+// Moves the values of `x` whose magnitude exceeds `threshold` to the slab's outlier list, leaving
+// zeros. The threshold is doubled until at most kMaxOutliers exceed it.
 void set_outliers_aside(float* x, int count, float threshold, Int8Slab& slab) {
   std::uint8_t cols[kSlabCols];
   int found = 0;
@@ -135,7 +136,7 @@ float max_or_nan(const float* x, int count) {
 }
 
 double exp_sum(const float* x, int count, float shift, float factor, float* out) {
-  // Short runs in float32 keep a long tail of small terms from being rounded away.
+  // Sum short runs in float32 and the runs in double, so that small terms are not rounded away.
   constexpr int kRun = 256;
   double total = 0.0;
   for (int first = 0; first < count; first += kRun) {
@@ -152,7 +153,7 @@ double exp_sum(const float* x, int count, float shift, float factor, float* out)
 
 void round_weights(const float* values, int num_groups, std::uint8_t* codes,
                    std::uint16_t* scales) {
-  // Two passes, so that no group waits for its own two divisions.
+  // Two passes, so that each group's two dependent divisions do not stall the loop.
   const float* x = values;
   for (int group = 0; group < num_groups; ++group, x += kMaxBlockSize) {
     const float exact = larger(largest_magnitude(x, kMaxBlockSize) / 127, 1e-30F);

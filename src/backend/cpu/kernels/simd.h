@@ -2,7 +2,7 @@
 
 #include GRAFT_SIMD_HEADER
 
-// What is built on the vector layer of any instruction set.
+// Vector helpers shared by all instruction sets, built on the primitives in simd_<set>.h.
 
 namespace graft::cpu::GRAFT_ISA {
 
@@ -15,7 +15,7 @@ inline constexpr bool kHasBf16Dot = false;
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr float kLog2E = 1.44269504088896341F;
 
-// Adding this rounds a small float to an integer, which then stands in the sum's low bits.
+// Adding this to a small float rounds it to an integer, held in the low mantissa bits of the sum.
 inline constexpr float kRoundingBias = 0x1.8p23F;
 
 // For scalars and vectors. If `b` is NaN, the result is `a`.
@@ -35,7 +35,7 @@ GRAFT_INLINE I32 lane_indexes() {
   return indexes;
 }
 
-// Folds a vector down to four lanes: lane i of the result combines lanes i, i + 4, and so on.
+// Reduces a vector to four lanes: lane i of the result combines lanes i, i + 4, and so on.
 template <class T, class V, class Combine>
 GRAFT_INLINE auto fold_to_four(V vector, Combine combine) {
   using Four [[gnu::vector_size(16)]] = T;
@@ -58,8 +58,8 @@ GRAFT_INLINE T fold(V vector, Combine combine) {
 inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 inline constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
 
-// 2^x, within 2 units in the last place. It is 0 below 2^-100, so that products with it are not
-// subnormal; it saturates at 2^127; and NaN stays NaN.
+// 2^x, within 2 ulp. Results below 2^-100 are flushed to 0, so that products with them are not
+// subnormal. It saturates at 2^127, and NaN stays NaN.
 GRAFT_INLINE F32 exp2(F32 x) {
   const F32 bounded = smaller(larger(x, splat(-101.0F)), splat(127.0F));
   const F32 biased = bounded + kRoundingBias;
@@ -81,7 +81,8 @@ GRAFT_INLINE F32 load_f16(const void* source) { return from_f16(load<LaneU16>(so
 GRAFT_INLINE F32 load_bf16(const void* source) { return as<F32>(as<U32>(load_u16(source)) << 16); }
 GRAFT_INLINE F32 load_e5m2(const void* source) { return from_f16(load_i8_as_16(source) << 8); }
 
-// E4M3 values divided by this: their fields moved into an F16, whose exponent has another bias.
+// load_scaled_e4m3() returns the value divided by this factor: it shifts the E4M3 fields into an
+// F16, whose exponent bias is larger by 8.
 inline constexpr float kE4M3Factor = 256.0F;
 GRAFT_INLINE F32 load_scaled_e4m3(const void* source) {
   return from_f16((load_i8_as_16(source) << 7) & 0xBF80);

@@ -56,7 +56,8 @@ GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
   return _mm256_blendv_ps(low, high, as<F32>(indexes << 28));
 }
 
-// The sums are assembly because GCC regroups their additions and runs out of registers.
+// The accumulating steps are inline assembly because GCC otherwise reassociates the additions and
+// runs out of registers.
 
 #ifdef GRAFT_HAS_INT8_DOT
 // Without the prefix, the assembler would choose AVX-512's encoding, which these CPUs lack.

@@ -18,7 +18,7 @@ namespace graft::cpu::GRAFT_ISA {
 
 inline constexpr int kAccumulators = 24;
 
-// The masked intrinsics give the same instructions as the plain ones, about which GCC 12 warns.
+// GCC 12 warns about the unmasked intrinsics. The masked ones give the same instructions.
 inline constexpr __mmask16 kAllLanes = 0xFFFF;
 
 GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
@@ -54,7 +54,7 @@ GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
   return _mm512_maskz_permutexvar_ps(kAllLanes, as<__m512i>(indexes), load<F32>(table));
 }
 
-// The sums are assembly because GCC spills the accumulators around their intrinsics.
+// The accumulating steps are inline assembly because GCC spills accumulators around the intrinsics.
 
 #ifdef GRAFT_HAS_INT8_DOT
 // Adds to each lane the products of its four unsigned bytes of `a` and signed bytes of `b`.

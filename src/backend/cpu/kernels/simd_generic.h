@@ -2,7 +2,7 @@
 
 #include "backend/cpu/kernels/simd_types.h"
 
-// The conversions and table look-ups of the vector layer, with no instruction named.
+// The vector layer's conversions and table look-ups in portable form, without intrinsics.
 
 namespace graft::cpu::GRAFT_ISA {
 
@@ -33,7 +33,7 @@ GRAFT_INLINE F32 from_f16(LaneU16 halves) {
 GRAFT_INLINE LaneU16 to_f16(F32 values) {
   const U32 magnitude = as<U32>(values) & 0x7FFFFFFF;
   const U32 normal = (magnitude - (112U << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
-  // The last place of 0.5 is the step between subnormal halves.
+  // One ulp of 0.5F equals the spacing of F16 subnormals, so adding 0.5F does the rounding.
   const U32 subnormal = as<U32>(as<F32>(magnitude) + 0.5F) - as<std::uint32_t>(0.5F);
   const U32 finite = magnitude < (113U << 23) ? subnormal : normal;
   const U32 special = magnitude > 0x7F800000 ? splat_word(0x7E00) : splat_word(0x7C00);

@@ -13,8 +13,8 @@ namespace graft::cpu::GRAFT_ISA {
 
 inline constexpr int kAccumulators = 24;
 
-// Where `a` is known to be a broadcast, the instruction takes one lane of it. Left to itself, GCC
-// makes the broadcast in many tiles, and copies their sums from register to register.
+// When `a` is known at compile time to be a broadcast, use the by-element form of fmla. Otherwise
+// GCC materializes the broadcast in many tiles, and copies their accumulators between registers.
 GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
   const U32 bits = as<U32>(a);
   const std::uint32_t differences = (bits[0] ^ bits[1]) | (bits[0] ^ bits[2]) | (bits[0] ^ bits[3]);
@@ -23,7 +23,7 @@ GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
   return c;
 }
 
-// Four bytes, in the lower half of the narrowest register.
+// Loads four bytes into the low half of a 64-bit register.
 GRAFT_INLINE uint32x2_t load_quad(const void* source) {
   return uint32x2_t{load<std::uint32_t>(source)};
 }

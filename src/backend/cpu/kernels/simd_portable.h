@@ -25,8 +25,8 @@ GRAFT_INLINE I32 sum_neighbours(I16 a) {
 
 GRAFT_INLINE U8 magnitudes(I8 a) { return a < 0 ? -as<U8>(a) : as<U8>(a); }
 
-// Adds to each lane the products of its four bytes of `b`, none of them -128, and of a signed
-// value that comes as its magnitude and as itself.
+// Adds to each lane the dot product of its four bytes of `b`, none of them -128, with four signed
+// bytes w, passed as magnitude = |w| and sign = w.
 GRAFT_INLINE I32 add_signed_quads(I32 sums, U8 magnitude, I8 sign, I8 b) {
   return sums + sum_neighbours(multiply_pairs(magnitude, sign < 0 ? as<I8>(-as<U8>(b)) : b));
 }

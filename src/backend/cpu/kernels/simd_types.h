@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <cstring>
 
-// The compiler's vector types at a width of GRAFT_LANES floats. Their operators need no header of
-// an instruction set; what has no operator is in simd_<set>.h.
+// The compiler's vector types at a width of GRAFT_LANES floats. Their operators need no intrinsics;
+// operations that have no operator are in simd_<set>.h.
 
 #define GRAFT_INLINE [[gnu::always_inline]] inline
 #define GRAFT_LAMBDA __attribute__((always_inline))

@@ -3,7 +3,7 @@
 #include "backend/cpu/kernel_table.h"
 #include "backend/cpu/kernels/simd.h"
 
-// How products are cut into register tiles of a few tokens by a few panels.
+// How matmuls are split into register tiles of a few tokens by a few panels.
 
 namespace graft::cpu::GRAFT_ISA {
 
@@ -46,7 +46,7 @@ GRAFT_INLINE void for_each_token_tile(int total, const Work& work) {
   }
 }
 
-// Panels at equal distances, and their sums.
+// Equally spaced panels, and the output sums that they add to.
 struct PanelGroup {
   const std::byte* data;
   std::ptrdiff_t panel_stride_bytes;
@@ -93,7 +93,7 @@ GRAFT_INLINE void prefetch(const void* base, std::ptrdiff_t offset) {
       reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset));
 }
 
-// Prefetches a group's scales and zeros in the panels that follow these in their streams.
+// Prefetches one quantization group's scales and zero points from the panel after each of `panels`.
 template <int kPanels>
 GRAFT_INLINE void prefetch_next_scales(const PanelMatrix& weight, const PanelGroup& panels,
                                        int group) {
