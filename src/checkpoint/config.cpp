@@ -57,8 +57,7 @@ const char* convert(const Json& value, std::vector<T>& out) {
 
 std::string show(const Json& value) { return printable(value.dump()); }
 
-// As in vLLM, nested configs are merged key by key, but quantization_config is replaced
-// whole.
+// As in vLLM, nested configs are merged key by key, but quantization_config is replaced whole.
 void apply_patch(const Json& patch, Json& config) {
   for (const auto& item : patch.items()) {
     Json& value = config[item.key()];

@@ -75,8 +75,7 @@ struct PeftAdapter {
   std::map<int, ModuleChange> changes;
   // The fused expert tensors, which `changes` holds as per-expert slices.
   std::vector<FusedTensor> fused;
-  // Tensors that `changes` holds reshaped, or omits because their modules are not
-  // served.
+  // Tensors that `changes` holds reshaped, or omits because their modules are not served.
   std::vector<StoredTensor> as_stored;
   // A classifier's `score` takes the place of the model's head.
   bool is_classifier = false;
