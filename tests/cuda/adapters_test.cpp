@@ -34,7 +34,8 @@ class AdaptersTest : public CudaTest {
 };
 
 TEST_P(AdaptersTest, AdaptersGainsAndBiasesFollowTheirDefinition) {
-  // In order, with a column order on unaligned and on aligned rows, and on the plain kernel.
+  // The cases: no column order; a column order with unaligned and with aligned rows; and groups so
+  // small that the weight takes the plain kernel.
   for (const auto& [cols, grouping] :
        {std::pair{91, Grouping{32}}, {91, {32, true}}, {168, {32, true}}, {91, {3}}}) {
     const auto base = random_weight(Form::kInt4, 133, cols, grouping, random_);

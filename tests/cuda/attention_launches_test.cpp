@@ -92,7 +92,7 @@ TEST_P(AttentionLaunchesTest, DecodingStepsRecurAsTheirSequencesGrow) {
     const Layer layer(*gpu_, problem, 2);
     layer.store_all();
     std::vector<float> results;
-    // The first sequence gains a block, and the second a span.
+    // During these steps the first sequence enters a new KV block, and the second a new key span.
     for (int step = 0; step < 4; ++step) {
       layer.rotate();
       layer.attend({{0, 1, 14 + step, problem.blocks}, {1, 1, 1534 + step, problem.blocks}},
@@ -168,7 +168,8 @@ TEST_P(TiledAttentionTest, NoAccessHasABankConflictAndCopiesUseWholeSectors) {
         if (!line["opcode"].get<std::string>().starts_with("cp.async")) continue;
         sector_bytes += 32 * line["load_sectors"].get<std::size_t>();
       }
-      // The cache is read once. A warp takes only half a sector of a page's scales.
+      // The cache is read once. A warp loads only half a sector of a page's scales, so the scales
+      // are counted twice.
       const std::size_t scale_bytes = type == KvType::kAuto ? 0 : product(2, 128, sizeof(float));
       EXPECT_EQ(sector_bytes, layer.store->size_bytes() + scale_bytes) << problem.heads;
     }
@@ -176,7 +177,7 @@ TEST_P(TiledAttentionTest, NoAccessHasABankConflictAndCopiesUseWholeSectors) {
 }
 
 TEST_P(TiledAttentionTest, AFirstPartOfSeveralSpansChangesNoBit) {
-  // The short sequences raise the share of a block to two spans, of the long one's four.
+  // The short sequences raise the limit per thread block to two spans. The long sequence has four.
   const AttentionProblem problem({8, 1, 8}, 1600, random_);
   std::vector<SequenceSpan> spans(8 * gpu_->stream().gpu().num_multiprocessors, problem.span(0, 1));
   spans[0] = problem.span(1599, 1600);
@@ -209,7 +210,7 @@ TEST_P(TiledAttentionTest, ScratchIsBoundedAndLongSequencesDecodeOnTheWholeGpu) 
     const AttentionOp op{.q = {nullptr, num_sequences * num_tokens, 32 * 128}, .sequences = spans};
     const cuda::AttentionPlan plan = cuda::plan_attention(*gpu_, op, cache, 64);
     EXPECT_LE(plan.num_partial_floats * sizeof(float), cuda::kMaxPartialBytes);
-    // The partial results of a prompt's many rows are too large to split its keys much.
+    // A prefill has so many rows that the scratch limit on partial results allows little split-KV.
     if (num_tokens > 8) continue;
     // At least half of the tasks have rows.
     EXPECT_GE(plan.num_tasks / 2 * cache.num_heads, gpu_->stream().gpu().num_multiprocessors)

@@ -87,7 +87,7 @@ struct AttentionProblem {
     return {0, end - begin, begin, blocks, images};
   }
 
-  // Stores the tokens before `first`, and gives the results of the rest, that many in a step.
+  // Caches the tokens before `first`, then returns the outputs of the rest, `step_tokens` per step.
   std::vector<float> run(Backend& backend, int first = 0, int step_tokens = 1 << 20) const {
     const auto store = make_store(backend);
     step(backend, *store, {span(0, first)}, kStores);

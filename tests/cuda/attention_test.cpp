@@ -15,9 +15,10 @@ constexpr std::array kKvTypes = {KvType::kAuto, KvType::kFp8E4M3, KvType::kFp8E5
 
 class AttentionTest : public CudaTest {
  protected:
-  // Results are averages of values below 1. Float32 sums of hundreds of terms err by under 1e-5.
-  // Tensor cores round four operands by up to 2^-11 each: the query and a decoded key, which move a
-  // score of about 1 and so a weight, then the weight itself and a decoded value.
+  // Results are averages of values below 1, and float32 sums of hundreds of terms err by under
+  // 1e-5. Tensor cores round four operands by up to 2^-11 each: the query and the decoded key
+  // (which perturb a score of about 1, and so its softmax weight), the weight, and the decoded
+  // value.
   [[nodiscard]] static double tolerance() {
     return GetParam() == cuda::Path::kPlain ? 1e-5 : 4 * 0x1p-11;
   }
@@ -67,7 +68,7 @@ TEST_P(AttentionTest, GivesTheSameBitsHoweverASequenceIsCut) {
 }
 
 TEST_P(AttentionTest, GivesTheSameBitsHoweverSpansAreSharedAmongBlocks) {
-  // The last tokens cross a block, a span and the edge of their reach.
+  // The last tokens cross a KV block boundary, a key span boundary and the attention window's edge.
   for (const Heads& heads : {Heads{6, 2, 16}, Heads{2, 1, 8, {.window = 1025}, KvType::kInt8},
                              Heads{2, 1, 8, {.chunk = 1537}}, Heads{1, 1, 264, {.window = 513}}}) {
     const Problem problem(heads, 1540, random_);
@@ -87,7 +88,8 @@ TEST_P(AttentionTest, GivesTheSameBitsHoweverSpansAreSharedAmongBlocks) {
 }
 
 TEST_P(AttentionTest, ABatchGivesTheBitsOfItsSequencesAlone) {
-  // Sequences of one prompt, which read the blocks that the last of them fills in the same step.
+  // The sequences share a prompt, and read blocks that the last one fills in the same
+  // step.
   Problem problem({4, 2, 32}, 80, random_);
   const auto alone = problem.run(*gpu_);
   std::ranges::reverse(problem.blocks);
@@ -133,7 +135,7 @@ TEST_P(AttentionTest, NothingOutOfReachIsRead) {
   for (const KvType type : kKvTypes) {
     Problem problem({2, 1, 32, {20}, type}, 75, random_);
     const auto expected = problem.run(*gpu_, 70);
-    // Of the store, only the tokens in reach are ever written.
+    // Only the tokens within the attention window are ever written to the store.
     problem.blocks.resize(8, std::numeric_limits<BlockId>::max() / kBlockSize);
     std::fill_n(problem.blocks.begin(), 3, -1'000'000);
     const auto store = problem.make_store(*gpu_);
@@ -182,8 +184,8 @@ TEST_P(AttentionTest, QueriesBeyondTheRangeOfHalfPrecisionLoseNothing) {
 }
 
 TEST_P(AttentionTest, AnEightBitCacheRoundsAsTheReferenceDoes) {
-  // With a window of one token, the output is that token's value as the cache has it. These values
-  // are every number of five significant bits, so they have each code, each tie and saturation.
+  // With a window of one token, the output is that token's value as the cache stores it. The values
+  // are all numbers with five significant bits, so they cover every code, every tie and saturation.
   for (const KvType type : {KvType::kFp8E4M3, KvType::kFp8E5M2, KvType::kInt8}) {
     Problem problem({1, 1, 32, {1}, type}, 36, random_);
     problem.layout.value_scales = {1};

@@ -9,8 +9,8 @@ using cuda::Path;
 
 class CudaExperts : public CudaTest {
  protected:
-  // Two matrices in turn sum a few dozen terms each, and a sum may mostly cancel. On tensor cores
-  // each of their operands has lost up to 2^-11 of its value, and in float32 each sum 2^-24.
+  // Two successive matmuls each sum a few dozen terms, which may mostly cancel. Tensor cores round
+  // each operand by up to 2^-11, and float32 rounds each sum by up to 2^-24.
   static double tolerance() { return GetParam() == Path::kPlain ? 2e-5 : 8e-3; }
 
   static ExpertsCase case_named(const std::string& name) {
@@ -66,7 +66,7 @@ TEST_P(CudaExperts, AllRowsMayPickTheSameExperts) {
   expect_right(data);
 }
 
-// Wider than a warp's strip, and with several parts in each sum.
+// The rows are wider than one warp's strip, and each matmul's K dimension has several parts.
 TEST_P(CudaExperts, WideExpertsMatchArithmeticInDouble) {
   for (const bool shuffles_columns : {false, true}) {
     expect_right(ExpertsData({.router = {2},

@@ -83,7 +83,8 @@ TEST_P(LinearCosts, DecodingStepsOfOneBatchAreReplayed) {
     gpu_->write(values, x.tensor());
     gpu_->submit();
     const std::uint64_t before = gpu_->stream().num_replays();
-    // Other adapters of the same ranks change only the table, as does a longer block table.
+    // Neither other adapters of the same LoRA ranks nor a longer block table changes the launches.
+    // They change only the stream's table.
     gpu_->stream().put_variable(std::vector<int>(16 * step + 1));
     gpu_->linear(x.tensor(), std::array{layers[step % 2].op(0, out.tensor())});
     gpu_->submit();
@@ -124,7 +125,7 @@ GRAFT_ON_PATHS(TensorCoreCosts, Path::kMma, Path::kWgmma);
 
 using PlainCosts = LinearCosts;
 
-// A multiply-add is one instruction, and loading its x a quarter of one.
+// Each multiply-add costs one instruction, plus a quarter of a float4 load of x.
 TEST_P(PlainCosts, MostInstructionsAreMultiplyAdds) {
   const Layer layer(*gpu_, random_weight(Form::kInt4, 32, 480, {}, random_), {{0, 32}});
   const json kernel = profile({&layer, 1}, 32).at("plain_matmul");

@@ -8,7 +8,7 @@
 
 namespace graft::test {
 
-// The terms of tokens [begin, end), apart from any backend.
+// The adapter, gain and bias of tokens [begin, end), independent of any backend.
 struct SegmentSpec {
   int begin = 0;
   int end = 0;
@@ -81,13 +81,13 @@ inline std::span<const float> rows_in(const std::vector<float>& values, int cols
   return std::span(values).subspan(product(begin, cols), product(end - begin, cols));
 }
 
-// A value in double precision, and how far a path may be from it.
+// An expected value in double precision, with the error allowed to a kernel path.
 struct Bounded {
   double value = 0;
   double error = 0;
 };
 
-// How far each term of a product may be off, relative to itself.
+// The bound on the relative error of each term of a matmul's sums.
 inline double term_error(cuda::Path path, const CanonicalWeight& weight) {
   // The roundings of a float32 sum have no common sign, and stay below 32 ulps of the sum of the
   // terms' magnitudes. The CPU's kernels are held to the same figure.
@@ -138,7 +138,7 @@ inline void expect_layer(std::span<const float> actual, cuda::Path path,
   }
 }
 
-// Every variant of the matmul. The plain kernel takes any width as it is, and never splits.
+// Every tuning of the matmul. The plain kernel does not round its tile size, and has no split-K.
 inline std::vector<cuda::Tuning> matmul_variants() {
   std::vector<cuda::Tuning> variants;
   for (const int tile_tokens : {8, 16, 32, 64, 128}) {

@@ -16,8 +16,8 @@ struct Case {
   Grouping grouping;
 };
 
-// Sizes on and off every tile and chunk, with groups that are short, odd, shuffled, of every slot
-// size, and too small for tensor cores.
+// Sizes that are and are not multiples of each tile and chunk. The quantization groups are short,
+// odd, shuffled, of every scale slot size, or too small for tensor cores.
 const std::vector<Case> kCases = {
     {32, 128, {128, false, DType::kF16}},  {19, 328, {128, false, DType::kBF16}},
     {17, 70, {32, false, DType::kF32}},    {1, 7, {16, false, DType::kF16}},
@@ -86,7 +86,7 @@ TEST_P(LinearTest, EveryWeightIsInItsPlace) {
   }
 }
 
-// Such sums are exact, so a term that is lost or counted twice shows however long they are.
+// Integer sums are exact, so a lost or repeated term is detected however long the sum is.
 TEST_P(LinearTest, SumsOfIntegersAreExactAtTheWidthsOfRealModels) {
   const std::vector<std::pair<Form, Case>> cases = {{Form::kInt4, {5, 576, {64}}},
                                                     {Form::kInt4, {17, 4096, {128, true}}},
@@ -139,7 +139,7 @@ TEST_P(LinearTest, MagnitudesFarOutsideFp16KeepTheirPrecision) {
   expect_product(dense_weight(kRows, kCols, values), x);
 }
 
-// Scaled to the row's largest, these are subnormal in FP16, down to its very last place.
+// After scaling by the row's maximum, the small weights are FP16 subnormals, down to the smallest.
 TEST_P(LinearTest, AWeightFarBelowItsRowsLargestSurvives) {
   const std::vector<float> row = {1, 0x1p-29F, -0x1.8p-33F, 0x1p-38F};
   std::vector<float> identity(16);
@@ -170,7 +170,7 @@ TEST_P(LinearTest, EveryVariantGivesTheSameBits) {
     tuning() = {};
     const std::vector<float> expected = layer.run(x);
     for (const cuda::Tuning& variant : matmul_variants()) {
-      // The other forms differ only in their loops, which know nothing of splitting.
+      // The other forms differ only in their main loops, which split-K does not affect.
       if (*variant.splits_inputs && form != Form::kInt4) continue;
       tuning() = variant;
       EXPECT_TRUE(same_bits(layer.run(x), expected))
@@ -179,7 +179,7 @@ TEST_P(LinearTest, EveryVariantGivesTheSameBits) {
   }
 }
 
-// Long enough for the deepest pipeline to go round.
+// K is large enough for the deepest pipeline to wrap around its ring of stages.
 TEST_P(LinearTest, ARowHasTheSameBitsInEveryBatch) {
   constexpr int kTokens = 140;
   const auto weight = random_weight(Form::kInt4, 20, 896, {}, random_);
@@ -223,7 +223,7 @@ TEST_P(LinearTest, PackingAddsLittleToAWeight) {
     return static_cast<double>(gpu_->make_weight(weight, WeightUse::kLayer)->size_bytes()) * 8 /
            (kRows * kCols);
   };
-  // A group has at most a float and a byte, and a row or a column an integer.
+  // The overhead is at most a float and a byte per group, and 32 bits per row and per column.
   constexpr double kOfLines = 32.0 / kRows + 32.0 / kCols;
   EXPECT_LE(bits_per_value(Form::kInt4, {128}), 4 + 40.0 / 128 + kOfLines);
   EXPECT_LE(bits_per_value(Form::kInt4, {128, true}), 4 + 40.0 / 128 + kOfLines);

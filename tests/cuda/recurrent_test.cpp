@@ -6,7 +6,7 @@
 namespace graft::test {
 namespace {
 
-// The real size, whole strips, a part of one, and keys that fill each kernel only in part.
+// A real model's size, whole strips, a partial strip, and key sizes that each kernel must pad.
 constexpr std::array kShapes = {DeltaShape{1, 2, 128, 128}, DeltaShape{1, 1, 16, 64},
                                 DeltaShape{2, 6, 7, 21}, DeltaShape{1, 1, 45, 3},
                                 DeltaShape{1, 1, 200, 8}};
@@ -86,10 +86,10 @@ using RecurrentTest = CudaTest;
 TEST_P(RecurrentTest, MatchesTheReference) {
   for (const DeltaShape& shape : kShapes) {
     Recurrence problem(shape, random_);
-    problem.a[0] = 100;  // beyond both cuts, of softplus and of the decay
+    problem.a[0] = 100;  // past the cutoffs of both softplus and the decay
     const auto expected = problem.start(*reference_).run({{0, kTokens}});
     EXPECT_GT(std::ranges::max(expected), 0.005);
-    // Results are below 1, a token adds a few roundings of 2^-24, and the state forgets them.
+    // Results are below 1. Each token adds a few roundings of 2^-24, which decay with the state.
     EXPECT_TRUE(all_near(problem.start(*gpu_).run({{0, kTokens}}), expected, 2e-6))
         << shape.key_dim;
   }
@@ -103,7 +103,7 @@ TEST_P(RecurrentTest, AConvolutionOfAnyWidthGoesOnInTheSlotThatItReads) {
       problem.convolve({{9, 1, 1, 1}});
       return problem.convolve({{0, kTokens, 1, 1}});
     };
-    // A rounding for each of the taps, of sums below 8.
+    // One rounding per tap, each of a sum below 8.
     const auto expected = run(*reference_);
     EXPECT_TRUE(all_near(run(*gpu_), expected, width * 0x1p-21)) << width;
   }

@@ -28,7 +28,7 @@ TEST_P(RopeTest, AnglesMatchTheReferenceAtAnyPositionOnEachAxis) {
       backend.rope_angles(positions, *backend.make_vector(frequencies), axes, 1.25F, out.tensor());
       return out.read();
     };
-    // Up to 2^-23 from the reduction at the last position, and a few roundings of 2^-24.
+    // Range reduction errs by up to 2^-23 at the last position, and a few roundings add 2^-24 each.
     EXPECT_TRUE(all_near(run(*gpu_), run(*reference_), 4e-7));
   }
 }
@@ -48,14 +48,14 @@ TEST_P(RopeTest, RotationsMatchTheReference) {
       backend.rotate(x.tensor(), how, angles.tensor());
       return x.read();
     };
-    // The host's compiler may fuse a product with the sum, which is below 2.
+    // The host's compiler may contract a product and the sum, which is below 2, into an FMA.
     EXPECT_TRUE(all_near(run(*gpu_), run(*reference_), 0x1p-22)) << rotation.head_dim;
   }
 }
 
 TEST_P(RopeTest, ARotationSeesWhatTheOneBeforeItWrote) {
   const auto values = random_floats(product(12, 16), random_);
-  // Which rows of one tensor each of the two rotations turns, and which are its angles.
+  // Row offsets in one tensor, so that they can overlap: each rotation's input and its angles.
   for (const std::array<int, 4>& rows :
        {std::array{0, 8, 0, 8}, {0, 8, 2, 8}, {0, 8, 4, 0}, {0, 4, 4, 8}, {0, 8, 4, 8}}) {
     const auto run = [&](Backend& backend) {
@@ -65,7 +65,7 @@ TEST_P(RopeTest, ARotationSeesWhatTheOneBeforeItWrote) {
       backend.rotate(from(rows[2]), {16, true}, from(rows[3]));
       return all.read();
     };
-    // Two rotations, each with a rounding that the host may fuse away, of values below 4.
+    // Two rotations of values below 4, each with one rounding that an FMA on the host may omit.
     EXPECT_TRUE(all_near(run(*gpu_), run(*reference_), 0x1p-20)) << rows[2] << ", " << rows[3];
   }
 }

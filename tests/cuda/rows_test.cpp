@@ -17,7 +17,7 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-// Narrow, odd and real ones, up to more than one block holds in registers.
+// Narrow, odd and real models' widths, up to more than one thread block holds in registers.
 constexpr std::array kWidths{1, 32, 77, 578, 4096, 14'336, 18'944, 16'387};
 // For a few roundings, of 2^-24 each, in results of up to about 2.
 constexpr double kRoundings = 1e-6;
@@ -75,7 +75,7 @@ class RowsTest : public CudaTest {
     return {values, floats_at(rounded.scales, 1)};
   }
 
-  // The stages of the latest launch, as initials.
+  // The stages of the latest launch, as initials: u(pdate), n(orm) and r(ounding).
   std::string latest_stages() {
     const auto args = gpu_->stream().last_launch<cuda::RowStagesArgs>("run_row_stages");
     if (!args) return "";
@@ -83,8 +83,9 @@ class RowsTest : public CudaTest {
            (args->norm.out != nullptr ? "n" : "") + (args->rounding.values != nullptr ? "r" : "");
   }
 
-  // `ops` works within six blocks of [rows, cols] values at the top of the arena. It gets them as
-  // one tensor, and may allocate over them. Fused, its last launch must have these stages.
+  // Checks that fusion does not change what `ops` leaves in memory. `ops` receives six [rows, cols]
+  // matrices at the top of the arena as one tensor, and may allocate over them. With fusion on, its
+  // last launch must have `stages`.
   void expect_same_memory_fused(int rows, int cols, const std::string& stages,
                                 const std::function<void(Tensor memory)>& ops) {
     const std::vector<float> values = random_floats(product(6, rows, cols), random_);
@@ -280,7 +281,7 @@ TEST_P(RowsTest, AStageThatWouldOverwriteAnotherRowsInputDoesNotFuse) {
       gpu_->rms_norm(at(memory, 30), *weight, 1e-5F, at(memory, out));
     });
   }
-  // The halves take the first four rows of memory, and the scales start the fifth.
+  // The FP16 values occupy the first four rows of `memory`, and the scales start at the fifth.
   for (const auto& [addend, stages] : {std::pair{0, "r"}, {4, "r"}, {5, "unr"}}) {
     expect_same_memory_fused(kRows, kCols, stages, [&, first = addend](Tensor memory) {
       gpu_->add_to(at(memory, 30), at(memory, first));

@@ -54,8 +54,8 @@ std::vector<Sampled> sample(Backend& backend, std::span<const Row> rows) {
   return backend.sample(logits, ops)();
 }
 
-// The two backends' expf may differ by a few units in the last place, and so may their running sums
-// of weights. This is whether such an error could make the host draw `token`.
+// The two backends' expf may differ by a few ulps, and so may their running sums of weights.
+// Returns whether such an error could make the host draw `token`.
 bool is_drawn_within_rounding(const Row& row, TokenId token) {
   const auto max = [](const float* x, int count) { return *std::max_element(x, x + count); };
   const auto exp_sum = [](const float* x, int count, float shift, float factor, float* out) {
@@ -72,8 +72,8 @@ bool is_drawn_within_rounding(const Row& row, TokenId token) {
   return weights[token] > 0 && past_start > -slack && past_start < weights[token] + slack;
 }
 
-// Only the logarithm of the total differs: by a few units in the last place of a value below 16,
-// after which the result is rounded once more.
+// Only the log of the softmax total differs, by a few ulps of a value below 16. The logprob is then
+// rounded once more.
 void expect_logprobs_near(std::span<const float> actual, std::span<const float> expected) {
   ASSERT_EQ(actual.size(), expected.size());
   for (std::size_t i = 0; i < actual.size(); ++i) {
@@ -106,7 +106,7 @@ class SamplerTest : public CudaTest {
 
   void adjust_at_random(Row& row) {
     const auto vocab_size = static_cast<int>(row.logits.size());
-    // With few distinct ids, the lists meet each other.
+    // With few distinct ids, the token lists below often overlap.
     const int bound = std::min(vocab_size, any_of({4, 50, vocab_size}));
     SamplingParams& params = row.params;
     row.prompt = random_ids(1 + below(80), bound);

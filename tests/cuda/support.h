@@ -37,7 +37,8 @@ class Operand {
 ::testing::AssertionResult all_near(std::span<const float> actual, std::span<const float> expected,
                                     double tolerance);
 
-// Runs a test on one path of the GPU's, unless the GPU lacks it, beside the reference backend.
+// Runs a test on one cuda::Path, with a reference backend to compare against. Skips the test if the
+// GPU lacks that path.
 class CudaTest : public ::testing::TestWithParam<cuda::Path> {
  protected:
   void SetUp() override;

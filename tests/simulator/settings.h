@@ -11,7 +11,7 @@ struct Card {
   int architecture;  // 86 for compute capability 8.6.
   int num_multiprocessors;
   int max_shared_kib;  // For one block, after opting in.
-  // Tensor cores add `sum_block` products at a time, each cut to `sum_bits` fraction bits.
+  // Tensor cores add `sum_block` products at a time, each truncated to `sum_bits` fraction bits.
   int sum_block;
   int sum_bits;
 };

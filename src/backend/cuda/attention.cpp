@@ -46,12 +46,12 @@ CacheEncoding cache_encoding_of(KvType type, Path path) {
   }
 }
 
-// With no memory yet.
+// The view's `data` is left null.
 CacheView cache_view_of(const KvLayout& layout, Path path) {
   return {nullptr, cache_encoding_of(layout.type, path), layout.num_kv_heads, layout.head_dim};
 }
 
-// A cache in a store or in the arena.
+// A paged KV cache, in a KvStore or temporarily in the arena.
 struct PagedCache {
   CacheView view;
   std::size_t size_bytes = 0;
@@ -96,7 +96,7 @@ void attend_in_tiles(Stream& stream, const TiledKernel& kernel, const AttentionP
   if (reinterpret_cast<std::uintptr_t>(out.data) % 16 != 0) {
     common.out = stream.arena().allocate<float>(num_floats);
   }
-  // With few rows, a block mostly waits for memory, so it keeps more tiles in flight.
+  // With few rows a thread block is memory-bound, so it keeps more tiles in flight.
   const bool has_few_rows = plan.most_rows <= kWarpRows;
   const TiledAttentionArgs args{.common = common,
                                 .tasks = plan.tasks,
@@ -140,7 +140,8 @@ void store_and_attend(CudaBackend& backend, const AttentionOp& op, const PagedCa
 }  // namespace
 
 std::unique_ptr<KvStore> CudaBackend::make_kv_store(const KvLayout& layout, int num_blocks) const {
-  // Making a store leaves the stream alone. Only copy_block uses it, on the thread of the ops.
+  // The const_cast is safe: constructing a store does not modify the stream. Only copy_block does,
+  // on the thread that calls the ops.
   return std::make_unique<DeviceKvStore>(const_cast<CudaBackend&>(*this), layout, num_blocks);
 }
 

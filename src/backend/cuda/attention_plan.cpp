@@ -13,7 +13,8 @@ namespace {
 
 static_assert(kPageTokens == kBlockSize);
 
-// The entries of a sequence's block table that its tokens can see. It has at least one token.
+// The block table entries within the attention window of any of the sequence's tokens. The sequence
+// must have at least one token.
 std::span<const BlockId> blocks_in_window(const AttentionOp& op, const SequenceSpan& sequence) {
   const int first = op.attention_window.first_visible(sequence.first_index) / kBlockSize;
   const int end = ceil_div(sequence.first_index + sequence.num_tokens, kBlockSize);
@@ -31,12 +32,12 @@ void append_sequences(const AttentionOp& op, std::vector<std::int32_t>& key) {
   }
 }
 
-// Keys [begin, end) of the same sequence, where `begin` is not before that of `keys`.
+// Keys [begin, end) of the same sequence as `keys`. Requires begin >= keys.begin.
 KeyRange keys_from(const KeyRange& keys, int begin, int end) {
   return {keys.entry_of(begin), begin, end};
 }
 
-// Puts the block tables, and gives the keys that each row of op.q sees.
+// Copies the block tables into the stream's table, and returns the key range of each row of op.q.
 std::vector<KeyRange> list_visible_keys(Stream& stream, const AttentionOp& op) {
   std::vector<KeyRange> visible(op.q.rows);
   for (const SequenceSpan& sequence : op.sequences) {
@@ -55,7 +56,7 @@ int count_spans(const AttentionTask& task) {
   return ceil_div(task.keys.end, kSpanKeys) - task.keys.begin / kSpanKeys;
 }
 
-// Cuts the rows of each sequence into tasks that have all of their keys.
+// Cuts each sequence's rows into tasks of at most `max_rows` rows, with their keys not yet split.
 std::vector<AttentionTask> cut_rows(const AttentionOp& op, std::span<const KeyRange> visible,
                                     int group_size, int max_rows) {
   std::vector<AttentionTask> tasks;
@@ -71,8 +72,9 @@ std::vector<AttentionTask> cut_rows(const AttentionOp& op, std::span<const KeyRa
   return tasks;
 }
 
-// Cuts the keys of long tasks into parts, so that no block has much more than its share of the
-// work. Since spans are merged from first to last, only the first part can have several.
+// Split-KV: cuts the keys of long tasks into parts, so that no thread block has much more than its
+// share of the work. Spans must be merged from first to last, so only the first part may cover more
+// than one span.
 class KeySplitter {
  public:
   KeySplitter(std::vector<AttentionTask> whole, const CacheView& cache, const Stream& stream)
@@ -108,8 +110,9 @@ class KeySplitter {
   }
 
  private:
-  // A multiprocessor runs two blocks at once. None should take more than half of the whole time,
-  // so that short ones can even out the end.
+  // The span limit per thread block: total spans over all heads / (4 * SMs). An SM runs two blocks
+  // at once, and no block should take more than half of the kernel's time, so that short blocks can
+  // fill in the tail.
   [[nodiscard]] int fair_share(const Stream& stream) const {
     if (stream.tuning.splits_keys) {
       return *stream.tuning.splits_keys ? 1 : std::numeric_limits<int>::max();
@@ -139,7 +142,7 @@ class KeySplitter {
 
   std::vector<AttentionTask> whole_;
   CacheView cache_;
-  int max_spans_;  // of a first part
+  int max_spans_;  // the most spans that a task's first part may cover
 };
 
 }  // namespace

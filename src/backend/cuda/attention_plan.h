@@ -6,8 +6,8 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/kernels/attention.h"
 
-// Turns the sequences of an attention op into the tables that its kernels read. Each table is put
-// once in a submission, and its address depends only on the number of rows and tasks.
+// Builds the tables that the attention kernels read from an op's sequences. Each table is uploaded
+// once per submission, at an address that depends only on the numbers of rows and tasks.
 
 namespace graft::cuda {
 
@@ -17,12 +17,13 @@ inline constexpr std::size_t kMaxPartialBytes = std::size_t{30} << 20;
 struct AttentionPlan {
   const KeyRange* visible = nullptr;
   const AttentionTask* tasks = nullptr;  // the longest first
-  int num_tasks = 0;                     // a power of two, so that grids recur as sequences grow
-  int most_rows = 0;                     // of one task
+  // A power of two, so that CUDA graphs recur as sequences grow.
+  int num_tasks = 0;
+  int most_rows = 0;  // the largest num_rows of any task
   std::size_t num_partial_floats = 0;
 };
 
-// Where each row of op.k goes, as CacheWrite::slots.
+// The cache slot of each row of op.k, in the format of CacheWrite::slots.
 const std::int32_t* plan_slots(CudaBackend& backend, const AttentionOp& op);
 
 // A task has at most `max_rows` rows. If that is 0, the plan has no tasks.

@@ -12,7 +12,8 @@
 
 namespace graft::cuda {
 
-// Which kernels multiply. Results are bit-identical within one path, and not between them.
+// The family of kernels that a backend uses. Results are bit-identical within one path, but not
+// across paths.
 enum class Path : std::uint8_t {
   kPlain,  // float32 throughout, with no tensor cores
   kMma,    // FP16 operands on tensor cores, and an FP16 cache
@@ -33,8 +34,8 @@ inline const float* values_of(const Vector* vector) {
   return vector == nullptr ? nullptr : static_cast<const DeviceVector*>(vector)->buffer.as<float>();
 }
 
-// Every op appends to the stream's list of launches. None waits for the GPU or computes on the
-// host.
+// The GPU backend. Every op appends to the stream's list of launches. No op waits for the GPU or
+// computes on the host.
 class CudaBackend final : public Backend {
  public:
   // No other backend may use the same Device.
@@ -44,8 +45,8 @@ class CudaBackend final : public Backend {
   [[nodiscard]] Device& device() const { return *device_; }
   Stream& stream() { return stream_; }
 
-  // What a group of ops remembers between calls, such as what it has already put into the table.
-  // There is one of each type, made on first use.
+  // State that a group of ops keeps between calls, such as a TableMemo. There is one instance per
+  // type, created on first use.
   template <class State>
   State& state() {
     std::shared_ptr<void>& state = states_[typeid(State)];

@@ -63,7 +63,7 @@ void Device::open() {
   properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu_.index};
   check(driver().cuMemPoolCreate(&pool_, &properties), "making a memory pool");
-  // The pool keeps what is freed, so that memory set aside at start stays graft's.
+  // The pool never returns freed memory to the driver, so the startup reservation is kept.
   cuuint64_t threshold = std::numeric_limits<cuuint64_t>::max();
   check(driver().cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold),
         "making a memory pool");

@@ -13,8 +13,8 @@
 
 namespace graft::cuda {
 
-// Memory on a GPU. It may be dropped on any thread at any time, and is then freed behind all the
-// launches that have been queued. It keeps its Device alive.
+// Memory on a GPU. It may be destroyed on any thread at any time, and is then freed in stream
+// order, after all queued launches. It keeps its Device alive.
 class DeviceBuffer {
  public:
   DeviceBuffer() = default;
@@ -34,11 +34,11 @@ class DeviceBuffer {
   std::size_t size_bytes_ = 0;
 };
 
-// One GPU: its context, kernels, memory and streams. Any thread may use it. Whatever allocates
-// throws OutOfDeviceMemory, and every other failure is a DeviceError.
+// One GPU: its context, kernels, memory and streams. Any thread may use it. A failed allocation
+// throws OutOfDeviceMemory, and every other failure throws DeviceError.
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  // Makes the GPU the thread's current one for as long as it lives, as driver calls need.
+  // A scope guard that makes the GPU's context current on this thread, as driver calls require.
   class Current {
    public:
     explicit Current(const Device& device) { driver().cuCtxPushCurrent(device.context_.get()); }
@@ -59,14 +59,14 @@ class Device : public std::enable_shared_from_this<Device> {
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] DeviceMemory memory() const;
 
-  // These copy on a stream of their own, and return when the memory is ready for any launch.
+  // These use a separate upload stream, and return once the memory is ready for any launch.
   template <class T>
   DeviceBuffer upload(const std::vector<T>& values) {
     return upload_bytes(std::as_bytes(std::span(values)));
   }
   DeviceBuffer upload_bytes(std::span<const std::byte> bytes);
   DeviceBuffer allocate_zeros(std::size_t size_bytes);
-  // Uninitialized, and for the launches that are queued from now on. It does not wait.
+  // Allocates uninitialized memory in stream order, for launches queued from now on. Does not wait.
   DeviceBuffer allocate(std::size_t size_bytes);
 
   // Adds the kernels of a fatbin to graft's own. No other thread may use the Device meanwhile.
@@ -75,8 +75,8 @@ class Device : public std::enable_shared_from_this<Device> {
   // The rest is for Stream.
   [[nodiscard]] CUstream compute_stream() const { return compute_stream_; }
   [[nodiscard]] CUfunction find_kernel(const std::string& name) const;
-  // Between the two calls, launches are queued that the driver has not seen, so dropped memory
-  // waits.
+  // Frees are deferred from hold_frees() until release_frees(), because launches that Stream has
+  // collected but not yet submitted may still use the memory.
   void hold_frees();
   void release_frees();
 
@@ -93,7 +93,7 @@ class Device : public std::enable_shared_from_this<Device> {
   CUstream upload_stream_ = nullptr;
   std::vector<CUmodule> modules_;
 
-  std::mutex mutex_;  // guards the next two
+  std::mutex mutex_;  // guards holds_frees_ and held_frees_
   bool holds_frees_ = false;
   std::vector<CUdeviceptr> held_frees_;
 };

@@ -52,7 +52,8 @@ Driver load() {
   find_call(library, "cuDriverGetVersion", calls.cuDriverGetVersion);
   if (calls.cuDriverGetVersion(&calls.version) != CUDA_SUCCESS) throw NoDevice(kNoGpu);
   require_version(calls.version);
-// cuda.h gives most calls a versioned name through a macro, which the second level expands.
+// cuda.h defines most calls as macros for versioned names. The two macro levels expand the name
+// before quoting it.
 #define GRAFT_QUOTE(name) #name
 #define GRAFT_FIND(name) find_call(library, GRAFT_QUOTE(name), calls.name);
   GRAFT_DRIVER_CALLS(GRAFT_FIND)

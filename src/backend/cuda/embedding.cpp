@@ -9,7 +9,7 @@
 namespace graft::cuda {
 namespace {
 
-// A table stays as narrow as it was stored, and rows are widened as they are looked up.
+// The table stays in its stored dtype or quantized form, and rows are dequantized on lookup.
 class DeviceEmbeddingTable final : public EmbeddingTable {
  public:
   DeviceEmbeddingTable(Device& device, const CanonicalWeight& weight)

@@ -1,4 +1,4 @@
-// The launches of a layer of experts are the same for any routing and any number of adapters:
+// An MoE layer has the same sequence of launches for any routing and any number of adapters:
 //
 //   route and sort | feed, A x, gate and up | gating | feed, A x, down | sum
 //
@@ -16,7 +16,7 @@
 namespace graft::cuda {
 namespace {
 
-// What the host must know of the matrices that read one input: gate and up, or down.
+// What the host needs to size the launches of one stage: either gate and up, or down.
 struct ExpertStage {
   void include(const ExpertStage& other) {
     bounds.include(other.bounds);
@@ -31,14 +31,14 @@ struct ExpertStage {
 
   MatmulBounds bounds;
   bool has_column_orders = false;
-  bool has_two_orders = false;  // within one expert
+  bool has_two_orders = false;  // whether some expert's gate and up differ in column order
 };
 
 struct DeviceExpertBank final : ExpertBank {
   [[nodiscard]] std::size_t size_bytes() const override { return matrices.size_bytes(); }
 
   DeviceBuffer matrices;  // ExpertMatrix [experts, kMatricesPerExpert]
-  Digest weights;         // of their addresses
+  Digest weights;         // a digest of the base weights' addresses
   ExpertStage widening;
   ExpertStage narrowing;
   int gated_cols = 0;
@@ -74,7 +74,7 @@ class ExpertsRun {
     }
     const int num_experts = op.logits.cols;
     const int tile_tokens = choose_tile_tokens();
-    // Each expert may have a tile that is not full in each run.
+    // In each run of segments, each expert may have one partial tile.
     const int max_partial_tiles = std::min(num_picks_, num_runs * num_experts);
     max_tiles_ = max_partial_tiles + (num_picks_ - max_partial_tiles) / tile_tokens;
     routing_ = {
@@ -94,12 +94,12 @@ class ExpertsRun {
     auto* weights = allocate<float>(num_picks_);
     float* ones = op_.router.weighs_inputs ? allocate<float>(num_picks_) : nullptr;
     route(weights, ones);
-    // The results take the place of the inputs.
+    // One buffer holds the sorted inputs and later the down projection's outputs.
     float* sorted = backend_.allocate(num_picks_, std::max(op_.x.cols, op_.out.cols)).data;
     Tensor gated = widen(op_.router.weighs_inputs ? weights : nullptr, sorted);
     if (op_.gather) {
       gated = op_.gather(gated);
-      routing_.segments = stream_.put(segments_);  // it may have submitted the table
+      routing_.segments = stream_.put(segments_);  // gather may have submitted the stream's table
     }
     if (op_.out.cols == 0) return;
     multiply(narrowing_, {.first_matrix = 2,
@@ -118,8 +118,8 @@ class ExpertsRun {
     return stream_.arena().allocate<T>(count);
   }
 
-  // Twice an expert's mean share, so that most experts' weights are read once, and a tile is not
-  // mostly padding.
+  // About twice the mean number of picks per expert, so that most experts' weights are read once
+  // and a tile is not mostly padding.
   [[nodiscard]] int choose_tile_tokens() const {
     const auto twice_mean = static_cast<unsigned>(ceil_div(2 * num_picks_, op_.logits.cols));
     const int by_load = std::clamp(static_cast<int>(std::bit_ceil(twice_mean)), 16, 128);
@@ -127,7 +127,7 @@ class ExpertsRun {
   }
 
   void route(float* weights, float* ones) {
-    constexpr int kSharedWords = 11 << 10;  // within what any kernel may have without asking
+    constexpr int kSharedWords = 11 << 10;  // 44 KiB, which needs no opt-in to more shared memory
     constexpr int kLanes = 32;
     const RouterSpec& router = op_.router;
     const RouteArgs args{
@@ -143,7 +143,7 @@ class ExpertsRun {
             router.score == RouterScore::kSigmoid || router.score == RouterScore::kSigmoidOfPicked,
         .is_of_picked = router.score == RouterScore::kSoftmaxOfPicked ||
                         router.score == RouterScore::kSigmoidOfPicked};
-    // A warp for each row of a chunk, and a thread for each expert, as far as they fit.
+    // Use a warp per row of a chunk and a thread per expert, as far as shared memory allows.
     const int wanted = std::max(op_.x.rows, ceil_div(routing_.num_experts, kLanes));
     const int fitting = (kSharedWords - routing_.num_experts) / router_words_per_warp(args);
     const int num_warps = std::clamp(std::min(wanted, fitting), 1, kMaxRouterWarps);
@@ -153,7 +153,8 @@ class ExpertsRun {
                    args);
   }
 
-  // The gated values of each pick, in sorted order. `sorted` is room for a copy of their inputs.
+  // Runs gate, up and the gating, and returns one row per pick, in sorted order. `sorted` is
+  // scratch space for the picks' inputs.
   Tensor widen(const float* input_weights, float* sorted) {
     const DeviceExpertBank& any = bank_of(op_.segments.front());
     if (any.gated_cols == 0) return {nullptr, num_picks_, 0};
@@ -172,7 +173,7 @@ class ExpertsRun {
     return gate;
   }
 
-  // Takes the operands of `feed`, and fills in the rest.
+  // Runs one stage's matmuls. The caller sets the operands in `feed`, and this sets the rest.
   void multiply(const ExpertStage& stage, FeedArgs feed) {
     const Arena::Scope scope(stream_.arena());
     const int num_problems = max_tiles_ * feed.num_matrices;

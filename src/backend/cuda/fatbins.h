@@ -5,7 +5,7 @@
 
 namespace graft::cuda {
 
-// What nvcc made of one file of kernels.
+// The fatbin that nvcc built from one .cu file.
 struct Fatbin {
   std::string_view name;
   const void* image = nullptr;

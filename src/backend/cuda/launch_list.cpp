@@ -79,7 +79,7 @@ void Launcher::run_directly(const LaunchList& list) {
   }
 }
 
-// Null the first time that a list is met, or if there is no memory for its graph.
+// Returns null the first time that a list is seen, or if there is no memory for its graph.
 const Launcher::Graph* Launcher::find_graph(const LaunchList& list) {
   std::string key = list.key();
   if (const auto found = std::ranges::find(graphs_, key, &Graph::key); found != graphs_.end()) {

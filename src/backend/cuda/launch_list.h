@@ -25,7 +25,7 @@ struct LaunchShape {
   int shared_bytes = 0;  // dynamic
 };
 
-// Kernels to run in order. Two lists with equal keys do the same on the GPU.
+// Launches to run in order. Lists with equal key() have the same kernels, grids and arguments.
 class LaunchList {
  public:
   struct Launch {
@@ -47,8 +47,8 @@ class LaunchList {
   std::vector<std::byte> args_;
 };
 
-// Runs lists on the compute stream. One that it has met before becomes a CUDA graph, so a replay
-// has exactly the kernels, grids and arguments of a direct run, and nothing is padded.
+// Runs launch lists on the compute stream. A list seen for the second time becomes a CUDA graph. A
+// replay has exactly the kernels, grids and arguments of a direct run, so no batch is padded.
 class Launcher {
  public:
   explicit Launcher(Device& device) : device_(device) {}
@@ -69,8 +69,8 @@ class Launcher {
   std::shared_ptr<CUgraphExec_st> instantiate(const LaunchList& list);
 
   Device& device_;
-  std::unordered_set<std::size_t> met_;  // hashes of keys
-  std::list<Graph> graphs_;              // the latest used first
+  std::unordered_set<std::size_t> met_;  // hashes of the keys of lists seen once
+  std::list<Graph> graphs_;              // most recently used first
   std::uint64_t num_replays_ = 0;
 };
 

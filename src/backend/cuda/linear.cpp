@@ -15,7 +15,7 @@ PackedWeight pack_for_path(const CanonicalWeight& weight, WeightUse use, Path pa
   return packed ? std::move(*packed) : pack_plain(weight);
 }
 
-// Gives the problems in fragments their FP16 rows. x is rounded once for each column order.
+// Rounds x to FP16 for the problems with fragment-layout weights, once per distinct column order.
 void round_inputs(Stream& stream, Tensor x, std::span<const LinearOp> ops,
                   std::span<MatmulProblem> problems) {
   const auto is_waiting = [&](std::size_t i) {

@@ -11,12 +11,14 @@ namespace graft::cuda {
 namespace {
 
 constexpr int kMaxProblemsPerLaunch = 65535;
-// In a band, 16 tiles of x and 8 blocks of 4-bit weights are what about 128 blocks read.
+// With 16 token tiles per band, about 128 concurrent thread blocks read 16 tiles of x and 8 row
+// blocks of the weight.
 constexpr int kMaxBandTiles = 16;
-// The bit of MatmulBounds::loops for has_own_loop(). The others are those of the encodings.
+// The bit of MatmulBounds::loops for the has_own_loop() case. Each lower bit is an Encoding.
 constexpr int kOwnLoopBit = static_cast<int>(Encoding::kScaledF16) + 1;
 
-// Launches a grid of [shape.blocks.x, problems], in several launches if it is too high for one.
+// Launches a grid of [shape.blocks.x, num_problems], split into launches of at most `max_at_once`
+// problems.
 template <class Args>
 void launch_for_problems(Stream& stream, std::string_view kernel, LaunchShape shape, Args args,
                          int num_problems, int max_at_once = kMaxProblemsPerLaunch) {
@@ -91,7 +93,8 @@ struct MatmulVariant {
   int shared_bytes;
 };
 
-// The narrowest tile that covers a problem's tokens, or else the widest that the GPU has room for.
+// The narrowest token tile that covers max_tokens, or else the widest that fits in shared
+// memory.
 MatmulVariant choose_variant(const Stream& stream, Path path, const MatmulTable& table) {
   const unsigned wanted = std::clamp(stream.tuning.tile_tokens.value_or(table.max_tokens),
                                      kMinTileTokens, kMaxTileTokens);
@@ -104,8 +107,8 @@ MatmulVariant choose_variant(const Stream& stream, Path path, const MatmulTable&
   }
 }
 
-// Splitting sends each part's tile through memory. For a narrow tile that pays as soon as one
-// multiprocessor would be idle, and for a wide one if a third of them would.
+// Split-K sends each part's output tile through global memory. With up to 32 tokens per tile it is
+// used as soon as one SM would be idle, and with wider tiles if over a third of the SMs would be.
 bool should_split_inputs(const Stream& stream, const MatmulTable& table, int tile_tokens) {
   const std::int64_t num_blocks = table.bounds.num_row_blocks * table.num_problems *
                                   ceil_div(table.max_tokens, tile_tokens) /
@@ -115,7 +118,7 @@ bool should_split_inputs(const Stream& stream, const MatmulTable& table, int til
                                               busy_thirds * stream.gpu().num_multiprocessors);
 }
 
-// Sets the row blocks of `args`, and returns the height of the grid.
+// Sets args.num_row_blocks and args.joined_starts, and returns the grid's y dimension.
 int lay_out_row_blocks(const MatmulTable& table, MatmulArgs& args) {
   if (table.host_copy.empty() || table.num_problems > kMaxJoinedProblems) {
     args.num_row_blocks = ceil_div(table.bounds.fragments.max_rows, kBlockRows);

@@ -8,10 +8,11 @@
 #include "backend/cuda/kernels/matmul.h"
 #include "base/digest.h"
 
-// Matmuls over a table of problems in device memory. linear() writes its table on the host, and an
-// op whose rows are known only on the device has a kernel write it. Such an op takes view_of() each
-// weight and segment_of() its terms when it is made, and includes both in a MatmulBounds. For a
-// problem with one segment, the same MatmulSegment{0, INT_MAX} serves any number of tokens.
+// Grouped matmuls over a table of problems in device memory. linear() builds its table on the host.
+// An op whose rows are known only on the device, such as MoE, has a kernel write the table. For
+// such an op, call view_of() on each weight and segment_of() on its adapter terms at load time, and
+// include both in a MatmulBounds. For a problem with one segment, MatmulSegment{0, INT_MAX} serves
+// any number of tokens.
 
 namespace graft::cuda {
 
@@ -33,13 +34,13 @@ class DeviceWeight final : public Weight {
   Digest order_digest_;
 };
 
-// Of a weight that a CudaBackend made. Its pointers are the device's.
+// `weight` must come from a CudaBackend. The view holds device pointers.
 inline const WeightView& view_of(const Weight& weight) {
   return static_cast<const DeviceWeight&>(weight).view();
 }
 
-// Whether two weights in fragments can read the same HalfRows, if those are as wide as the larger
-// `packed_cols`. It holds for all that have no column order.
+// Whether two fragment-layout weights can read the same HalfRows, provided that the rows are as
+// wide as the larger `packed_cols`. True for any two weights without a column order.
 inline bool share_column_order(const Weight& a, const Weight& b) {
   return static_cast<const DeviceWeight&>(a).order_digest() ==
          static_cast<const DeviceWeight&>(b).order_digest();
@@ -48,8 +49,8 @@ inline bool share_column_order(const Weight& a, const Weight& b) {
 // Throws std::invalid_argument unless A and B are dense and were made as parts of an adapter.
 MatmulSegment segment_of(const LinearSegment& segment);
 
-// What the host must know of the weights that a table may name. All have the same number of
-// columns, but they may differ in anything else.
+// Upper bounds over the weights that a problem table may refer to, from which the host sizes the
+// launches. The weights must have the same number of columns, but may differ in anything else.
 struct MatmulBounds {
   // The weights of one layout.
   struct Layout {
@@ -57,35 +58,36 @@ struct MatmulBounds {
     int max_rank = 0;
   };
 
-  // `rank` is the largest among the adapters that may go with the weight.
+  // `rank` is the largest LoRA rank of any adapter that may be applied to the weight.
   void include(const WeightView& weight, int rank);
   void include(const MatmulBounds& other);
 
   int cols = 0;
   Layout plain;
   Layout fragments;
-  // The rest is about the weights in fragments.
+  // The remaining members cover only fragment-layout weights.
   int max_packed_cols = 0;
   int max_parts = 0;
-  std::uint32_t loops = 0;  // a bit for each of the kernel's main loops that they need
+  std::uint32_t loops = 0;  // a bit for each main loop (decoder) that the weights need
   std::int64_t num_weights = 0;
-  std::int64_t num_row_blocks = 0;  // of all together
+  std::int64_t num_row_blocks = 0;  // summed over the weights
 };
 
 struct MatmulTable {
   const MatmulProblem* problems = nullptr;  // the device's pointer
-  int num_problems = 0;                     // spare ones included
-  // The most tokens of one problem. Blocks take 8, 16, 32, 64 or 128, and the least that covers
-  // this is chosen, so cut long runs of rows into several problems if most runs are short.
+  int num_problems = 0;                     // including unused ones
+  // The most tokens in one problem. It selects the smallest token tile (8, 16, 32, 64 or 128) that
+  // covers it, so if most problems are short, split the long ones into several problems.
   int max_tokens = 0;
   int max_segments = 1;      // of one problem
   int num_scratch_rows = 0;  // see MatmulProblem::first_scratch_row
   MatmulBounds bounds;
-  std::span<const MatmulProblem> host_copy;  // if there is one, which allows a tighter grid
+  std::span<const MatmulProblem> host_copy;  // optional; allows a tighter grid
 };
 
-// Queues A x if there are adapters, and then the matmul: two launches for each layout that occurs.
-// They depend on nothing but `table`. Scratch memory comes from the arena, and is given back.
+// Queues the LoRA shrink (A x) if there are adapters, and then the matmul: at most two kernels per
+// weight layout in the table. The launches depend only on `table`. Scratch memory comes from the
+// arena and is released on return.
 //
 // The bits of an output depend only on its row of x, its row of the weight, its segment's terms and
 // the path.

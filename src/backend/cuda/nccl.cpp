@@ -63,7 +63,7 @@ class LoadedNccl final : public Nccl {
   [[nodiscard]] std::string version() const override {
     int code = 0;
     require(calls_.get_version(&code), "giving its version");
-    const int major_unit = code < 10000 ? 1000 : 10000;  // it grew with version 2.9
+    const int major_unit = code < 10000 ? 1000 : 10000;  // NCCL's version encoding changed in 2.9
     return fmt::format("{}.{}.{}", code / major_unit, code % major_unit / 100, code % 100);
   }
 

@@ -21,13 +21,13 @@ class Nccl {
   [[nodiscard]] virtual std::string make_id() const = 0;
   virtual void join(const std::string& id, int rank, int num_ranks) = 0;
 
-  // Row r of `parts` becomes that of rank r. It submits the backend's ops and queues the gather
-  // behind them, so later ops see the result, and it does not wait.
+  // Fills row r of `parts` with rank r's row r. Submits the backend's pending ops and queues the
+  // all-gather after them, so later ops see the result. Does not wait.
   virtual void all_gather(Tensor parts) = 0;
 };
 
-// Loads libnccl.so.2 for the GPU of a backend that open_gpu made, which must outlive its use. It is
-// there in builds without nvcc too.
+// Loads libnccl.so.2 for the GPU of `backend`, which must come from open_gpu and outlive the
+// result's use. Builds without nvcc define this function too.
 std::unique_ptr<Nccl> load_nccl(Backend& backend);
 
 }  // namespace graft::cuda

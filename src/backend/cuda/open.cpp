@@ -45,8 +45,8 @@ struct TestedGpu {
   Verdict verdict;
 };
 
-// The work is done on a thread that is left behind if the driver or a kernel hangs, so nothing that
-// the thread uses may belong to the caller.
+// Opens and tests the GPU on a separate thread, which is detached if the driver or a kernel hangs.
+// So the thread must not refer to anything that the caller owns.
 TestedGpu start_in_time(const OpenOptions& options, const std::optional<Verdict>& known) {
   std::packaged_task<TestedGpu()> start([options, known] {
     const auto device = std::make_shared<Device>(options.index % count_gpus());

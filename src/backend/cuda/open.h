@@ -11,7 +11,8 @@
 
 #include "backend/backend.h"
 
-// All that the rest of graft sees of CUDA. It is there in builds without nvcc too.
+// The only interface between the CUDA backend and the rest of graft. It exists in builds without
+// nvcc too.
 
 namespace graft::cuda {
 
@@ -21,7 +22,7 @@ class DeviceError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// A std::bad_alloc whose message has the figures.
+// A std::bad_alloc whose message gives the requested and free sizes.
 class OutOfDeviceMemory : public std::bad_alloc {
  public:
   explicit OutOfDeviceMemory(const std::string& message) : message_(message) {}
@@ -41,7 +42,7 @@ struct Gpu {
 };
 
 struct OpenOptions {
-  int index = 0;            // taken modulo the number of GPUs, so that a rank may give its own
+  int index = 0;            // modulo the number of GPUs, so a process may pass its rank
   bool is_float32 = false;  // plain kernels and a float32 cache
   bool uses_graphs = true;
   std::chrono::seconds time_limit{120};  // for the driver to start and the self-test to end

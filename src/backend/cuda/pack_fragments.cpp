@@ -11,7 +11,8 @@
 namespace graft::cuda {
 namespace {
 
-// Where the columns of a quantized weight go, so that every slot lies within one group.
+// A permutation and padding of a quantized weight's columns, such that every scale slot lies within
+// one quantization group.
 struct ColumnPlan {
   int packed_cols = 0;
   int slot_shift = 0;
@@ -19,7 +20,7 @@ struct ColumnPlan {
   std::vector<int> group_of_slot;
 };
 
-// Sorts the columns by group, and pads each group to whole steps.
+// Sorts the columns by group, and pads each group to a multiple of kStep columns.
 ColumnPlan plan_columns(const GroupScales& scales, int cols) {
   std::vector<int> sizes;
   for (int col = 0; col < cols; ++col) {
@@ -39,7 +40,7 @@ ColumnPlan plan_columns(const GroupScales& scales, int cols) {
   plan.packed_cols = round_up(end, kChunkCols);
   plan.slot_shift = std::countr_zero(static_cast<unsigned>(slot_cols / kStep));
   plan.order.assign(plan.packed_cols, -1);
-  // Slots of padding meet zeros in x, so any group will do for them.
+  // x is zero in padding columns, so slots of padding may use any group's scale.
   plan.group_of_slot.assign(plan.packed_cols / slot_cols, scales.group_of(0));
   bool has_moved = false;
   for (int col = 0; col < cols; ++col) {
@@ -66,7 +67,7 @@ FourWords transpose_bytes(const FourWords& in) {
           even01 >> 16 | (even23 & 0xFFFF0000), odd01 >> 16 | (odd23 & 0xFFFF0000)};
 }
 
-// Writes one step of rows g and g + 8 to the four lanes that hold them, which are 16 bytes apart.
+// Writes one mma step of rows g and g + 8 for the four lanes that hold them, 16 bytes apart.
 template <Encoding kEncoding>
 void place_step(const std::byte* upper, const std::byte* lower, std::byte* lanes) {
   constexpr std::size_t kPairBytes = bits_of(kEncoding) / 4;
@@ -191,12 +192,12 @@ class FragmentPacker {
     }
   }
 
-  // Returns [16, packed_cols] codes. What a row's last word holds past its end meets zeros in x,
-  // and is finite even as FP8, because the decoder makes no NaN.
+  // Returns [16, packed_cols] codes. Stray codes past the end of a row's last word are harmless: x
+  // is zero there, and the FP8 decoder never produces NaN.
   const std::uint32_t* read_codes(int first, int num_rows) {
     const Codes& codes = codes_of(weight_);
     const int num_words = ceil_div(weight_.cols, codes.codes_per_word());
-    // A cache line of each row at a time suits a source that lies either way.
+    // Reading 16 words (a cache line) per row at a time suits row- and column-major sources.
     for (int begin = 0; begin < num_words; begin += 16) {
       const int end = std::min(begin + 16, num_words);
       for (int row = 0; row < num_rows; ++row) {
@@ -253,7 +254,7 @@ class FragmentPacker {
   int row_words_;
   std::vector<std::uint32_t> words_;
   std::vector<std::uint32_t> sorted_;
-  double unit_ = 1;  // what a 1 from the decoder stands for, before the group's scale
+  double unit_ = 1;  // weight = decoded code * unit_ * group scale
 };
 
 void FragmentPacker::place_scales(int first, int num_rows, std::byte* tile) {

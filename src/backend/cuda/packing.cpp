@@ -8,7 +8,8 @@
 namespace graft::cuda {
 namespace {
 
-// Call it after each row, so that a large dense weight is never in memory twice.
+// Releases the mapped file pages of finished rows. Call it after each row, so that a large dense
+// weight is never resident twice.
 void release_rows_up_to(const CanonicalWeight& weight, int row) {
   constexpr int kRowsPerRelease = 1024;
   if ((row + 1) % kRowsPerRelease == 0 || row + 1 == weight.rows) {
@@ -21,7 +22,7 @@ std::uint16_t finite_to_f16(float value) {
   const auto bits = std::bit_cast<std::int32_t>(value);
   const std::int32_t magnitude = bits & 0x7FFFFFFF;
   const std::int32_t normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
-  // The last place of 0.5 is the step of FP16's subnormals.
+  // One ulp of 0.5F is 2^-24, the spacing of FP16 subnormals, so adding 0.5F rounds to that grid.
   const std::int32_t subnormal = std::bit_cast<std::int32_t>(std::abs(value) + 0.5F) - (126 << 23);
   const std::int32_t is_normal = -static_cast<std::int32_t>(magnitude >= 113 << 23);
   return static_cast<std::uint16_t>((bits >> 16 & 0x8000) | (normal & is_normal) |
@@ -39,7 +40,7 @@ std::size_t plain_data_bytes(const WeightView& shape) {
   return product(shape.rows, shape.packed_cols, bits_of(shape.encoding)) / 8;
 }
 
-// Spreads the bytes of one dense row over its octets.
+// Scatters one dense row into the plain layout, an octet at a time.
 void place_row(const WeightView& shape, int row, const void* values, std::byte* data) {
   const std::size_t octet_bytes = bits_of(shape.encoding);
   const std::size_t row_bytes = product(shape.cols, bits_of(shape.encoding)) / 8;
@@ -62,7 +63,7 @@ PackedWeight pack_plain_dense(const CanonicalWeight& weight, const StoredTensor&
 }
 
 void place_codes(const CanonicalWeight& weight, std::byte* data) {
-  constexpr int kRowsAtOnce = 16;  // a cache line of words, whichever way the source lies
+  constexpr int kRowsAtOnce = 16;  // one cache line of words if the source is column-major
   const Codes& codes = codes_of(weight);
   const int words_per_octet = codes.bits / 4;
   const int num_words = ceil_div(weight.cols, codes.codes_per_word());

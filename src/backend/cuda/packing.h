@@ -14,7 +14,8 @@
 
 namespace graft::cuda {
 
-// The bytes of one allocation, and a view that lacks its pointers until they are on the device.
+// A packed weight on the host: the bytes of one device allocation, and a WeightView whose pointers
+// view_at() fills in once the device address is known.
 class PackedWeight {
  public:
   // The sizes of the arrays that WeightView points at. The data comes first.
@@ -49,7 +50,7 @@ class PackedWeight {
 
   WeightView shape_;
   std::vector<std::byte> bytes_;
-  // Offsets, of which 0 means that the array is absent.
+  // Offsets in bytes_. 0 means that the array is absent.
   std::size_t scales_ = 0;
   std::size_t zeros_ = 0;
   std::size_t table_ = 0;
@@ -57,23 +58,24 @@ class PackedWeight {
   std::size_t order_ = 0;
 };
 
-// In the plain layout, with no value changed.
+// Packs into the plain layout, losslessly.
 PackedWeight pack_plain(const CanonicalWeight& weight);
 
-// In the plain layout as kScaledF16, which is how tensor cores take an adapter.
+// Packs into the plain layout as kScaledF16, the form in which tensor cores read LoRA matrices.
 PackedWeight pack_adapter(const CanonicalWeight& weight);
 
-// Unset if padding its groups would make the weight much larger. Its rows have no say in that.
+// Packs into the fragment layout. Returns nullopt if padding the quantization groups would add more
+// than about 25% to the columns. The number of rows does not affect that decision.
 std::optional<PackedWeight> pack_fragments(const CanonicalWeight& weight);
 
 // What the packers share.
 
-// Of a quantized form.
+// These three require a quantized weight.
 Encoding encoding_of(const CanonicalWeight& weight);
 const Codes& codes_of(const CanonicalWeight& weight);
 const GroupScales& scales_of(const CanonicalWeight& weight);
 
-// The power of two that, as a divisor, brings `largest` into [2^14, 2^15), or as near as it can.
+// The power of two s for which largest / s is in [2^14, 2^15), clamped to [2^-126, 2^126].
 float row_scale_for(double largest);
 
 // Rounds rows to FP16, each divided by a scale of its own.

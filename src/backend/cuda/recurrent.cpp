@@ -81,7 +81,7 @@ struct ConvPieces {
 };
 
 ConvPieces put_conv_pieces(CudaBackend& backend, std::span<const StateSpan> spans, int width) {
-  // No later piece may read the state, which the first overwrites.
+  // The first piece overwrites the state, so it must cover every token that reads the state.
   const int piece_tokens = std::max(16, width - 1);
   Stream& stream = backend.stream();
   std::vector<std::int32_t> key = key_of_state_spans(spans);

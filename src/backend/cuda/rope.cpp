@@ -32,14 +32,14 @@ bool rotation_touches(const HeadRotation& rotation, const AddressRange& range) {
              {rotation.angles, product(rotation.num_rows, 2, rotation.num_angles, sizeof(float))});
 }
 
-// The latest launch, if it only rotates.
+// The latest launch, if it is a rotate_and_store with no cache write.
 std::optional<RotateAndStoreArgs> last_rotations(const Stream& stream) {
   const auto last = stream.last_launch<RotateAndStoreArgs>(kRotateAndStore);
   return last && last->write.slots == nullptr ? last : std::nullopt;
 }
 
-// Whether the store may run in the same launch as the rotations. An arena may have given the memory
-// of their angles to a temporary cache.
+// Whether the cache write can be fused into the launch `last`. The overlap checks are needed
+// because the arena may have reused the memory of the rotations' angles for a temporary cache.
 bool can_join_rotations(const RotateAndStoreArgs& last, const HeadRotation& keys,
                         const CacheWrite& write, std::size_t cache_bytes) {
   if (last.keys.x != keys.x || last.keys.num_rows != keys.num_rows ||

@@ -14,12 +14,12 @@ namespace {
 
 constexpr std::string_view kRowStagesKernel = "run_row_stages";
 
-// As few whole warps as hold a row in one strip.
+// The fewest threads, in whole warps and up to `max_threads`, that hold a row in one strip.
 int threads_for_row(int cols, int max_threads) {
   return std::clamp(round_up(ceil_div(cols, kStripColsPerThread), 32), 32, max_threads);
 }
 
-// For element-wise work, which spreads a wide row over many multiprocessors.
+// The launch shape for element-wise work, which spreads a wide row over many SMs.
 LaunchShape block_for_each_strip(int rows, int cols) {
   const int num_threads = threads_for_row(cols, 128);
   return {{rows, ceil_div(cols, num_threads * kStripColsPerThread)}, num_threads};
@@ -31,7 +31,7 @@ void launch_row_stages(Stream& stream, const RowStagesArgs& args) {
                 (sums ? block_for_each_row : block_for_each_strip)(args.rows, args.cols), args);
 }
 
-// Whether any tensor of the stages shares memory with `output`, other than by being `twin`.
+// Whether any tensor of `stages` overlaps `output`. A tensor that starts at `twin` is exempt.
 template <class T>
 bool stages_overlap(const RowStagesArgs& stages, std::span<T> output, const float* twin = nullptr) {
   const auto begin = reinterpret_cast<std::uintptr_t>(output.data());
@@ -43,11 +43,12 @@ bool stages_overlap(const RowStagesArgs& stages, std::span<T> output, const floa
   });
 }
 
-// The stages that a new one, which reads x, is to be added to. They are those of the latest launch,
-// which is then dropped, if that gives x and may_join(its stages). Otherwise there are none.
+// Returns the arguments to which the caller adds a new stage that reads x. If the latest launch is
+// a run_row_stages that produces x and may_join(its arguments) is true, that launch is dropped and
+// its stages are returned, to be fused. Otherwise the result has no stages.
 //
-// Blocks run in any order, and the arena may have given the memory of an earlier stage's input to
-// the new stage's output. So may_join must check that no block would write what another uses.
+// Thread blocks run in any order, and the arena may have reused an earlier stage's input for the
+// new stage's output. So may_join must check that no block would overwrite what another uses.
 template <class MayJoin>
 RowStagesArgs stages_before(Stream& stream, Tensor x, const MayJoin& may_join) {
   const auto last = stream.last_launch<RowStagesArgs>(kRowStagesKernel);

@@ -51,10 +51,11 @@ class TokenEditList {
   }
 
   std::vector<TokenEdit> edits_;
-  std::vector<std::uint32_t> places_;  // of each token in edits_, or left over from an earlier row
+  std::vector<std::uint32_t> places_;  // each token's index in edits_; may be stale
 };
 
-// A bad word is matched here up to the output's last token, and that one on the device.
+// The host matches a bad word's prefix against all output tokens but the last, which it may not
+// know yet. The kernel compares that last token with TokenBan::after.
 std::vector<TokenBan> token_bans_of(const SampleOp& op, int vocab_size) {
   std::vector<TokenBan> bans;
   for (const std::vector<TokenId>& word : op.params->bad_words) {
@@ -100,7 +101,7 @@ SampleRow::Draw draw_of(const SampleOp& op, int vocab_size) {
           .uniform = in_units(uniform_of(op))};
 }
 
-// It has no `out` yet.
+// The caller fills in `out`.
 SampleRow::Scoring put_scoring(Stream& stream, const SampleOp& op, int vocab_size) {
   if (!op.num_top_logprobs) return {};
   SampleRow::Scoring scoring{.is_needed = true,
@@ -144,8 +145,8 @@ Sampled to_sampled(const SampleOutcome& outcome, std::span<const ScoredToken> sc
 
 }  // namespace
 
-// The launch and its scratch memory depend on the shape of the logits alone. All that a request
-// decides is in the table.
+// The launch and its scratch memory depend only on the shape of the logits. All per-request
+// parameters are in the stream's table, so they do not prevent graph replay.
 Pending<std::vector<Sampled>> CudaBackend::sample(Tensor logits, std::span<const SampleOp> ops) {
   const int vocab_size = logits.cols;
   std::vector<SampleRow> rows;

@@ -11,8 +11,8 @@
 namespace graft::cuda {
 namespace {
 
-// An FP16 operand errs by up to 2^-11, and a trial rounds a few times in a row. A wrong layout errs
-// by about 1.
+// An FP16 operand has a relative error of up to 2^-11, and a trial rounds a few times in sequence.
+// A wrong layout gives a relative error of about 1.
 constexpr double kLargestRelativeError = 0.01;
 
 double relative_error(const std::vector<float>& actual, const std::vector<float>& expected) {
@@ -45,7 +45,7 @@ std::optional<std::string> run_trial(const Trial& trial, CudaBackend& gpu, Backe
   return std::nullopt;
 }
 
-// The second and third runs of the same launches come from a graph, each with other values.
+// Runs the same launches three times with different inputs. The last two runs replay a CUDA graph.
 bool replays_graphs(CudaBackend& gpu) {
   const Arena::Scope scope(gpu.arena());
   const Tensor x = gpu.allocate(1, 1);

@@ -7,9 +7,10 @@
 
 namespace graft::cuda {
 
-// Runs each trial on the GPU and on the reference backend. The two must agree, and on the GPU no
-// variant of a kernel, cut of the rows or replay of a graph may change a bit. Returns what failed,
-// if anything did. This catches wrong layouts and arithmetic, but not a rare race.
+// Runs each trial on the GPU and on the reference backend. The results must agree, and the GPU's
+// must be bit-identical across kernel variants, batch splits and graph replays. Returns a
+// description of the first failure, if any. This catches wrong layouts and arithmetic, but not rare
+// races.
 std::optional<std::string> run_self_test(CudaBackend& gpu);
 
 }  // namespace graft::cuda

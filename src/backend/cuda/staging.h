@@ -14,25 +14,27 @@ struct Mirror {
   DeviceBuffer device;
 };
 
-// The same bytes in both halves of a Mirror.
+// The host and device addresses of one range of a Mirror.
 struct Staged {
   std::byte* host = nullptr;
   std::byte* device = nullptr;
 };
 
-// What one submission sends to the GPU and gets back. Each way takes one copy unless it is large.
-// The table of arguments grows in both directions from one point, so that the addresses in its
-// fixed part do not depend on the size of its variable part.
+// The staging buffers of one submission: the table of arguments that is uploaded, and the results
+// that are downloaded. Each direction takes one copy, plus one for each range that overflows. The
+// table's fixed part grows down from kFixedBytes and its variable part grows up, so that addresses
+// in the fixed part do not depend on the size of the variable part.
 class Staging {
  public:
   static constexpr std::size_t kFixedBytes = std::size_t{2} << 20;
   static constexpr std::size_t kTableBytes = std::size_t{8} << 20;
   static constexpr std::size_t kResultBytes = std::size_t{1} << 20;
 
-  // Submissions run in order, so all share the GPU's halves: buffers of the sizes above.
+  // `table` and `results` are device buffers of kTableBytes and kResultBytes. All Stagings share
+  // them, which is safe because submissions run in order.
   Staging(std::shared_ptr<Device> device, DeviceBuffer table, DeviceBuffer results);
 
-  // All three are aligned to 16 bytes.
+  // Each returns a range aligned to 16 bytes.
   Staged add_fixed(std::size_t size_bytes);
   Staged add_variable(std::size_t size_bytes);
   Staged add_result(std::size_t size_bytes);
@@ -40,20 +42,21 @@ class Staging {
   [[nodiscard]] bool is_submitted() const { return state_ != State::kOpen; }
   [[nodiscard]] bool is_done() const { return state_ == State::kDone; }
 
-  // These two queue the copies that go before and after the launches. The device must be current.
+  // send() queues the upload before the launches, and fetch() the download after them. The device
+  // must be current.
   void send();
   void fetch();
   // Returns once the results are in host memory.
   void wait();
-  // For one that is known to have ended, or that will never be sent.
+  // For a submission that is known to have finished, or that will never be sent.
   void mark_done() { state_ = State::kDone; }
-  // Makes one that is done empty and open again.
+  // Empties a finished Staging for reuse.
   void reopen();
 
  private:
   enum class State { kOpen, kSubmitted, kDone };
 
-  // What did not fit, with copies of its own.
+  // A range that did not fit in the table or the results, and is copied separately.
   struct Overflow {
     Mirror mirror;
     bool is_result = false;
@@ -71,7 +74,7 @@ class Staging {
   std::size_t table_end_ = kFixedBytes;
   std::size_t results_end_ = 0;
   std::vector<Overflow> overflows_;
-  // Pinning is slow, so the blocks of overflows are kept, with their sizes, to be used again.
+  // Pinning is slow, so the pinned blocks of overflows are kept for reuse, as (size, block).
   std::vector<std::pair<std::size_t, std::shared_ptr<std::byte>>> pinned_;
 };
 

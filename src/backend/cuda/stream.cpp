@@ -8,8 +8,8 @@ namespace {
 
 constexpr std::size_t kArenaAlignment = 128;
 constexpr std::size_t kArenaChunkBytes = std::size_t{32} << 20;
-// The host may be this many submissions ahead before it waits for the GPU: two steps, and a tile of
-// an image after each.
+// The host may run this many submissions ahead before it waits for the GPU: two steps, each
+// followed by the vision tower's work on an image tile.
 constexpr std::size_t kMaxInFlight = 4;
 
 }  // namespace
@@ -57,7 +57,7 @@ std::size_t Stream::reserve_arena(const std::function<void()>& step) {
     end_dry_run();
     throw;
   }
-  // Small steps split their sums over more blocks, whose partial results take room too.
+  // Add headroom for small steps, which use split-K and split-KV and so need partial results.
   const std::size_t size_bytes = end_dry_run() + kArenaChunkBytes;
   const Arena::Scope scope(arena_);
   arena_.allocate_bytes(size_bytes);
@@ -73,7 +73,7 @@ Staging& Stream::open() {
 }
 
 std::shared_ptr<Staging> Stream::find_free_staging() {
-  // Whoever else holds one has yet to read its results.
+  // A Staging with another owner is held by a Result, which may still be read.
   const auto oldest = std::ranges::find_if(
       submitted_, [](const std::shared_ptr<Staging>& each) { return each.use_count() == 1; });
   if (oldest == submitted_.end() || (!(*oldest)->is_done() && submitted_.size() < kMaxInFlight)) {

@@ -18,16 +18,16 @@
 
 namespace graft::cuda {
 
-// Choices that cannot change a bit of any result. Unset, each op decides by the size of its work.
-// Tests and benchmarks set them to reach every variant of a kernel.
+// Kernel choices that do not change any bit of a result. Where one is unset, each op decides by the
+// size of its work. Tests and benchmarks set them to exercise every variant of a kernel.
 struct Tuning {
-  std::optional<int> tile_tokens;     // how many tokens a block of the matmul takes
-  std::optional<bool> splits_inputs;  // whether each part of a matmul's inputs has its own block
-  std::optional<bool> splits_keys;    // whether each span of attention's keys has its own block
-  bool fuses = true;                  // whether an op may join the launch before it
+  std::optional<int> tile_tokens;     // tokens per thread block of the matmul
+  std::optional<bool> splits_inputs;  // split-K in the matmul
+  std::optional<bool> splits_keys;    // split-KV in attention: a thread block per span of keys
+  bool fuses = true;                  // whether an op may be fused into the previous launch
   bool uses_graphs = true;
-  // On Path::kWgmma, narrower tiles use mma.sync. Raise it only on a GPU where the two instructions
-  // have been seen to give equal bits.
+  // On Path::kWgmma, tiles of fewer tokens than this use mma.sync. Raise it only on a GPU where mma
+  // and wgmma have been verified to give bit-identical results.
   int min_wgmma_tokens = 0;
 };
 
@@ -39,8 +39,8 @@ struct Result {
   Pending<std::span<const T>> get;
 };
 
-// Collects the launches of a step, and one table with all the data that they take from the host.
-// submit() uploads the table and runs the list. Every pointer that it gives is the device's.
+// Collects the launches of a step, and one buffer, the table, with all the host data that they
+// read. submit() uploads the table and runs the launches. Returned pointers are on the device.
 //
 // A list is replayed as a graph only if its kernels, grids and arguments recur. So whatever changes
 // between two decoding steps of the same batch (tokens, lengths, block tables) belongs in the
@@ -60,9 +60,9 @@ class Stream {
   // For tensors and scratch memory, aligned to 128 bytes.
   Arena& arena() { return arena_; }
   std::size_t reserve_arena(const std::function<void()>& step);
-  // kNumCounters zeros for blocks to count their arrivals in. A kernel must leave them zero.
+  // kNumCounters zeroed counters for arrives_last(). A kernel must leave them zero.
   [[nodiscard]] int* counters() const { return counters_.as<int>(); }
-  // kNumTokenSlots of them.
+  // kNumTokenSlots device slots, where the sampler leaves tokens for later steps to read.
   [[nodiscard]] TokenId* token_slots() const { return token_slots_.as<TokenId>(); }
 
   // Copies a range into the table, aligned to 16 bytes. Its address depends only on the sizes of
@@ -71,12 +71,13 @@ class Stream {
   auto put(const Values& values) {
     return copy(values, open().add_fixed(std::span(values).size_bytes()));
   }
-  // The same for data whose size varies between steps. Keep its address in something that is put().
+  // As put(), for data whose size varies between steps. The address varies too, so store it in data
+  // passed to put(), and not in a kernel's arguments.
   template <std::ranges::contiguous_range Values>
   auto put_variable(const Values& values) {
     return copy(values, open().add_variable(std::span(values).size_bytes()));
   }
-  // What has been put stays valid for as long as this number stays the same.
+  // Pointers from put() and put_variable() stay valid until this number changes.
   [[nodiscard]] std::uint64_t num_submissions() const { return num_submissions_; }
 
   // Room for `count` values, aligned to 16 bytes. All results of a submission come back together.
@@ -96,13 +97,14 @@ class Stream {
   void launch(std::string_view kernel, const LaunchShape& shape, Args args) {
     static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= 4096);
 #if __has_builtin(__builtin_clear_padding)
-    __builtin_clear_padding(&args);  // or else equal lists would seem to differ
+    __builtin_clear_padding(&args);  // padding bytes would make equal lists compare unequal
 #endif
     append(kernel, shape, std::as_bytes(std::span(&args, 1)));
   }
 
-  // To fuse with the latest launch, get its arguments, drop it, and launch the two as one. Unset if
-  // that launch is of another kernel or has been submitted, or if fusing is off.
+  // The arguments of the latest launch. To fuse with it, call drop_last_launch() and launch the
+  // combined work. Returns nullopt if that launch is of another kernel or has been submitted, or if
+  // fusion is off.
   template <class Args>
   [[nodiscard]] std::optional<Args> last_launch(std::string_view kernel) const {
     if (!may_fuse_with(kernel)) return std::nullopt;

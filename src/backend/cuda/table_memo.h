@@ -9,8 +9,8 @@
 
 namespace graft::cuda {
 
-// Remembers what has been put into the table of the current submission. The layers of a step hand
-// over the same sequences, and so can share one copy. Keep it in CudaBackend::state().
+// Memoizes data put into the stream's table during the current submission. All layers of a step
+// pass the same sequences, and so can share one copy. Keep it in CudaBackend::state().
 template <class Value>
 class TableMemo {
  public:

@@ -19,7 +19,7 @@ class TrialInputs {
   TrialInputs(Backend& backend, bool is_exact)
       : backend_(backend), scope_(backend.arena()), is_exact_(is_exact) {}
 
-  // From -2 to 2, and whole if the trial is exact.
+  // Values in [-2, 2], which are integers if the trial is exact.
   std::vector<float> values(std::size_t count) {
     std::vector<float> all(count);
     for (float& value : all) {
@@ -201,7 +201,7 @@ std::vector<Trial> self_test_trials() {
   add_matmul(TrialForm::kDense, "dense", 256, true);
   add_matmul(TrialForm::kInt4, "rounded 4-bit", 1024, false);
 
-  // The window of the first straddles two spans of keys.
+  // In the first case, the sliding window straddles two spans of keys.
   for (const auto& [head_dim, length] :
        {std::pair(128, 530), {32, 20}, {64, 20}, {96, 20}, {256, 20}, {512, 20}}) {
     trials.push_back({fmt::format("attention with heads of {}", head_dim),

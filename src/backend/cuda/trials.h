@@ -15,10 +15,10 @@ struct Trial {
   std::function<std::vector<float>(Backend& backend, bool in_pieces)> run;
   // Whether every sum is of small integers, and so the same on any hardware in any order.
   bool is_exact = false;
-  std::vector<Tuning> variants;  // that reach other kernels than the default does
+  std::vector<Tuning> variants;  // tunings that select other kernels than the default does
 };
 
-// Between them they reach each kernel that uses tensor cores, and one of each other kind.
+// Together the trials run every tensor-core kernel, and one kernel of each other kind.
 std::vector<Trial> self_test_trials();
 
 }  // namespace graft::cuda

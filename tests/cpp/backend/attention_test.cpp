@@ -109,7 +109,8 @@ TEST_P(AttentionTest, GivesTheSameBitsWhenThreadsShareOneHeadsKeys) {
          {AttentionWindow{}, AttentionWindow{.window = 636}, AttentionWindow{.chunk = 893}}) {
       Problem problem({2, 1, 20, attention_window}, type, kDepth + 8, random_);
       const auto store = problem.make_store(*tuned_);
-      // Keys alone first. The tokens after them cross a block, a span and the edge of their reach.
+      // First cache the keys, with no queries. The tokens that follow cross a KV block boundary, a
+      // key span boundary and the attention window's edge.
       const std::array before = {SequenceSpan{0, kDepth, 0, problem.blocks}};
       tuned_->attention({problem.q.tensor().slice(0, 0),
                          problem.k.tensor().slice(0, kDepth),

@@ -9,9 +9,9 @@ using ExpertsTest = KernelTest;
 TEST_P(ExpertsTest, MatchArithmeticInDouble) {
   for (const ExpertsCase& spec : experts_cases()) {
     const ExpertsData data(spec);
-    // Two matrices in turn sum a few dozen float32 terms each, and a sum may mostly cancel.
+    // Two successive matmuls each sum a few dozen float32 terms, which may mostly cancel.
     EXPECT_LT(data.relative_error(LoadedExperts(*reference_, data).run()), 2e-5) << spec;
-    // Where the CPU has a BF16 dot product, the inputs of such a matrix keep 8 bits.
+    // If the CPU has a BF16 dot product, the inputs of a BF16 matrix are rounded to 8 bits.
     const bool rounds = GetParam()->has_bf16_dot && std::ranges::count(spec.forms, Form::kBf16) > 0;
     EXPECT_LT(data.relative_error(LoadedExperts(*unrounded_, data).run()), rounds ? 2e-2 : 2e-5)
         << spec;

@@ -13,7 +13,8 @@ struct Case {
   Grouping grouping;
 };
 
-// Sizes on and off every tile, line, block and slab, with short and oddly sized groups.
+// Sizes that are and are not multiples of each tile, line, block and slab, with short and oddly
+// sized quantization groups.
 const std::vector<Case> kCases = {
     {64, 128, {128, false, DType::kF16}},  {83, 328, {128, false, DType::kBF16}},
     {17, 70, {32, false, DType::kF32}},    {1, 7, {16, false, DType::kF16}},
@@ -27,15 +28,15 @@ Matrix multiply(Backend& backend, const Weight& weight, Tensor x) {
   return out;
 }
 
-// How far each term of a sum may be off: `relative` to itself, by `x_step` times the weight, and by
-// `weight_step` times x and the row's largest weight.
+// The error allowed in each term w * x of a sum: relative * |w * x| + x_step * |w| + weight_step *
+// |x| * max|w|, with the maximum taken over the weight's row.
 struct Slack {
   double relative = 2e-6;
   double x_step = 0;
   double weight_step = 0;
 };
 
-// Compares with the product in double precision of the weight's definition.
+// Compares with a double-precision matmul of the dequantized weight.
 void expect_product(Matrix actual, const CanonicalWeight& weight, Matrix& x, const Slack& slack) {
   std::vector<float> row(weight.cols);
   for (int n = 0; n < weight.rows; ++n) {
@@ -304,7 +305,7 @@ TEST_P(LinearTest, AGatedProductHasTheBitsOfItsThreeSteps) {
                     {{0, 2}, adapted},
                     begin};
   };
-  // The two may change their weights at the same row, as experts do, or at different ones.
+  // Gate and up may switch weights at the same row, as in MoE, or at different rows.
   for (const int cut_of_up : {7, 30}) {
     Matrix gate(x.rows, kOutputs);
     Matrix up(x.rows, kOutputs);

@@ -5,7 +5,7 @@
 namespace graft::test {
 namespace {
 
-// Widths of whole strips, of single vectors and of a part of one.
+// Value widths that cover whole strips, single SIMD vectors and a partial vector.
 constexpr std::array kDeltaShapes = {DeltaShape{1, 1, 16, 64}, DeltaShape{2, 6, 7, 85}};
 constexpr int kTokens = 23;
 constexpr int kConvWidth = 4;

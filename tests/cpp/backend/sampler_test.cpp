@@ -131,7 +131,7 @@ TEST_P(SamplerTest, EachModeScoresAtItsOwnStepAndAllAfterTheMask) {
   expect({true, true}, {8, never, never, never}, 1, 3);
   params_.temperature = 0;
   expect({true, true}, {4, 3, 2, never}, 1, 3);
-  // A chance too small for a float is not one that was filtered out.
+  // A token whose probability underflows a float is not reported as filtered out.
   params_ = {.temperature = 1.0F / 64, .logprob_token_ids = {4}};
   expect({true, false}, {-192}, 1, 1);
 }

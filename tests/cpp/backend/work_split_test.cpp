@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kManyThreads = 64;
 
-// The share of the threads' time that is used when each takes the next task as it comes free.
+// Thread utilization when each thread takes the next task as soon as it is free.
 double use_of_threads(const std::vector<double>& costs) {
   std::vector<double> busy(kManyThreads);
   for (const double cost : costs) *std::ranges::min_element(busy) += cost;

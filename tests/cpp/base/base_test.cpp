@@ -22,7 +22,8 @@ double ieee_value(int code, int mantissa_bits, int bias) {
   return std::ldexp(significand, std::max(exponent, 1) - bias - mantissa_bits);
 }
 
-// Every finite code decodes by the formula, and every gap between two rounds to the nearer or even.
+// Checks that every finite code decodes as ieee_value() says, and that values between two codes
+// round to nearest, ties to even.
 template <class Code>
 void check_format(float (*decode)(Code), Code (*encode)(float), int mantissa_bits, int bias,
                   int largest) {

@@ -319,7 +319,8 @@ TEST(AdapterSlots, WithOneSlotBWaitsOnlyForRequestsThatCameBeforeIt) {
   std::vector requests(50, with_adapter(make_request(3, 10), engine.load_adapter(kAdapterA)));
   requests[2].adapter = engine.load_adapter(kAdapterB);
   engine.generate(requests);
-  // Two of A, then B alone, then the other A's: had they overtaken B, there would be 20 steps.
+  // Two requests for A run, then B alone, then the remaining ones for A. If those had overtaken B,
+  // there would be 20 steps.
   EXPECT_EQ(engine.stats().num_steps, 30);
 }
 

@@ -1,5 +1,5 @@
-// The two ways in which a request's rows meet tokens that are not its own: drafts, and blocks that
-// are copied from the cache.
+// Tests the two cases in which a request's rows involve tokens that are not its own: draft tokens,
+// and blocks copied from the prefix cache.
 
 #include "engine/speculation/speculative_config.h"
 #include "support/engines.h"

@@ -133,7 +133,8 @@ TEST(FeatureSupply, EncodesOnlyWhatIsNeededAndOnce) {
   const std::vector<std::uint8_t> rgb(std::size_t{32} * 32 * 3, 100);
   const auto image = vision.prepare({32, 32, rgb});
   FeatureSupply supply(&vision, loaded.backend(), true, nullptr);
-  // Returns how many turns of the step loop it takes to supply sequences that start there.
+  // Returns how many iterations of the step loop it takes to supply the images of sequences that
+  // start at the positions in `starts`.
   const auto count_turns = [&](const std::vector<int>& starts) {
     std::vector<Sequence> sequences(starts.size());
     std::vector<Sequence*> running;

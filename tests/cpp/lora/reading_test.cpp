@@ -41,7 +41,7 @@ void remove_tensors(const TempFolder& folder, std::string_view part) {
   });
 }
 
-// Adds a module of a model as PEFT saves the base of a module with LoRA.
+// Adds a model's module to the adapter file, named as PEFT saves a LoRA module's base_layer.
 void add_base_layer(const TempFolder& folder, const std::string& model, const std::string& module) {
   folder.edit_tensors(kAdapterWeights, [&](Tensors& tensors) {
     for (StoredTensor& tensor : map_model_tensors(fixture("models") / model)) {

@@ -177,7 +177,7 @@ TEST(Layouts, CompressedTensorsIntegersOfAnyWidthPackingAndOrder) {
     const int bits = 1 + seed % 8;
     const int offset = -(1 << (bits - 1));
     weight.fill(weight.draw(1, 40), bits, weight.draw(0, 1) == 1);
-    // A file with padded words can be told only where they make a row longer.
+    // Padded words are detectable only when they make a row longer, so only those cases use them.
     const auto pack = [&](const Table& table) {
       return table.packed(
           bits, table.packed(bits, true).cols != table.packed(bits).cols && weight.draw(0, 1) == 1);
@@ -246,7 +246,7 @@ StoredTensor bytes_tensor(const std::string& name, DType dtype, Shape shape,
 }
 
 TEST(Layouts, NativeFp8TakesPartialBlocksAndExponentScales) {
-  // 0x38 is 1 and 0xC0 is -2. An exponent of 127 is 1.
+  // In E4M3, 0x38 is 1 and 0xC0 is -2. A UE8M0 scale of 127 is 1.
   const Checkpoint checkpoint(
       R"({"quant_method": "fp8", "weight_block_size": [2, 2], "scale_fmt": "ue8m0"})",
       {bytes_tensor("m.weight", DType::kF8E4M3, {3, 3},

@@ -1,4 +1,4 @@
-// Files from the real quantizers: as they were written, and damaged in each way that files are.
+// Tests files written by the real quantizers, both intact and with each common kind of damage.
 
 #include <fmt/format.h>
 
@@ -17,7 +17,7 @@ using ::testing::ElementsAre;
 constexpr const char* kAttention = "model.layers.0.self_attn";
 constexpr const char* kKeys = "model.layers.0.self_attn.k_proj";
 
-// A few modules that a real tool quantized, and what that tool makes of them.
+// A few modules that a real tool quantized, with that tool's own dequantized values.
 class Sample {
  public:
   explicit Sample(const std::string& recipe, const char* kind = "quantized")
@@ -57,7 +57,8 @@ class Sample {
   }
 
  private:
-  // Tools multiply the same two or three factors in other orders: a few float32 roundings apart.
+  // Tools multiply the same two or three factors in different orders, so results differ by a few
+  // float32 roundings.
   static constexpr double kRelativeError = 3e-7;
 
   [[nodiscard]] ModuleSpec spec_of(const Json& one) const {
@@ -112,7 +113,8 @@ StoredTensor with_bytes(const StoredTensor& tensor, Shape shape,
 
 class EveryRecipe : public ::testing::TestWithParam<std::string> {
  protected:
-  // Expects an error that names the tensor, whenever `damage` changes one.
+  // Applies `damage` to each needed tensor in turn. Where it returns true, expects an error that
+  // names the tensor.
   void expect_each_named(const std::function<bool(StoredTensor&)>& damage) const {
     const std::vector<StoredTensor> sound = sample_.tensors();
     for (std::size_t i = 0; i < sound.size(); ++i) {
@@ -340,8 +342,8 @@ TEST(Experts, ATensorThatIsCutOrExtraIsAnError) {
 
 constexpr const char* kExperts = "model.layers.0.experts";
 
-// Checks that expert 1 of 2 has a recipe's k_proj as its gate and up, once `rename` has made each
-// tensor of that module one of the experts'.
+// `rename` converts each tensor of a recipe's k_proj into a fused expert tensor. Checks that expert
+// 1 of 2 then has that k_proj as its gate and up.
 void expect_gate_and_up(const std::string& recipe, bool is_transposed,
                         const std::function<StoredTensor(StoredTensor, std::string)>& rename,
                         std::string_view patch = "{}") {
@@ -378,7 +380,8 @@ TEST(Experts, GateAndUpMayBeOneModuleInAnyFormat) {
   }
 }
 
-// A matrix as the second of two, after one of zeros. Anything else serves both.
+// Stacks a matrix as expert 1, after an all-zero expert 0. A tensor that is not 2-D is returned
+// unchanged, and applies to both experts.
 StoredTensor stacked(const std::string& name, const StoredTensor& tensor, bool is_transposed) {
   if (tensor.shape.size() != 2) return make_tensor(name, tensor.dtype, tensor.shape, tensor.bytes);
   const std::size_t rows = tensor.shape[0];
@@ -394,7 +397,7 @@ StoredTensor stacked(const std::string& name, const StoredTensor& tensor, bool i
                      bytes);
 }
 
-// Real tools' codes and scales, laid out as the sources of these producers say.
+// Real tools' codes and scales, in the layouts that these producers' source code writes.
 TEST(Experts, AreReadAsModelOptAndFbgemmAndScriptsFuseThem) {
   const auto fused = [](bool is_transposed, bool drops_weight) {
     return [=](const StoredTensor& tensor, std::string suffix) {

@@ -29,9 +29,9 @@ struct FakeDevice {
   std::optional<int> spoiled_submission;  // its attention layers store NaNs as values
 };
 
-// Presents a CPU backend as an asynchronous one. Ops run at once, which is also a stream's order,
-// but the host learns a result only by waiting for its submission, and each such wait is recorded.
-// It throws if a step reads a token slot that the step before it did not write.
+// Presents a CPU backend as an asynchronous one. Ops run immediately, which preserves stream order,
+// but the host gets a result only by waiting for its submission, and each wait is recorded. Throws
+// if a step reads a token slot that the previous step did not write.
 class AsyncBackend final : public ForwardingBackend {
  public:
   AsyncBackend(std::unique_ptr<Backend> inner, FakeDevice& device)

@@ -209,7 +209,7 @@ ExpertsData::ExpertsData(ExpertsCase of_case) : spec(std::move(of_case)), banks(
     if (spec.has_expert_scales) bank.expert_scales = random_floats(spec.num_experts, random);
     if (spec.has_selection_bias) bank.selection_bias = random_floats(spec.num_experts, random);
   }
-  // The model's bank comes twice, with others between.
+  // The base model's bank is used by two row ranges, with the adapters' banks between them.
   for (int row = 0; row < spec.num_rows; ++row) bank_of_row.push_back(row * 4 / spec.num_rows % 3);
   x = random_floats(product(spec.num_rows, spec.hidden_size), random);
   logits = random_floats(product(spec.num_rows, spec.num_experts), random);
@@ -351,7 +351,7 @@ void expect_shares_keep_their_bits(Backend& backend, const ExpertsData& data) {
         return all;
       });
   ASSERT_EQ(gated.size(), product(spec.num_rows, spec.router.num_picks, spec.intermediate_size));
-  // The shares run past the narrower kind of matrix, and then past both.
+  // The 16-output shards run past the end of the smaller matrices, and then past the end of all.
   for (int first = 0; first < std::max(spec.hidden_size, spec.intermediate_size) + 16;
        first += 16) {
     int num_gathers = 0;
@@ -398,7 +398,7 @@ void expect_ties_go_to_the_lower_expert_and_nans_pass(Backend& backend) {
   expect({2, RouterScore::kSigmoid}, {0.5F, 0.75F, 0, 0}, {0.5F, 0.5F, 0, 0});
   expect({2, RouterScore::kSigmoidOfPicked}, {0.4F, 0.6F, 0, 0}, {0.5F, 0.5F, 0, 0});
   expect({4, RouterScore::kSoftmax}, {0.2F, 0.6F, 0.2F, 0}, {0.25F, 0.25F, 0.25F, 0.25F});
-  // Of two equal groups the lower is open, too.
+  // A tie between groups also goes to the lower index.
   expect({1, RouterScore::kSigmoid, 2, 1}, {0, 0.75F, 0, 0}, {0.5F, 0, 0, 0});
 }
 

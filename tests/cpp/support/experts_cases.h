@@ -10,7 +10,7 @@
 #include "backend/backend.h"
 #include "support/random_weights.h"
 
-// Layers of experts for any backend to run, and their results by arithmetic in double.
+// MoE layers that any backend can run, with expected results computed in double precision.
 
 namespace graft::test {
 
@@ -22,7 +22,7 @@ struct ExpertsCase {
   bool has_biases = false;
   bool has_selection_bias = false;
   bool has_expert_scales = false;
-  std::vector<Form> forms = {Form::kF16};  // which the matrices take in turn
+  std::vector<Form> forms = {Form::kF16};  // assigned to the matrices round-robin
   bool shuffles_columns = false;           // each quantized matrix in an order of its own
   int num_experts = 8;
   int hidden_size = 32;
@@ -37,8 +37,9 @@ inline std::ostream& operator<<(std::ostream& out, const ExpertsCase& spec) {
   return out << spec.name;
 }
 
-// Seeded data for a case. Rows use three banks: the model's; an adapter's with LoRA on every matrix
-// and DoRA's gains; and one with LoRA of another rank on a few matrices, which replaces one too.
+// Seeded data for a case. Rows use three expert banks: the base model's; one with LoRA and DoRA
+// gains on every matrix; and one with a different LoRA rank on a few matrices, which also replaces
+// one base matrix.
 struct ExpertsData {
   using Matrix = std::shared_ptr<const CanonicalWeight>;
   struct Linear {
@@ -65,10 +66,10 @@ struct ExpertsData {
   std::vector<float> logits;
 };
 
-// The data's banks on a backend. Both must outlive it.
+// The expert banks of `data`, loaded on `backend`. Both arguments must outlive this object.
 class LoadedExperts {
  public:
-  // Of each matrix, it keeps the outputs that are in [first_output, end_output).
+  // Keeps only outputs [first_output, end_output) of each matrix, as a tensor-parallel rank does.
   LoadedExperts(Backend& backend, const ExpertsData& data, int first_output = 0,
                 int end_output = 1 << 30);
 

@@ -7,7 +7,7 @@
 
 namespace graft::test {
 
-// Uniform over [low, high], from the first case on.
+// Uniform over [low, high] in every case, regardless of RapidCheck's growing size parameter.
 inline rc::Gen<int> between(int low, int high) {
   return rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high + 1));
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// The AVX-512 vector layer's width, register count and dot products, in plain C++. Kernels built on
-// it take the paths that they take on AVX-512, on any CPU.
+// A plain C++ stand-in for the AVX-512 vector layer, with the same width, register count and dot
+// products. Kernels built on it follow their AVX-512 code paths on any CPU.
 #define GRAFT_LANES 16
 #define GRAFT_HAS_INT8_DOT
 #define GRAFT_HAS_BF16_DOT

@@ -78,7 +78,7 @@ struct Context {
   std::atomic<CUresult> sticky_error = CUDA_SUCCESS;
   const std::shared_ptr<DeviceMemory> memory;
 
-  std::mutex kernel_mutex;  // Kernels run one at a time. This also guards the next three.
+  std::mutex kernel_mutex;  // Kernels run one at a time. Also guards the three members below.
   GlobalRaces global_races;
   std::mt19937_64 random;
   uint64_t num_kernels_run = 0;

@@ -16,7 +16,7 @@ struct Pool {
   uint64_t release_threshold = 0;
 };
 
-// The accounts of one device's memory, and its context's pinned memory.
+// Tracks one device's allocations and pools, and its context's pinned host memory.
 class DeviceMemory {
  public:
   explicit DeviceMemory(int device) : device_(device) {}
@@ -26,8 +26,8 @@ class DeviceMemory {
 
   // `pool` may be null. Throws if the device is full.
   uint64_t allocate(size_t size_bytes, const void* pool);
-  // A free has two steps. The bytes can be given out again as soon as it has been submitted, but
-  // the address stays valid until the stream gets there.
+  // A stream-ordered free has two phases. begin_free(), at submission, makes the bytes available to
+  // new allocations. The address stays valid until the stream executes end_free().
   void begin_free(uint64_t address);
   void end_free(uint64_t address);
   size_t free_bytes();
@@ -36,15 +36,15 @@ class DeviceMemory {
   void destroy_pool(const void* pool);
   Pool read_pool(const void* pool);
   void set_release_threshold(const void* pool, uint64_t size_bytes);
-  // Gives back what the pools hold beyond their thresholds, as every synchronization does.
+  // Releases pool memory beyond each pool's release threshold, as every synchronization does.
   void trim_pools();
 
   void* allocate_pinned(size_t size_bytes);
   void free_pinned(void* pointer);
-  // Whether a range begins in pinned memory. Throws if it does, but runs past its end.
+  // Whether a range begins in pinned memory. Throws if it begins there but overruns the allocation.
   bool is_pinned(const void* pointer, size_t size_bytes);
 
-  // How many operations of streams have written to pinned memory, or may have.
+  // The number of stream operations that have, or may have, written to pinned memory.
   std::atomic<uint64_t> num_host_writes = 0;
 
  private:

@@ -47,7 +47,8 @@ class Kernel {
 
   void allow_dynamic_shared(Context& context, int size_bytes);
 
-  // Checks a launch against the card's limits, and copies its arguments from one of the two forms.
+  // Checks a launch against the card's limits, and copies its arguments from `arguments` or
+  // `extra`, as cuLaunchKernel takes them.
   Launch prepare(Context& context, const Dim3& grid_size, const Dim3& block_size,
                  unsigned dynamic_shared_bytes, void** arguments, void** extra);
 
@@ -60,7 +61,7 @@ class Kernel {
   std::mutex mutex_;
   std::unique_ptr<Program> program_;
   std::unique_ptr<Executor> executor_;
-  std::atomic<int> max_dynamic_shared_bytes_ = -1;  // Until it is set, what 48 KiB leaves.
+  std::atomic<int> max_dynamic_shared_bytes_ = -1;  // -1 means 48 KiB less static shared memory.
 };
 
 }  // namespace graft::sim

@@ -10,10 +10,10 @@ namespace graft::sim {
 
 struct Context;
 
-// A queue of work that runs as late as it may: on the thread that waits for it, when it does.
+// A stream that defers its work until a thread waits for it, and then runs it on that thread.
 class Stream {
  public:
-  // A place in the queue: the number of operations up to it.
+  // A position in the queue: the number of operations submitted before it.
   using Ticket = uint64_t;
 
   explicit Stream(Context& context) : context_(context) {}

@@ -1,4 +1,4 @@
-// From a warp's addresses to the host's, with the checks of bounds and alignment.
+// Translates a warp's addresses to host addresses, checking bounds and alignment.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ constexpr uint64_t generic_window(Space space) {
 // A strong load is volatile, relaxed or acquiring. A non-coherent one is ld.global.nc.
 enum class Access : uint8_t { kLoad, kStrongLoad, kNonCoherentLoad, kStore, kAtomic };
 
-// Where each lane's bytes are. Only the entries of active lanes mean anything.
+// The host address that each lane accesses. Only the entries of active lanes are valid.
 struct Places {
   uint8_t* bytes[kWarpSize];
   LaneMask shared = 0;     // The lanes whose bytes are in shared memory.

@@ -30,7 +30,7 @@ Reg float_source(Decoder& decoder, size_t index, Type type, bool flush);
 void emit_float(Decoder& decoder, Handler handler, Type type, const std::vector<Reg>& sources,
                 Rounding rounding, bool flush, bool saturate);
 
-// The cards return one NaN from float32 arithmetic, whatever the operands' payloads were.
+// NVIDIA GPUs return one canonical NaN from float32 arithmetic, whatever the operands' payloads.
 inline float canonical(float x) { return std::isnan(x) ? std::bit_cast<float>(0x7FFFFFFF) : x; }
 inline double canonical(double x) { return x; }
 

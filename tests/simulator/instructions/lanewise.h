@@ -1,4 +1,4 @@
-// Makes a handler from a function of one lane's values.
+// Builds a warp-wide instruction handler from a function of one lane's values.
 #pragma once
 
 #include <array>
@@ -114,7 +114,8 @@ Handler lanewise(Function) {
   return detail::make_handler(&Function::operator());
 }
 
-// Calls `choose` with a value of the C++ type of an integer of 16, 32 or 64 bits.
+// Calls `choose` with a value of the C++ type that matches `type`. Returns null unless `type` is an
+// integer of 16, 32 or 64 bits.
 template <typename Choose>
 Handler for_integer(Type type, Choose choose) {
   if (!type.is_integer()) return nullptr;

@@ -18,7 +18,7 @@ inline uint8_t* fragment_row(Row& fragment, int row) {
 
 void transpose_fragment(Row& fragment);
 
-// The left operand of a product: 16 rows by 8 * num_steps inputs.
+// The A operand of an mma: 16 rows by 8 * num_steps inputs (the K dimension).
 class LeftTile {
  public:
   // Fragment 2s + h has rows 8h to 8h + 7 and inputs 8s to 8s + 7. `num_steps` is 1 or 2.
@@ -27,7 +27,8 @@ class LeftTile {
   // d = this * b + c, for 8 columns. Row n of fragment b[s] has inputs 8s to 8s + 7 of column n.
   // In c[j] and d[j], lane 4r + i has row r + 8 * (j / 2) and column 2i + j % 2. They may overlap.
   //
-  // The sum is a chain of FMAs, or with GRAFT_SIM_EXACT the card's own.
+  // The sum is a chain of FMAs. With GRAFT_SIM_EXACT it instead models the tensor cores' truncating
+  // summation (see Card).
   void multiply(const Row* const* b, const Row* const* c, Row* const* d) const;
 
  private:

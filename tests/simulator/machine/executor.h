@@ -23,7 +23,8 @@ class Executor {
   // All kernels of a device share `global_races`.
   Executor(const Program& program, int device, GlobalRaces& global_races);
 
-  // `profile` has an element for each instruction, or is null. A Fault names the place and thread.
+  // `profile` has an element for each instruction, or is null. A Fault names the source location
+  // and thread.
   void run(Launch launch, Counts* profile, std::mt19937_64& random);
 
  private:

@@ -1,8 +1,9 @@
 // The memory of all simulated devices.
 //
-// Each allocation lies in the middle of its own window of 256 GiB. So an address names its
-// allocation without a search, no stray index reaches another one, and a freed address stays
-// invalid. The addresses are not canonical on x86-64, so the host faults if it follows one.
+// Each allocation lies in the middle of its own 256 GiB address window. So an address identifies
+// its allocation without a search, an out-of-bounds index cannot hit another allocation, and a
+// freed address stays invalid. The addresses are non-canonical on x86-64, so host code that
+// dereferences one faults.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +16,7 @@ struct Allocation {
   uint64_t size_bytes = 0;
   uint8_t* data = nullptr;  // Null once it is freed.
   int device = 0;
-  uint32_t* writers = nullptr;  // For GlobalRaces: a number for each byte, once a kernel writes.
+  uint32_t* writers = nullptr;  // For GlobalRaces: the last span to write each byte, or null.
 };
 
 // Returns the address of new memory, in which every byte is 0xFF: a NaN in every float format.
@@ -25,7 +26,7 @@ void free_global(uint64_t address);
 // The allocation in whose window `address` lies. Its `data` is null if there is none.
 const Allocation& allocation_near(uint64_t address);
 
-// Gives an allocation its `writers`, all zero.
+// Allocates the `writers` array of the allocation at `address`, zeroed.
 void track_writers(uint64_t address);
 // Drops the `writers` of all allocations of a device.
 void forget_writers(int device);

@@ -6,16 +6,18 @@
 
 namespace graft::sim {
 
-// Finds uses of global memory that another warp has written in the same launch, with nothing to
-// order the two. Blocks run one after another here, so such a kernel would otherwise just work.
+// Detects races in global memory: accesses to bytes that another warp has written in the same
+// launch, with no synchronization between the two. The simulator runs blocks one after another, so
+// such a kernel would otherwise appear to work.
 //
-// Within a block, a barrier orders them. Between blocks, the writer needs a __threadfence() after
-// its write, and the reader's block an atomic operation or a volatile load before its read.
+// Within a block, a barrier orders the two accesses. Between blocks, the writer needs a
+// __threadfence() after its write, and the reader's block needs an atomic operation or a volatile
+// load before its read.
 //
-// A launch is cut into spans, in each of which one warp runs without a barrier or a fence. Every
-// byte carries the number of the span that last wrote it. Numbers only grow, so those of earlier
-// launches need no clearing. Reads leave no trace: a write that races with an earlier read is found
-// when the shuffled order has them the other way round.
+// A launch is divided into spans, in each of which one warp runs without a barrier or a fence.
+// Every byte records the number of the span that last wrote it. Span numbers only grow, so those of
+// earlier launches need no clearing. Reads are not recorded, so a write that races with an earlier
+// read is found only when the random schedule runs the write first.
 class GlobalRaces {
  public:
   void begin_launch(int device);
@@ -31,7 +33,7 @@ class GlobalRaces {
 
   // These take a range that lies within an allocation. `non_coherent` is for ld.global.nc.
   void check_read(uint64_t address, uint32_t size_bytes, bool non_coherent, int lane) const;
-  // Returns whether it races with another write, which is harmless if they write the same value.
+  // Returns whether the write races with another, which is harmless if both write the same value.
   bool note_write(uint64_t address, uint32_t size_bytes);
 
  private:

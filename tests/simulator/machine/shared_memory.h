@@ -12,11 +12,11 @@ inline constexpr uint32_t kSharedBase = 1024;
 
 // A block's shared memory, and the checks on who touches it when.
 //
-// Each byte has a shadow, which holds the warp that wrote it since the last barrier, or else the
-// first that read it. One owner is enough, because a warp runs from one barrier to the next without
-// interruption. A second shadow holds the lane of the running warp that wrote it since the last
-// __syncwarp(), whom no other lane may follow with a read. Callers check bounds, and call the
-// note_* functions only if checks_races().
+// Each byte has a shadow byte that records its owner: the warp that wrote it since the last
+// barrier, or else the first warp that read it. One owner is enough, because a warp runs from one
+// barrier to the next without interruption. A second shadow records which lane of the running warp
+// wrote the byte since the last __syncwarp(), and a read by any other lane is a race. Callers check
+// bounds, and call the note_* functions only if checks_races().
 class SharedMemory {
  public:
   // Fills the memory with NaNs for a new block.
@@ -78,7 +78,7 @@ class SharedMemory {
   using Shadows = int8_t __attribute__((vector_size(16)));
 
   static constexpr uint32_t kChunkBytes = 128;
-  static constexpr int8_t kOwner = 0x3F;  // 0 for nobody, a warp's code, or one of the next two.
+  static constexpr int8_t kOwner = 0x3F;  // 0 for nobody, a warp's code, kAtomics or kInFlight.
   static constexpr int8_t kAtomics = 0x3E;
   static constexpr int8_t kInFlight = 0x3F;
   static constexpr int8_t kWritten = 0x40;
@@ -86,7 +86,7 @@ class SharedMemory {
 
   static int8_t owner_code(int index) { return static_cast<int8_t>(index + 1); }
 
-  // Reads exactly kBytes, since a wider load would wait for the narrow stores before it.
+  // Reads exactly kBytes, since a wider load would defeat store-to-load forwarding.
   template <int kBytes>
   static Shadows load(const std::vector<int8_t>& from, uint32_t address) {
     using Halves = uint64_t __attribute__((vector_size(16)));
@@ -117,7 +117,7 @@ class SharedMemory {
     store<kBytes>(shadow_, address, shadow | (((shadow & kOwner) == 0) & owner));
   }
 
-  // Lanes that write the same byte are taken to agree, and any lane may then read it.
+  // Lanes that write the same byte are assumed to write the same value, so any lane may read it.
   template <int kBytes>
   void note_lane_write(uint32_t address, int lane) {
     const Shadows writers = load<kBytes>(lane_shadow_, address);
@@ -137,12 +137,12 @@ class SharedMemory {
   [[noreturn]] void report(uint32_t address, int size_bytes, int warp, int lane, bool writes) const;
   [[noreturn]] static void report_other_lane(uint32_t address, int lane);
 
-  std::vector<uint8_t> data_;  // All three are indexed by address.
+  std::vector<uint8_t> data_;  // data_ and both shadows are indexed by address.
   std::vector<int8_t> shadow_;
   std::vector<int8_t> lane_shadow_;   // 0 for nobody, a lane's code, or -1 for several.
-  uint32_t lane_writes_start_ = ~0U;  // It is zero outside this range.
+  uint32_t lane_writes_start_ = ~0U;  // lane_shadow_ is zero outside [start, end).
   uint32_t lane_writes_end_ = 0;
-  std::vector<uint8_t> unfenced_chunks_;  // 1 where a fence may have something to do.
+  std::vector<uint8_t> unfenced_chunks_;  // 1 if the chunk may have bytes marked kUnfenced.
   uint32_t size_bytes_ = 0;
   bool check_races_ = false;
 };

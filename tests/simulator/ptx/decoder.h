@@ -17,9 +17,9 @@ struct Address {
   Space space;
 };
 
-// One PTX instruction, as the families in instructions/ see it. A family takes the modifiers that
-// it implements, resolves the operands, and emits handlers. A modifier or operand that is left
-// over rejects the kernel, so nothing is ever ignored by accident.
+// One PTX instruction, as the instruction families in instructions/ see it. A family consumes the
+// modifiers that it implements, resolves the operands, and emits handlers. Any unconsumed modifier
+// or operand rejects the kernel, so nothing is silently ignored.
 class Decoder {
  public:
   Decoder(const Statement& statement, const Origin& origin, Symbols& symbols, Draft& draft);
@@ -50,7 +50,8 @@ class Decoder {
   // A register that holds the operand at the width of `type`.
   Reg source(const Operand& from, Type type);
   Reg source(size_t index, Type type) { return source(operand(index), type); }
-  // A register that takes a result of `type`, which then reaches the operand.
+  // The register to write a result of `type` to. If the operand is wider, finish() extends the
+  // result into it.
   Reg destination(const Operand& to, Type type);
   Reg destination(size_t index, Type type) { return destination(operand(index), type); }
   Address address(size_t index, Space space);

@@ -15,7 +15,7 @@ using Reg = uint32_t;
 struct VirtualRegister {
   enum Role : uint8_t {
     kVariable,
-    kTemporary,  // Lives within one statement, so even a guarded write starts its life.
+    kTemporary,  // Local to one statement, so even a predicated write starts its live range.
     kConstant,
     kAsync,  // An operand of wgmma, which uses it after the instruction has been issued.
   };
@@ -54,8 +54,9 @@ struct Draft {
   std::map<std::pair<Width, uint64_t>, Reg> constants;
 };
 
-// Gives the registers their places, and fills in `program`'s code. nvcc uses thousands of virtual
-// registers. Sharing places between those that are not live together keeps a warp in the cache.
+// Assigns storage to the virtual registers, and fills in `program`'s code. nvcc uses thousands of
+// virtual registers. Those with disjoint live ranges share storage, so that a warp's state fits in
+// the host's cache.
 void allocate_registers(const Draft& draft, Program& program);
 
 }  // namespace graft::sim

@@ -33,7 +33,7 @@ class Symbols {
   void declare_kernel_parameter(const Declaration& declaration);
   void bind(std::string_view name, const Symbol& symbol) { scopes_.back()[name] = symbol; }
 
-  // A module's variable takes memory from the first time that it is looked up.
+  // A module-level variable is allocated when it is first looked up.
   std::optional<Symbol> find(std::string_view name);
 
   // A constant for the start of dynamic shared memory, whose value is known only at finish().

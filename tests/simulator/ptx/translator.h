@@ -9,9 +9,8 @@
 
 namespace graft::sim {
 
-// Parses and decodes one kernel of a module, with the functions that it calls inlined. Throws a
-// Fault that lists the instructions which are unknown or not allowed, whether they would run or
-// not.
+// Parses and decodes one kernel of a module, inlining the functions that it calls. Throws a Fault
+// that lists every unknown or forbidden instruction, even those that would never execute.
 std::unique_ptr<Program> translate(const Outline& module, std::string_view kernel,
                                    const PlaceVariable& place_variable);
 

@@ -82,7 +82,7 @@ struct Pair {
   uint64_t value;
 };
 
-// Lanes leave this loop at different times, by different ways.
+// Exercises divergence: lanes leave this loop in different iterations and by different exits.
 PORTABLE NOT_INLINED inline Pair wander(Pair start) {
   Pair state = start;
   for (; state.value % 11 != 0 && state.steps < 40; ++state.steps) {

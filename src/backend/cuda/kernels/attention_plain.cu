@@ -1,8 +1,8 @@
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/kv_codes.cuh"
 
-// Attention in float32, for heads of any size. A warp takes one query and 32 keys at a time: a lane
-// for each key to score them, and then a lane for each channel to add up their values.
+// Attention in float32, for heads of any size. A warp processes one query, 32 keys at a time. Each
+// lane first scores one key, and then accumulates the weighted values for its own channels.
 
 namespace graft::cuda {
 namespace {
@@ -67,7 +67,7 @@ GRAFT_DEVICE void attend_one_query(const AttentionArgs& args) {
     total = fmaf(total, decay, warp_sum(weight));
     __syncwarp();
 
-    // Until the last keys, `out` holds the sums that are yet to be divided.
+    // `out` holds unnormalized sums until the last iteration divides them by the softmax total.
     const float divisor = first + count == keys.end ? total : 1.0F;
     for (int i = lane; i < cache.head_dim; i += kWarpSize) {
       float sum = 0.0F;

@@ -2,14 +2,14 @@
 
 #include "backend/cuda/kernels/kv_pipeline.cuh"
 
-// Attention on tensor cores, for prefill, decoding and drafts alike.
+// Attention on tensor cores. The same kernel serves prefill, decode and draft verification.
 //
-// Order:    a span's softmax runs online over its tiles, and spans are merged from first to last.
-//           Both are fixed by the keys' positions. A tile or span that a row does not see changes
-//           nothing but the sign of a zero, which the last step clears. So a row's bits depend
-//           neither on the rows beside it nor on how its spans are shared among blocks.
-// Accuracy: queries, keys, values and weights are FP16, and all sums are float32.
-// Scores are kept in units of ln 2, so that a weight is a power of two.
+// Order:    online softmax runs over the tiles of a span, and spans are merged from first to last.
+//           Tile and span boundaries depend only on key positions. A tile or span that is fully
+//           masked for a row can change only the sign of a zero, which normalize() clears. So a
+//           row's result is bit-identical for any batch and any split of spans over thread blocks.
+// Accuracy: queries, keys, values and softmax weights are FP16, and all sums are float32.
+// Scores are multiplied by log2(e), so the softmax uses exp2 in place of exp.
 
 namespace graft::cuda {
 namespace {
@@ -20,7 +20,8 @@ GRAFT_DEVICE float power_of_two(float exponent) {
   return power;
 }
 
-// What to subtract from scores. If all are masked, their largest would turn them into NaNs.
+// The shift to subtract from scores before exp2: their maximum, or 0 if all are masked, because
+// -inf - -inf is NaN.
 GRAFT_DEVICE float shift_for(float largest) { return largest == -infinity() ? 0.0F : largest; }
 
 // Combines the values of kLanes neighbouring lanes.
@@ -33,7 +34,7 @@ GRAFT_DEVICE T reduce_neighbours(T value, const Combine& combine) {
   return value;
 }
 
-// How two weighted sums of values become one.
+// The rescaling factors that merge the weighted value sums of two key ranges.
 struct Blend {
   float earlier;
   float later;
@@ -43,10 +44,10 @@ struct Blend {
   }
 };
 
-// One row's softmax over some keys.
+// The online softmax state of one row over a range of keys.
 struct Softmax {
   float largest = -infinity();
-  float total = 0.0F;  // of the weights, 2^(score - largest)
+  float total = 0.0F;  // the sum of 2^(score - largest)
 
   GRAFT_DEVICE Blend append(const Softmax& later) {
     const float both = fmaxf(largest, later.largest);
@@ -58,10 +59,10 @@ struct Softmax {
   }
 };
 
-// A product that is never the -0 of a factor.
+// sum * factor. Adding +0 makes the result +0 when `sum` is -0.
 GRAFT_DEVICE float normalize(float sum, float factor) { return fmaf(sum, factor, 0.0F); }
 
-// A block's task and head, and where their rows are.
+// A thread block's task and KV head, with the addresses of the task's rows.
 struct Assignment {
   const TiledAttentionArgs& args;
   AttentionTask task;
@@ -71,7 +72,7 @@ struct Assignment {
   [[nodiscard]] GRAFT_DEVICE int token_of(int row) const {
     return (task.first_row + row) / args.common.group_size;
   }
-  // Within q and out.
+  // The row's offset in q and in out, in floats.
   [[nodiscard]] GRAFT_DEVICE std::int64_t offset_of(int row) const {
     const int other_heads = token_of(row) * (args.common.cache.num_heads - 1) + head;
     return std::int64_t{other_heads * args.common.group_size + task.first_row + row} * head_dim();
@@ -83,8 +84,8 @@ struct Assignment {
 };
 
 // Rounds each query to FP16, scaled by the power of two that brings its largest magnitude into
-// [2^13, 2^14). Its factor turns a product with a key into a score, and is NaN if the query is not
-// finite. Rows that fill up the last warp are zeros.
+// [2^13, 2^14). factors[row] converts the dot product of the scaled query and a key into a score,
+// and is NaN if the query is not finite. Rows that pad the last warp are zeros.
 template <int kDim>
 GRAFT_DEVICE void load_queries(const Assignment& work, std::byte* queries, float* factors) {
   constexpr int kLanes = kAttentionThreads / kWarpRows;
@@ -114,8 +115,9 @@ GRAFT_DEVICE void load_queries(const Assignment& work, std::byte* queries, float
   }
 }
 
-// A warp's 16 rows. As mma lays them out, a lane has two rows, lane / 4 and 8 more, and two
-// neighbouring columns of every 8: entries 2 * r and 2 * r + 1 of a fragment belong to its row r.
+// The attention state of a warp's 16 rows, in mma's accumulator layout. A lane holds rows lane / 4
+// (r = 0) and lane / 4 + 8 (r = 1), and two adjacent columns of every 8. Entries 2 * r and 2 * r +
+// 1 of a fragment belong to row r.
 template <int kDim>
 class WarpRows {
  public:
@@ -143,7 +145,7 @@ class WarpRows {
     }
   }
 
-  // Scores a tile of keys.
+  // Scores a tile of keys, updates the online softmax, and returns the tile's softmax weights.
   GRAFT_DEVICE Weights weigh_keys(std::uint32_t queries, const float* factors, std::uint32_t keys,
                                   int first_key) {
     float scores[kKeys / 8][4] = {};
@@ -184,8 +186,8 @@ class WarpRows {
     }
   }
 
-  // Merges the span into the task's earlier ones. To save registers, the merged sums live where the
-  // task's result goes.
+  // Merges the current span into the task's earlier spans. To save registers, the merged sums are
+  // kept in global memory, in the task's output or partial result.
   GRAFT_DEVICE void end_span(bool is_first, bool is_last) {
     const AttentionTask& task = work_.task;
     const bool is_whole = task.num_parts == 1;
@@ -247,7 +249,8 @@ class WarpRows {
     }
   }
 
-  // Turns a row's scores into weights. Until the span ends, each lane totals only its own.
+  // Replaces a row's scores with softmax weights. Each lane totals only its own columns, and
+  // end_span() sums across lanes.
   GRAFT_DEVICE void update_softmax(float (&scores)[kKeys / 8][4], int r) {
     float largest = span_[r].largest;
     for_row(scores, r, [&](float score, int) { largest = fmaxf(largest, score); });
@@ -267,7 +270,7 @@ class WarpRows {
     auto* pairs = reinterpret_cast<float2*>(result + first_channel() + first_column());
     const int count = (work_.head_dim() - first_channel()) / 8;
     const int num_earlier = is_first ? 0 : count;
-    // A batch of loads is in flight at once.
+    // Loads are batched so that their latencies overlap.
     constexpr int kBatch = kChannels % 64 == 0 ? 8 : 4;
 #pragma unroll
     for (int first = 0; first < kChannels / 8; first += kBatch) {
@@ -296,7 +299,7 @@ class WarpRows {
 // Merges the results of all parts, with the arithmetic of WarpRows::end_span. A thread takes four
 // channels of a row.
 GRAFT_DEVICE void merge_parts(const Assignment& work) {
-  constexpr int kBatch = 8;  // of parts, whose loads are in flight at once
+  constexpr int kBatch = 8;  // parts whose loads are in flight together
   const int num_quads = work.head_dim() / 4;
 #pragma unroll 1
   for (int index = threadIdx.x; index < work.task.num_rows * num_quads;
@@ -344,7 +347,7 @@ GRAFT_DEVICE void attend(const TiledAttentionArgs& args) {
   KvPipeline<kDim> pipeline(cache, work.head, task.keys, args.num_stages, attention_shared);
   auto* factors = reinterpret_cast<float*>(attention_shared);
   std::byte* queries = attention_shared + kTiling.queries_offset(args.num_stages);
-  load_queries<kDim>(work, queries, factors);  // the barrier in next() publishes them
+  load_queries<kDim>(work, queries, factors);  // the barrier in next() makes these stores visible
   WarpRows<kDim> rows(work);
 
 #pragma unroll 1
@@ -372,7 +375,7 @@ GRAFT_DEVICE void attend(const TiledAttentionArgs& args) {
 
 }  // namespace
 
-// The second bound is how many blocks should fit the registers of a multiprocessor.
+// The second launch bound is the number of thread blocks whose registers must fit in one SM.
 GRAFT_KERNEL(kAttentionThreads, 3) attend_32(const TiledAttentionArgs args) { attend<32>(args); }
 GRAFT_KERNEL(kAttentionThreads, 3) attend_64(const TiledAttentionArgs args) { attend<64>(args); }
 GRAFT_KERNEL(kAttentionThreads, 2) attend_96(const TiledAttentionArgs args) { attend<96>(args); }

@@ -2,14 +2,14 @@
 
 #include "backend/cuda/kernels/strip.cuh"
 
-// A row that a whole block works on, and its rounding to FP16.
+// Block-wide operations on one row of a matrix, including its rounding to FP16.
 
 namespace graft::cuda {
 
 inline constexpr int kMaxWarps = kMaxRowThreads / kWarpSize;
 
-// The strips of a row that one block has. A single strip stays in registers from stage to stage.
-// With more, each thread reads back what it has stored itself.
+// A thread block's strips (see Strip) of one row. If the block has a single strip, the strip stays
+// in registers between stages. Otherwise each thread reloads the values that it stored itself.
 class BlockRow {
  public:
   GRAFT_DEVICE BlockRow(const float* values, int cols)
@@ -32,7 +32,7 @@ class BlockRow {
     } while (!is_resident_ && ++index * Strip::width() < cols_);
   }
 
-  // Calls change(strip) for each strip, and stores the result in `out`, which becomes the row.
+  // Calls change(strip) for each strip and stores the result in `out`, which later stages read.
   template <class Change>
   GRAFT_DEVICE void rewrite(float* out, const Change& change) {
     for_each_strip([&](Strip& strip) {
@@ -52,7 +52,8 @@ class BlockRow {
   Strip strip_;
 };
 
-// The bits of the largest magnitude. As integers, those of infinity and NaN are above all others.
+// Returns the bits of the row's largest magnitude. Compared as integers, infinity and NaN exceed
+// every finite value.
 GRAFT_DEVICE unsigned largest_magnitude(BlockRow& row) {
   __shared__ unsigned maxima[kMaxWarps];
   unsigned largest = 0;
@@ -65,7 +66,7 @@ GRAFT_DEVICE unsigned largest_magnitude(BlockRow& row) {
   return block_reduce(largest, maxima, [](unsigned a, unsigned b) { return max(a, b); });
 }
 
-// The pointers of `rounding` are to this row's values and scale.
+// Rounds the row as HalfRows describes. `rounding` must point at this row's values and scale.
 GRAFT_DEVICE void round_row(BlockRow& row, const RowStagesArgs::Rounding& rounding) {
   constexpr int kFractionBits = 23;
   constexpr int kBias = 127;

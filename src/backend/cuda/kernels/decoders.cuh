@@ -3,7 +3,7 @@
 #include "backend/cuda/kernels/device.cuh"
 #include "backend/cuda/kernels/fragments.h"
 
-// Turns packed weights into the FP16 operands of tensor cores. fragments.h has the layout.
+// Dequantizes packed weights into FP16 tensor-core fragments. fragments.h describes the layout.
 
 namespace graft::cuda {
 
@@ -21,7 +21,8 @@ GRAFT_DEVICE Half2 multiply_halves(Half2 a, Half2 b) {
   return out;
 }
 
-// Each half of a pair, twice. The assembler folds this into the instructions that read them.
+// out[0] = (low, low) and out[1] = (high, high). ptxas folds these moves into the instructions that
+// read `out`.
 GRAFT_DEVICE void repeat_halves(Half2 pair, Half2 (&out)[2]) {
   std::uint16_t low;
   std::uint16_t high;
@@ -30,7 +31,7 @@ GRAFT_DEVICE void repeat_halves(Half2 pair, Half2 (&out)[2]) {
   asm("mov.b32 %0, {%1, %1};" : "=r"(out[1]) : "h"(high));
 }
 
-// (word & mask) | bits in one instruction, which the compiler does not find for two constants.
+// (word & mask) | bits as one lop3, which the compiler does not emit when both are constants.
 GRAFT_DEVICE std::uint32_t mask_and_set(std::uint32_t word, std::uint32_t mask,
                                         std::uint32_t bits) {
   std::uint32_t out;
@@ -38,8 +39,8 @@ GRAFT_DEVICE std::uint32_t mask_and_set(std::uint32_t word, std::uint32_t mask,
   return out;
 }
 
-// Nibble i of the selector's low half picks byte i of the result from the eight of `low` and
-// `high`. If its top bit is set, the result is that byte's sign in all eight bits.
+// prmt: nibble i of the selector's low 16 bits selects byte i of the result from the 8 bytes of
+// `low` and `high`. If the nibble's top bit is set, the selected byte's sign fills all eight bits.
 GRAFT_DEVICE std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high,
                                       std::uint32_t selector) {
   std::uint32_t out;
@@ -47,10 +48,11 @@ GRAFT_DEVICE std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high,
   return out;
 }
 
-inline constexpr Half2 kLowCodeBits = 0x64006400;     // kLowCodeOffset
-inline constexpr Half2 kHighNibbleBits = 0x54005400;  // kHighNibbleOffset
+inline constexpr Half2 kLowCodeBits = 0x64006400;     // kLowCodeOffset, as two FP16 values
+inline constexpr Half2 kHighNibbleBits = 0x54005400;  // kHighNibbleOffset, likewise
 
-// Each of these unpacks a lane's words of one step, and knows nothing of zeros and scales.
+// Each *Codes type unpacks a lane's words for one mma step into an FP16 fragment. Decoder then
+// applies the zero points and scales.
 
 struct Int4Codes {
   static constexpr Encoding kEncoding = Encoding::kInt4;
@@ -82,7 +84,7 @@ struct Fp8Codes {
   GRAFT_DEVICE void unpack(const std::uint32_t* words, Fragment& out) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      // Each code is extended by its sign to 16 bits. The mask keeps the topmost copy of the sign.
+      // prmt sign-extends each code to 16 bits. After the shift, the mask keeps the sign in bit 15.
       out[i] = pick_bytes(words[i / 2], 0, i % 2 == 0 ? 0x9180 : 0xB3A2) << 7 & 0xBF80BF80;
     }
   }
@@ -97,8 +99,8 @@ class CodebookCodes {
         high_bytes_(__ldg(static_cast<const uint4*>(table) + 1)) {}
 
   GRAFT_DEVICE void unpack(const std::uint32_t* words, Fragment& out) const {
-    // A permute reaches 8 entries. So both halves of the table are read, and the code's top bit
-    // then chooses between them.
+    // One prmt can index only 8 entries. So the low 3 bits of a code index both halves of the
+    // table, and its top bit selects between the two results.
     const std::uint32_t entries = words[0] & 0x77777777;
     const std::uint32_t sides = mask_and_set(words[0] >> 1, 0x44444444, 0x32103210);
 #pragma unroll
@@ -128,7 +130,7 @@ struct DenseCodes {
   }
 };
 
-// Decodes a row tile's chunk from shared memory, in two halves.
+// Dequantizes one chunk of a row tile from shared memory, half of its columns per call.
 template <class Codes, bool kIsOneSlot = false>
 class Decoder {
  public:
@@ -171,7 +173,7 @@ class Decoder {
   }
 
  private:
-  // For the lane's two rows.
+  // The scales and zero points of the lane's two rows.
   struct Slot {
     Half2 scales[2];
     Half2 zeros[2];
@@ -195,8 +197,8 @@ class Decoder {
   int slot_shift_;
 };
 
-// Calls `use` with the weight's decoder. One kernel has the loops of them all, so that a launch can
-// mix forms.
+// Calls `use` with the weight's decoder. Every decoder's main loop is compiled into the same
+// kernel, so that one launch can mix encodings.
 template <class Use>
 GRAFT_DEVICE void with_decoder(const WeightView& weight, const Use& use) {
   const int shift = weight.slot_shift;

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// What every kernel file uses. It avoids cuda_fp16.h, which would double the time to compile.
+// Helpers for all kernel files. They avoid cuda_fp16.h, which would double the compile time.
 
 #define GRAFT_KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define GRAFT_DEVICE __device__ __forceinline__
@@ -40,7 +40,7 @@ GRAFT_DEVICE float bf16_to_float(std::uint16_t bits) {
   return __uint_as_float(static_cast<std::uint32_t>(bits) << 16);
 }
 
-// An E4M3 code that is not NaN. Placed in an FP16's bits, it is 2^8 too small.
+// Decodes an E4M3 code that is not NaN. Its fields, read as an FP16, give the value / 2^8.
 GRAFT_DEVICE float e4m3_to_float(std::uint32_t code) {
   return half_to_float(static_cast<std::uint16_t>((code & 0x80) << 8 | (code & 0x7F) << 7)) * 256;
 }
@@ -59,8 +59,8 @@ GRAFT_DEVICE float warp_sum(float value) {
   return warp_reduce(value, [](float a, float b) { return a + b; });
 }
 
-// The same for a block of whole warps, which are combined in order. `shared` has room for a value
-// for each warp, and may be used again at once.
+// Reduces over a thread block of whole warps, combining the warps' results in order. `shared` needs
+// one entry per warp, and may be reused as soon as the call returns.
 template <class T, class Combine>
 GRAFT_DEVICE T block_reduce(T value, T* shared, const Combine& combine) {
   value = warp_reduce(value, combine);
@@ -75,8 +75,9 @@ GRAFT_DEVICE T block_reduce(T value, T* shared, const Combine& combine) {
   return value;
 }
 
-// Whether this block is the last of `count` to arrive at `counter`, one of Stream::counters(). If
-// so it sees what the others have written, provided that it loads with __ldcg. All threads call it.
+// Returns whether this thread block is the last of `count` to arrive at `counter`, one of
+// Stream::counters(). The last block resets the counter, and sees the other blocks' writes provided
+// that it loads them with __ldcg. All threads of the block must call this.
 GRAFT_DEVICE bool arrives_last(int* counter, int count) {
   __threadfence();
   __syncthreads();

@@ -4,7 +4,7 @@
 namespace graft::cuda {
 namespace {
 
-// The same operations as dequantize_row, so the same bits.
+// Performs the same operations as dequantize_row, so the results are bit-identical.
 GRAFT_DEVICE float table_value(const TableView& table, int row, int col) {
   const std::byte* stored = table.values + row * table.row_bytes;
   if (table.form == TableForm::kF32) return reinterpret_cast<const float*>(stored)[col];

@@ -10,7 +10,7 @@ enum class TableForm : std::uint8_t { kF32, kF16, kBf16, kAffineInt, kCodebook, 
 // An embedding table in its canonical form. The members from `bits` on are for quantized ones.
 struct TableView {
   TableForm form = TableForm::kF32;
-  const std::byte* values = nullptr;  // or codes; row by row
+  const std::byte* values = nullptr;  // values or codes, row-major
   std::size_t row_bytes = 0;
   int rows = 0;
   int cols = 0;
@@ -25,10 +25,10 @@ struct TableView {
 
 inline constexpr int kMaxEmbedThreads = 256;
 
-// The kernel embed_tokens. It has a row of blocks for each token, and a thread for each column.
+// Arguments of embed_tokens. blockIdx.x is the token, and each thread writes one column.
 struct EmbedArgs {
   TableView table;
-  const std::int32_t* tokens;  // a negative one stands for token_slots[~token]
+  const std::int32_t* tokens;  // a negative entry means token_slots[~token]
   const std::int32_t* token_slots;
   float* out;
 };

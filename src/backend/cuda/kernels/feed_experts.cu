@@ -1,5 +1,5 @@
-// Each block brings one pick's input to its sorted place. The block of a tile's first pick also
-// writes that tile's problems.
+// Each thread block copies one pick's input row to its sorted position. The block of a tile's first
+// pick also writes that tile's matmul problems.
 
 #include "backend/cuda/kernels/block_row.cuh"
 #include "backend/cuda/kernels/routing.cuh"
@@ -7,13 +7,13 @@
 namespace graft::cuda {
 namespace {
 
-// Consecutive picks of one expert, counted among all of its picks.
+// Picks [begin, end) of one expert, numbered within that expert's picks.
 struct Tile {
   int expert;
   int begin;
   int end;
   int index;  // among all tiles
-  int place;  // of its first pick
+  int place;  // the sorted position of the tile's first pick
 };
 
 GRAFT_DEVICE const ExpertMatrix& matrix_in(const RoutedSegment& segment, const FeedArgs& args,
@@ -21,14 +21,14 @@ GRAFT_DEVICE const ExpertMatrix& matrix_in(const RoutedSegment& segment, const F
   return segment.bank[expert * kMatricesPerExpert + args.first_matrix + index];
 }
 
-// Indexing an array among a kernel's arguments by a variable would copy it to local memory.
+// pair[index]. A variable index into a kernel argument would copy the array to local memory.
 template <class T>
 GRAFT_DEVICE T* either(T* const (&pair)[2], int index) {
   return index == 0 ? pair[0] : pair[1];
 }
 
-// Lists the terms of the segments that have picks in the tile, and returns their number. A whole
-// warp calls it.
+// Writes a MatmulSegment to `out` for each segment with picks in the tile, and returns their
+// number. A whole warp must call this.
 GRAFT_DEVICE int write_terms(const FeedArgs& args, const Tile& tile, int matrix,
                              MatmulSegment* out) {
   const Routing& routing = args.routing;
@@ -57,12 +57,13 @@ GRAFT_DEVICE int write_terms(const FeedArgs& args, const Tile& tile, int matrix,
   return count;
 }
 
-// The block's first warp calls it.
+// Only the thread block's first warp calls this.
 GRAFT_DEVICE void write_problems(const FeedArgs& args, const RoutedSegment& segment,
                                  const Tile& tile) {
 #pragma unroll 1
   for (int matrix = 0; matrix < args.num_matrices; ++matrix) {
-    // A tile has no more segments than picks, so the numbers of its picks can index both lists.
+    // A tile has no more segments than picks, so the sorted positions of its picks can index both
+    // `terms` and the LoRA scratch rows without overlapping another tile's.
     const int slot = matrix * gridDim.x + tile.place;
     const int num_segments = write_terms(args, tile, matrix, args.terms + slot);
     if (threadIdx.x != 0) continue;

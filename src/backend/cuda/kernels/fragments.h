@@ -4,21 +4,21 @@
 
 #include "backend/cuda/kernels/matmul.h"
 
-// The layout of weights for tensor cores, and the shapes of the blocks that read it.
+// The fragment layout of weights for tensor cores, and the thread block shapes that read it.
 //
-// The data is [row tiles, chunks]. A row tile is 16 rows, and a chunk is 128 of their columns, or
-// 64 if they are dense. A chunk has its codes and then its scales.
+// The data is [row tiles, chunks]. A row tile is 16 rows. A chunk is 128 columns of a row tile, or
+// 64 for a dense weight, and stores its codes followed by its scales.
 //
-// Codes:  a step is 16 x 16 weights, the A operand of one instruction. Lane 4 g + c holds four
-// pairs
-//         of it: columns 2 c and 2 c + 1 of rows g and g + 8, then the same 8 columns further on.
-//         That makes 1, 2 or 4 words a step. A chunk is [loads, lanes] of 4 consecutive words.
+// Codes:  an mma step is 16 x 16 weights, the A operand of one instruction. Lane 4 * g + c holds
+//         four pairs of weights: columns 2c and 2c + 1 of row g and of row g + 8, then columns
+//         2c + 8 and 2c + 9 of the same rows. That is 1, 2 or 4 words per lane and step. A chunk's
+//         codes are [loads, lanes, 4 consecutive words].
 //         - kInt4: pair i is in nibbles i and i + 4.
-//         - kCodebook: pair i is in byte i. The table is 16 low bytes, then 16 high bytes, of FP16.
-//         - Otherwise the four pairs follow each other.
-// Scales: a slot is 16, 32, 64 or 128 columns of one group. For each slot and each g there are the
-//         FP16 scales of rows g and g + 8. The integer encodings add the two rows' zeros, as FP16,
-//         each plus the offset that the decoder's codes come with.
+//         - kCodebook: pair i is in byte i. The FP16 table is its 16 low bytes, then its 16 high.
+//         - Otherwise the four pairs are consecutive.
+// Scales: a slot is 16, 32, 64 or 128 columns of one quantization group. For each slot and each g,
+//         the chunk stores the FP16 scales of rows g and g + 8. In the integer encodings, the two
+//         rows' FP16 zero points follow, each plus the offset that unpacking adds to its codes.
 
 namespace graft::cuda {
 
@@ -27,7 +27,8 @@ inline constexpr int kChunkCols = 128;
 inline constexpr int kWholeChunkShift = 3;  // the slot_shift at which a chunk is one slot
 inline constexpr int kLoadBytes = 32 * 16;
 
-// A code in the low bits of the FP16 1024 adds itself to it. So does one in bits 4 to 7 of 64.
+// Unpacking converts integers to FP16 with an OR. A code ORed into the low bits of FP16 1024 gives
+// 1024 + code, and a code ORed into bits 4 to 7 of FP16 64 gives 64 + code.
 inline constexpr int kLowCodeOffset = 1024;
 inline constexpr int kHighNibbleOffset = 64;
 
@@ -52,8 +53,8 @@ constexpr int chunk_bytes(Encoding encoding, int slot_shift) {
   return chunk_code_bytes(encoding) + (slot_bytes(encoding) << (kWholeChunkShift - slot_shift));
 }
 
-// The columns are summed in parts of this many, which are then added in order. There are at most
-// kMaxParts. Nothing but the weight's width may decide this, since it decides the bits.
+// The K dimension is summed in at most kMaxParts parts of part_cols() columns, which are then added
+// in order. The split determines the rounding, so it must depend only on the weight's width.
 inline constexpr int kMaxParts = 8;
 constexpr int part_cols(int packed_cols) {
   const int num_chunks = (packed_cols + kChunkCols - 1) / kChunkCols;
@@ -74,12 +75,12 @@ inline constexpr int kMaxTileTokens = 128;
 
 constexpr int blocks_per_multiprocessor(int tile_tokens) { return tile_tokens <= 32 ? 2 : 1; }
 
-// Shared memory starts with what the epilogue needs to know. The stages of the pipeline follow, and
-// the block's results, [tokens, kResultStride], later take their place.
+// Shared memory starts with a header for the epilogue, followed by the pipeline's stages. After the
+// main loop, the block's results, [tokens, kResultStride], overwrite the stages.
 inline constexpr int kMatmulHeaderBytes = 2048;
 inline constexpr int kResultStride = kBlockRows + 4;
 
-// A stage holds one chunk: that of x, and then that of each row tile.
+// A stage holds one chunk of columns: first x, then the weights of each row tile.
 struct PipelineShape {
   int x_bytes;
   int row_tile_bytes;
@@ -88,8 +89,8 @@ struct PipelineShape {
   int num_ahead;  // how many stages are being loaded while one is multiplied
 };
 
-// The common 4-bit weights with one slot to a chunk have a loop of their own. For all others,
-// stages have room for the smallest slots.
+// The common case, kInt4 with one scale slot per chunk, has a specialized main loop. All other
+// loops size their stages for the smallest slots (slot_shift 0), which take the most bytes.
 constexpr bool has_own_loop(Encoding encoding, int slot_shift) {
   return encoding == Encoding::kInt4 && slot_shift == kWholeChunkShift;
 }
@@ -100,11 +101,11 @@ constexpr PipelineShape pipeline_shape(Encoding encoding, int slot_shift, int ti
   const int row_tile_bytes =
       chunk_bytes(encoding, has_own_loop(encoding, slot_shift) ? slot_shift : 0);
   const int stage_bytes = (x_bytes + kMatmulWarps * row_tile_bytes + 1023) / 1024 * 1024;
-  // Every GPU gives a block 99 KiB, and Hopper has 228 for a multiprocessor.
+  // Every supported GPU allows a thread block 99 KiB of shared memory. Hopper has 228 KiB per SM.
   const int budget_bytes = (is_wgmma ? 220 / blocks_per_multiprocessor(tile_tokens) : 96) * 1024;
   // wgmma may still be reading the stage before the current one.
   const int num_held = is_wgmma ? 2 : 1;
-  // Four stages of 4-bit weights are the 32 KiB in flight that it takes to keep memory busy.
+  // Four stages of 4-bit weights put 32 KiB in flight, as needed to saturate memory bandwidth.
   const int num_ahead = std::min(std::max(budget_bytes / stage_bytes - num_held, 1), 4);
   return {x_bytes, row_tile_bytes, stage_bytes, num_held + num_ahead, num_ahead};
 }

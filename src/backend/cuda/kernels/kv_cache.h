@@ -14,9 +14,9 @@ enum CacheSide : std::int32_t { kKeySide, kValueSide };
 // A cache is an array of pages, [block, head, side]. A page is [kPageTokens, head_dim]. In the
 // 8-bit encodings, a float32 scale for each of its tokens follows.
 //
-// What has been stored on the side of the values is always finite. If a token's key or value is
-// not, the token gets a NaN key and a zero value. It then spoils the rows that see it, and no row
-// that only multiplies it by a weight of zero.
+// Stored values are always finite. If a token's key or value is not finite, the token is stored
+// with a NaN key and a zero value. Rows that attend to the token then become NaN, while rows that
+// mask it are unaffected, because they compute 0 * 0 and not 0 * NaN.
 struct CacheView {
   std::byte* data;
   CacheEncoding encoding;

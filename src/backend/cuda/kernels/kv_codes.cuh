@@ -14,7 +14,7 @@ GRAFT_DEVICE std::uint8_t encode_kv(CacheEncoding encoding, float value) {
   const float magnitude = fminf(fabsf(value), is_e4m3 ? 448.0F : 57344.0F);
   const float binade =
       fmaxf(__uint_as_float(__float_as_uint(magnitude) & 0x7F800000), is_e4m3 ? 0x1p-6F : 0x1p-14F);
-  // The last place of this number is the encoding's step, so adding it rounds.
+  // One ulp of `rounder` equals the encoding's spacing at this magnitude, so adding it rounds.
   const float rounder = binade * (is_e4m3 ? 0x1p20F : 0x1p21F);
   const float rounded = (magnitude + rounder) - rounder;
   const unsigned fields = is_e4m3 ? to_half(rounded * 0x1p-8F) >> 7 : to_half(rounded) >> 8;
@@ -32,7 +32,8 @@ GRAFT_DEVICE void decode_kv(CacheEncoding encoding, std::uint32_t codes, float s
     }
     return;
   }
-  // The fields move to their places in a float32, and a factor makes up for its larger bias.
+  // Shift the sign, exponent and mantissa into a float32's fields, then multiply by a power of two
+  // to correct for float32's larger exponent bias.
   const bool is_e4m3 = encoding == CacheEncoding::kE4M3;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

@@ -14,14 +14,13 @@ GRAFT_DEVICE void copy_few_async(std::uint32_t to, const void* from, bool reads)
                : "memory");
 }
 
-// Streams one head of a range of keys through shared memory: a tile of keys, the tile of their
-// values, the next tile of keys, and so on. Tiles start at multiples of their size, and arrive as
-// FP16 [tile_keys, kDim]. Tokens outside the range and channels beyond the head are zeros, for
-// which neither the cache nor the block table is read. All threads of the block call every
-// function.
+// Streams one KV head of a key range through shared memory, alternating between a tile of keys and
+// the tile of their values. Tiles start at multiples of tile_keys, and are returned as FP16
+// [tile_keys, kDim]. Tokens outside the range and channels beyond head_dim are zero-filled without
+// reading the cache or the block table. All threads of the block must call every function.
 //
-// A thread copies one token of each page, in chunks of 8 channels. Codes take half the room of
-// FP16, so their stages fit behind the first tile, into which each is decoded in its turn.
+// Each thread copies part of one token of every page, in chunks of 8 channels. 8-bit codes take
+// half the space of FP16, so their stages are stored after tile 0, and next() decodes into tile 0.
 template <int kDim>
 class KvPipeline {
  public:
@@ -34,7 +33,7 @@ class KvPipeline {
 
   [[nodiscard]] GRAFT_DEVICE int first_key() const { return keys_.begin / kKeys * kKeys; }
 
-  // Waits for the next tile and gives its shared address. The tile before it is lost.
+  // Waits for the next tile and returns its shared memory address. Invalidates the previous tile.
   GRAFT_DEVICE std::uint32_t next() {
     if (num_stages_ == kDeepStages) {
       wait_for_copies<kDeepStages - 2>();
@@ -57,12 +56,12 @@ class KvPipeline {
   static constexpr int kStagesOffset = AttentionTiling{kDim}.stages_offset();
   static constexpr int kPages = kKeys / kPageTokens;
   static constexpr int kChunks = kDim / 8;
-  static constexpr int kLanes = kAttentionThreads / kPageTokens;  // that share a token
+  static constexpr int kLanes = kAttentionThreads / kPageTokens;  // threads per token
 
   static GRAFT_DEVICE int token() { return threadIdx.x / kLanes; }
   static GRAFT_DEVICE int lane() { return threadIdx.x % kLanes; }
 
-  // Calls visit(first) for each round in which this thread has the chunk first + lane().
+  // Calls visit(first) for each round of kLanes chunks in which chunk first + lane() exists.
   template <class Visit>
   static GRAFT_DEVICE void for_each_round(const Visit& visit) {
 #pragma unroll
@@ -88,7 +87,8 @@ class KvPipeline {
            token();
   }
 
-  // Past the last tile it commits an empty group, so that next() can always count the same.
+  // Past the last tile this commits an empty cp.async group, so that next() can always wait with
+  // the same group count.
   GRAFT_DEVICE void start_copy(int step) const {
     const int first = first_key() + step / 2 * kKeys;
     if (first < keys_.end) copy_tile(first, step % 2, stage_of(step));

@@ -1,6 +1,7 @@
-// A x on tensor cores, for all adapters of a table. A block takes 32 tokens, 32 rows of A and 1,024
-// columns, and each of its warps 128 of those. The warps' sums are added in order, and so are the
-// blocks'. The last block of a slot rounds the result to FP16 for the matmul's epilogue.
+// The LoRA shrink, A x, on tensor cores, for all adapters of a problem table. A thread block takes
+// 32 tokens, 32 rows of A and 1,024 columns, 128 per warp. Partial sums are added in a fixed order,
+// across warps and then across blocks. The last block to finish a token tile (a slot) rounds the
+// result to FP16 for the matmul's epilogue.
 
 #include "backend/cuda/kernels/segments.cuh"
 
@@ -9,7 +10,7 @@ namespace {
 
 constexpr int kWarps = kLowRankThreads / kWarpSize;
 constexpr int kWarpCols = kLowRankPartCols / kWarps;
-constexpr int kRoundCols = 4 * kOctet;  // what one mma_octets takes
+constexpr int kRoundCols = 4 * kOctet;  // the columns of one mma_octets call
 constexpr int kRounds = kWarpCols / kRoundCols;
 
 // The padding spreads an mma's sums over all banks.
@@ -20,8 +21,8 @@ GRAFT_DEVICE uint4 round_octet(const float4& low, const float4& high, float fact
           to_half2(high.x * factor, high.y * factor), to_half2(high.z * factor, high.w * factor)};
 }
 
-// Rounds x as round_rows() does, for a weight whose HalfRows are in another order than A's columns.
-// `count` values are left in the row.
+// Rounds x as round_rows() does. Needed when the weight has a column order, because its HalfRows
+// are then permuted and A's columns are not. `count` is the number of values left in the row.
 GRAFT_DEVICE void round_x(const float* x, int count, float factor, uint4 (&out)[kRounds]) {
   if (count % kOctet == 0 && reinterpret_cast<std::uintptr_t>(x) % 16 == 0) {
 #pragma unroll
@@ -31,7 +32,8 @@ GRAFT_DEVICE void round_x(const float* x, int count, float factor, uint4 (&out)[
     }
     return;
   }
-  // Unrolled, this would take too many registers. So the results are shifted into place.
+  // Unrolling this loop would take too many registers, so each result is shifted in from the end of
+  // `out` instead of being stored at a variable index.
 #pragma unroll 1
   for (int round = 0; round < kRounds; ++round, x += kRoundCols, count -= kRoundCols) {
 #pragma unroll
@@ -63,8 +65,8 @@ GRAFT_DEVICE const uint4* octet_of_a(const MatmulSegment& segment, int row, int 
          static_cast<std::size_t>(octet) * segment.rank + row;
 }
 
-// Multiplies the warp's columns of 16 of the block's rows. All of that share of A is asked for at
-// once, since in decoding that wait is the whole cost.
+// Multiplies 16 of the block's rows of A, over this warp's columns. All loads of A are issued
+// before any is used, because their latency dominates in decode.
 GRAFT_DEVICE void multiply_row_tile(const MatmulProblem& problem, const LowRankWork& work,
                                     int first_row, int first_col, WarpSums& out) {
   const int g = threadIdx.x % kWarpSize / 4;
@@ -92,10 +94,10 @@ GRAFT_DEVICE void multiply_row_tile(const MatmulProblem& problem, const LowRankW
   }
 }
 
-// Rows of `out` beyond the adapter's rank may stay unwritten.
+// Entries of `out` beyond the LoRA rank may stay unwritten.
 GRAFT_DEVICE void multiply(const MatmulProblem& problem, const LowRankWork& work, int first_col,
                            WarpSums& out) {
-  // There are not enough registers for both row tiles, so the second waits in the cache.
+  // There are not enough registers for both 16-row tiles of A, so the second is prefetched to L2.
   const int octet = first_col / kOctet + threadIdx.x % kWarpSize / 2;
   const int row = work.first_rank + 16 + threadIdx.x % 2 * 8;
   if (row < work.segment.rank && octet * kOctet < problem.weight.cols) {
@@ -108,14 +110,14 @@ GRAFT_DEVICE void multiply(const MatmulProblem& problem, const LowRankWork& work
   }
 }
 
-// A warp adds one token's parts, and rounds the sums with a scale like that of HalfRows.
+// One warp adds a token's split-K parts and rounds the sums to FP16, scaled as in HalfRows.
 GRAFT_DEVICE void round_token(const LowRankArgs& args, std::size_t scratch_row, int rank) {
   constexpr int kPartsAtOnce = 8;
   const int lane = threadIdx.x % kWarpSize;
   const int cols = args.out.cols;
   float* parts = args.partial_sums + scratch_row * args.num_parts * cols + lane;
-  float first_sum = 0;        // stays in a register, which is all that the usual ranks need
-  std::uint32_t largest = 0;  // the bits of magnitudes, among which a NaN is the largest
+  float first_sum = 0;        // kept in a register, which suffices for LoRA ranks up to 32
+  std::uint32_t largest = 0;  // as float bits, so that a NaN compares largest
 #pragma unroll 1
   for (int col = 0; col < rank; col += kWarpSize) {
     float sum = 0;
@@ -186,7 +188,7 @@ GRAFT_KERNEL(kLowRankThreads, 2) low_rank(const LowRankArgs args) {
     args.partial_sums[((first_row + token) * args.num_parts + work.part) * args.out.cols + row] =
         sum * scale;
   }
-  // A block that is alone reads back only what the same thread has written.
+  // A single block needs no synchronization: each thread reads back only its own writes.
   const int num_blocks = args.num_parts * ((rank + kLowRankTile - 1) / kLowRankTile);
   int* counter = args.counters + blockIdx.y * args.num_slots + work.slot;
   if (num_blocks > 1 && !arrives_last(counter, num_blocks)) return;

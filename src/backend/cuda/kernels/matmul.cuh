@@ -3,11 +3,12 @@
 #include "backend/cuda/kernels/decoders.cuh"
 #include "backend/cuda/kernels/matmul_epilogue.cuh"
 
-// The matmul on tensor cores. A block takes 128 rows of a weight, which are the instruction's A
-// operand, and Core::kTokens tokens.
+// The matmul on tensor cores. A thread block computes 128 rows of a weight, which are the
+// instruction's A operand, for Core::kTokens tokens.
 //
-// Bits: a part of the columns is one chain of steps that starts from zero, and the parts are added
-// in order. Neither depends on the tile, or on whether the parts have blocks of their own.
+// Determinism: each part of the K dimension (see part_cols) is accumulated from zero in one chain
+// of mma steps, and the parts are added in order. So results do not depend on the tile size, or on
+// whether the parts run in separate thread blocks (split-K).
 //
 // A Core issues the instructions. It has:
 //   kTokens, kIsWgmma
@@ -20,8 +21,9 @@
 
 namespace graft::cuda {
 
-// In a stage, x is panels of [tokens, 64]. The eight octets of a token are swizzled: octet i is at
-// place i ^ (token % 8). That is what wgmma expects, and it spares ldmatrix all bank conflicts.
+// In a stage, x is stored as panels of [tokens, 64]. A token's eight octets are swizzled: octet i
+// is at position i ^ (token % 8). wgmma expects this layout, and ldmatrix reads it without bank
+// conflicts.
 inline constexpr int kPanelOctets = 8;
 inline constexpr int kPanelRowBytes = 128;
 
@@ -68,7 +70,7 @@ class Pipeline {
     }
   }
 
-  // Goes on from where start() of an equal Pipeline has stopped.
+  // Runs the main loop. start() must have been called on a Pipeline with the same arguments.
   template <int kTiles>
   GRAFT_DEVICE void run(Core& core, float (&totals)[kTiles][4]) {
     weights_ += kShape.num_ahead * chunk_bytes_;
@@ -102,13 +104,15 @@ class Pipeline {
   static constexpr PipelineShape kShape =
       pipeline_shape(Decoder::kEncoding, Decoder::kLeastSlotShift, Core::kTokens, Core::kIsWgmma);
   static constexpr int kOctets = Decoder::kCols / kOctet;
-  static constexpr int kPassTokens = kMatmulThreads / kOctets;  // that the block copies at once
+  // Tokens that the block copies per pass.
+  static constexpr int kPassTokens = kMatmulThreads / kOctets;
 
   GRAFT_DEVICE static int next_stage(int offset) {
     return offset == (kShape.num_stages - 1) * kShape.stage_bytes ? 0 : offset + kShape.stage_bytes;
   }
 
-  // Past the last chunk it commits an empty group, so that one count of groups suits every wait.
+  // Past the last chunk this commits an empty cp.async group, so that every wait can use the same
+  // group count.
   GRAFT_DEVICE void fetch(int chunk, int stage_offset) {
     constexpr int kCodeBytes = chunk_code_bytes(Decoder::kEncoding);
     if (chunk < num_chunks_) {
@@ -130,7 +134,7 @@ class Pipeline {
         if (Core::kTokens >= kPassTokens || token < Core::kTokens) {
           copy_async(x_to + first * kPanelRowBytes, from, first < tokens_left_);
         }
-        // Or else the compiler would keep each pass's offset in registers of its own.
+        // Keeps the compiler from holding each pass's offset in separate registers.
         asm volatile("" : "+l"(from));
       }
     }
@@ -143,13 +147,14 @@ class Pipeline {
   int chunk_bytes_;
   int num_chunks_;
   int part_chunks_;
-  int tokens_left_;  // from the first that this thread copies
+  int tokens_left_;  // counted from the first token that this thread copies
   int x_pass_stride_;
-  const std::byte* weights_;  // the thread's next source, as is x_
+  const std::byte* weights_;  // this thread's next source address, as is x_
   const std::uint16_t* x_;
 };
 
-// Hands the block's totals to the last block of its tile. That one gets the sum of all, and true.
+// The split-K reduction. Every block stores its totals. The last block of the output tile to arrive
+// sets `totals` to the sum of all parts and returns true. The others return false.
 template <int kTiles>
 GRAFT_DEVICE bool add_parts(const MatmulArgs& args, int num_parts, float (&totals)[kTiles][4]) {
   constexpr int kPartStride = kTiles * kMatmulThreads;
@@ -164,7 +169,7 @@ GRAFT_DEVICE bool add_parts(const MatmulArgs& args, int num_parts, float (&total
   if (!arrives_last(args.counters + tile, num_parts)) return false;
 #pragma unroll
   for (int i = 0; i < 4 * kTiles; ++i) totals[i / 4][i % 4] = 0;
-  // As many parts as there are registers for are loaded before any is added.
+  // To overlap their latencies, as many parts as fit in registers are loaded before any is added.
   constexpr int kAtOnce = std::min(kMaxParts, 16 / kTiles);
 #pragma unroll 1
   for (int first = 0; first < num_parts; first += kAtOnce, parts += kAtOnce * kPartStride) {
@@ -182,7 +187,7 @@ GRAFT_DEVICE bool add_parts(const MatmulArgs& args, int num_parts, float (&total
   return true;
 }
 
-// What a block's place in the grid stands for.
+// The work that a thread block's grid index selects.
 struct BlockPlace {
   int problem;
   int row_block;

@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-// What the matmul kernels read from device memory. A launch works through a table of problems,
-// which the host or an earlier kernel has written. Its grid is an upper bound, and spare blocks
-// exit.
+// The structures that the matmul kernels read from device memory. A launch is a grouped matmul over
+// a table of problems, which the host or an earlier kernel has written. The grid is an upper bound,
+// and thread blocks with no work exit.
 
 namespace graft::cuda {
 
@@ -14,13 +14,13 @@ enum class Encoding : std::uint8_t {
   kInt8,
   kCodebook,
   kFp8,
-  kScaledF16,  // FP16 values, and a power of two for each row
-  kF16,        // this and the next two occur only in the plain layout
+  kScaledF16,  // FP16 values with a power-of-two scale per row
+  kF16,        // kF16, kBf16 and kF32 occur only in the plain layout
   kBf16,
   kF32,
 };
 
-// Eight consecutive columns of one row.
+// An octet is eight consecutive columns of one row.
 inline constexpr int kOctet = 8;
 
 constexpr int bits_of(Encoding encoding) {
@@ -31,16 +31,16 @@ constexpr int bits_of(Encoding encoding) {
 
 // A weight on the device, in one of two layouts.
 //
-// Plain:     `data` is [octets, rows] of octets, the last of them padded with zeros. Scales, zeros
-//            and table are the canonical ones. Under kScaledF16 the rows' scales follow the data.
-// Fragments: for tensor cores, as fragments.h describes. `scales` has a power of two for each row.
+// Plain:     `data` is [ceil(cols / 8), rows, 8], padded with zeros. Scales, zeros and table are as
+//            in the canonical weight. With kScaledF16, the per-row scales follow the data.
+// Fragments: for tensor cores, as fragments.h describes. `scales` is a power of two per row.
 struct WeightView {
   const std::byte* data = nullptr;
   const float* scales = nullptr;
   const std::uint8_t* zeros = nullptr;
   const void* table = nullptr;
   const std::int32_t* groups = nullptr;  // plain: each column's group, padded to whole octets
-  // Fragments: what round_rows() must be given for x, together with `packed_cols`. It may be null.
+  // Fragments: the column permutation to pass to round_rows() for x, with `packed_cols`, or null.
   const std::int32_t* order = nullptr;
   int rows = 0;
   int cols = 0;
@@ -56,11 +56,11 @@ struct WeightView {
 struct MatmulSegment {
   int begin = 0;
   int end = 0;   // may lie beyond the problem's tokens
-  int rank = 0;  // 0 without an adapter
+  int rank = 0;  // the LoRA rank, or 0 without an adapter
   float scale = 0.0F;
   const std::byte* lora_a = nullptr;
   const std::byte* lora_b = nullptr;
-  const float* gain = nullptr;  // both point at the entry for the weight's first row
+  const float* gain = nullptr;  // gain and bias point at the entry for the weight's first row
   const float* bias = nullptr;
   Encoding a_encoding = Encoding::kF32;
   Encoding b_encoding = Encoding::kF32;
@@ -72,28 +72,30 @@ struct MatmulProblem {
   // [num_tokens, weight.cols]. It is read only if the weight is plain, or if it has both a column
   // order and an adapter.
   const float* x = nullptr;
-  // The HalfRows of x in the weight's column order, [num_tokens, half_cols], if it is in fragments.
+  // For a fragment-layout weight: x as HalfRows in its column order, [num_tokens, half_cols].
   const std::uint16_t* half_x = nullptr;
   const float* half_scales = nullptr;
   float* out = nullptr;                     // [num_tokens, weight.rows]
   const MatmulSegment* segments = nullptr;  // in order, covering every token once
   int num_segments = 0;
-  int num_tokens = 0;  // 0 marks a spare problem, of which nothing else is used
+  int num_tokens = 0;  // 0 marks an unused problem, whose other members are ignored
   int half_cols = 0;   // a multiple of 8, and at least weight.packed_cols
-  // A x goes to `num_tokens` rows of scratch memory from this one on, which no other problem uses.
+  // A x is stored in scratch rows [first_scratch_row, first_scratch_row + num_tokens), which no
+  // other problem may use.
   int first_scratch_row = 0;
 };
 
-// Where A x is kept between the two launches. Rows are `cols` apart.
+// Scratch memory that holds A x between the LoRA shrink and the matmul. The row stride is `cols`.
 struct LowRankRows {
   float* floats;          // for plain weights
-  std::uint16_t* halves;  // for weights in fragments, with a power of two for each row
+  std::uint16_t* halves;  // for fragment-layout weights, with a power-of-two scale per row
   float* scales;
   int cols;  // a multiple of kLowRankTile
 };
 
-// A block of A x takes this many tokens of one segment, and this many rows of A. Segment s has the
-// slots from begin / kLowRankTile + s on, which is enough for its tokens wherever they start.
+// A thread block of the LoRA shrink takes up to kLowRankTile tokens of one segment and kLowRankTile
+// rows of A. Each such token tile has an index, its slot. The slots of segment s start at begin /
+// kLowRankTile + s, which leaves every segment enough slots however it is aligned.
 inline constexpr int kLowRankTile = 32;
 inline constexpr int kLowRankThreads = 256;
 inline constexpr int kLowRankPartCols = 1024;
@@ -105,10 +107,10 @@ struct LowRankArgs {
   float* partial_sums;  // [scratch rows, num_parts, out.cols]
   int* counters;        // [problems, num_slots]
   int num_slots;
-  int num_parts;  // 1 for plain_low_rank, which needs neither of the two above
+  int num_parts;  // 1 for plain_low_rank, which uses neither partial_sums nor counters
 };
 
-// A block of the plain kernels takes 32 rows and up to 32 tokens. Its warps share the columns.
+// A thread block of the plain kernels takes 32 rows and up to 32 tokens. Its warps split K.
 inline constexpr int kPlainTile = 32;
 inline constexpr int kPlainMaxWarps = 8;
 inline constexpr int kPlainSharedBytesPerWarp = kPlainTile * kPlainTile * sizeof(float);
@@ -123,19 +125,21 @@ struct PlainMatmulArgs {
 
 inline constexpr int kMaxJoinedProblems = 4;
 
-// The kernels matmul_mma_N and matmul_wgmma_N, whose blocks take N tokens. The grid is
-// [bands * num_row_blocks * band_tiles * num_parts, problems]: the blocks that run together take a
-// band of token tiles and a few blocks of rows, so that both stay in the L2 cache.
+// Arguments of matmul_mma_N and matmul_wgmma_N, whose thread blocks take N tokens. The grid is
+// [bands * num_row_blocks * band_tiles * num_parts, problems], where a band is `band_tiles`
+// consecutive token tiles. In this order, concurrent blocks read one band of x and a few row blocks
+// of the weight, so that both stay in L2.
 struct MatmulArgs {
   const MatmulProblem* problems;
   LowRankRows low_rank;
-  float* partial_sums;  // a tile for each block, if there are several parts
-  int* counters;        // one for each `num_parts` blocks
+  float* partial_sums;  // with split-K, one output tile per thread block
+  int* counters;        // with split-K, one per output tile
   int num_row_blocks;
   int band_tiles;
-  int num_parts;  // 1 if a block sums all parts of the columns itself
-  // A few problems of known heights, such as q, k and v, may share one row of the grid, so that the
-  // shorter ones leave no spare blocks. Problem i + 1 then starts at this row block. 0 is unused.
+  int num_parts;  // the split-K factor; 1 if each block sums all of K
+  // A few problems whose row counts the host knows, such as q, k and v, may share one row of the
+  // grid, so that the smaller ones leave no idle blocks. Problem i + 1 then starts at row block
+  // joined_starts[i]. Unused entries are 0.
   int joined_starts[kMaxJoinedProblems - 1];
 };
 

@@ -4,9 +4,9 @@
 #include "backend/cuda/kernels/segments.cuh"
 #include "backend/cuda/kernels/tensor_cores.cuh"
 
-// What a block of the tensor-core matmul does with its sums: it undoes the scales, adds each
-// token's adapter, and applies gain and bias. This works on a tile in shared memory, so it is the
-// same code for every decoder, tile and instruction.
+// The epilogue of the tensor-core matmul: it applies the row and token scales, adds each token's
+// LoRA term, and applies gain and bias. It works on the output tile in shared memory, so the same
+// code serves every decoder, tile size and instruction.
 
 namespace graft::cuda {
 
@@ -25,8 +25,9 @@ class Epilogue {
   GRAFT_DEVICE Epilogue(const MatmulProblem& problem, const OutputTile& tile)
       : problem_(problem), tile_(tile) {}
 
-  // Call it while the first weights are on their way, so that all these waits for memory overlap.
-  // One block of each tile should prefetch. A barrier must follow.
+  // Loads the tile's scales and segment indexes into shared memory. Call it while the first weights
+  // are in flight, so that the latencies overlap, and follow it with a barrier. Set `prefetches` in
+  // one thread block per output tile.
   GRAFT_DEVICE void prepare(bool prefetches) const {
     static_assert(kBlockRows + kMaxTileTokens == kMatmulThreads);
     const int token = static_cast<int>(threadIdx.x) - kBlockRows;
@@ -51,12 +52,13 @@ class Epilogue {
     header().scales[threadIdx.x] = scale;
   }
 
-  // Takes the sum of one row and token of the tile. The pipeline must be done with its stages.
+  // Scales and stores the sum for one row and token. This overwrites the pipeline's stages, so the
+  // main loop must have ended.
   GRAFT_DEVICE static void put(int row, int token, float sum) {
     result(row, token) = sum * (header().scales[row] * header().scales[kBlockRows + token]);
   }
 
-  // All threads call it, once they have put their sums.
+  // All threads must call this, after their last put().
   GRAFT_DEVICE void finish(const LowRankRows& low_rank) const {
     __syncthreads();
     if (low_rank.cols > 0) {
@@ -85,12 +87,12 @@ class Epilogue {
     const std::byte* lora_b = nullptr;
     float scale = 0;
 
-    // Past the piece's end it repeats the last token.
+    // An index past the end gives the piece's last token.
     [[nodiscard]] GRAFT_DEVICE int token(int index) const {
       return first_token + min(index, num_tokens - 1);
     }
 
-    // The piece that another lane holds. A lane of -1 gives one of rank 0.
+    // Fetches the piece that `lane` holds. For lane -1 the result has LoRA rank 0.
     [[nodiscard]] GRAFT_DEVICE Piece of_lane(int lane) const {
       const auto take = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
       const int its_rank = take(rank);
@@ -111,7 +113,7 @@ class Epilogue {
     return problem_.segments[header().segment_of_token[token]];
   }
 
-  // Asks the L2 cache for the tile's rows of an array.
+  // Prefetches the tile's rows of an array into L2.
   template <class Row>
   GRAFT_DEVICE void prefetch_rows(const Row* rows, int member) const {
     constexpr int kRowsPerLine = 128 / sizeof(Row);
@@ -135,8 +137,8 @@ class Epilogue {
     }
   }
 
-  // Each warp takes its row tile. A token's sum has a column of the mma to itself, so its bits do
-  // not depend on how the pieces fall, and nothing crosses from one token to another.
+  // Adds scale * B (A x), with one warp per row tile. Each token has its own column of the mma, so
+  // its result depends neither on how tokens are grouped into pieces nor on other tokens' values.
   GRAFT_DEVICE void add_adapters(const LowRankRows& low_rank) const {
 #pragma unroll 1
     for (int first = 0; first < tile_.num_tokens; first += kWarpSize) {
@@ -165,8 +167,8 @@ class Epilogue {
     }
   }
 
-  // The loads of several pieces are issued together, because in decoding each is another adapter's.
-  // To save registers, a piece stays with its lane and is fetched whenever it is needed.
+  // The loads of several pieces are issued together, because in decode each piece belongs to a
+  // different adapter. To save registers, a piece stays in its lane and is shuffled in at each use.
   GRAFT_DEVICE void add_pieces(const Piece& own, const int (&lanes)[kPiecesAtOnce],
                                const LowRankRows& low_rank) const {
     const int lane = threadIdx.x % kWarpSize;
@@ -179,7 +181,7 @@ class Epilogue {
     const float* low_rank_scales = low_rank.scales + scratch_row;
     const auto* low_rank_octets =
         reinterpret_cast<const uint4*>(low_rank.halves + scratch_row * low_rank.cols);
-    float scales[kPiecesAtOnce] = {};  // 16 lanes have those of B's rows, and the next of A x
+    float scales[kPiecesAtOnce] = {};  // lanes 0-15: B's row scales; lanes 16-23: those of A x
     int max_rank = 0;
 #pragma unroll
     for (int i = 0; i < kPiecesAtOnce; ++i) {

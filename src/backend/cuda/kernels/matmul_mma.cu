@@ -10,8 +10,8 @@ class MmaCore {
  public:
   static constexpr int kTokens = kTileTokens;
   static constexpr bool kIsWgmma = false;
-  // In a wide tile a warp takes twice the rows and half the tokens. It then reads half as much of
-  // x, without which shared memory would be slower than the tensor cores.
+  // With 64 or more tokens, a warp takes twice the rows and half the tokens. This halves its reads
+  // of x, which would otherwise make shared memory the bottleneck.
   static constexpr int kRowTiles = kTokens >= 64 ? 2 : 1;
   static constexpr int kTokenTiles = kTokens / 8 / kRowTiles;
 
@@ -32,7 +32,7 @@ class MmaCore {
     if (!has_work_) return;
     constexpr int kSteps = Decoder::kSteps;
     const unsigned lane = threadIdx.x % kWarpSize;
-    // The widest tile has no registers to work on both halves at once.
+    // The widest tile has too few registers to decode both halves of a chunk at once.
 #pragma unroll(kTokens == kMaxTileTokens ? 1 : 2)
     for (int half = 0; half < 2; ++half) {
       Fragment a[kRowTiles][kSteps];
@@ -65,8 +65,8 @@ class MmaCore {
   float sums[kRowTiles * kTokenTiles][4];
 
  private:
-  // One ldmatrix feeds two mma. They are of two token tiles if there are two, so that neither waits
-  // for the other.
+  // One ldmatrix feeds two mma instructions. Where possible they belong to different token tiles,
+  // so that they do not depend on the same accumulator.
   static constexpr int kTilesPerLoad = std::min(kTokenTiles, 2);
   static constexpr int kStepsPerLoad = 2 / kTilesPerLoad;
 

@@ -40,14 +40,14 @@ GRAFT_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
 GRAFT_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
 GRAFT_DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
 
-// Waits until at most that many of the warp's groups of wgmma are unfinished.
+// Waits until at most kUnfinished of the warp's wgmma groups are pending.
 template <int kUnfinished>
 GRAFT_DEVICE void wait_for_wgmma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kUnfinished) : "memory");
 }
 
-// Describes 16 columns of x at `address` / 16: swizzled over 128 bytes, with 1,024 bytes from one
-// group of 8 tokens to the next.
+// The wgmma matrix descriptor for 16 columns of x, given their shared memory address / 16. It
+// selects the 128-byte swizzle, and a stride of 1,024 bytes between groups of 8 tokens.
 GRAFT_DEVICE std::uint64_t describe_x(std::uint32_t address_in_octets) {
   constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
   constexpr std::uint64_t kGroupStride = std::uint64_t{8 * kPanelRowBytes / 16} << 32;
@@ -76,8 +76,8 @@ class WgmmaCore {
     pin_sums();
   }
 
-  // Each half is a group with registers of its own. So on return this stage may still be in use,
-  // but the one before it is not.
+  // Each half of the chunk is one wgmma group with its own A registers. On return, wgmma may still
+  // be reading this stage, but has finished with the previous stage.
   template <class Decoder>
   GRAFT_DEVICE void multiply(const Decoder& decoder, const std::byte* x, const std::byte* weights,
                              int row_tile_bytes) {

@@ -1,6 +1,7 @@
-// The matmul in float32, on the exact values of the canonical forms. A lane takes one row of the
-// weight. The warps of a block take turns at its columns, 32 at a time, and their sums are added in
-// order. The number of warps must therefore depend on the number of columns alone.
+// The matmul in float32, on the exact values of the canonical weights. Each lane computes one row
+// of the weight. The warps of a block take the columns round-robin, 32 at a time, and their sums
+// are added in order. For batch invariance, the number of warps must depend only on the number of
+// columns.
 
 #include "backend/cuda/kernels/segments.cuh"
 
@@ -112,10 +113,10 @@ GRAFT_DEVICE float add_products(float sum, const Octet& weights, const float* x)
   return sum;
 }
 
-// Unrolled loops over tokens stop only at these counts, to spend less on testing for their end.
+// Unrolled loops over tokens test for their end only at these counts, which saves instructions.
 constexpr bool may_stop_at(int token) { return token > 0 && (token <= 2 || token % 4 == 0); }
 
-// Into a column of a Tile. Past the end of x it writes zeros.
+// Copies column `col` of x into the Tile column at `out`, or zeros if col >= cols.
 GRAFT_DEVICE void copy_column(const float* x, int cols, int col, int num_tokens, float* out) {
   constexpr int kAtOnce = 8;
   const float* const end = out + num_tokens * kPlainTile;

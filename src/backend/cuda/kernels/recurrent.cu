@@ -1,16 +1,19 @@
 #include "backend/cuda/kernels/device.cuh"
 #include "backend/cuda/kernels/recurrent.h"
 
-// A token takes the same operations wherever its sequence is cut, and a state is kept in float32,
-// so no cut changes a bit.
+// The convolution and gated delta rule of linear attention. A token goes through the same
+// operations however its sequence is chunked, and states are stored in float32, so chunking does
+// not change any bit of the results.
 
 namespace graft::cuda {
 namespace {
 
-// The lanes that share a channel of a strip. The i-th key of lane j is kKeyLanes * i + j.
+// The number of lanes that share one value channel. Lane j of them holds the key channels kKeyLanes
+// * i + j.
 constexpr int kKeyLanes = kWarpSize / kStripChannels;
 
-// Where a key is in DeltaArgs::unit_vectors, so that a lane loads four of its keys at once.
+// The offset of a key channel within a vector of DeltaArgs::unit_vectors. The permutation lets a
+// lane load four of its channels as one float4.
 GRAFT_DEVICE int place_of_key(int key) {
   const int i = key / kKeyLanes;
   return (i / 4 * kKeyLanes + key % kKeyLanes) * 4 + i % 4;
@@ -23,7 +26,7 @@ GRAFT_DEVICE float2 gates_of(const DeltaArgs& args, std::int64_t index, int head
   return {exponent < -40 ? 0.0F : expf(exponent), 1 / (1 + expf(-args.b[index]))};
 }
 
-// A lane's share of a vector of kDim keys.
+// A lane's share of a vector of kDim key channels.
 template <int kDim>
 struct KeyShare {
   static constexpr int kCount = kDim / kKeyLanes;
@@ -41,7 +44,7 @@ struct KeyShare {
     }
   }
 
-  // Over all keys. The whole warp calls it.
+  // The dot product over all key channels. The whole warp must call this.
   [[nodiscard]] GRAFT_DEVICE float dot(const KeyShare& other) const {
     float sums[2] = {};
 #pragma unroll
@@ -87,7 +90,7 @@ GRAFT_DEVICE void run_delta_rule(const DeltaArgs& args) {
       if (i < num_keys) state.values[i] = entries[i * kKeyLanes * strip_width];
     }
   }
-  __syncwarp();  // a lane that repeats a channel has read it before its owner overwrites it
+  __syncwarp();  // lanes that repeat a channel must read it before its owner overwrites it
 
   const int key_head = head / (args.num_value_heads / args.num_key_heads);
   const float* queries = args.unit_vectors + key_head * kDim;
@@ -102,7 +105,7 @@ GRAFT_DEVICE void run_delta_rule(const DeltaArgs& args) {
     return token;
   };
 
-  // Where the registers allow it, the next token is loaded while this one is worked on.
+  // If there are enough registers, the next token is loaded while the current one is processed.
   constexpr bool kLoadsAhead = kDim <= 128;
   const int end_row = sequence.first_row + sequence.stops[sequence.num_stops - 1].num_tokens;
   int row = sequence.first_row;
@@ -146,7 +149,7 @@ GRAFT_KERNEL(kRecurrentThreads) convolve(const ConvolveArgs args) {
   const int history = args.width - 1;
   const float* x = args.x + std::int64_t{sequence.first_row} * args.num_channels + channel;
   const float* state = args.states[max(sequence.from, 0)] + channel;
-  // Tokens before the first are in the state.
+  // A negative token precedes this step's rows, and is read from the convolution state.
   const auto input = [&](int token) {
     if (token >= 0) return __ldg(x + std::int64_t{token} * args.num_channels);
     return sequence.from < 0 ? 0.0F : state[(history + token) * args.num_channels];
@@ -202,7 +205,7 @@ GRAFT_KERNEL(kRecurrentThreads) prepare_delta(const DeltaArgs args) {
   }
 }
 
-// Without the second bound, ptxas may spill registers to fit more blocks on a multiprocessor.
+// Without the second launch bound, ptxas may spill registers to fit more blocks on an SM.
 GRAFT_KERNEL(kRecurrentThreads, 3) delta_rule_32(const DeltaArgs args) { run_delta_rule<32>(args); }
 GRAFT_KERNEL(kRecurrentThreads, 3) delta_rule_128(const DeltaArgs args) {
   run_delta_rule<128>(args);

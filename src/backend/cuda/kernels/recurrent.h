@@ -8,7 +8,7 @@ namespace graft::cuda {
 inline constexpr int kRecurrentThreads = 128;
 inline constexpr int kRecurrentWarps = kRecurrentThreads / 32;
 
-// After that many tokens of a sequence, the state goes into a slot.
+// The state after the sequence's first `num_tokens` tokens in this step is saved to `slot`.
 struct StateStop {
   int num_tokens;
   int slot;
@@ -18,7 +18,7 @@ struct StateSequence {
   const StateStop* stops;  // in order; the last is the sequence's end
   int num_stops;
   int first_row;
-  int from;  // a slot, or -1 for zeros
+  int from;  // the slot of the initial state, or -1 for zeros
 };
 
 struct StateSlots {
@@ -28,8 +28,8 @@ struct StateSlots {
   [[nodiscard]] constexpr float* operator[](int slot) const { return data + slot * slot_floats; }
 };
 
-// Tokens [begin, end) of a sequence. Only the piece that begins at 0 reaches back into the state,
-// and it also writes all of the sequence's stops.
+// Tokens [begin, end) of a sequence. Only the piece with begin == 0 reads the initial state, and
+// that piece also saves the states of all of the sequence's stops.
 struct ConvPiece {
   StateSequence sequence;
   int begin;
@@ -48,12 +48,12 @@ struct ConvolveArgs {
   int width;
 };
 
-// A warp keeps a strip of a head's state in its registers: this many value channels, and all keys.
-// In a slot, a head is a list of strips, each of them [key_dim, channels of the strip].
+// A warp keeps one strip of a head's state in registers: kStripChannels value channels by all key
+// channels. In a slot, a head is stored as consecutive strips, each [key_dim, strip width].
 inline constexpr int kStripChannels = 4;
 
-// The kernels prepare_delta and delta_rule_32 to delta_rule_256, whose number is `padded_dim`.
-// The first has a warp for each row and each head of q and k. The others have the grid
+// Arguments of prepare_delta and of delta_rule_N, where N is `padded_dim`. prepare_delta runs one
+// warp per row and head of q and k. The grid of delta_rule_N is
 // [sequence, value head, strips / kRecurrentWarps].
 struct DeltaArgs {
   const float* qkv;
@@ -62,9 +62,9 @@ struct DeltaArgs {
   const float* a_log;
   const float* dt_bias;
   float* out;
-  // What prepare_delta leaves for the other kernel.
+  // Written by prepare_delta and read by delta_rule_N.
   float* unit_vectors;  // [row, q then k, key head, padded_dim], in the order that lanes load them
-  float* gates;         // [row, value head, decay then strength]
+  float* gates;         // [row, value head, decay then beta]
   const StateSequence* sequences;
   StateSlots states;
   int num_rows;

@@ -6,8 +6,8 @@
 namespace graft::cuda {
 namespace {
 
-// Reduces the angle in double precision, which leaves an error below 2e-9 for angles up to 2^24.
-// sincosf would do so with an array in local memory.
+// Does the range reduction in double precision, with an error below 2e-9 for angles up to 2^24.
+// sincosf is avoided because its range reduction uses an array in local memory.
 GRAFT_DEVICE void sine_and_cosine(float angle, float& sine, float& cosine) {
   constexpr double kQuarterTurnsPerRadian = 0.6366197723675813431;
   const double quarter_turns = angle * kQuarterTurnsPerRadian;
@@ -20,7 +20,7 @@ GRAFT_DEVICE void sine_and_cosine(float angle, float& sine, float& cosine) {
   cosine = sign * ((whole & 1) != 0 ? -y : x);
 }
 
-// `index` counts the heads of all rows.
+// index = row * num_heads + head.
 GRAFT_DEVICE void rotate_head(const HeadRotation& rotation, int index, int lane) {
   const int count = rotation.num_angles;
   float* head = rotation.x + std::int64_t{index} * rotation.head_dim + rotation.first_channel;
@@ -38,13 +38,13 @@ GRAFT_DEVICE void rotate_head(const HeadRotation& rotation, int index, int lane)
   }
 }
 
-// One side of one token's head, on its way into the cache.
+// One head of one token's key or value, to be encoded and stored in the cache.
 class CacheEntry {
  public:
   GRAFT_DEVICE CacheEntry(const CacheWrite& write, const float* values, int head, int side,
                           int lane)
       : cache_(write.cache), values_(values), lane_(lane) {
-    // As integers, NaNs rank above every other magnitude.
+    // Compared as integers, NaNs exceed every other magnitude.
     int bits = 0;
     for (int i = lane; i < cache_.head_dim; i += kWarpSize) {
       bits = max(bits, __float_as_int(values[i]) & 0x7FFFFFFF);
@@ -60,7 +60,7 @@ class CacheEntry {
 
   [[nodiscard]] GRAFT_DEVICE bool fits() const { return fits_; }
 
-  // Unless the token is sound, every channel reads back as `substitute`, which is zero or NaN.
+  // If !is_sound, every channel reads back as `substitute`, which is zero or NaN.
   GRAFT_DEVICE void store(std::byte* page, int token, bool is_sound, float substitute) const {
     std::byte* row = page + token * cache_.row_bytes();
 #pragma unroll 1

@@ -20,7 +20,8 @@ struct RopeAnglesArgs {
   float factor;
 };
 
-// The heads of a tensor, and how Backend::rotate turns them. With no angles they stay as they are.
+// A tensor's heads and the RoPE rotation to apply, as in Backend::rotate. With num_angles == 0 the
+// heads are left unchanged.
 struct HeadRotation {
   float* x;
   const float* angles;
@@ -39,12 +40,12 @@ struct CacheWrite {
   const float* values;        // shaped as the keys
   const std::int32_t* slots;  // for each row, block * kPageTokens + token, or -1 to skip it
   const float* fp8_scales;    // [head, side]
-  float limit;                // a magnitude from here on counts as not finite
+  float limit;                // magnitudes >= limit are treated as not finite
 };
 
-// The kernel rotate_and_store, with a warp for each head of `other` and then of `keys`. It rotates
-// both in place, and stores the keys with their values unless `write.slots` is null. Nothing that
-// it writes may overlap anything else that it is given.
+// Arguments of rotate_and_store, which runs one warp per head of `other` and then of `keys`. It
+// rotates both in place and, unless `write.slots` is null, stores the keys and values in the cache.
+// No buffer that the kernel writes may overlap any other argument.
 struct RotateAndStoreArgs {
   HeadRotation other;
   HeadRotation keys;

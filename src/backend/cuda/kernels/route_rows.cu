@@ -1,5 +1,5 @@
-// A warp routes a row. The block that ends last then counts the picks of each expert, which
-// completes a stable counting sort.
+// The MoE router, with one warp per row. The last thread block to finish then computes prefix sums
+// of the experts' pick counts, which completes a stable counting sort of the picks by expert.
 
 #include "backend/cuda/kernels/routing.cuh"
 
@@ -19,14 +19,16 @@ GRAFT_DEVICE void for_lane(int count, const Visit& visit) {
 
 GRAFT_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-// Keys order as their values do, with both zeros equal, and all are above kRuledOut.
+// key_of() maps floats to unsigned integers in the same order, with -0 equal to +0. Every key is
+// greater than kRuledOut.
 constexpr unsigned kRuledOut = 0;
 GRAFT_DEVICE unsigned key_of(float value) {
   const unsigned bits = value == 0 ? 0 : __float_as_uint(value);
   return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
 }
 
-// One warp's routing of one row. A lane keeps to its own share of `keys_`, except for the groups.
+// Routes one row with one warp. Lane i accesses only keys_[e] with e % 32 == i. The per-group
+// arrays are shared by all lanes.
 class RowRouter {
  public:
   GRAFT_DEVICE RowRouter(const RouteArgs& args, int row, unsigned* words)
@@ -72,7 +74,7 @@ class RowRouter {
 
   GRAFT_DEVICE void close_groups() {
     const int size = args_.routing.num_experts / args_.num_groups;
-    // Each lane finds its two best of a group, and the warp merges those pairs.
+    // Each lane finds the top two among its experts of the group, and the warp merges those pairs.
 #pragma unroll 1
     for (int group = 0; group < args_.num_groups; ++group) {
       float best = -infinity();
@@ -127,7 +129,7 @@ class RowRouter {
 
   GRAFT_DEVICE void weigh_picks(bool has_nan, unsigned* rows_by_expert) const {
     const Routing& routing = args_.routing;
-    // The experts whose scores are scaled to sum to 1.
+    // The number of experts whose scores are normalized to sum to 1.
     const int num_rivals = args_.is_of_picked ? routing.picks_per_row
                            : args_.is_sigmoid ? 0
                                               : routing.num_experts;
@@ -140,7 +142,7 @@ class RowRouter {
     };
     float total = 0;
     for_lane(num_rivals, [&](int i) { total += mass(rival(i)); });
-    // The small term is for sigmoids that all underflow. A softmax's total is at least 1.
+    // 1e-20 avoids 0 / 0 when all sigmoids underflow. A softmax's total is at least 1.
     total = num_rivals == 0 ? 1 : warp_sum(total) + 1e-20F;
 
     for_lane(routing.picks_per_row, [&](int j) {
@@ -165,8 +167,7 @@ class RowRouter {
   unsigned* picks_;
 };
 
-// Fills in `num_before` for each of the expert's chunks, and returns its numbers of picks and
-// tiles.
+// Fills in `num_before` for each of the expert's chunks. Returns its counts of picks and tiles.
 GRAFT_DEVICE ExpertStart count_expert(const Routing& routing, int expert) {
   constexpr int kLoadsAtOnce = 8;
   const int num_chunks = gridDim.x;

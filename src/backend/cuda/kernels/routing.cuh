@@ -20,7 +20,7 @@ GRAFT_DEVICE const RoutedSegment& segment_of_row(const Routing& routing, int row
   return routing.segments[low];
 }
 
-// It loads past the L1 cache, so that route_rows can read what its other blocks have written.
+// Bypasses L1, so that a thread block of route_rows sees what the other blocks have written.
 GRAFT_DEVICE ChunkPicks load_chunk(const Routing& routing, int chunk, int expert) {
   const uint2 words =
       __ldcg(reinterpret_cast<const uint2*>(routing.chunks + chunk * routing.num_experts + expert));
@@ -35,18 +35,18 @@ GRAFT_DEVICE int count_picks(const Routing& routing, int expert, int end) {
   return chunk.num_before + __popc(chunk.rows << (kRowsPerChunk - 1 - last % kRowsPerChunk));
 }
 
-// An expert's picks by the rows of one run, counted among all of its picks.
+// The picks of one expert by the rows of one run: [begin, end) within all of that expert's picks.
 struct RunPicks {
   int begin = 0;
   int end = 0;
-  int first_tile = 0;  // likewise among its tiles
+  int first_tile = 0;  // numbered within the expert's tiles
 };
 
 GRAFT_DEVICE int count_tiles(const Routing& routing, const RunPicks& run) {
   return (run.end - run.begin + routing.tile_tokens - 1) / routing.tile_tokens;
 }
 
-// For the run that has this row.
+// The expert's picks in the run that contains `row`.
 GRAFT_DEVICE RunPicks find_run_picks(const Routing& routing, int expert, int row) {
   RunPicks run;
 #pragma unroll 1

@@ -4,15 +4,16 @@
 
 #include "backend/activation.h"
 
-// The kernels of the row-wise ops. Block (r, s) takes strip s of row r. With one block to a row,
-// that block takes all of its strips in turn.
+// The kernels of the row-wise ops. A strip is kStripColsPerThread * blockDim.x consecutive columns,
+// and thread block (r, s) takes strip s of row r. If gridDim.y is 1, the block loops over all
+// strips of its row.
 
 namespace graft::cuda {
 
 inline constexpr int kMaxRowThreads = 1024;
 inline constexpr int kStripColsPerThread = 16;
 
-// The rows from the previous segment's end up to this one's have this weight.
+// The norm weight for the rows from the previous segment's `end` up to this segment's `end`.
 struct NormSegment {
   const float* weight;
   int end;
@@ -25,8 +26,9 @@ struct NormSegments {
 
 enum class RowUpdate : std::uint8_t { kNone, kAdd, kGate };
 
-// The kernel run_row_stages, which runs up to three stages. Each takes the result of the one before
-// it, and stores its own. The last two need one block to a row.
+// Arguments of run_row_stages, which fuses up to three stages: update, norm and rounding. Each
+// stage reads the previous stage's result and stores its own. Norm and rounding reduce over the
+// row, so they need one thread block per row.
 struct RowStagesArgs {
   float* x = nullptr;
   int rows = 0;
@@ -41,7 +43,7 @@ struct RowStagesArgs {
     const float* operand = nullptr;
   } update;
 
-  // An RMS norm, unless `out` is null. One of the two kinds of weight is set.
+  // An RMS norm, skipped if `out` is null. Exactly one of `weight` and `by_segment` is set.
   struct Norm {
     float* out = nullptr;
     const float* weight = nullptr;
@@ -49,7 +51,7 @@ struct RowStagesArgs {
     float eps = 0;
   } norm;
 
-  // What round_rows describes, unless `values` is null.
+  // Rounding to FP16 as in round_rows(), skipped if `values` is null.
   struct Rounding {
     std::uint16_t* values = nullptr;
     float* scales = nullptr;
@@ -63,7 +65,7 @@ enum class RowMap : std::uint8_t {
   kScale,         // by `factor`
   kScaleRows,     // by operand[row * operand_stride]
   kScaleColumns,  // by operand[col]
-  kShiftColumns,  // likewise
+  kShiftColumns,  // adds operand[col]
   kClamp,
 };
 

@@ -5,14 +5,14 @@
 namespace graft::cuda {
 namespace {
 
-// The tokens that a draw may choose.
+// The top-k and top-p thresholds, which decide the tokens that can be drawn.
 struct Cuts {
-  unsigned lowest_logit = 0;  // the ordered bits of a bound that top_k sets
-  RankKey nucleus = 0;        // the least key by weight that top_p keeps
+  unsigned lowest_logit = 0;  // ordered_bits() of the top-k threshold
+  RankKey nucleus = 0;        // the smallest ByWeight key that top-p keeps
 };
 
-// One row's sampling, step for step as the host's Sampler does it. A greedy choice takes one pass
-// over the row, a draw three, and top_k and top_p about two more each.
+// Samples one row, in the same steps as the host's Sampler. Greedy sampling takes one pass over the
+// row and a random draw three. top_k and top_p each add about two.
 class RowSampler {
  public:
   GRAFT_DEVICE RowSampler(const SampleArgs& args, SelectionMemory& memory)
@@ -66,7 +66,7 @@ class RowSampler {
     return mask.count == 0 || (word < mask.count && (mask.values[word] >> (id & 31) & 1) != 0);
   }
 
-  // Fills adjusted() with the logits that the mask allows, or with none.
+  // Copies the logits to adjusted(), with -inf for masked tokens, or for all if !keeps_any.
   GRAFT_DEVICE const float* masked(bool keeps_any = true) const {
     const TableList<std::uint32_t> mask = row_.mask;
     vocabulary_.transform(logits(), adjusted(), [&](int id, float logit) {
@@ -125,11 +125,12 @@ class RowSampler {
     adjusted()[edit.id] = logit;
   }
 
-  // Fills weights(), where the best token has 1 and those that top_k and min_p cut have 0.
+  // Fills weights() with exp((logit - best) / temperature), or 0 where top_k or min_p excludes the
+  // token, and returns the thresholds.
   GRAFT_DEVICE Cuts weigh(const float* values, float best) const {
     Cuts cuts;
     if (row_.draw.top_k > 0) {
-      // The id is dropped from the key, because top_k keeps all that tie with the last.
+      // The id is dropped from the key, because top_k keeps every token tied with the k-th.
       cuts.lowest_logit = static_cast<unsigned>(
           select_best<ByLogit>(vocabulary_, values, row_.draw.top_k, -infinity(), memory_) >> 32);
     }
@@ -147,7 +148,7 @@ class RowSampler {
 
     total = block_sum(total, memory_);
     const Mass nucleus = __umul64hi(top_p, total) + (top_p * total != 0 ? 1 : 0);
-    // All the tokens below this weight cannot add up to half of the tail.
+    // Tokens below this weight sum to less than half of total - nucleus, so selection skips them.
     const float negligible =
         vocabulary_.weight(total - nucleus) / static_cast<float>(2 * vocabulary_.size());
     cuts.nucleus = select_best<ByWeight>(vocabulary_, weights(), nucleus, negligible, memory_);
@@ -158,8 +159,9 @@ class RowSampler {
     return vocabulary_.key(ByWeight::bits(weight), id) >= cuts.nucleus;
   }
 
-  // Finds where the running sum of weights, in order of id, passes the uniform number's share of
-  // the total. Each warp sums one range of ids, and then the whole block searches the right range.
+  // Inverse-CDF sampling: finds the first id at which the running sum of weights exceeds uniform *
+  // total. Each warp sums one range of ids, and then the whole block searches the range that
+  // contains the crossing.
   GRAFT_DEVICE int draw(const Cuts& cuts) const {
     const auto mass_of = [&](int id, float weight) {
       return is_in_nucleus(id, weight, cuts) ? vocabulary_.mass(weight) : 0;
@@ -194,7 +196,8 @@ class RowSampler {
     return first + find_crossing(count, range.needed, memory_, mass_in_range).index;
   }
 
-  // The logits behind the weights. A weight that merely underflowed rules nothing out.
+  // Returns the processed logits: logit / temperature, or -inf for filtered tokens. Without min_p
+  // and top_p, a token whose weight underflowed to 0 does not count as filtered.
   GRAFT_DEVICE const float* as_drawn(const float* values, const Cuts& cuts) const {
     const bool cuts_by_weight = row_.draw.min_p > 0 || row_.draw.top_p != 0;
     const float temperature = row_.draw.temperature;

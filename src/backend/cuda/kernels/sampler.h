@@ -4,15 +4,15 @@
 
 namespace graft::cuda {
 
-// Values in the stream's table.
+// An array in the stream's table (see Stream).
 template <class T>
 struct TableList {
   const T* values = nullptr;
   int count = 0;
 };
 
-// What changes one token's logit. The last token of the output is not counted here, because the
-// host may not know it yet.
+// The bias and penalty count of one token. `num_outputs` excludes the last output token, which the
+// host may not know yet.
 struct TokenEdit {
   static constexpr int kUnseen = -1;
 
@@ -25,7 +25,7 @@ struct TokenBan {
   static constexpr std::int32_t kAlways = -1;
 
   std::int32_t id = 0;
-  std::int32_t after = kAlways;  // or else only if the output ends with this token
+  std::int32_t after = kAlways;  // otherwise the ban holds only if this is the last output token
 };
 
 struct ScoredToken {
@@ -33,7 +33,7 @@ struct ScoredToken {
   float value;
 };
 
-// The last two members are set only if the row is scored.
+// `logprob` and `rank` are set only if Scoring::is_needed.
 struct SampleOutcome {
   enum Status : std::int32_t { kOk, kNotFinite, kNothingAllowed };
 
@@ -48,7 +48,7 @@ struct SampleRow {
   struct Adjustment {
     bool is_needed = false;
     bool has_output = false;
-    std::int32_t last_token = 0;  // of the output; a negative one stands for token_slots[~token]
+    std::int32_t last_token = 0;  // of the output; a negative value means token_slots[~last_token]
     float repetition_penalty = 1;
     float frequency_penalty = 0;
     float presence_penalty = 0;
@@ -57,7 +57,7 @@ struct SampleRow {
     TableList<TokenBan> bans;
   };
 
-  // Fractions are in units of 2^-64.
+  // `top_p` and `uniform` are fixed-point fractions in units of 2^-64.
   struct Draw {
     float temperature = 0;  // 0 is greedy
     float min_p = 0;
@@ -84,10 +84,10 @@ struct SampleRow {
   std::int32_t* token_slot = nullptr;
 };
 
-// With more, a thread would have too few registers.
+// With more threads, each would have too few registers.
 inline constexpr int kMaxSampleThreads = 512;
 
-// The kernel sample_rows, with a block for each row. Its threads are a power of two.
+// Arguments of sample_rows, which runs one thread block per row. blockDim.x must be a power of two.
 struct SampleArgs {
   const float* logits;
   const SampleRow* rows;

@@ -3,14 +3,14 @@
 #include "backend/cuda/kernels/matmul.h"
 #include "backend/cuda/kernels/tensor_cores.cuh"
 
-// What the plain and the tensor-core matmuls share about segments and their adapters.
+// Segment and LoRA helpers that the plain and tensor-core matmuls share.
 
 namespace graft::cuda {
 
 constexpr int count_octets(int cols) { return (cols + kOctet - 1) / kOctet; }
 
-// The shuffle tells the compiler that all lanes agree. It then keeps the index out of their
-// registers, and knows that a branch on it does not split the warp.
+// The shuffle tells the compiler that the index is warp-uniform. The compiler can then keep it out
+// of per-lane registers, and knows that a branch on it does not diverge.
 GRAFT_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 GRAFT_DEVICE void prefetch_to_l2(const void* address) {
@@ -23,17 +23,18 @@ GRAFT_DEVICE const float* row_scales_of(const std::byte* data, int rows, int col
                                         static_cast<std::size_t>(count_octets(cols)) * rows);
 }
 
-// sums [16, 8] += a [16, 32] * b [32, 8], straight from the plain layout. Lane 4 g + c gives octet
-// c of a's rows g and g + 8, and of b's token g. That reorders the columns, but alike on both
-// sides.
+// sums [16, 8] += a [16, 32] * b [32, 8], directly from the plain layout. Lane 4 * g + c passes
+// octet c of rows g and g + 8 of a, and octet c of token g of b. This permutes K, but identically
+// for both operands.
 GRAFT_DEVICE void mma_octets(float (&sums)[4], const uint4& upper, const uint4& lower,
                              const uint4& b) {
   mma(sums, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
   mma(sums, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
 }
 
-// The last segment for which starts_by(its first token, its index) holds, as it must for the first.
-// A whole warp calls this, so that 32 segments cost one wait for memory.
+// Returns the index of the last segment for which starts_by(begin, index) is true. The predicate
+// must be true for a non-empty prefix of the segments. A whole warp must call this, and tests 32
+// segments per load.
 template <class StartsBy>
 GRAFT_DEVICE int find_segment(const MatmulProblem& problem, const StartsBy& starts_by) {
   int count = 0;

@@ -5,8 +5,9 @@
 #include "backend/cuda/kernels/sampler.h"
 #include "backend/cuda/kernels/strip.cuh"
 
-// Ranking a vocabulary with one block. All of its threads call these functions together, and all
-// get the same result. Every sum is of integers, so no order of addition can change it.
+// Argmax, radix selection and sorting over a vocabulary, by one thread block. All threads must call
+// these functions together, and all get the same result. Sums are integer, so the order of addition
+// does not affect them.
 
 namespace graft::cuda {
 
@@ -19,7 +20,7 @@ using RankKey = unsigned long long;
 inline constexpr int kBinsPerThread = 4;
 
 struct SelectionMemory {
-  // Shared memory adds only 32 bits in one instruction, so a bin's mass has two halves.
+  // Shared memory has native atomic adds only for 32 bits, so each bin's mass is in two halves.
   unsigned low_bins[kBinsPerThread * kMaxSampleThreads];
   unsigned high_bins[kBinsPerThread * kMaxSampleThreads];
   Mass of_warps[kMaxSampleThreads / kWarpSize];
@@ -37,7 +38,7 @@ GRAFT_DEVICE float from_ordered_bits(unsigned bits) {
   return __uint_as_float(bits ^ (static_cast<int>(bits) < 0 ? 0x80000000 : 0xFFFFFFFF));
 }
 
-// The size of a vocabulary, and what follows from it.
+// The vocabulary size, with the sort keys, fixed-point scale and row loops that depend on it.
 class Vocabulary {
  public:
   explicit GRAFT_DEVICE Vocabulary(int size)
@@ -47,7 +48,7 @@ class Vocabulary {
 
   [[nodiscard]] GRAFT_DEVICE int size() const { return size_; }
 
-  // The id is at the top of its half, so that a selection need not pass over unused bits.
+  // The id is left-aligned in the low half, so that radix selection spends no pass on unused bits.
   [[nodiscard]] GRAFT_DEVICE RankKey key(unsigned value_bits, int id) const {
     return RankKey{value_bits} << 32 | ~static_cast<unsigned>(id) << spare_bits_;
   }
@@ -55,7 +56,7 @@ class Vocabulary {
     return static_cast<int>(~static_cast<unsigned>(key) >> spare_bits_);
   }
 
-  // A weight of at most 1 in fixed point, as fine as lets a whole row's sum fit in 63 bits.
+  // Converts a weight in [0, 1] to fixed point, scaled as far as a whole row's sum fits in 63 bits.
   [[nodiscard]] GRAFT_DEVICE Mass mass(float weight) const {
     return __float2ull_rz(weight * unit_);
   }
@@ -78,7 +79,7 @@ class Vocabulary {
     for_each_strip(row, [&](Strip& strip) { strip.for_each(visit); });
   }
 
-  // out[id] = change(id, row[id]). The whole block sees it on return. `out` may be `row`.
+  // out[id] = change(id, row[id]), visible to the whole block on return. `out` may be `row`.
   template <class Change>
   GRAFT_DEVICE void transform(const float* row, float* out, const Change& change) const {
     __syncthreads();
@@ -91,7 +92,7 @@ class Vocabulary {
 
  private:
   int size_;
-  int spare_bits_;  // of 32, which no id needs
+  int spare_bits_;  // the high bits of a 32-bit word that no id uses
   float unit_;
 };
 
@@ -104,7 +105,8 @@ struct ByLogit {
   }
 };
 
-// Ranks tokens by their weights, which are their masses. A weight's top two bits are always zero.
+// Ranks tokens by weight, and uses the weight as the mass. Weights are in [0, 1], so the top two
+// bits of the float are zero and are shifted out.
 struct ByWeight {
   static constexpr bool kIsCount = false;
   static GRAFT_DEVICE unsigned bits(float weight) { return __float_as_uint(weight) << 2; }
@@ -136,11 +138,11 @@ GRAFT_DEVICE Mass mass_before(Mass own, SelectionMemory& memory) {
 // The item at which a running sum reaches a target.
 struct Crossing {
   int index;
-  Mass mass;    // its own
-  Mass needed;  // how much of that it takes to reach the target; at least 1
+  Mass mass;    // the item's own mass
+  Mass needed;  // target - (sum of the earlier items), from 1 to `mass`
 };
 
-// Each thread has `per_thread` consecutive items. The target is from 1 to the sum of all masses.
+// Each thread owns `per_thread` consecutive items. Requires 1 <= target <= the sum of all masses.
 template <class MassOf>
 GRAFT_DEVICE Crossing find_crossing(int per_thread, Mass target, SelectionMemory& memory,
                                     const MassOf& mass_of) {
@@ -174,14 +176,15 @@ GRAFT_DEVICE ScoredToken find_best(const Vocabulary& vocabulary, const float* ro
   return {vocabulary.id_of(key), ByLogit::value_in(key)};
 }
 
-// Radix selection. The tokens whose keys are at least the result are the fewest best ones whose
-// masses reach `target`. Values below `floor` are passed over, and the rest must be enough.
+// Radix selection. Returns a threshold such that the tokens with key >= threshold are the smallest
+// set of best tokens whose mass is at least `target`. Values below `floor` are skipped, and the
+// remaining mass must be at least `target`.
 template <class Order>
 GRAFT_DEVICE RankKey select_best(const Vocabulary& vocabulary, const float* row, Mass target,
                                  float floor, SelectionMemory& memory) {
   const int num_bins = kBinsPerThread * static_cast<int>(blockDim.x);
   const int digit_bits = 31 - __clz(num_bins);
-  // The cut is somewhere among the 2^shift keys from `low` on.
+  // Invariant: the threshold lies in [low, low + 2^shift).
   RankKey low = 0;
   int shift = 64;
   while (true) {
@@ -210,17 +213,18 @@ GRAFT_DEVICE RankKey select_best(const Vocabulary& vocabulary, const float* row,
     });
     low += static_cast<RankKey>(num_bins - 1 - crossing.index) << shift;
     target = crossing.needed;
-    // It ends once no token of the bin can be spared, which is at the latest when there is one.
+    // Stop when every token in the bin is needed to reach the target. A bin of one token always is.
     Mass lightest = 1;
     if constexpr (!Order::kIsCount) lightest = vocabulary.mass(Order::value_in(low));
     if (crossing.mass - lightest < target) return max(low, RankKey{Order::bits(floor)} << 32);
-    // Most tokens now fail the cheapest test. If `low` holds the bits of a NaN, fmaxf ignores it.
+    // Raising the floor lets the next pass reject most tokens with one comparison. If `low` holds
+    // the bits of a NaN, fmaxf ignores it.
     floor = fmaxf(floor, Order::value_in(low));
   }
 }
 
 // Sorts tokens in global memory, the best first. In this form of the bitonic network every
-// comparison has the same direction, so places past the end can simply be left out.
+// comparison has the same direction, so positions past the end can be skipped.
 GRAFT_DEVICE void sort_best_first(ScoredToken* tokens, int count) {
   for (int run = 1; run < count; run *= 2) {
     for (int distance = run; distance > 0; distance /= 2) {

@@ -13,9 +13,9 @@ GRAFT_DEVICE T* row_of(T* matrix, int row, int stride) {
   return matrix + static_cast<std::int64_t>(row) * stride;
 }
 
-// One thread's share of the consecutive columns of a row that a block keeps in registers. Threads
-// take turns at quads of four columns, so which thread has a column does not depend on alignment.
-// Columns past the row's end hold zeros.
+// A strip is width() consecutive columns of a row, which a thread block keeps in registers. This
+// class is one thread's share. Quads (four columns) are dealt to threads round-robin, so a column's
+// thread does not depend on the row's alignment. Columns past the row's end hold zeros.
 class Strip {
  public:
   static constexpr int kNumQuads = kStripColsPerThread / 4;
@@ -114,7 +114,7 @@ class Strip {
   Quad quads_[kNumQuads] = {};
 };
 
-// Unlike fminf and fmaxf, it keeps a NaN.
+// Unlike fminf and fmaxf, this propagates a NaN.
 GRAFT_DEVICE float clamped(float value, float low, float high) {
   value = value < low ? low : value;
   return high < value ? high : value;

@@ -41,10 +41,10 @@ GRAFT_DEVICE void copy_async(std::uint32_t to, const void* from, bool reads = tr
                : "memory");
 }
 
-// Makes a group of the copies that this thread has started since the last one.
+// Commits the cp.async copies that this thread has started since its last commit as one group.
 GRAFT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until at most that many of this thread's groups are unfinished.
+// Waits until at most kUnfinished of this thread's cp.async groups are pending.
 template <int kUnfinished>
 GRAFT_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kUnfinished) : "memory");

@@ -27,7 +27,7 @@ bool is_start_of(const Output& part, const Output& whole) {
   return starts(part.token_ids, whole.token_ids) && starts(part.logprobs, whole.logprobs);
 }
 
-// What the cases have reached, lest they stop testing it.
+// Counts the situations that the random cases hit, so that the test fails if coverage is lost.
 struct Reached {
   int num_stops = 0;
   int num_aborts = 0;
@@ -52,7 +52,7 @@ TEST_P(OverlappedAnswers, EqualThoseOfASynchronousEngineWithNoCache) {
       add_rules(job);
     }
     EngineOptions loaded = any_load_settings(options);
-    // Nothing that has drafts overlaps, so most cases go without.
+    // Steps with draft tokens never overlap, so most cases run without speculation.
     loaded.speculative_config = ++num_cases % 4 == 0 ? kLookup : "";
     if (num_cases % 3 == 0) loaded.kv_cache_memory_bytes.reset();
     std::map<int, RequestId> aborts;  // by submission
@@ -71,7 +71,7 @@ TEST_P(OverlappedAnswers, EqualThoseOfASynchronousEngineWithNoCache) {
         reached.num_aborts += is_aborted ? 1 : 0;
         reached.num_stops += outputs[i].finish_reason == FinishReason::kStop ? 1 : 0;
         reached.num_cached_tokens += outputs[i].num_cached_tokens;
-        // The next turn reads whatever this one has published.
+        // The conversation's next turn reads the blocks that this turn added to the prefix cache.
         std::vector<TokenId>& prompt = jobs[i].request.prompt_token_ids;
         if (jobs[i].pictures.empty()) {
           std::ranges::copy(expected.token_ids, std::back_inserter(prompt));

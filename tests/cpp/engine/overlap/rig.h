@@ -12,8 +12,8 @@
 
 namespace graft::test {
 
-// An engine on the CPU, which takes it for an asynchronous device unless told otherwise. The
-// device's records may be read once the engine has been stopped.
+// An engine whose CPU backend poses as an asynchronous device, unless `is_asynchronous` is false.
+// Read the records in `device` only after stopping the engine.
 class Rig {
  public:
   explicit Rig(EngineOptions options, bool is_asynchronous = true) {
@@ -52,7 +52,7 @@ class Rig {
   FakeDevice device;
 
  private:
-  // A constrained request may go on with any token whose id has the other parity than its last.
+  // Allows a constrained request any token whose id differs in parity from its last token's.
   void allow_next(RequestId id) {
     const std::vector<TokenId>& tokens = outputs_[id].token_ids;
     const bool is_odd = !tokens.empty() && tokens.back() % 2 == 1;

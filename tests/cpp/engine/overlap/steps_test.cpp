@@ -155,7 +155,7 @@ TEST_P(FailingDevice, StopsTheEngineAndDeliversNoTokenOfTheFailedStep) {
     EXPECT_EQ(output.finish_reason, FinishReason::kError);
     EXPECT_THAT(output.error, HasSubstr("fell off the bus"));
   }
-  // A submission that fails also takes the step before it, which nobody has waited for.
+  // A failed submission also loses the previous step, whose results have not been awaited yet.
   EXPECT_THAT(outputs[0].token_ids, SizeIs(fails_in_wait ? 2 : 1));
   EXPECT_THAT(outputs[1].token_ids, IsEmpty());
   EXPECT_THAT(rig.engine().failure(), ::testing::Optional(HasSubstr("fell off the bus")));

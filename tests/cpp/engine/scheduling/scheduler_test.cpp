@@ -32,8 +32,8 @@ struct NoFeatures final : OwnedTensor {
   [[nodiscard]] Tensor view() const override { return {}; }
 };
 
-// Drives a scheduler with no model. A made-up cache remembers which prefix each place was written
-// for, so that any read of another sequence's state, or of none, shows as a fault.
+// Drives a scheduler with no model. A fake cache records the prefix for which each position was
+// written, so reading another sequence's state or unwritten state is reported as a fault.
 class Driver {
  public:
   explicit Driver(const SchedulerLimits& limits) : scheduler(limits), limits_(limits) {
@@ -96,7 +96,7 @@ class Driver {
     }
   }
 
-  // The sequences of a step that fails end, and it writes nothing.
+  // Simulates a failed step, which ends its sequences and writes nothing to the cache.
   std::size_t fail_step() {
     const std::vector<Chunk> chunks = scheduler.schedule();
     copy_blocks();
@@ -134,7 +134,7 @@ class Driver {
   std::set<std::string> faults;
 
  private:
-  // Element i stands for the first i tokens.
+  // Element i is a hash of the first i tokens.
   static std::vector<std::uint64_t> prefixes_of(const Sequence& sequence) {
     std::vector<std::uint64_t> prefixes = {1};
     for (int index = 0; index < sequence.num_tokens(); ++index) {
@@ -161,7 +161,7 @@ class Driver {
     }
   }
 
-  // Returns how many tokens the step has given.
+  // Returns the number of tokens that the step generated for the sequence.
   int verify(Sequence& sequence) {
     if (sequence.num_draft_tokens == 0) return 1;
     expect(sequence.num_tokens() < sequence.max_length, "drafts past the end");
@@ -363,7 +363,8 @@ TEST(Scheduler, DraftsShrinkWithTheLoadAndStopWhereTheyAreWrong) {
   const auto [num_right, num_wrong] = run(1, [](int index) { return index % 10; });
   EXPECT_GT(num_right, 150);
   EXPECT_EQ(num_wrong, 0);
-  // Each pair of tokens has stood before, and was followed by another token then.
+  // Each bigram occurred before with a different next token, so prompt lookup drafts
+  // wrongly.
   const auto misleading = [](int index) { return index % 3 == 2 ? index : index % 3; };
   EXPECT_LT(run(1, misleading).second, 15);
   EXPECT_EQ(run(64, misleading).second, 0);
@@ -463,7 +464,7 @@ TEST(Scheduler, RequestsThatShareASystemPromptComeToShareASnapshot) {
   EXPECT_THAT(driver.faults, IsEmpty());
 }
 
-// Little more than one sequence of 128 tokens needs.
+// Random limits, with a cache barely larger than one sequence of 128 tokens needs.
 SchedulerLimits any_limits() {
   SchedulerLimits limits{{}, *between(1, 6), *between(1, 70), {}, *between(0, 3) > 0};
   CacheSize& cache = limits.cache;
@@ -484,7 +485,7 @@ SchedulerLimits any_limits() {
 void add_any_request(Driver& driver) {
   auto prompt = count_up(*between(1, 30), 1000 * *between(0, 2), count_up(*between(0, 60)));
   if (*between(0, 1) == 0) {
-    // Like an earlier output, or like a draft of it that was wrong.
+    // A prompt that repeats an earlier output, or a rejected draft of that output.
     prompt = count_up(*between(1, 2));
     for (int count = *between(0, 60); count > 0; --count) {
       prompt.push_back(driver.token_at(static_cast<int>(prompt.size())));

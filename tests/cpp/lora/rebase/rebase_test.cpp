@@ -23,7 +23,7 @@ void edit_values(Tensors& tensors, const std::string& name, const Change& change
   *tensor = make_tensor(name, DType::kF32, tensor->shape, values);
 }
 
-// A float32 copy of a model that computes the same, with random scales in every fold.
+// A float32 copy of a model with the same outputs, and random channel scales in every fold.
 class RescaledModel : public TempFolder {
  public:
   explicit RescaledModel(const std::string& model)
