@@ -22,7 +22,7 @@ PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "graft
 # Files that the build leaves out, such as the examples, are checked with the flags of this one.
 DEFAULT_SOURCE = ROOT / "src/api/engine.cpp"
 # A test compiles this one itself, with MPI as the ranks' program has it.
-NCCL_STAND_IN = ROOT / "tests/python/gpu/stand_in_nccl.cpp"
+NCCL_STAND_IN = ROOT / "tests/python/engine/gpu/stand_in_nccl.cpp"
 # These need the CUDA toolkit's headers, so they are checked only where nvcc was found.
 CUDA_FOLDERS = ("src/backend/cuda/", "tests/cuda/", "tests/simulator/", "bench/gpu/")
 # Assertions are checked too, and how fmt is linked does not matter.

@@ -4,8 +4,6 @@ import contextlib
 import http.client
 import json
 import os
-import re
-import subprocess
 import sys
 import textwrap
 import threading
@@ -17,8 +15,9 @@ from typing import Any
 
 from huggingface_hub import constants, model_info
 
-from graft import HubError
-from graft.hub import Hub
+from graft import GraftError, HubError
+from graft.checkpoint.hub import Hub
+from graft.commands.bench.servers import Graft, Setup, serve
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,19 +65,11 @@ def serving(model: Path, adapters: dict[str, Path]) -> Iterator[int]:
     flags = ["--quantization", "int8", "--enable-lora", "--lora-modules", *modules]
     shown = os.path.relpath(model) if model == FIXTURE_MODEL else MODEL
     print("\n$ graft serve", shown, *flags, flush=True)
-    command = [sys.executable, "-m", "graft", "serve", str(model), *flags]
-    command += ["--host", "127.0.0.1", "--port", "0", "--served-model-name", "base"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            log = ""
-            for line in server.stderr or ():
-                log += line
-                if match := re.search(r" at http://127\.0\.0\.1:(\d+)$", line):
-                    yield int(match[1])
-                    return
-            sys.exit(f"The server did not start:\n{log}")
-        finally:
-            server.terminate()
+    try:
+        with serve(Graft(model, flags), Setup()) as server:
+            yield server.port
+    except GraftError as error:
+        sys.exit(f"The server failed: {error}")
 
 
 def chat(port: int, name: str) -> dict[str, Any]:

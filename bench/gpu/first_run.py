@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kit import KIT, ROOT
-from report import Job, Outcome, Report
+from bench.gpu.kit import KIT, ROOT
+from bench.gpu.report import Job, Outcome, Report
 
 HERE = Path(__file__).resolve().parent
 WORK = ROOT / "build/gpu"
@@ -61,7 +61,9 @@ def compile_graft(run: Run) -> None:
     run.jobs(30, [configure])
     jobs = [Job("Build", ["cmake", "--build", run.build, "--", "-k", "0", "--quiet"])]
     if not run.is_rehearsal:
-        jobs.append(Job("Write the 8B model", [sys.executable, "bench/llama_shapes.py", WORK]))
+        jobs.append(
+            Job("Write the 8B model", [sys.executable, "-m", "bench.models.repeated", WORK])
+        )
     run.jobs(240, jobs, at_once=2)
 
 
@@ -116,7 +118,7 @@ def sanitize(run: Run) -> None:
 
 
 def test_models(run: Run) -> None:
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/python/test_reference.py"]
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/python/engine/test_reference.py"]
     tests += ["-k", "llama-awq"] * run.is_rehearsal
     run.jobs(120, [Job("Models against transformers", tests)])
     jobs = []
@@ -149,7 +151,7 @@ def time_server(run: Run) -> None:
 
 
 def profile(run: Run) -> None:
-    command = [sys.executable, "bench/gpu_steps.py", WORK, *["--toy"] * run.is_rehearsal]
+    command = [sys.executable, "-m", "bench.gpu.steps", WORK, *["--toy"] * run.is_rehearsal]
     if not run.is_rehearsal:
         metrics = "gpu__time_duration.sum,dram__throughput.avg.pct_of_peak_sustained_elapsed"
         options = ["--clock-control=none", "--profile-from-start=off", "--print-summary=per-kernel"]

@@ -35,6 +35,7 @@ WHEELS = [
     "nanobind",
     "openai",
     "prometheus-client",
+    "psutil",
     "pydantic",
     "pytest",
     "starlette",

@@ -19,7 +19,7 @@ MAX_OUTPUT_LINES = 200
 @dataclass(frozen=True)
 class Job:
     title: str
-    command: Sequence[str | Path]
+    command: Sequence[object]  # words and paths
     environment: Mapping[str, str] = field(default_factory=dict)
 
 

@@ -53,9 +53,9 @@ void time_path(cuda::Path path, const Sizes& sizes) {
       fmt::print("{}, {} x {}, {} tokens: {:.1f} us as chosen", cuda::name_of(path), outputs,
                  inputs, tokens, microseconds(gpu, x, out, weights));
       for (int tile = cuda::kMinTileTokens; tile <= cuda::kMaxTileTokens; tile *= 2) {
-        gpu.stream().tuning = {.tile_tokens = tile, .splits_inputs = false};
+        gpu.stream().tuning = {.tile_tokens = tile, .split_k = false};
         const double whole = microseconds(gpu, x, out, weights);
-        gpu.stream().tuning.splits_inputs = true;
+        gpu.stream().tuning.split_k = true;
         fmt::print("; tiles of {}: {:.1f}, split {:.1f}", tile, whole,
                    microseconds(gpu, x, out, weights));
       }

@@ -26,7 +26,7 @@ def microseconds(work: Callable[[int], object]) -> float:
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1000 / NUM_COPIES)
-    return sorted(times)[len(times) // 2]
+    return float(sorted(times)[len(times) // 2])
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -47,11 +47,15 @@ def print_products(outputs: int, inputs: int) -> None:
     packed = [torch.ops.aten._convert_weight_to_int4pack(codes, 8) for _ in range(NUM_COPIES)]
     scales = random(inputs // GROUP_SIZE, outputs, 2)
     multiply = torch.ops.aten._weight_int4pack_mm
-    for tokens in TOKENS:
+
+    def time_batch(tokens: int) -> None:
         x = random(tokens, inputs)
-        bf16 = microseconds(lambda copy, x=x: x @ dense[copy].T)
-        int4 = microseconds(lambda copy, x=x: multiply(x, packed[copy], GROUP_SIZE, scales))
+        bf16 = microseconds(lambda copy: x @ dense[copy].T)
+        int4 = microseconds(lambda copy: multiply(x, packed[copy], GROUP_SIZE, scales))
         print(f"{outputs} x {inputs}, {tokens} tokens: cuBLAS {bf16:.1f} us, int4 {int4:.1f} us")
+
+    for tokens in TOKENS:
+        time_batch(tokens)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Serve quantized language models with many LoRA adapters, on a CPU or an NVIDIA GPU."""
 
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
 from graft._core import __version__
-from graft.engine.arg_utils import AsyncEngineArgs
-from graft.engine.async_llm_engine import AsyncLLM, AsyncLLMEngine
-from graft.engine_args import EngineArgs
+from graft.args.engine import AsyncEngineArgs, EngineArgs
 from graft.errors import (
     AdapterError,
     CheckpointError,
@@ -13,18 +15,19 @@ from graft.errors import (
     InvalidRequestError,
     OptionError,
 )
-from graft.inputs import PromptType, TextPrompt, TokensPrompt
-from graft.llm import LLM
-from graft.lora import LoRARequest
-from graft.outputs import (
+from graft.library.async_llm import AsyncLLM, AsyncLLMEngine
+from graft.library.llm import LLM
+from graft.types.inputs import PromptType, TextPrompt, TokensPrompt
+from graft.types.lora_request import LoRARequest
+from graft.types.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
     CompletionOutput,
     Logprob,
     RequestOutput,
 )
-from graft.pooling_params import PoolingParams
-from graft.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from graft.types.pooling_params import PoolingParams
+from graft.types.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -54,3 +57,14 @@ __all__ = [
     "TokensPrompt",
     "__version__",
 ]
+
+# vLLM's import paths, such as graft.lora.request, are in compat/.
+__path__.append(os.path.join(os.path.dirname(__file__), "compat"))
+
+if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+    def __getattr__(name: str) -> object:
+        """Lets `graft.tokenizers` and the like follow a plain `import graft`."""
+        if name.startswith("_") or importlib.util.find_spec(f"graft.{name}") is None:
+            raise AttributeError(f"module 'graft' has no attribute {name!r}")
+        return importlib.import_module(f"graft.{name}")

@@ -1,5 +1,5 @@
 import sys
 
-from graft.cli import main
+from graft.commands.main import main
 
 sys.exit(main())

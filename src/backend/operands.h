@@ -235,7 +235,8 @@ struct SequenceSpan {
   // Token i lives in block_table[i / kBlockSize]. Entries outside the tokens' attention window are
   // not read.
   std::span<const BlockId> block_table;
-  // The sequence's images. Under AttentionOp::sees_whole_images, none may cross the span's end.
+  // The sequence's images. Under AttentionOp::has_bidirectional_images, none may cross the span's
+  // end.
   std::span<const TokenRange> images;
 };
 
@@ -248,11 +249,11 @@ struct AttentionOp {
   float scale = 1.0F;
   AttentionWindow attention_window;
   // Whether a token of an image also sees the later tokens of that image.
-  bool sees_whole_images = false;
+  bool has_bidirectional_images = false;
 
   [[nodiscard]] TokenRange visible_keys(const SequenceSpan& sequence, int index) const {
     TokenRange keys{attention_window.first_visible(index), index + 1};
-    if (!sees_whole_images) return keys;
+    if (!has_bidirectional_images) return keys;
     for (const TokenRange& image : sequence.images) {
       if (image.begin <= index && index < image.end) keys.end = image.end;
     }

@@ -22,7 +22,7 @@ void BlockPool::retain(BlockId id) {
   Block& block = blocks_[id];
   if (block.num_holders++ > 0) return;
   assert(block.key);
-  idle_.erase(block.place_in_idle);
+  idle_.erase(block.lru_position);
   ++num_held_;
 }
 
@@ -32,7 +32,7 @@ void BlockPool::release(BlockId id) {
   if (--block.num_holders > 0) return;
   --num_held_;
   if (block.key) {
-    block.place_in_idle = idle_.insert(idle_.end(), id);
+    block.lru_position = idle_.insert(idle_.end(), id);
   } else {
     free_.push_back(id);
   }
@@ -59,7 +59,7 @@ void BlockPool::drop_key(BlockId id) {
   by_key_.erase(*block.key);
   block.key.reset();
   if (block.num_holders == 0) {
-    idle_.erase(block.place_in_idle);
+    idle_.erase(block.lru_position);
     free_.push_back(id);
   }
 }

@@ -37,7 +37,7 @@ class BlockPool {
   struct Block {
     int num_holders = 0;
     std::optional<Digest> key;
-    std::list<BlockId>::iterator place_in_idle;  // valid while it has a key and no holder
+    std::list<BlockId>::iterator lru_position;  // valid while it has a key and no holder
   };
 
   void drop_key(BlockId id);

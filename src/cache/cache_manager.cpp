@@ -48,14 +48,14 @@ std::optional<int> CacheManager::start(CacheHold& hold, std::span<const TokenId>
   }
   for (BlockGroup& group : groups_) hold.tables.push_back(group.resume(keys));
   if (states_) hold.state = states_->resume(keys, hit.num_attention_blocks, num_tokens);
-  return hit.num_blocks * kBlockSize + open_block(hold, tokens, hit.num_blocks, most);
+  return hit.num_blocks * kBlockSize + match_partial_block(hold, tokens, hit.num_blocks, most);
 }
 
 // Partial block match: fills the sequence's first uncached block by copying a cached block that
 // starts with the same tokens. Returns the number of matching tokens. The source need not be
 // retained, because nothing writes to it before the copy is made.
-int CacheManager::open_block(CacheHold& hold, std::span<const TokenId> tokens, int block,
-                             int most) {
+int CacheManager::match_partial_block(CacheHold& hold, std::span<const TokenId> tokens, int block,
+                                      int most) {
   if (!caches_prefixes_ || states_ || !hold.may_copy) return 0;
   const int begin = block * kBlockSize;
   const Digest parent_key = hold.keys.parent_key(block);
@@ -73,7 +73,7 @@ int CacheManager::open_block(CacheHold& hold, std::span<const TokenId> tokens, i
     const BlockId own = hold.tables[i].ids[block];
     if (own != originals[i]) copies_.push_back({i, originals[i], own});
   }
-  hold.has_met_other_tokens = true;
+  hold.may_hold_foreign_tokens = true;
   return count;
 }
 
@@ -94,7 +94,7 @@ std::optional<StateSpan> CacheManager::advance(CacheHold& hold, std::span<const 
   if (!states_) return std::nullopt;
   StateSpan span = states_->advance(*hold.state, hold.keys.of_blocks, begin, end);
   if (caches_prefixes_ && known_end < end && end % kBlockSize == 0) {
-    states_->add_unnamed_snapshot(*hold.state, span);
+    states_->add_pending_snapshot(*hold.state, span);
   }
   return span;
 }
@@ -103,7 +103,7 @@ void CacheManager::publish_last_block(CacheHold& hold, std::span<const TokenId> 
   const auto end = static_cast<int>(tokens.size());
   if (!caches_prefixes_ || end % kBlockSize != 0) return;
   publish(hold, tokens, end - 1, end);
-  if (states_) states_->name_snapshot(*hold.state, hold.keys.of_blocks.back());
+  if (states_) states_->publish_snapshot(*hold.state, hold.keys.of_blocks.back());
 }
 
 int CacheManager::add_draft(CacheHold& hold, int begin, int end, int count,
@@ -111,7 +111,7 @@ int CacheManager::add_draft(CacheHold& hold, int begin, int end, int count,
   if (states_) count = std::min(count, states_->pool().num_available());
   while (count > 0 && !grow(hold, begin, end + count)) --count;
   if (states_) states_->add_draft(*hold.state, count, *state);
-  hold.has_met_other_tokens |= count > 0;
+  hold.may_hold_foreign_tokens |= count > 0;
   return count;
 }
 

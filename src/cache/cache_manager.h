@@ -20,7 +20,7 @@ struct CacheHold {
   bool may_copy = true;
   // Whether its blocks have held tokens that may not be its own: draft tokens, or the rest of a
   // block that was copied for a partial block match.
-  bool has_met_other_tokens = false;
+  bool may_hold_foreign_tokens = false;
 };
 
 // Manages KV blocks, recurrent state slots and prefix caching behind an interface that counts only
@@ -74,7 +74,7 @@ class CacheManager {
   };
 
   Hit find(CacheHold& hold, std::span<const TokenId> tokens, int most) const;
-  int open_block(CacheHold& hold, std::span<const TokenId> tokens, int block, int most);
+  int match_partial_block(CacheHold& hold, std::span<const TokenId> tokens, int block, int most);
   void publish(CacheHold& hold, std::span<const TokenId> tokens, int begin, int end);
   std::vector<BlockPool*> pools();
 

@@ -69,14 +69,14 @@ StateSpan StateSlots::advance(StateHold& hold, std::span<const Digest> keys, int
   return span;
 }
 
-void StateSlots::add_unnamed_snapshot(StateHold& hold, StateSpan& span) {
+void StateSlots::add_pending_snapshot(StateHold& hold, StateSpan& span) {
   if (pool_.num_available() == 0) return;
-  hold.unnamed = being_written_.emplace_back(pool_.allocate());
-  span.snapshots.push_back({span.num_tokens, *hold.unnamed});
+  hold.pending_snapshot = being_written_.emplace_back(pool_.allocate());
+  span.snapshots.push_back({span.num_tokens, *hold.pending_snapshot});
 }
 
-void StateSlots::name_snapshot(StateHold& hold, const Digest& key) {
-  const std::optional<BlockId> slot = std::exchange(hold.unnamed, std::nullopt);
+void StateSlots::publish_snapshot(StateHold& hold, const Digest& key) {
+  const std::optional<BlockId> slot = std::exchange(hold.pending_snapshot, std::nullopt);
   if (!slot || pool_.find(key)) return;
   if (hold.trailing) pool_.unpublish(*hold.trailing);
   hold.trailing = key;

@@ -14,8 +14,9 @@ struct StateHold {
   std::optional<BlockId> current;   // next token's state: a snapshot, `own`, or unset (zeros)
   std::vector<int> kept_snapshots;  // positions whose snapshots later ones do not replace
   std::optional<Digest> trailing;   // key of the latest snapshot, if the next one is to replace it
-  std::optional<BlockId> unnamed;   // a snapshot of this step whose last token is not known yet
-  std::vector<BlockId> in_draft;    // the state before each token of a draft; `own` gets the last
+  std::optional<BlockId>
+      pending_snapshot;           // a snapshot of this step whose last token is not known yet
+  std::vector<BlockId> in_draft;  // the state before each token of a draft; `own` gets the last
 };
 
 // Allocates the states of recurrent layers: one slot for each running sequence, and the remaining
@@ -42,10 +43,10 @@ class StateSlots {
   // Returns the slots that this step reads and writes for tokens [begin, end). first_row is unset.
   StateSpan advance(StateHold& hold, std::span<const Digest> keys, int begin, int end);
   // For a span whose last token completes a block but is not known yet, so the block has no key.
-  // add_unnamed_snapshot() saves the span's final state if a slot is available. name_snapshot()
+  // add_pending_snapshot() saves the span's final state if a slot is available. publish_snapshot()
   // publishes that snapshot, and must be called before the next begin_step().
-  void add_unnamed_snapshot(StateHold& hold, StateSpan& span);
-  void name_snapshot(StateHold& hold, const Digest& key);
+  void add_pending_snapshot(StateHold& hold, StateSpan& span);
+  void publish_snapshot(StateHold& hold, const Digest& key);
   // A recurrent state cannot be rolled back, so add_draft() takes a slot for each of `count` draft
   // tokens; the slots must be available. settle() keeps the state after the accepted tokens,
   // [begin, end), and releases the other slots.

@@ -72,7 +72,7 @@ void Ledger::skip(std::string_view name, std::string_view reason) {
   found->second.skip_reason = reason;
 }
 
-void Ledger::require_balanced(std::string_view remedy) const {
+void Ledger::require_all_used(std::string_view remedy) const {
   const std::lock_guard lock(mutex_);
   std::vector<const StoredTensor*> unused;
   for (const auto& [name, entry] : entries_) {

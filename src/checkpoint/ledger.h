@@ -36,7 +36,7 @@ class Ledger {
   void skip(std::string_view name, std::string_view reason);
 
   // Fails, naming them, if any tensors were neither taken nor skipped.
-  void require_balanced(std::string_view remedy) const;
+  void require_all_used(std::string_view remedy) const;
 
   // The tensors that were skipped and not taken, by reason.
   [[nodiscard]] std::map<std::string, std::vector<const StoredTensor*>> skipped() const;

@@ -60,7 +60,7 @@ class Parser {
     for (int count = 0; count < kMaxOpcodes; ++count) {
       const auto opcode = static_cast<Opcode>(reader_.read<std::uint8_t>());
       if (opcode == Opcode::kStop) return pop();
-      if (!read_leaf(opcode) && !combine(opcode) && !keep_books(opcode)) {
+      if (!read_leaf(opcode) && !combine(opcode) && !skip_bookkeeping(opcode)) {
         reader_.fail(
             fmt::format("its pickle has the opcode {:#04x}, which no file of tensors needs",
                         static_cast<int>(opcode)));
@@ -70,7 +70,7 @@ class Parser {
   }
 
  private:
-  // read_leaf(), combine() and keep_books() each return whether they handled the opcode.
+  // read_leaf(), combine() and skip_bookkeeping() each return whether they handled the opcode.
 
   bool read_leaf(Opcode opcode) {
     switch (opcode) {
@@ -139,7 +139,7 @@ class Parser {
     }
   }
 
-  bool keep_books(Opcode opcode) {
+  bool skip_bookkeeping(Opcode opcode) {
     switch (opcode) {
       case Opcode::kProto:
         reader_.skip(1);

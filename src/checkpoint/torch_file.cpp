@@ -168,11 +168,10 @@ class TorchFile {
     bool is_row_major = true;
     for (std::size_t d = tensor.shape.size(); d-- > 0;) {
       is_row_major &= tensor.shape[d] == 1 || view.strides[d] == count;
-      std::int64_t attention_window = 0;
-      overflows |=
-          __builtin_mul_overflow(tensor.shape[d] - 1, view.strides[d], &attention_window) ||
-          __builtin_add_overflow(last, attention_window, &last) ||
-          __builtin_mul_overflow(count, tensor.shape[d], &count);
+      std::int64_t last_offset = 0;
+      overflows |= __builtin_mul_overflow(tensor.shape[d] - 1, view.strides[d], &last_offset) ||
+                   __builtin_add_overflow(last, last_offset, &last) ||
+                   __builtin_mul_overflow(count, tensor.shape[d], &count);
     }
     const std::size_t width = size_of(tensor.dtype);
     require(!overflows && std::cmp_less(last, view.storage.size() / width), tensor,

@@ -21,6 +21,7 @@ void join(Output& earlier, Output later) {
   earlier.error = std::move(later.error);
   earlier.label_logits = std::move(later.label_logits);
   earlier.queued_seconds = later.queued_seconds;
+  earlier.no_token_allowed = later.no_token_allowed;
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ bool needs_token_on_host(const Sequence& sequence) {
 
 }  // namespace
 
-void Runner::append(const Chunk& chunk, Step& step, std::vector<Wanted>& wanted) {
+void Runner::append(const Chunk& chunk, Step& step, std::vector<OutputRow>& output_rows) {
   Sequence& sequence = *chunk.sequence;
   const int first_row = step.rows.count();
   step.sequences.resize(sequence.cache.tables.size());
@@ -42,7 +42,7 @@ void Runner::append(const Chunk& chunk, Step& step, std::vector<Wanted>& wanted)
     if (index < sequence.first_logits_index()) continue;
     step.output_indexes.push_back(first_row + index - chunk.begin);
     step.output_rows.append(1, sequence.adapter_at(index));
-    wanted.push_back({&sequence, index});
+    output_rows.push_back({&sequence, index});
   }
 }
 
@@ -76,16 +76,16 @@ void Runner::append_features(std::span<const Chunk> chunks, Step& step) {
 // Calls work(slice, offset of the slice) for each slice of the output rows in `wanted` that can
 // share one logits tensor.
 template <class Work>
-void Runner::for_each_slice(std::span<const Wanted> wanted, const Work& work) {
-  const auto count = static_cast<int>(wanted.size());
+void Runner::for_each_slice(std::span<const OutputRow> output_rows, const Work& work) {
+  const auto count = static_cast<int>(output_rows.size());
   for (int begin = 0, end = 0; begin < count; begin = end) {
-    const auto outputs = outputs_of(*wanted[begin].sequence, model_);
+    const auto outputs = outputs_of(*output_rows[begin].sequence, model_);
     while (end < std::min(count, begin + kLogitRows) &&
-           outputs_of(*wanted[end].sequence, model_) == outputs) {
+           outputs_of(*output_rows[end].sequence, model_) == outputs) {
       ++end;
     }
     const Arena::Scope slice_memory(backend_.arena());
-    work(wanted.subspan(begin, end - begin), begin);
+    work(output_rows.subspan(begin, end - begin), begin);
   }
 }
 
@@ -105,18 +105,18 @@ Launched Runner::launch(std::vector<Chunk> chunks) {
   });
   const Arena::Scope step_memory(backend_.arena());
   Step step{.rows = {&backend_}, .cache = &cache_, .output_rows = {&backend_}};
-  std::vector<Wanted> wanted;
-  for (const Chunk& chunk : chunks) append(chunk, step, wanted);
+  std::vector<OutputRow> output_rows;
+  for (const Chunk& chunk : chunks) append(chunk, step, output_rows);
   append_features(chunks, step);
   check_weights_();
   if (followers_ != nullptr) followers_->forward(step);
   const Tensor hidden = model_.forward(step);
 
-  Launched launched{.allows_overlap = allows_overlap(wanted)};
+  Launched launched{.allows_overlap = allows_overlap(output_rows)};
   first_slot_ = kSlotsPerStep - first_slot_;
-  for_each_slice(wanted, [&](std::span<const Wanted> slice, int first) {
+  for_each_slice(output_rows, [&](std::span<const OutputRow> slice, int first) {
     Rows rows{&backend_};
-    for (const Wanted& row : slice) rows.append(1, row.sequence->adapter_at(row.index));
+    for (const OutputRow& row : slice) rows.append(1, row.sequence->adapter_at(row.index));
     if (followers_ != nullptr) followers_->logits(rows, first);
     predict(slice, model_.logits(rows, hidden.slice(first, first + rows.count())), launched);
   });
@@ -126,26 +126,26 @@ Launched Runner::launch(std::vector<Chunk> chunks) {
 }
 
 // Other ranks do not sample, so rank 0 must know each token to send it, which rules out overlap.
-bool Runner::allows_overlap(std::span<const Wanted> wanted) const {
+bool Runner::allows_overlap(std::span<const OutputRow> output_rows) const {
   if (!is_asynchronous() || followers_ != nullptr) return false;
   int num_open = 0;
-  for (const Wanted& row : wanted) {
-    if (!row.is_open()) continue;
+  for (const OutputRow& row : output_rows) {
+    if (!row.samples_next_token()) continue;
     if (++num_open > kSlotsPerStep || needs_token_on_host(*row.sequence)) return false;
   }
   return true;
 }
 
 Launched Runner::launch_held(std::span<Sequence* const> sequences) {
-  std::vector<Wanted> wanted;
+  std::vector<OutputRow> output_rows;
   for (Sequence* sequence : sequences) {
     const bool is_gated = sequence->is_constrained && sequence->mask.empty();
     if (!sequence->holds_logits || is_gated) continue;
     sequence->holds_logits = false;
-    wanted.push_back({sequence, sequence->num_tokens() - 1});
+    output_rows.push_back({sequence, sequence->num_tokens() - 1});
   }
   Launched launched;
-  for_each_slice(wanted, [&](std::span<const Wanted> slice, int /*first*/) {
+  for_each_slice(output_rows, [&](std::span<const OutputRow> slice, int /*first*/) {
     const auto held = [&](int row) { return slice[row].sequence->held_logits->view(); };
     const Tensor logits = backend_.allocate(static_cast<int>(slice.size()), held(0).cols);
     for (int row = 0; row < logits.rows; ++row) {
@@ -164,15 +164,15 @@ std::vector<Prediction> Runner::collect(const Launched& launched) {
   return predictions;
 }
 
-void Runner::predict(std::span<const Wanted> wanted, Tensor logits, Launched& launched) {
-  const auto is_sampled = [](const Wanted& row) {
-    return !row.sequence->classify && !(row.sequence->is_constrained && row.is_open());
+void Runner::predict(std::span<const OutputRow> output_rows, Tensor logits, Launched& launched) {
+  const auto is_sampled = [](const OutputRow& row) {
+    return !row.sequence->classify && !(row.sequence->is_constrained && row.samples_next_token());
   };
   for (int begin = 0, end = 1; begin < logits.rows; begin = end++) {
-    Sequence& sequence = *wanted[begin].sequence;
-    if (is_sampled(wanted[begin])) {
-      while (end < logits.rows && is_sampled(wanted[end])) ++end;
-      sample(wanted.subspan(begin, end - begin), logits.slice(begin, end), launched);
+    Sequence& sequence = *output_rows[begin].sequence;
+    if (is_sampled(output_rows[begin])) {
+      while (end < logits.rows && is_sampled(output_rows[end])) ++end;
+      sample(output_rows.subspan(begin, end - begin), logits.slice(begin, end), launched);
     } else if (sequence.classify) {
       classify(sequence, logits.slice(begin, end), launched);
     } else {
@@ -197,13 +197,13 @@ void Runner::hold(Sequence& sequence, Tensor logits) {
   sequence.holds_logits = true;
 }
 
-void Runner::sample(std::span<const Wanted> wanted, Tensor logits, Launched& launched) {
+void Runner::sample(std::span<const OutputRow> output_rows, Tensor logits, Launched& launched) {
   std::vector<SampleOp> ops;
   std::vector<Prediction> predictions;
-  for (const Wanted& row : wanted) {
+  for (const OutputRow& row : output_rows) {
     ops.push_back(sample_op(row));
-    predictions.push_back({row.sequence, !row.is_open()});
-    if (!launched.allows_overlap || !row.is_open()) continue;
+    predictions.push_back({row.sequence, !row.samples_next_token()});
+    if (!launched.allows_overlap || !row.samples_next_token()) continue;
     const int slot = first_slot_ + static_cast<int>(launched.next_tokens.size());
     ops.back().token_slot = slot;
     launched.next_tokens.push_back({row.sequence, token_in_slot(slot)});
@@ -218,15 +218,15 @@ void Runner::sample(std::span<const Wanted> wanted, Tensor logits, Launched& lau
       });
 }
 
-SampleOp Runner::sample_op(const Wanted& wanted) const {
-  const Sequence& sequence = *wanted.sequence;
+SampleOp Runner::sample_op(const OutputRow& row) const {
+  const Sequence& sequence = *row.sequence;
   const SamplingParams& params = *sequence.params;
-  if (!wanted.is_open()) {
-    return {.known_token = sequence.tokens[wanted.index + 1],
+  if (!row.samples_next_token()) {
+    return {.known_token = sequence.tokens[row.index + 1],
             .num_top_logprobs = params.prompt_logprobs,
             .logprobs_mode = logprobs_mode_};
   }
-  const auto output = sequence.output().first(wanted.index + 1 - sequence.num_prompt_tokens);
+  const auto output = sequence.output().first(row.index + 1 - sequence.num_prompt_tokens);
   const bool is_too_early_to_stop = std::ssize(output) < params.min_tokens;
   return {.num_top_logprobs = params.logprobs,
           .params = &params,

@@ -56,7 +56,7 @@ class Runner {
   // Whether a step can be abandoned midway. With other ranks it cannot, as they would wait forever.
   [[nodiscard]] bool can_give_up() const { return followers_ == nullptr; }
   // Submits the ops that an abandoned step had queued, so that their memory is freed.
-  void give_up() { backend_.submit(); }
+  void abandon_step() { backend_.submit(); }
   [[nodiscard]] bool is_asynchronous() const { return backend_.traits().is_asynchronous; }
 
   void copy_blocks(const std::vector<BlockCopy>& copies);
@@ -73,24 +73,26 @@ class Runner {
 
  private:
   // An output row: the token at `index` of a sequence, whose logits are needed.
-  struct Wanted {
+  struct OutputRow {
     Sequence* sequence = nullptr;
     int index = 0;
 
     // Whether the next token is to be sampled, as opposed to being a known prompt token.
-    [[nodiscard]] bool is_open() const { return index + 1 >= sequence->num_settled_tokens(); }
+    [[nodiscard]] bool samples_next_token() const {
+      return index + 1 >= sequence->num_settled_tokens();
+    }
   };
 
-  static void append(const Chunk& chunk, Step& step, std::vector<Wanted>& wanted);
+  static void append(const Chunk& chunk, Step& step, std::vector<OutputRow>& output_rows);
   void append_features(std::span<const Chunk> chunks, Step& step);
   template <class Work>
-  void for_each_slice(std::span<const Wanted> wanted, const Work& work);
-  [[nodiscard]] bool allows_overlap(std::span<const Wanted> wanted) const;
-  void predict(std::span<const Wanted> wanted, Tensor logits, Launched& launched);
+  void for_each_slice(std::span<const OutputRow> output_rows, const Work& work);
+  [[nodiscard]] bool allows_overlap(std::span<const OutputRow> output_rows) const;
+  void predict(std::span<const OutputRow> output_rows, Tensor logits, Launched& launched);
   void classify(Sequence& sequence, Tensor logits, Launched& launched);
   void hold(Sequence& sequence, Tensor logits);
-  void sample(std::span<const Wanted> wanted, Tensor logits, Launched& launched);
-  [[nodiscard]] SampleOp sample_op(const Wanted& wanted) const;
+  void sample(std::span<const OutputRow> output_rows, Tensor logits, Launched& launched);
+  [[nodiscard]] SampleOp sample_op(const OutputRow& row) const;
 
   const Model& model_;
   Backend& backend_;

@@ -48,7 +48,7 @@ bool Stepper::step() {
     if (!chunks.empty()) next.emplace(chunks, runner_.launch(chunks));
   } catch (const std::bad_alloc& error) {
     if (!runner_.can_give_up()) throw;
-    give_up(chunks, error);
+    abandon_step(chunks, error);
     return true;
   }
   std::optional<StepInFlight> previous = std::exchange(in_flight_, std::move(next));
@@ -74,12 +74,12 @@ void Stepper::collect(StepInFlight& step) {
   StepInFlight::Results results = step.collect();
   ++totals_.num_steps;
   totals_.num_computed_tokens += step.num_tokens();
-  for (const Sequence* sequence : results.ended_not_finite) distrust(*sequence);
+  for (const Sequence* sequence : results.ended_not_finite) invalidate_cached(*sequence);
   accept(std::move(results.predictions));
 }
 
 // Fails the chunks of a step that could not be launched. The previous step's results are kept.
-void Stepper::give_up(std::span<const Chunk> chunks, const std::bad_alloc& error) {
+void Stepper::abandon_step(std::span<const Chunk> chunks, const std::bad_alloc& error) {
   std::vector<RequestId> ids;
   for (const Chunk& chunk : chunks) ids.push_back(chunk.sequence->id);
   finish();
@@ -99,7 +99,7 @@ bool Stepper::supply_features() {
 }
 
 void Stepper::fail_for_memory(std::span<const RequestId> ids, const std::bad_alloc& error) {
-  runner_.give_up();
+  runner_.abandon_step();
   const std::string_view cause = error.what();
   const bool has_figures = cause.find_first_of("0123456789") != std::string_view::npos;
   const std::string message = fmt::format(
@@ -148,7 +148,7 @@ void Stepper::fail(const Prediction& prediction) {
   Sequence& sequence = *prediction.sequence;
   const bool is_finite = prediction.sampled.status != Sampled::Status::kNotFinite;
   if (!is_finite) {
-    distrust(sequence);
+    invalidate_cached(sequence);
     if (scheduler_.retry_alone(sequence)) {
       if (in_flight_) in_flight_->drop(sequence);
       return;
@@ -159,12 +159,12 @@ void Stepper::fail(const Prediction& prediction) {
 
 // Removes a sequence's entries from the prefix and image feature caches. Sequences admitted with a
 // cache hit while its step was in flight may have read those entries, so they restart.
-void Stepper::distrust(const Sequence& sequence) {
-  scheduler_.distrust(sequence);
+void Stepper::invalidate_cached(const Sequence& sequence) {
+  scheduler_.invalidate_cached(sequence);
   features_.forget(sequence.images);
   for (const RequestId id : std::exchange(unchecked_hits_, {})) {
     Sequence& taker = *scheduler_.find(id);
-    scheduler_.distrust(taker);
+    scheduler_.invalidate_cached(taker);
     scheduler_.restart(taker);
     if (in_flight_) in_flight_->drop(taker);
   }

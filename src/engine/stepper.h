@@ -52,13 +52,13 @@ class Stepper {
  private:
   void finish();
   void collect(StepInFlight& step);
-  void give_up(std::span<const Chunk> chunks, const std::bad_alloc& error);
+  void abandon_step(std::span<const Chunk> chunks, const std::bad_alloc& error);
   void fail_for_memory(std::span<const RequestId> ids, const std::bad_alloc& error);
   void accept(std::vector<Prediction> predictions);
   std::span<Prediction> verify(std::span<Prediction> predictions);
   void accept(Prediction& prediction);
   void fail(const Prediction& prediction);
-  void distrust(const Sequence& sequence);
+  void invalidate_cached(const Sequence& sequence);
   Output& add_output(const Sequence& sequence);
   void end(RequestId id, FinishReason reason, std::string error = {},
            bool no_token_allowed = false);

@@ -36,7 +36,7 @@ void describe_ledger(const Ledger& ledger, CheckpointFacts& facts) {
   // A module that failed leaves its tensors unused, so report unused tensors only if none failed.
   if (facts.problems.empty()) {
     const auto balance = [&] {
-      ledger.require_balanced("Check that config.json belongs to these weights.");
+      ledger.require_all_used("Check that config.json belongs to these weights.");
     };
     record(attempt(balance), facts.problems);
   }

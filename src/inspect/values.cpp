@@ -90,8 +90,8 @@ void inspect_values(const std::filesystem::path& folder, const LoadedModel& mode
   record(find_wrong_gptq_version(modules, readings), facts.problems);
   if (facts.problems.empty() && !facts.stored_head.empty()) {
     facts.head_equals_embedding =
-        are_one_matrix(reader.read(modules.spec_of(modules.head())).weight,
-                       reader.read(modules.spec_of(modules.token_embedding())).weight);
+        are_nearly_equal(reader.read(modules.spec_of(modules.head())).weight,
+                         reader.read(modules.spec_of(modules.token_embedding())).weight);
   }
 }
 

@@ -157,10 +157,10 @@ RopeConfig read_rope_config(const Config& config, const Config& object, int head
   const int width = kind == "proportional" ? head_dim : static_cast<int>(head_dim * share);
   if (width != head_dim && !defaults.share) {
     config.fail("partial_rotary_factor",
-                "turns only part of each head, which this family does not do. Check that "
+                "rotates only part of each head, which this family does not do. Check that "
                 "model_type is right, or remove the key.");
   }
-  if (width == 0) config.fail("partial_rotary_factor", "leaves no channel to turn. Raise it.");
+  if (width == 0) config.fail("partial_rotary_factor", "leaves no channel to rotate. Raise it.");
 
   RopeConfig rope{base_frequencies(theta, width)};
   double max_positions = max_position_embeddings;
@@ -169,10 +169,10 @@ RopeConfig read_rope_config(const Config& config, const Config& object, int head
       frequency = blend(frequency, settings.required("factor"), 0);
     max_positions *= settings.required("factor");
   } else if (kind == "proportional") {
-    const double num_turning = std::floor(share * head_dim / 2);
+    const double num_rotated = std::floor(share * head_dim / 2);
     for (int i = 0; i < head_dim / 2; ++i) {
       float& frequency = rope.frequencies[i];
-      frequency = i < num_turning ? blend(frequency, settings.optional("factor", 1), 0) : 0.0F;
+      frequency = i < num_rotated ? blend(frequency, settings.optional("factor", 1), 0) : 0.0F;
     }
   } else if (kind == "llama3") {
     scale_llama3(settings, rope);

@@ -117,7 +117,7 @@ Tensor SelfAttention::attend(const Step& step, Tensor queries, Tensor k, Tensor 
   const Tensor out = rows.backend->allocate(q.rows, q.cols);
   rows.backend->attention({q, k, v, out, step.sequences[cache_slot_.group],
                            config_.scale.value_or(static_cast<float>(1.0 / std::sqrt(head_dim))),
-                           config_.attention_window, config_.sees_whole_images},
+                           config_.attention_window, config_.has_bidirectional_images},
                           step.cache->store(cache_slot_.store));
   if (!is_gated) return out;
   const Tensor gate = half_of_heads(rows, queries, head_dim, 1);

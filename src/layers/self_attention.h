@@ -25,7 +25,7 @@ struct AttentionConfig {
   std::optional<float> scale;   // of the scores; unset is 1 / sqrt(head_dim)
   bool scales_queries = false;  // by DecoderSpec::query_factor(position)
   AttentionWindow attention_window;
-  bool sees_whole_images = false;
+  bool has_bidirectional_images = false;
 
   // Whether q_proj has, after each head's query, a gate for that head's output.
   bool has_output_gate = false;

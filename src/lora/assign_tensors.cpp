@@ -157,7 +157,7 @@ class Assigner {
     FusedLora& lora =
         fused_loras_.try_emplace(key.module, FusedLora{experts, std::string(path)}).first->second;
     ModuleChange::Slot& slot = key.part == Part::kLoraA ? lora.a : lora.b;
-    if (slot && !are_equal(*slot, tensor)) refuse_rivals(tensor, *slot);
+    if (slot && !are_equal(*slot, tensor)) refuse_conflict(tensor, *slot);
     slot = tensor;
     return true;
   }
@@ -196,7 +196,7 @@ class Assigner {
     for (const StoredTensor* other : change.tensors()) {
       const bool is_rival =
           *slot && other == &**slot && (other->shape != tensor.shape || !are_equal(*other, tensor));
-      if (is_rival || change.path != path) refuse_rivals(tensor, *other);
+      if (is_rival || change.path != path) refuse_conflict(tensor, *other);
     }
     *slot = tensor;
     change.path = path;

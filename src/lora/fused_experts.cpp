@@ -76,7 +76,7 @@ void split(FusedTensor fused, const std::string& path, PeftAdapter& adapter) {
   fused.stored.require_dtype({DType::kBF16, DType::kF16, DType::kF32});
   for_each_share(fused, [&](const Module& module, const Shape& shape, std::size_t first) {
     ModuleChange& change = adapter.change_of(module);
-    if (const ModuleChange::Slot& other = change.*fused.slot) refuse_rivals(fused.stored, *other);
+    if (const ModuleChange::Slot& other = change.*fused.slot) refuse_conflict(fused.stored, *other);
     change.*fused.slot = gather(fused, shape, first);
     change.path = fmt::format("{}.{}", path, parameter_name(fused.is_gate_up));
   });

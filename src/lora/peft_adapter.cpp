@@ -88,7 +88,7 @@ void share_tokens(const ModuleChange& embedding, ModuleChange& head) {
 bool is_tied(const Module& head, const Module& embedding, const ModuleTable& model) {
   if (head.tied_to != nullptr || !head.is_tied_in_config) return head.tied_to != nullptr;
   if (!model.ledger().with_prefix(head.name + ".").front()->has_values) return true;
-  const bool are_one = are_one_matrix(model.read(head).weight, model.read(embedding).weight);
+  const bool are_one = are_nearly_equal(model.read(head).weight, model.read(embedding).weight);
   model.release(head);
   model.release(embedding);
   return are_one;
@@ -213,7 +213,7 @@ bool is_untrained(const PeftAdapter& adapter) {
   return has_lora;
 }
 
-void refuse_rivals(const StoredTensor& one, const StoredTensor& other) {
+void refuse_conflict(const StoredTensor& one, const StoredTensor& other) {
   one.fail(
       fmt::format("and '{}' make different claims on one module. Save the adapter again with "
                   "save_pretrained.",

@@ -88,7 +88,7 @@ struct PeftAdapter {
 // All of these throw CheckpointError. `expert_layout` is as in split_fused_loras().
 PeftAdapter read_peft_adapter(const std::filesystem::path& folder, const ModuleTable& model,
                               std::string_view expert_layout = {});
-[[noreturn]] void refuse_rivals(const StoredTensor& one, const StoredTensor& other);
+[[noreturn]] void refuse_conflict(const StoredTensor& one, const StoredTensor& other);
 // Fails if only one of A and B is present.
 void require_both_halves(const ModuleChange::Slot& lora_a, const ModuleChange::Slot& lora_b);
 

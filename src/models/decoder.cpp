@@ -47,7 +47,9 @@ class Decoder final : public Model {
     return std::ranges::max(spec_.ropes, {}, &RopeConfig::max_positions).max_positions;
   }
   [[nodiscard]] const Vision* vision() const override { return vision_.get(); }
-  [[nodiscard]] bool sees_whole_images() const override { return spec_.sees_whole_images; }
+  [[nodiscard]] bool has_bidirectional_images() const override {
+    return spec_.has_bidirectional_images;
+  }
   [[nodiscard]] bool has_grid_positions() const override {
     return !spec_.ropes.front().axes.empty();
   }

@@ -66,7 +66,7 @@ struct DecoderSpec {
   std::optional<float> logit_cap;        // logits become cap * tanh(logit / cap)
   // If set, makes from the embeddings what every layer's finish() gets as `side_inputs`.
   std::function<Tensor(const Step& step, Tensor embedded)> side_inputs;
-  bool sees_whole_images = false;  // as in Model
+  bool has_bidirectional_images = false;  // as in Model
 };
 
 // `scope` is the decoder's name prefix in the checkpoint. `vision` may be null.

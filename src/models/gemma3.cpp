@@ -25,7 +25,7 @@ DecoderSpec make_gemma3(const FamilyParts& parts) {
   }
   DecoderBuilder decoder(parts, kGemmaDefaults);
   set_up_gemma(decoder);
-  decoder.spec.sees_whole_images = decoder.attention.sees_whole_images = true;
+  decoder.spec.has_bidirectional_images = decoder.attention.has_bidirectional_images = true;
   decoder.attention.scale =
       1 / std::sqrt(find_positive(config, "query_pre_attn_scalar").value_or(256.0F));
 

@@ -85,7 +85,7 @@ DecoderSpec make_gemma4(const FamilyParts& parts) {
   defaults.norms_add_one = false;
   DecoderBuilder decoder(parts, defaults);
   set_up_gemma(decoder);
-  decoder.spec.sees_whole_images = reads_images_whole(config);
+  decoder.spec.has_bidirectional_images = reads_images_whole(config);
   decoder.attention.scale = 1.0F;
   decoder.attention.normalizes_values = true;
 
@@ -123,7 +123,7 @@ DecoderSpec make_gemma4(const FamilyParts& parts) {
       kind->values_come_from_k_proj = k_eq_v && !is_sliding[index];
       if (is_sliding[index]) {
         kind->attention_window.window = read_size(config, "sliding_window", 512, kMaxPositions);
-        kind->sees_whole_images = decoder.spec.sees_whole_images;
+        kind->has_bidirectional_images = decoder.spec.has_bidirectional_images;
       }
     }
     if (heads[index] != kind->heads) {

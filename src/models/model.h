@@ -28,7 +28,7 @@ class Model {
   // Null if the model takes no images, or was asked not to.
   [[nodiscard]] virtual const Vision* vision() const = 0;
   // Whether an image's tokens attend to each other bidirectionally, so one step must compute all.
-  [[nodiscard]] virtual bool sees_whole_images() const = 0;
+  [[nodiscard]] virtual bool has_bidirectional_images() const = 0;
   // Whether the model uses M-RoPE: an image that starts at position s gives its tokens the
   // positions (s, s + row, s + column), and the text after it resumes at s + max(rows, columns).
   [[nodiscard]] virtual bool has_grid_positions() const = 0;

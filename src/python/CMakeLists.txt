@@ -11,7 +11,7 @@ target_compile_definitions(_core PRIVATE GRAFT_VERSION="${PROJECT_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION graft COMPONENT python)
 
 nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core>
-  DEPENDS _core)
+  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt DEPENDS _core stub_patterns.txt)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION graft COMPONENT python)
 
 add_custom_target(python_package DEPENDS core_stub $<TARGET_NAME_IF_EXISTS:graft-rank>)

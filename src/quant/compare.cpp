@@ -5,7 +5,7 @@
 
 namespace graft {
 
-bool are_one_matrix(const CanonicalWeight& a, const CanonicalWeight& b) {
+bool are_nearly_equal(const CanonicalWeight& a, const CanonicalWeight& b) {
   constexpr int kSampleRows = 64;
   std::vector<float> of_a(a.cols);
   std::vector<float> of_b(a.cols);

@@ -24,11 +24,11 @@ struct Taps {
 
 Taps<double> exact_taps(int output, int num_inputs, double scale, Filter filter) {
   const double stretch = std::max(scale, 1.0);
-  const double attention_window = stretch * (filter == Filter::kBilinear ? 1 : 2);
+  const double support = stretch * (filter == Filter::kBilinear ? 1 : 2);
   const double center = scale * (output + 0.5);
   // NOLINTBEGIN(bugprone-incorrect-roundings): torchvision truncates
-  Taps<double> taps{std::max(static_cast<int>(center - attention_window + 0.5), 0)};
-  const int end = std::min(static_cast<int>(center + attention_window + 0.5), num_inputs);
+  Taps<double> taps{std::max(static_cast<int>(center - support + 0.5), 0)};
+  const int end = std::min(static_cast<int>(center + support + 0.5), num_inputs);
   // NOLINTEND(bugprone-incorrect-roundings)
   double sum = 0;
   for (int input = taps.first; input < end; ++input) {

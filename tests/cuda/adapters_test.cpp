@@ -92,7 +92,7 @@ TEST_P(AdaptersTest, ARowHasTheSameBitsAloneAndAmongOtherAdaptersInEveryVariant)
   for (const cuda::Tuning& variant : matmul_variants()) {
     tuning() = variant;
     EXPECT_TRUE(same_bits(layer.run(x), together))
-        << *variant.tile_tokens << ", " << *variant.splits_inputs;
+        << *variant.tile_tokens << ", " << *variant.split_k;
   }
   EXPECT_TRUE(same_bits(Layer(*gpu_, base, {{0, 3}}).run(rows_in(x, base.cols, 0, 3)),
                         rows_in(together, base.rows, 0, 3)));

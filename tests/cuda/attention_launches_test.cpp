@@ -191,7 +191,7 @@ TEST_P(TiledAttentionTest, AFirstPartOfSeveralSpansChangesNoBit) {
   const auto store = problem.make_store(*gpu_);
   problem.step(*gpu_, *store, {problem.span(0, 1600)}, AttentionProblem::kStores);
   const auto batch = problem.step(*gpu_, *store, spans, AttentionProblem::kAttends);
-  tuning().splits_keys = false;
+  tuning().split_kv = false;
   EXPECT_TRUE(same_bits(problem.rows(batch, 0, 1),
                         problem.step(*gpu_, *store, {spans[0]}, AttentionProblem::kAttends)));
 }

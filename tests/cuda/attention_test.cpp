@@ -73,14 +73,14 @@ TEST_P(AttentionTest, GivesTheSameBitsHoweverSpansAreSharedAmongBlocks) {
                              Heads{2, 1, 8, {.chunk = 1537}}, Heads{1, 1, 264, {.window = 513}}}) {
     const Problem problem(heads, 1540, random_);
     const auto store = problem.make_store(*gpu_);
-    tuning().splits_keys = false;
+    tuning().split_kv = false;
     problem.step(*gpu_, *store, {problem.span(0, 1540)}, Problem::kStores);
     const auto attend = [&](int begin, int end) {
       return problem.step(*gpu_, *store, {problem.span(begin, end)}, Problem::kAttends);
     };
     const auto whole = attend(1532, 1540);
     EXPECT_TRUE(all_near(whole, problem.run(*reference_, 1532), tolerance())) << heads;
-    tuning().splits_keys = true;
+    tuning().split_kv = true;
     EXPECT_TRUE(same_bits(attend(1532, 1540), whole)) << heads;
     EXPECT_TRUE(same_bits(attend(1535, 1536), problem.rows(whole, 3, 4))) << heads;
     EXPECT_TRUE(same_bits(attend(1539, 1540), problem.rows(whole, 7, 8))) << heads;

@@ -37,7 +37,7 @@ class LinearCosts : public CudaTest {
   json main_loop(Form form, int group_size, int num_tokens) {
     const Layer layer(*gpu_, random_weight(form, 128, 1024, {group_size}, random_),
                       {{0, num_tokens}});
-    tuning().splits_inputs = false;
+    tuning().split_k = false;
     const std::string name = fmt::format("matmul_{}_{}", cuda::name_of(GetParam()), num_tokens);
     return profile({&layer, 1}, num_tokens).at(name).at("main_loop");
   }

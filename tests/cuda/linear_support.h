@@ -143,7 +143,7 @@ inline std::vector<cuda::Tuning> matmul_variants() {
   std::vector<cuda::Tuning> variants;
   for (const int tile_tokens : {8, 16, 32, 64, 128}) {
     for (const bool splits : {false, true}) {
-      variants.push_back({.tile_tokens = tile_tokens, .splits_inputs = splits});
+      variants.push_back({.tile_tokens = tile_tokens, .split_k = splits});
     }
   }
   return variants;

@@ -100,7 +100,7 @@ TEST_P(LinearTest, SumsOfIntegersAreExactAtTheWidthsOfRealModels) {
     for (float& value : x) value = std::round(4 * value) + 5;
     const std::vector<float> expected = Layer(*reference_, weight, {{0, 2}}).run(x);
     for (const bool splits : {false, true}) {
-      tuning().splits_inputs = splits;
+      tuning().split_k = splits;
       EXPECT_TRUE(all_near(multiply(weight, x), expected, 0)) << shape.cols << " " << splits;
     }
   }
@@ -171,10 +171,10 @@ TEST_P(LinearTest, EveryVariantGivesTheSameBits) {
     const std::vector<float> expected = layer.run(x);
     for (const cuda::Tuning& variant : matmul_variants()) {
       // The other forms differ only in their main loops, which split-K does not affect.
-      if (*variant.splits_inputs && form != Form::kInt4) continue;
+      if (*variant.split_k && form != Form::kInt4) continue;
       tuning() = variant;
       EXPECT_TRUE(same_bits(layer.run(x), expected))
-          << name_of(form) << ", " << *variant.tile_tokens << ", " << *variant.splits_inputs;
+          << name_of(form) << ", " << *variant.tile_tokens << ", " << *variant.split_k;
     }
   }
 }
@@ -185,12 +185,12 @@ TEST_P(LinearTest, ARowHasTheSameBitsInEveryBatch) {
   const auto weight = random_weight(Form::kInt4, 20, 896, {}, random_);
   const std::vector<float> x = random_floats(product(kTokens, weight.cols), random_);
   const Layer layer(*gpu_, weight, {{0, kTokens}});
-  tuning().splits_inputs = false;
+  tuning().split_k = false;
   const std::vector<float> whole = layer.run(x);
   expect_layer(whole, GetParam(), weight, {{0, kTokens}}, x);
   int begin = 0;
   for (const int size : {1, 2, 3, 13, 30, 61}) {
-    tuning().splits_inputs = size < 4;
+    tuning().split_k = size < 4;
     EXPECT_TRUE(same_bits(layer.run(rows_in(x, weight.cols, begin, begin + size)),
                           rows_in(whole, weight.rows, begin, begin + size)))
         << size;

@@ -5,7 +5,7 @@ file(GLOB reader_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/src/quant/*.cpp)
 add_library(graft_fuzzed STATIC ${reader_sources})
 target_compile_options(graft_fuzzed PUBLIC -fsanitize=fuzzer-no-link)
-target_link_libraries(graft_fuzzed PUBLIC graft_internal Threads::Threads ${GRAFT_PCRE2})
+target_link_libraries(graft_fuzzed PUBLIC graft_internal Threads::Threads)
 
 add_custom_target(fuzzers)
 foreach(name IN ITEMS config formats safetensors torch_file)

@@ -18,7 +18,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       std::vector<float> row(weight.cols);
       dequantize_row(weight, weight.rows - 1, row);
     }
-    ledger.require_balanced("");
+    ledger.require_all_used("");
   } catch (const CheckpointError&) {
   }
   return 0;

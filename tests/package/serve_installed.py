@@ -2,13 +2,13 @@
 
 import importlib.util
 import json
-import re
 import subprocess
 import sys
 import urllib.request
 from pathlib import Path
 
 import graft
+from graft.commands.bench.servers import Graft, Setup, serve
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
@@ -27,22 +27,15 @@ def main() -> None:
     for unwanted in ("torch", "transformers"):
         assert importlib.util.find_spec(unwanted) is None, f"{unwanted} was installed"
 
-    command = [Path(sys.prefix, "bin/graft"), "serve", FIXTURES / "models/llama-awq"]
-    command += ["--host", "127.0.0.1", "--port", "0", "--served-model-name", "base"]
-    command += ["--lora-modules", f"llama-r8={FIXTURES / 'adapters/llama-r8'}"]
-    command += ["--lora-rebase", "off"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            for line in server.stderr:
-                print(line, end="")
-                if match := re.search(r" at (http://127\.0\.0\.1:\d+)$", line):
-                    break
-            assert match, "the server did not start"
-            for case in json.loads((FIXTURES / "expected/llama-awq.json").read_text())["cases"]:
-                url = f"{match[1]}/v1/completions"
-                assert complete(url, case["adapter"] or "base", case["prompt"]) == case["greedy"]
-        finally:
-            server.terminate()
+    assert Path(graft.__file__).with_name("_core.pyi").is_file(), "the type stub is missing"
+    assert importlib.import_module("graft.lora.request").LoRARequest is graft.LoRARequest
+    subprocess.run([Path(sys.prefix, "bin/graft"), "--help"], check=True)  # imports every command
+
+    flags = ["--lora-rebase=off", f"--lora-modules=llama-r8={FIXTURES / 'adapters/llama-r8'}"]
+    with serve(Graft(FIXTURES / "models/llama-awq", flags), Setup()) as server:
+        for case in json.loads((FIXTURES / "expected/llama-awq.json").read_text())["cases"]:
+            url = f"{server.url}/v1/completions"
+            assert complete(url, case["adapter"] or "base", case["prompt"]) == case["greedy"]
     print(f"{sys.prefix}: the answers equal transformers'")
 
 

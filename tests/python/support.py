@@ -16,11 +16,11 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from graft.cli import parse_args
-from graft.engine_args import EngineArgs
-from graft.model import load_model
+from graft.args.engine import EngineArgs
+from graft.commands.main import parse_args
+from graft.runtime.loading import load_model
 from graft.server.args import ServerArgs
-from graft.server.http import HttpServer
+from graft.server.http_server import HttpServer
 from graft.server.run import add_adapters
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -11,14 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graft import _core
+from graft.base.files import Json
+from graft.checkpoint.hub import Snapshot
 from graft.errors import CheckpointError
-from graft.files import Json
-from graft.hub import Snapshot
 
 _NUM_CONNECTIONS = 8
-_MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 _PLAIN_TYPES = ("F16", "BF16", "F32")
-_CLASS_PREFIX = re.compile(r"^((model|language_model)\.)+")
 _MODULE = re.compile(r"(?P<name>.*?)\.(weight\b.*|[^.]*)")
 _EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)")
 
@@ -66,13 +64,12 @@ def write_excerpt(snapshot: Snapshot, parts: Sequence[_core.OriginalPart], folde
 
 
 def _list_tensors(snapshot: Snapshot, file: str) -> list[_Tensor]:
-    size = int.from_bytes(snapshot.read(file, 0, 8), "little")
+    prefix, header = snapshot.read_header(file)
     try:
-        if size > _MAX_HEADER_BYTES:
-            raise ValueError(f"it claims {size} bytes")
-        entries = json.loads(snapshot.read(file, 8, size))
+        entries = json.loads(header)
         entries.pop("__metadata__", None)
-        return [_tensor(name, entry, file, 8 + size) for name, entry in entries.items()]
+        start = len(prefix) + len(header)
+        return [_tensor(name, entry, file, start) for name, entry in entries.items()]
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{file}: has no valid safetensors header ({error}).") from error
 
@@ -87,32 +84,26 @@ def _tensor(name: str, entry: Json, file: str, data_offset: int) -> _Tensor:
 
 def _select(tensors: list[_Tensor], parts: Sequence[_core.OriginalPart]) -> list[_Tensor]:
     """Leading rows of a plain weight. A quantized one cannot be cut, so all of its module."""
-    by_name = {_common_name(tensor.name): tensor for tensor in tensors}
+    by_name = {_core.common_name(tensor.name): tensor for tensor in tensors}
     by_module = defaultdict(list)
     for name, tensor in by_name.items():
         if (module := _MODULE.fullmatch(name)) and not name.endswith(".bias"):
-            by_module[module["name"]].append(tensor)
+            by_module[_core.common_name(module["name"])].append(tensor)
     selected: dict[str, _Tensor] = {}
     for part in parts:
-        name = _common_name(part.module)
-        own = by_module.get(name) or _unfused(name, by_name)
+        name = _core.common_name(part.module)
+        # A transposed tensor's leading rows are spread over all of it, so no range holds them.
+        own = by_module.get(name) or ([] if part.fused_is_transposed else _unfused(name, by_name))
         if len(own) == 1 and own[0].dtype in _PLAIN_TYPES:
             own = [own[0].leading_rows(part.num_rows)]
         selected |= {tensor.name: tensor for tensor in own}
     return list(selected.values())
 
 
-def _common_name(name: str) -> str:
-    """The same whichever class saved the model."""
-    name = _CLASS_PREFIX.sub("", name).replace(".moe.experts.", ".experts.")
-    return name.replace("vision_tower.vision_model.", "vision_tower.")
-
-
 def _unfused(module: str, by_name: dict[str, _Tensor]) -> list[_Tensor]:
     """An expert's gate or down, as the leading rows of its share of a plain fused tensor."""
     expert = _EXPERT.fullmatch(module)
-    # Llama 4 stores the transposes, whose leading rows are spread over all of the file.
-    if not expert or expert["experts"].endswith("feed_forward.experts"):
+    if not expert:
         return []
     parameter = {"gate_proj": "gate_up_proj"}.get(expert["projection"], expert["projection"])
     fused, index = by_name.get(f"{expert['experts']}.{parameter}"), int(expert["index"])

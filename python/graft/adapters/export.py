@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graft import _core
-from graft.adapters.layout import COMPANIONS, CONFIG, WEIGHTS, files_in
 from graft.adapters.loader import rebase_note
 from graft.adapters.rebasing import Rebaser
-from graft.engine_args import EngineArgs
+from graft.args.engine import EngineArgs
+from graft.checkpoint.hub import Hub
+from graft.checkpoint.layout import COMPANIONS, CONFIG, WEIGHTS, files_in
 from graft.errors import AdapterError, OptionError
-from graft.hub import Hub
 
 
 def export_moved_adapter(args: EngineArgs, adapter: str, output: Path) -> str:

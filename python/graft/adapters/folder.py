@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from graft.adapters.layout import CONFIG
+from graft.checkpoint.layout import CONFIG
 from graft.errors import OptionError
 
 

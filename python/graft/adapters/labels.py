@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graft.adapters.layout import CONFIG, MODEL_CONFIG
+from graft.base.files import read_optional_json
+from graft.checkpoint.layout import CONFIG, MODEL_CONFIG
 from graft.errors import AdapterError, CheckpointError, brief
-from graft.files import read_optional_json
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from graft import _core
 from graft.adapters.labels import Labels, read_labels
 from graft.adapters.rebasing import Rebaser, Rebasing
+from graft.checkpoint.hub import Hub
 from graft.errors import AdapterError, HubError, brief
-from graft.hub import Hub
 
 if TYPE_CHECKING:
-    from graft.adapters.text import TextSide, TextSides
+    from graft.adapters.text_assets import TextAssetCache, TextAssets
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class LoadedAdapter:
     handle: _core.Adapter
-    text: "TextSide"
+    text: "TextAssets"
     labels: Labels | None  # None unless it has a score head
 
     @property
@@ -33,7 +33,7 @@ class Loader:
     engine: _core.Engine
     hub: Hub
     rebaser: Rebaser
-    text_sides: "TextSides"
+    text_assets: "TextAssetCache"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Source:
         adapter, identity = self._read(folder, rebasing)
         handle, name = adapter.handle, brief(self._name)
         note = rebase_note(handle, rebasing)
-        warnings = [*handle.warnings, *self._loader.text_sides.warnings_of(adapter.text)]
+        warnings = [*handle.warnings, *self._loader.text_assets.warnings_of(adapter.text)]
         for warning in [*warnings, *([note] if rebasing.is_doubtful else [])]:
             logger.warning("Adapter %s: %s", name, warning)
         ending = "" if rebasing.is_doubtful else f" {note}"
@@ -95,7 +95,7 @@ class Source:
 
     def _read(self, folder: Path, rebasing: Rebasing) -> tuple[LoadedAdapter, tuple[object, ...]]:
         handle = self._loader.engine.load_adapter(folder, rebasing.scales)
-        text, text_digest = self._loader.text_sides.load(folder)
+        text, text_digest = self._loader.text_assets.load(folder)
         labels = read_labels(folder, handle.num_labels) if handle.num_labels else None
         return LoadedAdapter(handle, text, labels), (handle.digest, text_digest, labels)
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graft import _core
-from graft.adapters.layout import CONFIG
 from graft.adapters.scales import ScaleCache
-from graft.engine_args import EngineArgs
+from graft.args.engine import EngineArgs
+from graft.base.files import Json, read_json
+from graft.checkpoint.hub import Hub, is_hub_id
+from graft.checkpoint.layout import CONFIG
+from graft.checkpoint.redirects import redirected
 from graft.errors import (
     CheckpointError,
     GatedError,
@@ -16,9 +19,6 @@ from graft.errors import (
     OfflineError,
     OptionError,
 )
-from graft.files import Json, read_json
-from graft.hub import Hub, is_hub_id
-from graft.vllm_variables import redirected
 
 
 @dataclass(frozen=True)

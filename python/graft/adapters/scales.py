@@ -10,9 +10,9 @@ from pathlib import Path
 
 from graft import _core
 from graft.adapters.excerpt import write_excerpt
-from graft.adapters.layout import stamp
+from graft.checkpoint.hub import Hub, Snapshot
+from graft.checkpoint.layout import stamp
 from graft.errors import AdapterError
-from graft.hub import Hub, Snapshot
 
 logger = logging.getLogger(__name__)
 

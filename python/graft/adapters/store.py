@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graft.adapters.folder import AdapterFolder
-from graft.adapters.layout import Stamp, stamp, weight_bytes
 from graft.adapters.loader import FirstRead, LoadedAdapter, Loader, Source
 from graft.adapters.residency import Budget, Lease, Residency, Slot
+from graft.checkpoint.layout import Stamp, stamp, weight_bytes
 from graft.errors import InvalidRequestError, OptionError, brief
-from graft.lora import LoRARequest
+from graft.types.lora_request import LoRARequest
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Each module here is a command of `graft`, with SUMMARY, add_arguments(parser) and run(args)."""
+"""The `graft` command. Each subcommand has SUMMARY, add_arguments(parser) and run(args)."""

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from graft.adapters.export import export_moved_adapter
-from graft.engine_args import EngineArgs
+from graft.args.engine import EngineArgs
 
 SUMMARY = "Write an adapter, moved into a checkpoint's channel scales, as a PEFT folder."
 

@@ -2,8 +2,8 @@
 
 import argparse
 
-from graft.command_line import add_model_arguments
-from graft.engine_args import EngineArgs
+from graft.args.engine import EngineArgs
+from graft.commands.parser import add_model_arguments
 from graft.server.args import ServerArgs
 from graft.server.run import serve
 

@@ -14,7 +14,6 @@ from graft.images.local import read_url
 from graft.text.messages import image_sources
 
 if TYPE_CHECKING:
-    from graft.engine_args import EngineArgs
     from graft.images.fetch import Fetcher
 
 ProcessorKwargs = Mapping[str, Any] | None
@@ -28,10 +27,10 @@ _DECODERS = ThreadPoolExecutor(2, "graft-image")
 class ImageLoader:
     """Raises InvalidRequestError. The methods that are not async block, and work on any thread."""
 
-    def __init__(self, engine: _core.Engine, args: "EngineArgs") -> None:
+    def __init__(self, engine: _core.Engine, limits: ImageLimits, *, is_switched_off: bool) -> None:
         self._engine = engine
-        self._limits = ImageLimits.from_args(args)
-        self._is_switched_off = args.language_model_only
+        self._limits = limits
+        self._is_switched_off = is_switched_off
 
     @functools.cached_property
     def tokens(self) -> _core.ImageTokens | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graft.files import Json
+from graft.base.files import Json
 from graft.parsers.events import CallStart, Content, Event
 from graft.parsers.reasoning_formats import ReasoningFormat
 from graft.parsers.scanner import MalformedError, Reading, Scanner, Sink

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from graft.files import Json
+from graft.base.files import Json
 from graft.parsers.events import CallArguments, CallBroken, CallStart, Content, Event, Reasoning
 from graft.parsers.scanner import Scanner
 

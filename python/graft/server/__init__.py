@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""The HTTP server. run.py starts it, and app.py assembles its routes."""

@@ -6,24 +6,24 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from graft.errors import GraftError
-from graft.server.api import add_api_routes
 from graft.server.context import Context
 from graft.server.errors import ApiError, as_api_error
-from graft.server.lora_routes import add_lora_routes
 from graft.server.metrics import Metrics
-from graft.server.missing_routes import explain_missing
-from graft.server.openapi import add_openapi_route
-from graft.server.responses import JsonResponse
-from graft.server.routes import Routes
-from graft.server.status_routes import add_status_routes
-from graft.server.traffic import Traffic
+from graft.server.openai.routes import add_api_routes
+from graft.server.operations.lora_routes import add_lora_routes
+from graft.server.operations.openapi import add_openapi_route
+from graft.server.operations.status_routes import add_status_routes
+from graft.server.transport.missing_routes import explain_missing
+from graft.server.transport.replies import JsonResponse
+from graft.server.transport.request_tracker import RequestTracker
+from graft.server.transport.routes import Routes
 
 
 def create_app(context: Context, metrics: Metrics | None = None) -> Starlette:
-    traffic = Traffic(context.args, metrics or Metrics(context))
-    routes = Routes(traffic)
+    tracker = RequestTracker(context.args, metrics or Metrics(context))
+    routes = Routes(tracker)
     add_api_routes(routes, context)
-    add_status_routes(routes, context, traffic)
+    add_status_routes(routes, context, tracker)
     if context.args.allow_runtime_lora_updating:
         add_lora_routes(routes, context)
     if not context.args.disable_fastapi_docs:

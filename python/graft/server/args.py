@@ -14,13 +14,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from graft.adapters.folder import AdapterFolder
-from graft.errors import OptionError, brief
-from graft.options import (
+from graft.args.fields import (
     NO_PLUG_INS,
     Options,
     choice,
     count,
-    is_switched_on,
     no_effect,
     option,
     parse_json_object,
@@ -28,8 +26,9 @@ from graft.options import (
     seconds,
     switch,
 )
+from graft.base.environment import is_switched_on, whole_number
+from graft.errors import OptionError, brief
 from graft.parsers import TOOL_FORMATS
-from graft.vllm_variables import whole_number
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import dataclass
 
 from graft.adapters.residency import Lease
-from graft.async_engine import AsyncEngine
 from graft.errors import AdapterError, HubError, brief
-from graft.model import Model
+from graft.runtime.async_engine import AsyncEngine
+from graft.runtime.model import Model
 from graft.server.args import ServerArgs
 from graft.server.errors import ApiError
 

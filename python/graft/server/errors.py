@@ -4,8 +4,8 @@ from http import HTTPStatus
 
 from starlette.exceptions import HTTPException
 
+from graft.base.files import Json
 from graft.errors import EngineStoppedError, InvalidRequestError
-from graft.files import Json
 
 
 class ApiError(Exception):

@@ -15,7 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from graft import _core
-from graft.generation import Choice
+from graft.runtime.generation import Choice
 from graft.server.context import Context
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -5,11 +5,12 @@ import gc
 import importlib
 import resource
 
-from graft import heap
-from graft.engine_args import EngineArgs
-from graft.model import Model, load_model
+from graft.args.engine import EngineArgs
+from graft.base import heap
+from graft.runtime.loading import load_model
+from graft.runtime.model import Model
 from graft.server.args import ServerArgs
-from graft.server.listener import bound_socket, start_listening
+from graft.server.transport.listener import bound_socket, start_listening
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
@@ -20,11 +21,13 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     # until there is an answer for them.
     with bound_socket(args) as listener:
         with heap.loading():
-            model = load_model(engine_args, lambda: importlib.import_module("graft.server.http"))
+            model = load_model(
+                engine_args, lambda: importlib.import_module("graft.server.http_server")
+            )
             gc.freeze()  # or the next collection would walk all that was imported
         add_adapters(model, args)
 
-        from graft.server.http import run_http_server
+        from graft.server.http_server import run_http_server
 
         run_http_server(model, args, listener, start_listening(listener, args))
 

@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Container, Mapping
 
+from graft.base.files import Json
 from graft.errors import InvalidRequestError, brief
-from graft.files import Json
 from graft.parsers.values import GEMMA_QUOTE
 from graft.parsers.xml_calls import allowed_types, referenced
 from graft.structured import lark

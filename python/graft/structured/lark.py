@@ -2,7 +2,7 @@
 
 import json
 
-from graft.files import Json
+from graft.base.files import Json
 from graft.structured.params import Constraint
 from graft.structured.schemas import parts_of, simplified
 

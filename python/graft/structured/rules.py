@@ -6,33 +6,42 @@ from llguidance import LLMatcher
 
 from graft import _core
 from graft.errors import InvalidRequestError
-from graft.model import Model
+from graft.parsers import ReasoningFormat
 from graft.parsers.reasoning_formats import Phase
-from graft.sampling_params import SamplingParams
 from graft.structured.compiler import Compiled, compile_constraint
+from graft.structured.params import StructuredOutputsParams
 from graft.structured.thinking import Thinking
+from graft.text.tokenizer import Tokenizer
 
 
 class Rules:
     """Starts to compile the grammar. A set of tokens is an integer with a bit for each token."""
 
     def __init__(
-        self, model: Model, params: SamplingParams, sampling: _core.SamplingParams
+        self,
+        structure: StructuredOutputsParams | None,
+        sampling: _core.SamplingParams,
+        tokenizer: Tokenizer,
+        *,
+        vocab_size: int,
+        eos_token_ids: Iterable[int],
+        min_tokens: int,
+        reasoning: ReasoningFormat | None,
+        thinking_token_budget: int | None,
     ) -> None:
-        structure = params.structured_outputs
         self.param = structure.param if structure else "thinking_token_budget"
-        self.tokenizer = model.tokenizer
-        self.vocab_size = model.vocab_size
-        self.min_tokens = params.min_tokens
-        self._budget = params.thinking_token_budget
-        self._reasoning = model.reasoning
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.min_tokens = min_tokens
+        self._budget = thinking_token_budget
+        self._reasoning = reasoning
         if self._budget is not None and not self._reasoning:
             raise InvalidRequestError(
                 "thinking_token_budget needs to know where reasoning ends. Set --reasoning-parser.",
                 "thinking_token_budget",
             )
 
-        listed = [self.tokenizer.eos_token_id, *model.engine.info.eos_token_ids]
+        listed = [self.tokenizer.eos_token_id, *eos_token_ids]
         eos = [i for i in listed if i is not None and i < self.vocab_size]
         self.eos = self._set(eos)
         self.ends = self.eos | self._set(sampling.stop_token_ids)

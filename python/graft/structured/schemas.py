@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 
-from graft.files import Json
+from graft.base.files import Json
 
 ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "$comment", "deprecated", "readOnly"}

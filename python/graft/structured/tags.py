@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
+from graft.base.files import Json
 from graft.errors import brief
-from graft.files import Json
 from graft.structured import lark
 from graft.structured.lark import GrammarError
 from graft.structured.params import Constraint

@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 
 from graft import _core
+from graft.base.files import Json, read_optional_json, read_text
 from graft.errors import CheckpointError, InvalidRequestError, OptionError, brief
-from graft.files import Json, read_optional_json, read_text
 from graft.text.jinja import compile_template
 from graft.text.messages import content_text, count_images, developer_as_system, normalize_message
 from graft.text.omissions import warn_of_omissions

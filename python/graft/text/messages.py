@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from graft.base.files import Json
 from graft.errors import InvalidRequestError, brief
-from graft.files import Json
 from graft.text.omissions import warn_once
 
 _TEXT_KEYS = {

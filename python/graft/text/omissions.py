@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from graft.base.files import Json
 from graft.errors import brief
-from graft.files import Json
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from graft.base.files import damaged, read_json, read_text
 from graft.errors import CheckpointError
-from graft.files import damaged, read_json, read_text
 from graft.text import sentencepiece
 from graft.text.tokenizer_config import (
     DEFAULT_SPECIAL_TOKENS,
@@ -21,7 +21,6 @@ from graft.text.tokenizer_config import (
     QWEN3_5,
     TokenizerConfig,
 )
-from graft.text.tokenizer_json import read_tokenizer_json
 
 
 def _qwen_words(letters: str) -> str:
@@ -70,13 +69,17 @@ def load_pipeline(config: TokenizerConfig) -> Pipeline:
 
 def _from_tokenizer_json(config: TokenizerConfig) -> Pipeline:
     path = config.folder / "tokenizer.json"
-    stored = read_tokenizer_json(path)
+    text = read_text(path)
+    try:
+        stored = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise damaged(path, text, f"is not a tokenizer ({error})") from error
     pad = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
     # Calibration scripts leave these behind.
     stored.no_truncation()
     stored.no_padding()
     name = config.tokenizer_class
-    is_mislabelled = name == LLAMA and '"ByteLevel"' in read_text(path)
+    is_mislabelled = name == LLAMA and '"ByteLevel"' in text
     if (
         name in DEFAULT_SPECIAL_TOKENS
         and isinstance(stored.model, models.BPE)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from graft.base.files import damaged
 from graft.errors import CheckpointError
-from graft.files import damaged
 
 SPACE = "\u2581"
 # Values of sentencepiece_model.proto's enums.

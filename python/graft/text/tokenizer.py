@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from graft import heap
+from graft.base import heap
 from graft.text.pipelines import Pipeline, load_pipeline
 from graft.text.tokenizer_config import TokenizerConfig, read_tokenizer_config
 

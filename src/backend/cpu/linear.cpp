@@ -86,12 +86,12 @@ class LinearRun {
     });
     pool_.run(static_cast<int>(lora_tasks_.size()),
               [&](int task, int thread) { shrink(lora_tasks_[task], scratch_[thread]); });
-    std::vector<ProductSize> sizes;
+    std::vector<MatmulSize> sizes;
     for (const Product& product : products) {
       const LinearOp& op = ops_[product.op];
       sizes.push_back({op.out.rows, packed(op.weight).num_panels()});
     }
-    const std::vector<Tile> tiles = split_products(sizes, pool_.num_threads());
+    const std::vector<Tile> tiles = split_matmuls(sizes, pool_.num_threads());
     pool_.run(static_cast<int>(tiles.size()), [&](int index, int thread) {
       compute(products[tiles[index].product], tiles[index], activation, scratch_[thread]);
     });

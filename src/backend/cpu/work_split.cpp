@@ -25,9 +25,9 @@ constexpr int kMaxSharedTokens = 8;
 constexpr int kMinSharedSpans = 4;
 constexpr int kMinRunTokens = 2;
 
-int count_small_tiles(std::span<const ProductSize> products, int max_tokens) {
+int count_small_tiles(std::span<const MatmulSize> products, int max_tokens) {
   int count = 0;
-  for (const ProductSize& size : products) {
+  for (const MatmulSize& size : products) {
     count += ceil_div(size.num_tokens, max_tokens) * ceil_div(size.num_panels, kPanelsPerStep);
   }
   return count;
@@ -54,7 +54,7 @@ std::size_t work_of(const Run& run) { return work_of(run, run.num_spans); }
 
 }  // namespace
 
-std::vector<Tile> split_products(std::span<const ProductSize> products, int num_threads) {
+std::vector<Tile> split_matmuls(std::span<const MatmulSize> products, int num_threads) {
   int max_tokens = kMaxChunkTokens;
   while (max_tokens > kMinChunkTokens &&
          count_small_tiles(products, max_tokens) < kTasksPerThread * num_threads) {

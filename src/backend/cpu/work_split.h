@@ -14,7 +14,7 @@ namespace graft::cpu {
 inline constexpr int kMaxChunkTokens = 132;
 inline constexpr int kMaxTileSums = 64 * kMaxChunkTokens;
 
-struct ProductSize {
+struct MatmulSize {
   int num_tokens;
   int num_panels;
 };
@@ -28,7 +28,7 @@ struct Tile {
   int num_panels;
 };
 
-std::vector<Tile> split_products(std::span<const ProductSize> products, int num_threads);
+std::vector<Tile> split_matmuls(std::span<const MatmulSize> products, int num_threads);
 
 // Consecutive tokens of a sequence that lie in one block, and the spans of keys that they see.
 struct Run {

@@ -114,8 +114,8 @@ class KeySplitter {
   // at once, and no block should take more than half of the kernel's time, so that short blocks can
   // fill in the tail.
   [[nodiscard]] int fair_share(const Stream& stream) const {
-    if (stream.tuning.splits_keys) {
-      return *stream.tuning.splits_keys ? 1 : std::numeric_limits<int>::max();
+    if (stream.tuning.split_kv) {
+      return *stream.tuning.split_kv ? 1 : std::numeric_limits<int>::max();
     }
     std::int64_t num_spans = 0;
     for (const AttentionTask& task : whole_) num_spans += count_spans(task);
@@ -171,8 +171,8 @@ AttentionPlan plan_attention(CudaBackend& backend, const AttentionOp& op, const 
                                    max_rows,
                                    op.attention_window.window.value_or(0),
                                    op.attention_window.chunk.value_or(0),
-                                   op.sees_whole_images,
-                                   stream.tuning.splits_keys ? *stream.tuning.splits_keys : -1};
+                                   op.has_bidirectional_images,
+                                   stream.tuning.split_kv ? *stream.tuning.split_kv : -1};
   append_sequences(op, key);
 
   return backend.state<TableMemo<AttentionPlan>>().get(stream, std::move(key), [&] {

@@ -114,8 +114,8 @@ bool should_split_inputs(const Stream& stream, const MatmulTable& table, int til
                                   ceil_div(table.max_tokens, tile_tokens) /
                                   table.bounds.num_weights;
   const int busy_thirds = tile_tokens <= 32 ? 3 : 2;
-  return stream.tuning.splits_inputs.value_or(3 * num_blocks <
-                                              busy_thirds * stream.gpu().num_multiprocessors);
+  return stream.tuning.split_k.value_or(3 * num_blocks <
+                                        busy_thirds * stream.gpu().num_multiprocessors);
 }
 
 // Sets args.num_row_blocks and args.joined_starts, and returns the grid's y dimension.

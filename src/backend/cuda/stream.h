@@ -21,10 +21,10 @@ namespace graft::cuda {
 // Kernel choices that do not change any bit of a result. Where one is unset, each op decides by the
 // size of its work. Tests and benchmarks set them to exercise every variant of a kernel.
 struct Tuning {
-  std::optional<int> tile_tokens;     // tokens per thread block of the matmul
-  std::optional<bool> splits_inputs;  // split-K in the matmul
-  std::optional<bool> splits_keys;    // split-KV in attention: a thread block per span of keys
-  bool fuses = true;                  // whether an op may be fused into the previous launch
+  std::optional<int> tile_tokens;  // tokens per thread block of the matmul
+  std::optional<bool> split_k;     // split-K in the matmul
+  std::optional<bool> split_kv;    // split-KV in attention: a thread block per span of keys
+  bool fuses = true;               // whether an op may be fused into the previous launch
   bool uses_graphs = true;
   // On Path::kWgmma, tiles of fewer tokens than this use mma.sync. Raise it only on a GPU where mma
   // and wgmma have been verified to give bit-identical results.

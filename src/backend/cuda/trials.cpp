@@ -191,7 +191,7 @@ std::vector<Trial> self_test_trials() {
                                   },
                                   is_exact});
     for (int tokens = kMinTileTokens; tokens <= kMaxTileTokens; tokens *= 2) {
-      trial.variants.push_back({.tile_tokens = tokens, .splits_inputs = tokens == kMinTileTokens});
+      trial.variants.push_back({.tile_tokens = tokens, .split_k = tokens == kMinTileTokens});
     }
   };
   add_matmul(TrialForm::kInt4, "4-bit", 256, true);
@@ -209,7 +209,7 @@ std::vector<Trial> self_test_trials() {
                         return attend(backend, size, tokens, in_pieces);
                       },
                       false,
-                      {{.splits_keys = false}}});
+                      {{.split_kv = false}}});
   }
   trials.push_back({"a decoder layer", decode, false, {{.fuses = false}}});
   return trials;

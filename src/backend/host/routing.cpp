@@ -24,13 +24,14 @@ void keep_best(std::span<const int> candidates, std::span<const float> keys, std
       [&](int a, int b) { return keys[a] != keys[b] ? keys[a] > keys[b] : a < b; });
 }
 
-std::vector<int> experts_of_open_groups(std::span<const float> merits, const RouterSpec& router) {
-  const int group_size = static_cast<int>(merits.size()) / router.num_groups;
+std::vector<int> experts_of_open_groups(std::span<const float> selection_scores,
+                                        const RouterSpec& router) {
+  const int group_size = static_cast<int>(selection_scores.size()) / router.num_groups;
   std::vector<float> sums(router.num_groups);
   for (int group = 0; group < router.num_groups; ++group) {
     float best = -std::numeric_limits<float>::infinity();
     float second = best;
-    for (const float merit : merits.subspan(product(group, group_size), group_size)) {
+    for (const float merit : selection_scores.subspan(product(group, group_size), group_size)) {
       second = std::max(second, std::min(best, merit));
       best = std::max(best, merit);
     }
@@ -74,16 +75,17 @@ void pick_experts(std::span<const float> logits, const RouterSpec& router,
     return;
   }
   const bool closes_groups = router.num_open_groups < router.num_groups;
-  std::vector<float> merits;
+  std::vector<float> selection_scores;
   if (closes_groups || !selection_bias.empty()) {
     for (std::size_t i = 0; i < logits.size(); ++i) {
-      merits.push_back(sigmoid_of(logits[i]) + (selection_bias.empty() ? 0 : selection_bias[i]));
+      selection_scores.push_back(sigmoid_of(logits[i]) +
+                                 (selection_bias.empty() ? 0 : selection_bias[i]));
     }
   }
-  const std::span<const float> keys = selection_bias.empty() ? logits : merits;
+  const std::span<const float> keys = selection_bias.empty() ? logits : selection_scores;
   const std::vector<int> all = indexes_below(logits.size());
   if (closes_groups) {
-    keep_best(experts_of_open_groups(merits, router), keys, experts);
+    keep_best(experts_of_open_groups(selection_scores, router), keys, experts);
   } else {
     keep_best(all, keys, experts);
   }

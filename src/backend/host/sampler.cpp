@@ -59,7 +59,7 @@ Sampled Sampler::sample(std::span<const float> logits, const SampleOp& op) {
     } else {
       const float lowest = weigh(adjusted, best, *op.params);
       result.token.token_id = draw(op);
-      if (scores_processed) scored = as_drawn(adjusted, lowest, *op.params);
+      if (scores_processed) scored = processed_logits(adjusted, lowest, *op.params);
     }
   }
   if (op.num_top_logprobs) score(scored, op, result.token);
@@ -175,8 +175,8 @@ TokenId Sampler::draw(const SampleOp& op) const {
 
 // The logits after temperature, top_k, min_p and top_p, consistent with weigh(). With top_k alone,
 // a token whose weight merely underflowed to 0 keeps its logit.
-std::span<const float> Sampler::as_drawn(std::span<const float> logits, float lowest,
-                                         const SamplingParams& params) {
+std::span<const float> Sampler::processed_logits(std::span<const float> logits, float lowest,
+                                                 const SamplingParams& params) {
   const bool cuts_by_weight = params.min_p > 0 || params.top_p < 1.0F;
   const float temperature = temperature_of(params);
   adjusted_.resize(logits.size());

@@ -34,8 +34,8 @@ class Sampler {
   float weigh(std::span<const float> logits, float best, const SamplingParams& params);
   void keep_nucleus(float top_p);
   [[nodiscard]] TokenId draw(const SampleOp& op) const;
-  std::span<const float> as_drawn(std::span<const float> logits, float lowest,
-                                  const SamplingParams& params);
+  std::span<const float> processed_logits(std::span<const float> logits, float lowest,
+                                          const SamplingParams& params);
   void score(std::span<const float> logits, const SampleOp& op, TokenLogprobs& token);
   [[nodiscard]] float max_of(std::span<const float> values) const;
   std::span<const TokenId> best_ids(std::span<const float> values, int count);

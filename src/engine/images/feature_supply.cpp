@@ -7,12 +7,12 @@ namespace graft {
 namespace {
 
 PlacedImage* next_image(Sequence* sequence) {
-  return sequence->images.move_on_to(sequence->num_computed);
+  return sequence->images.advance_to(sequence->num_computed);
 }
 
 void give(Sequence* sequence, std::shared_ptr<const OwnedTensor> features) {
   next_image(sequence)->features = std::move(features);
-  sequence->was_held_up = true;
+  sequence->was_skipped = true;
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ int PromptImages::chunk_end(int begin, int end) const {
   return end;
 }
 
-PlacedImage* PromptImages::move_on_to(int index) {
+PlacedImage* PromptImages::advance_to(int index) {
   for (PlacedImage& image : placed) {
     if (image.end() > index) return &image;
     image.features.reset();

@@ -44,7 +44,7 @@ struct PromptImages {
   [[nodiscard]] int chunk_end(int begin, int end) const;
 
   // Frees the features that no token from `index` on needs. Returns the next image, or null.
-  PlacedImage* move_on_to(int index);
+  PlacedImage* advance_to(int index);
   void drop_features();
 };
 

@@ -14,7 +14,7 @@ namespace graft {
 namespace {
 
 int whole_image_tokens(const Model& model) {
-  return model.vision() != nullptr && model.sees_whole_images() ? kMaxWholeImageTokens : 0;
+  return model.vision() != nullptr && model.has_bidirectional_images() ? kMaxWholeImageTokens : 0;
 }
 
 struct StepLimits {

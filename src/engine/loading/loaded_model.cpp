@@ -86,7 +86,7 @@ LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::si
   } else {
     modules_.load_matrices(pool, budget_bytes);
   }
-  ledger_.require_balanced("Check that config.json belongs to these weights.");
+  ledger_.require_all_used("Check that config.json belongs to these weights.");
 } catch (...) {
   rethrow_with_gpu_refusals();
 }

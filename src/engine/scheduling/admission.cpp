@@ -117,7 +117,7 @@ PromptImages take_images(Request& request, const Model& model, const Vision& vis
   if (model.has_grid_positions()) {
     images.positions = grid_positions(images.placed, static_cast<int>(prompt.size()));
   }
-  if (!model.sees_whole_images()) return images;
+  if (!model.has_bidirectional_images()) return images;
   for (const PlacedImage& placed : images.placed) {
     for (const TokenRange& run : placed.runs) {
       require(run.end - run.begin <= kMaxWholeImageTokens, "images: each", run.end - run.begin,

@@ -12,23 +12,25 @@ namespace {
 
 using Queue = std::deque<std::unique_ptr<Sequence>>;
 
-std::tuple<std::int64_t, bool, std::uint64_t> rank_of(const Sequence& sequence) {
-  return {sequence.priority, sequence.is_extra, sequence.turn};
+std::tuple<std::int64_t, bool, std::uint64_t> queue_order_of(const Sequence& sequence) {
+  return {sequence.priority, sequence.is_extra, sequence.arrival_order};
 }
 
-constexpr auto kRank = [](const std::unique_ptr<Sequence>& sequence) { return rank_of(*sequence); };
+constexpr auto kQueueOrder = [](const std::unique_ptr<Sequence>& sequence) {
+  return queue_order_of(*sequence);
+};
 
 int tokens_left(const Sequence& sequence) { return sequence.num_tokens() - sequence.num_computed; }
 
 // The sequence's index in `queue`, or -1.
-int place_in(const Queue& queue, const Sequence& sequence) {
-  const auto found = std::ranges::lower_bound(queue, rank_of(sequence), {}, kRank);
+int index_in(const Queue& queue, const Sequence& sequence) {
+  const auto found = std::ranges::lower_bound(queue, queue_order_of(sequence), {}, kQueueOrder);
   const bool is_there = found != queue.end() && found->get() == &sequence;
   return is_there ? static_cast<int>(found - queue.begin()) : -1;
 }
 
 void insert(Queue& queue, std::unique_ptr<Sequence> sequence) {
-  const auto place = std::ranges::upper_bound(queue, rank_of(*sequence), {}, kRank);
+  const auto place = std::ranges::upper_bound(queue, queue_order_of(*sequence), {}, kQueueOrder);
   queue.insert(place, std::move(sequence));
 }
 
@@ -44,7 +46,7 @@ void Scheduler::add(std::unique_ptr<Sequence> sequence) {
   if (limits_.lookup) sequence->lookup.emplace(*limits_.lookup);
   by_id_.emplace(sequence->id, sequence.get());
   Submission& submission = submissions_[sequence->submission_id];
-  sequence->turn = next_turn_++;
+  sequence->arrival_order = next_turn_++;
   sequence->is_extra = submission.num_regular >= std::max(1, limits_.max_num_seqs / 8);
   if (sequence->is_extra) {
     submission.extras.insert(sequence->id);
@@ -64,13 +66,14 @@ std::vector<Chunk> Scheduler::schedule() {
   std::optional<Reserve> reserve;
   for (int next = 0; budget > 0;) {
     if (may_admit && !waiting_.empty() &&
-        (next == num_running() || rank_of(*waiting_.front()) < rank_of(*running_[next]))) {
+        (next == num_running() ||
+         queue_order_of(*waiting_.front()) < queue_order_of(*running_[next]))) {
       may_admit = admit_first(next);
     }
     if (next == num_running()) break;
     Sequence& sequence = *running_[next];
-    if (std::exchange(sequence.was_held_up, false) && can_skip_ahead(sequence)) {
-      send_back(next);
+    if (std::exchange(sequence.was_skipped, false) && can_skip_ahead(sequence)) {
+      requeue(next);
       continue;
     }
     if (!grow(sequence)) break;
@@ -81,7 +84,7 @@ std::vector<Chunk> Scheduler::schedule() {
     int count = std::min(budget - (reserve ? reserve->release(sequence) : 0), left);
     if (limits_.max_chunk_tokens > 0) count = std::min(count, limits_.max_chunk_tokens);
     if (count <= 0) {
-      sequence.was_held_up = left > 0;
+      sequence.was_skipped = left > 0;
       continue;
     }
     const int begin = sequence.num_computed;
@@ -219,11 +222,11 @@ bool Scheduler::grow(Sequence& sequence) {
 void Scheduler::preempt_last() {
   running_.back()->was_preempted = true;
   ++num_preemptions_;
-  send_back(num_running() - 1);
+  requeue(num_running() - 1);
 }
 
 // Moves a running sequence to the waiting queue, and frees everything that it can recompute.
-void Scheduler::send_back(int place) {
+void Scheduler::requeue(int place) {
   std::unique_ptr<Sequence> sequence = extract(running_, place);
   cache_.release(sequence->cache);
   sequence->num_computed = 0;
@@ -234,7 +237,7 @@ void Scheduler::send_back(int place) {
 }
 
 bool Scheduler::retry_alone(Sequence& sequence) {
-  if (!std::exchange(sequence.cache.has_met_other_tokens, false)) return false;
+  if (!std::exchange(sequence.cache.may_hold_foreign_tokens, false)) return false;
   sequence.lookup.reset();
   sequence.cache.may_copy = false;
   restart(sequence);
@@ -245,7 +248,7 @@ void Scheduler::restart(Sequence& sequence) {
   sequence.tokens.resize(sequence.num_settled_tokens());
   sequence.num_draft_tokens = 0;
   sequence.was_preempted = true;
-  if (const int place = place_in(running_, sequence); place >= 0) send_back(place);
+  if (const int place = index_in(running_, sequence); place >= 0) requeue(place);
 }
 
 void Scheduler::start_over() {
@@ -262,7 +265,7 @@ std::unique_ptr<Sequence> Scheduler::remove(RequestId id) {
   const auto entry = by_id_.extract(id);
   if (entry.empty()) return nullptr;
   Queue& queue = queue_of(*entry.mapped());
-  std::unique_ptr<Sequence> sequence = extract(queue, place_in(queue, *entry.mapped()));
+  std::unique_ptr<Sequence> sequence = extract(queue, index_in(queue, *entry.mapped()));
   cache_.release(sequence->cache);
 
   Submission& submission = submissions_.at(sequence->submission_id);
@@ -279,14 +282,14 @@ std::unique_ptr<Sequence> Scheduler::remove(RequestId id) {
 // Makes an extra sequence regular, and queues it as if it had just arrived.
 void Scheduler::promote(const Sequence& extra) {
   Queue& queue = queue_of(extra);
-  std::unique_ptr<Sequence> sequence = extract(queue, place_in(queue, extra));
+  std::unique_ptr<Sequence> sequence = extract(queue, index_in(queue, extra));
   sequence->is_extra = false;
-  sequence->turn = next_turn_++;
+  sequence->arrival_order = next_turn_++;
   insert(queue, std::move(sequence));
 }
 
 Queue& Scheduler::queue_of(const Sequence& sequence) {
-  return place_in(running_, sequence) >= 0 ? running_ : waiting_;
+  return index_in(running_, sequence) >= 0 ? running_ : waiting_;
 }
 
 std::vector<RequestId> Scheduler::ids() const {

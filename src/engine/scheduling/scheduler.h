@@ -70,7 +70,7 @@ class Scheduler {
   [[nodiscard]] Sequence* find(RequestId id) const;
   std::unique_ptr<Sequence> remove(RequestId id);
   // Keeps what a sequence has computed from being reused.
-  void distrust(const Sequence& sequence) { cache_.forget(sequence.cache); }
+  void invalidate_cached(const Sequence& sequence) { cache_.forget(sequence.cache); }
   // For a sequence whose logits are not finite. Attention masks later tokens with weight 0, and 0 *
   // inf is NaN, so the cause may be a draft token or the unmatched rest of a copied block. If the
   // sequence had either, restarts it with both features off and returns true.
@@ -111,7 +111,7 @@ class Scheduler {
   bool can_skip_ahead(Sequence& sequence) const;
   bool grow(Sequence& sequence);
   void preempt_last();
-  void send_back(int place);
+  void requeue(int place);
   void promote(const Sequence& extra);
   std::deque<std::unique_ptr<Sequence>>& queue_of(const Sequence& sequence);
 

@@ -70,10 +70,10 @@ struct Sequence {
   // The scheduler's state. Tokens before num_computed are in the cache.
   int num_computed = 0;
   bool is_extra = false;
-  std::uint64_t turn = 0;  // ascends in order of arrival
+  std::uint64_t arrival_order = 0;  // ascends in order of arrival
   int num_cached_tokens = 0;
   bool was_preempted = false;
-  bool was_held_up = false;   // by an image or a shorter prompt, since its latest chunk
+  bool was_skipped = false;   // by an image or a shorter prompt, since its latest chunk
   bool is_in_flight = false;  // it has a chunk in a step whose results are yet to be collected
   CacheHold cache;
   Clock::time_point arrival_time = Clock::now();

@@ -7,7 +7,7 @@ namespace graft {
 namespace {
 
 struct Candidate {
-  Guess guess;
+  DraftToken draft;
   std::size_t chunk = 0;
 };
 
@@ -18,9 +18,9 @@ std::vector<Candidate> gather_candidates(std::span<const Chunk> chunks) {
     const bool is_decoding = chunks[i].end == sequence.num_tokens() && !sequence.output().empty();
     if (!sequence.lookup || !is_decoding || sequence.is_constrained) continue;
     int length = sequence.num_tokens();
-    for (const Guess& guess : sequence.lookup->guess(sequence.tokens)) {
-      if (++length >= sequence.max_length || sequence.stops_at(guess.token)) break;
-      candidates.push_back({guess, i});
+    for (const DraftToken& draft : sequence.lookup->propose(sequence.tokens)) {
+      if (++length >= sequence.max_length || sequence.stops_at(draft.token)) break;
+      candidates.push_back({draft, i});
     }
   }
   return candidates;
@@ -35,7 +35,7 @@ std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, i
   if (candidates.empty()) return drafts;
   // Acceptance probability never rises along a draft, so a stable sort keeps each draft in order.
   std::ranges::stable_sort(candidates, std::greater<>(),
-                           [](const Candidate& candidate) { return candidate.guess.chance; });
+                           [](const Candidate& candidate) { return candidate.draft.acceptance; });
 
   // Add a draft token only if its acceptance probability exceeds yield / cost, the step's expected
   // tokens per row. Reading the weights adds rows_per_weight_read / chunks.size() to the cost. The
@@ -44,9 +44,9 @@ std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, i
   for (const Chunk& chunk : chunks) yield += chunk.end - chunk.begin;
   double cost = yield + rows_per_weight_read / static_cast<double>(chunks.size());
   for (const Candidate& candidate : candidates) {
-    if (budget-- <= 0 || candidate.guess.chance * cost <= yield) break;
-    drafts[candidate.chunk].push_back(candidate.guess.token);
-    yield += candidate.guess.chance;
+    if (budget-- <= 0 || candidate.draft.acceptance * cost <= yield) break;
+    drafts[candidate.chunk].push_back(candidate.draft.token);
+    yield += candidate.draft.acceptance;
     ++cost;
   }
   return drafts;

@@ -17,9 +17,9 @@ struct LookupSettings {
   int prompt_lookup_max = 5;
 };
 
-struct Guess {
+struct DraftToken {
   TokenId token = 0;
-  double chance = 0.0;  // probability that this and all earlier draft tokens are accepted
+  double acceptance = 0.0;  // probability that this and all earlier draft tokens are accepted
 };
 
 // N-gram speculation: finds an earlier occurrence of a sequence's last tokens, and drafts the
@@ -31,7 +31,7 @@ class PromptLookup {
 
   // Returns the draft, which is empty without a match. `tokens` must extend those of the previous
   // call, and the cost is proportional to the number of new tokens.
-  std::vector<Guess> guess(std::span<const TokenId> tokens);
+  std::vector<DraftToken> propose(std::span<const TokenId> tokens);
 
  private:
   // tokens[source - length, source) equals the last `length` tokens. Length 0 means no match.
@@ -43,7 +43,7 @@ class PromptLookup {
   void follow(std::span<const TokenId> tokens);
   void index(std::span<const TokenId> tokens);
   [[nodiscard]] Match search(std::span<const TokenId> tokens) const;
-  double& chance_after(int length);
+  double& acceptance_after(int length);
 
   LookupSettings settings_;
   Match match_;
@@ -52,7 +52,7 @@ class PromptLookup {
   std::unordered_map<std::uint64_t, int> latest_;  // n-gram hash -> its latest position
   std::vector<int> earlier_ = {0};                 // position -> the n-gram's previous one, or 0
   // The probability that the next token extends a match of length 1, 2-3, 4-7, 8-15, or 16 and up.
-  std::array<double, 5> chances_ = {0.3, 0.45, 0.65, 0.8, 0.9};
+  std::array<double, 5> acceptances_ = {0.3, 0.45, 0.65, 0.8, 0.9};
 };
 
 }  // namespace graft

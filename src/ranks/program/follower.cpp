@@ -21,7 +21,7 @@ class AdapterKeeper {
  public:
   AdapterKeeper(const Peers& peers, const ModuleTable& modules, const EngineOptions& options) {
     std::thread([&, this] {
-      while (true) obey(peers, modules, options);
+      while (true) execute(peers, modules, options);
     }).detach();
   }
 
@@ -34,7 +34,7 @@ class AdapterKeeper {
   }
 
  private:
-  void obey(const Peers& peers, const ModuleTable& modules, const EngineOptions& options) {
+  void execute(const Peers& peers, const ModuleTable& modules, const EngineOptions& options) {
     Unpacker message(peers.receive(0, Kind::kAdapter));
     const auto id = message.next<AdapterId>();
     const auto source = message.next<std::optional<AdapterSource>>();
@@ -67,7 +67,7 @@ class Follower {
         cache_(loaded.cache_plan(), backend_, size),
         adapters_(adapters) {}
 
-  void obey(Unpacker& message) {
+  void execute(Unpacker& message) {
     const auto command = message.next<Command>();
     if (command == Command::kLogits) return compute_logits(message);
     step_memory_.reset();
@@ -168,7 +168,7 @@ void follow(Peers& peers, const ProcessLimits& limits) {
   Follower follower(*loaded, cache_size, adapters);
   while (true) {
     Unpacker message(peers.receive(0, Kind::kStep));
-    follower.obey(message);
+    follower.execute(message);
     loaded->backend().submit();
   }
 }

@@ -23,12 +23,12 @@ TEST(WorkSplitTest, TilesCoverEveryProductOnceAndFitTheirSums) {
   test::Random random(3);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int trial = 0; trial < 100; ++trial) {
-    const std::vector<ProductSize> products = {{up_to(300), up_to(70)}, {up_to(9), up_to(200)}};
+    const std::vector<MatmulSize> products = {{up_to(300), up_to(70)}, {up_to(9), up_to(200)}};
     std::vector<std::vector<int>> visits(products.size());
     for (std::size_t i = 0; i < products.size(); ++i) {
       visits[i].resize(product(products[i].num_tokens, products[i].num_panels));
     }
-    for (const Tile& tile : split_products(products, up_to(trial % 2 == 0 ? 4 : 100))) {
+    for (const Tile& tile : split_matmuls(products, up_to(trial % 2 == 0 ? 4 : 100))) {
       ASSERT_LE(tile.end - tile.begin, kMaxChunkTokens);
       ASSERT_LE((tile.end - tile.begin) * tile.num_panels * kPanelRows, kMaxTileSums);
       for (int token = tile.begin; token < tile.end; ++token) {
@@ -46,7 +46,7 @@ TEST(WorkSplitTest, TheProductsOfSmallAndLargeModelsKeep64ThreadsBusy) {
     for (const int tokens : {1, 16, 60, 160, 256}) {
       std::vector<double> costs;
       for (const Tile& tile :
-           split_products({{ProductSize{tokens, outputs / kPanelRows}}}, kManyThreads)) {
+           split_matmuls({{MatmulSize{tokens, outputs / kPanelRows}}}, kManyThreads)) {
         costs.push_back((tile.end - tile.begin) * tile.num_panels);
       }
       EXPECT_GT(use_of_threads(costs), 0.8) << tokens << " tokens, " << outputs << " outputs";

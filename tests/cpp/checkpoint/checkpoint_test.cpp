@@ -147,10 +147,10 @@ TEST(Ledger, BalancesOnlyWhenEveryTensorIsTakenOrSkipped) {
   ledger.take("a.weight");
   ledger.skip("b.weight", "nothing reads it");
   EXPECT_NE(ledger.find("c.weight"), nullptr);
-  EXPECT_THAT([&] { ledger.require_balanced("Do this."); },
+  EXPECT_THAT([&] { ledger.require_all_used("Do this."); },
               throws_with<CheckpointError>("'c.weight'", "Do this."));
   ledger.take("c.weight");
-  EXPECT_NO_THROW(ledger.require_balanced(""));
+  EXPECT_NO_THROW(ledger.require_all_used(""));
   EXPECT_THAT(ledger.describe_skipped(),
               ElementsAre("Skipped 'b.weight' because nothing reads it."));
   EXPECT_THAT([&] { ledger.take("d.weight"); },

@@ -26,7 +26,7 @@ TEST(PromptLookup, FollowsTheLongestMatchAndFindsAnotherWhereThatEnds) {
   const auto guess_after = [&](std::initializer_list<TokenId> more) {
     tokens.insert(tokens.end(), more);
     std::vector<TokenId> guessed;
-    for (const Guess& guess : lookup.guess(tokens)) guessed.push_back(guess.token);
+    for (const DraftToken& draft : lookup.propose(tokens)) guessed.push_back(draft.token);
     return guessed;
   };
   EXPECT_THAT(guess_after({}), ::testing::ElementsAre(4, 5, 6));

@@ -147,7 +147,7 @@ TEST(FeatureSupply, EncodesOnlyWhatIsNeededAndOnce) {
     while (supply.work_for(running)) ++num_turns;
     for (Sequence& sequence : sequences) {
       EXPECT_EQ(sequence.images.placed[0].features != nullptr, sequence.num_computed < 20);
-      sequence.images.move_on_to(20);
+      sequence.images.advance_to(20);
       EXPECT_EQ(sequence.images.placed[0].features, nullptr);
     }
     return num_turns;

@@ -74,11 +74,11 @@ TEST_P(AgainstTransformers, TheReferenceBackendMatches) {
   EXPECT_LT(score("float32", "").largest, 2e-4);
 }
 
-// What is left is rounding to 16 bits. On the CPU the limit is FAST of test_reference.py. A GPU
-// rounds only to FP16, and must meet the limit that the tests of PEFT's options set for that.
-TEST_P(AgainstTransformers, TheTunedBackendMatchesWithoutInt8Rounding) {
-  const Errors errors = score("auto", "portable", false);
-  EXPECT_LT(errors.largest, errors.is_on_gpu ? 0.03 : 0.1);
+TEST_P(AgainstTransformers, EveryInstructionSetMatchesWithoutInt8Rounding) {
+  for (const cpu::KernelTable* kernels : cpu::supported_kernels()) {
+    const Errors errors = score("auto", kernels->name, false);
+    EXPECT_LT(errors.largest, 0.004) << kernels->name;
+  }
 }
 
 // Random weights amplify rounding, but a misread weight or a lost adapter costs over 1 and 0.2.

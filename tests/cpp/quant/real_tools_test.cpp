@@ -44,7 +44,7 @@ class Sample {
     for (const Json& each : expected_.json()["cases"]) {
       (void)checkpoint.reader.read(spec_of(each));
     }
-    checkpoint.ledger.require_balanced("");
+    checkpoint.ledger.require_all_used("");
   }
 
   void expect_values(const Checkpoint& checkpoint) const {
@@ -367,7 +367,7 @@ void expect_gate_and_up(const std::string& recipe, bool is_transposed,
                       std::back_inserter(values));
   }
   EXPECT_EQ(values, Checkpoint(Sample(recipe).folder()).values(kKeys, 64, 192));
-  EXPECT_NO_THROW(experts.ledger.require_balanced(""));
+  EXPECT_NO_THROW(experts.ledger.require_all_used(""));
 }
 
 TEST(Experts, GateAndUpMayBeOneModuleInAnyFormat) {

@@ -224,7 +224,7 @@ constexpr const char* kFp8 = R"({"quant_method": "fp8"})";
 
 TEST(KvScales, AreSkippedInALayerWithNoCache) {
   const Checkpoint checkpoint(kFp8, {floats("visual.blocks.0.attn.k_scale", {}, {2})});
-  EXPECT_NO_THROW(checkpoint.ledger.require_balanced(""));
+  EXPECT_NO_THROW(checkpoint.ledger.require_all_used(""));
 }
 
 TEST(KvScales, AreFoundUnderEachToolsName) {
@@ -237,7 +237,7 @@ TEST(KvScales, AreFoundUnderEachToolsName) {
     const KvScales scales = checkpoint.reader.read_kv_scales("a", 2).value();
     EXPECT_THAT(scales.key, ElementsAre(2, 3));
     EXPECT_THAT(scales.value, ElementsAre(4));
-    EXPECT_NO_THROW(checkpoint.ledger.require_balanced(""));
+    EXPECT_NO_THROW(checkpoint.ledger.require_all_used(""));
   }
   const Checkpoint shared(kFp8, {floats("a.kv_scale", {}, {7})});
   EXPECT_THAT(shared.reader.read_kv_scales("a", 2).value().value, ElementsAre(7));
@@ -247,7 +247,7 @@ TEST(KvScales, ForAnotherKindOfCacheAreSkipped) {
   const Checkpoint checkpoint(R"({"quant_algo": "NVFP4", "kv_cache_quant_algo": "NVFP4"})",
                               {floats("a.k_scale", {}, {1}), floats("a.v_scale", {}, {1})});
   EXPECT_FALSE(checkpoint.reader.read_kv_scales("a", 1).has_value());
-  EXPECT_NO_THROW(checkpoint.ledger.require_balanced(""));
+  EXPECT_NO_THROW(checkpoint.ledger.require_all_used(""));
 }
 
 TEST(KvScales, MustBePositiveAndFitTheHeads) {

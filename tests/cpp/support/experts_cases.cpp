@@ -81,20 +81,20 @@ std::vector<int> top_k(const Doubles& values, int count) {
 // The experts that a row picks.
 std::vector<int> choose(const Doubles& logits, const RouterSpec& router,
                         const std::vector<float>& bias) {
-  Doubles merits(logits.size());
+  Doubles selection_scores(logits.size());
   for (std::size_t i = 0; i < logits.size(); ++i) {
-    merits[i] = logistic(logits[i]) + (bias.empty() ? 0 : bias[i]);
+    selection_scores[i] = logistic(logits[i]) + (bias.empty() ? 0 : bias[i]);
   }
   const int size = static_cast<int>(logits.size()) / router.num_groups;
   Doubles group_sums;
-  for (auto first = merits.begin(); first != merits.end(); first += size) {
+  for (auto first = selection_scores.begin(); first != selection_scores.end(); first += size) {
     const Doubles group(first, first + size);
     double& sum = group_sums.emplace_back();
     for (const int best : top_k(group, std::min(2, size))) sum += group[best];
   }
   Doubles masked(logits.size(), -INFINITY);
   for (const int group : top_k(group_sums, router.num_open_groups)) {
-    for (int i = group * size; i < (group + 1) * size; ++i) masked[i] = merits[i];
+    for (int i = group * size; i < (group + 1) * size; ++i) masked[i] = selection_scores[i];
   }
   return top_k(masked, router.num_picks);
 }

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from made_adapters import PREFIX, WEIGHTS
 from PIL import Image
-from repack import projections, read_tensors, write_tensors
+from repack import projections, read_tensors
 from support import ADAPTERS, FIXTURES, MODELS, edited_copy, read_json, reference_cases
 
+from bench.models.tensor_files import write_tensors
 from graft import LLM, AdapterError, EngineArgs, LoRARequest, OptionError, SamplingParams, _core
 from graft.adapters.excerpt import write_excerpt
-from graft.hub import Snapshot
+from graft.checkpoint.hub import Snapshot
 
 OPTIONS = FIXTURES / "family-peft"
 CASES = {path.parent.name: read_json(path) for path in sorted(OPTIONS.glob("*/expected.json"))}

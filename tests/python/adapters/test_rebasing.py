@@ -32,7 +32,7 @@ from graft import (
 )
 from graft.adapters import export
 from graft.adapters.excerpt import write_excerpt
-from graft.hub import Snapshot
+from graft.checkpoint.hub import Snapshot
 
 AWQ = MODELS / "llama-awq"
 CASE = next(case for case in reference_cases("llama") if case["adapter"] == R8.name)

@@ -5,9 +5,10 @@ import re
 import numpy as np
 import pytest
 from PIL import Image
-from repack import read_tensors, write_tensors
+from repack import read_tensors
 from support import FIXTURES, MODELS, Server, edited_copy, read_json
 
+from bench.models.tensor_files import write_tensors
 from graft import LLM, SamplingParams
 from graft.errors import InvalidRequestError, OptionError
 

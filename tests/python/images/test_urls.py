@@ -13,7 +13,7 @@ import httpx
 import pytest
 import trustme
 
-from graft.engine_args import EngineArgs
+from graft.args.engine import EngineArgs
 from graft.errors import OptionError
 from graft.images import fetch
 from graft.images.limits import ImageError, ImageLimits
@@ -67,7 +67,7 @@ def test_files_come_only_from_the_allowed_folder(tmp_path):
     (tmp_path / "allowed/outside").symlink_to("../allowed-too")
     (tmp_path / "allowed/loop").symlink_to("loop")
     os.mkfifo(tmp_path / "allowed/pipe")
-    limits = ImageLimits.from_args(EngineArgs("m", allowed_local_media_path=tmp_path / "link"))
+    limits = EngineArgs("m", allowed_local_media_path=tmp_path / "link").image_limits()
     for path in ("allowed/a%20b.png", "link/a b.png", "allowed/inside", "link/../allowed/inside"):
         assert read_url(f"file://{tmp_path}/{path}", limits) == BODY
     assert read_url(f"file://localhost{tmp_path}/allowed/inside", limits) == BODY
@@ -121,16 +121,16 @@ def test_vllms_variables_set_limits(monkeypatch):
     monkeypatch.setenv("VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB", "3")
     monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "500")
     monkeypatch.setenv("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
-    limits = ImageLimits.from_args(EngineArgs("m"))
+    limits = EngineArgs("m").image_limits()
     assert (limits.max_bytes, limits.max_pixels) == (3 * 2**20, 500)
-    assert ImageLimits.from_args(EngineArgs("m", max_image_pixels=9)).max_pixels == 9
+    assert EngineArgs("m", max_image_pixels=9).image_limits().max_pixels == 9
     web = Web(redirect("/end"))
     with pytest.raises(ImageError, match="VLLM_MEDIA_URL_ALLOW_REDIRECTS"):
         web.get("http://outer/", **vars(limits))
     assert len(web.requests) == 1
     monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "many")
     with pytest.raises(OptionError, match="VLLM_MAX_IMAGE_PIXELS"):
-        ImageLimits.from_args(EngineArgs("m"))
+        EngineArgs("m").image_limits()
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_the_next_address_is_tried_when_one_is_down():
 
 
 def test_domains_hold_after_redirects():
-    domains = ImageLimits.from_args(EngineArgs("m", allowed_media_domains=["Site.org"])).domains
+    domains = EngineArgs("m", allowed_media_domains=["Site.org"]).image_limits().domains
     assert Web(redirect("/end")).get("http://SITE.org./", domains=domains) == BODY
     for url in ("http://a.site.org/end", "http://site.org@other.org/end", "http://site.org/"):
         with pytest.raises(ImageError, match="--allowed-media-domains"):
@@ -262,7 +262,7 @@ def test_limits_in_vllms_spellings(monkeypatch):
         media_io_kwargs={"image": {"rgba_background_color": (0, 1, 2)}, "video": {"fps": 1}},
     )
     expected = ImageLimits(max_count=2, fetch_seconds=3, background=(0, 1, 2))
-    assert ImageLimits.from_args(args) == expected
+    assert args.image_limits() == expected
 
 
 @pytest.mark.parametrize(
@@ -278,4 +278,4 @@ def test_limits_in_vllms_spellings(monkeypatch):
 )
 def test_a_bad_limit_is_refused(name, value):
     with pytest.raises(OptionError, match=name):
-        ImageLimits.from_args(EngineArgs("m", **{name: value}))
+        EngineArgs("m", **{name: value}).image_limits()

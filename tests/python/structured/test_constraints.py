@@ -10,10 +10,10 @@ import pytest
 from support import TOKENIZERS, read_json, tokenizer_folder, wait_until, wait_until_idle
 
 from graft import InvalidRequestError, SamplingParams
-from graft.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from graft.structured import compiler, guide
 from graft.structured.params import MAX_CONSTRAINT_CHARACTERS
 from graft.text.tokenizer import Tokenizer
+from graft.types.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 
 PERSON = {
     "type": "object",

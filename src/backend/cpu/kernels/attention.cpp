@@ -134,7 +134,7 @@ template <class C, int kRows, int kPanels>
 }
 
 // The keys [begin, end) that a row sees, counted from a span's start.
-struct Sight {
+struct VisibleKeys {
   int begin;
   int end;
 
@@ -147,7 +147,7 @@ struct Sight {
 // Applies the key scales to a row's scores, masks the keys that the row cannot see, and returns the
 // largest score.
 template <class C>
-GRAFT_INLINE float mask_row(const Span& span, Sight sight, float* scores) {
+GRAFT_INLINE float mask_row(const Span& span, VisibleKeys sight, float* scores) {
   const bool sees_all = sight.begin <= span.first_key() && sight.end >= span.end_key();
   F32 best = splat(-kInfinity);
   for (int key = span.first_key(), end = span.end_key(); key < end; key += kLanes) {
@@ -163,7 +163,7 @@ GRAFT_INLINE float mask_row(const Span& span, Sight sight, float* scores) {
 
 // Turns a row's masked scores into weights, and returns their sum.
 template <class C>
-GRAFT_INLINE float weigh_row(const Span& span, Sight sight, float maximum, float* scores) {
+GRAFT_INLINE float weigh_row(const Span& span, VisibleKeys sight, float maximum, float* scores) {
   F32 total{};
   for (int key = span.first_key(), end = span.end_key(); key < end; key += kLanes) {
     F32 weight = exp2(load<F32>(scores + key) - maximum);
@@ -180,7 +180,7 @@ template <class C>
 [[gnu::noinline]] void weigh_rows(const AttentionTask& task, const Span& span,
                                   const Softmax& running, int row, int count, Scores* scores,
                                   Merge* merges) {
-  Sight sights[kMaxTileTokens];
+  VisibleKeys sights[kMaxTileTokens];
   float maxima[kMaxTileTokens];
   float sums[kMaxTileTokens];
   int token = row / task.num_heads;

@@ -188,14 +188,14 @@ GRAFT_DEVICE bool add_parts(const MatmulArgs& args, int num_parts, float (&total
 }
 
 // The work that a thread block's grid index selects.
-struct BlockPlace {
+struct BlockCoords {
   int problem;
   int row_block;
   int token_tile;
   int part;
 };
 
-GRAFT_DEVICE BlockPlace find_place(const MatmulArgs& args) {
+GRAFT_DEVICE BlockCoords block_coords(const MatmulArgs& args) {
   unsigned index = blockIdx.x;
   const auto take = [&](unsigned count) {
     const int digit = index % count;
@@ -205,8 +205,8 @@ GRAFT_DEVICE BlockPlace find_place(const MatmulArgs& args) {
   const int part = take(args.num_parts);
   const int tile_in_band = take(args.band_tiles);
   const int row_block = take(args.num_row_blocks);
-  BlockPlace place{static_cast<int>(blockIdx.y), row_block,
-                   static_cast<int>(index) * args.band_tiles + tile_in_band, part};
+  BlockCoords place{static_cast<int>(blockIdx.y), row_block,
+                    static_cast<int>(index) * args.band_tiles + tile_in_band, part};
 #pragma unroll
   for (const int start : args.joined_starts) {
     if (start == 0 || row_block < start) continue;
@@ -218,7 +218,7 @@ GRAFT_DEVICE BlockPlace find_place(const MatmulArgs& args) {
 
 template <class Core>
 GRAFT_DEVICE void matmul_block(const MatmulArgs& args) {
-  const BlockPlace place = find_place(args);
+  const BlockCoords place = block_coords(args);
   const MatmulProblem problem = args.problems[place.problem];
   const int first_row = place.row_block * kBlockRows;
   const int first_token = place.token_tile * Core::kTokens;

@@ -14,7 +14,7 @@ constexpr int kKeyLanes = kWarpSize / kStripChannels;
 
 // The offset of a key channel within a vector of DeltaArgs::unit_vectors. The permutation lets a
 // lane load four of its channels as one float4.
-GRAFT_DEVICE int place_of_key(int key) {
+GRAFT_DEVICE int offset_of_key(int key) {
   const int i = key / kKeyLanes;
   return (i / 4 * kKeyLanes + key % kKeyLanes) * 4 + i % 4;
 }
@@ -194,7 +194,7 @@ GRAFT_KERNEL(kRecurrentThreads) prepare_delta(const DeltaArgs args) {
   float* unit = args.unit_vectors + std::int64_t{index} * args.padded_dim;
 #pragma unroll 1
   for (int i = lane; i < args.padded_dim; i += kWarpSize) {
-    unit[place_of_key(i)] = i < args.key_dim ? x[i] * factor : 0.0F;
+    unit[offset_of_key(i)] = i < args.key_dim ? x[i] * factor : 0.0F;
   }
 
 #pragma unroll 1

@@ -56,7 +56,7 @@ class RowRouter {
   }
 
  private:
-  [[nodiscard]] GRAFT_DEVICE float merit_of(int expert) const {
+  [[nodiscard]] GRAFT_DEVICE float selection_score(int expert) const {
     const float* bias = segment_.selection_bias;
     return sigmoid(logits_[expert]) + (bias == nullptr ? 0 : bias[expert]);
   }
@@ -67,7 +67,7 @@ class RowRouter {
     for_lane(args_.routing.num_experts, [&](int expert) {
       const float logit = logits_[expert];
       has_nan |= logit != logit;
-      keys_[expert] = key_of(segment_.selection_bias == nullptr ? logit : merit_of(expert));
+      keys_[expert] = key_of(segment_.selection_bias == nullptr ? logit : selection_score(expert));
     });
     return __any_sync(kAllLanes, has_nan);
   }
@@ -80,7 +80,7 @@ class RowRouter {
       float best = -infinity();
       float second = -infinity();
       for_lane(size, [&](int i) {
-        const float merit = merit_of(group * size + i);
+        const float merit = selection_score(group * size + i);
         second = fmaxf(second, fminf(best, merit));
         best = fmaxf(best, merit);
       });

@@ -40,7 +40,7 @@ class RowSampler {
       if (row_.draw.temperature > 0) {
         const Cuts cuts = weigh(values, best.value);
         token = draw(cuts);
-        if (scores_processed) scored = as_drawn(values, cuts);
+        if (scores_processed) scored = processed_logits(values, cuts);
       }
     }
     if (!row_.scoring.is_needed) return {SampleOutcome::kOk, token};
@@ -198,7 +198,7 @@ class RowSampler {
 
   // Returns the processed logits: logit / temperature, or -inf for filtered tokens. Without min_p
   // and top_p, a token whose weight underflowed to 0 does not count as filtered.
-  GRAFT_DEVICE const float* as_drawn(const float* values, const Cuts& cuts) const {
+  GRAFT_DEVICE const float* processed_logits(const float* values, const Cuts& cuts) const {
     const bool cuts_by_weight = row_.draw.min_p > 0 || row_.draw.top_p != 0;
     const float temperature = row_.draw.temperature;
     __syncthreads();

@@ -87,10 +87,10 @@ class Driver {
   // Gives every running sequence the mask and the image that it waits for.
   void supply() {
     for (Sequence* sequence : scheduler.running()) {
-      PlacedImage* image = sequence->images.move_on_to(sequence->num_computed);
+      PlacedImage* image = sequence->images.advance_to(sequence->num_computed);
       if (image != nullptr && !image->features) {
         image->features = std::make_shared<NoFeatures>();
-        sequence->was_held_up = true;
+        sequence->was_skipped = true;
       }
       if (std::exchange(sequence->holds_logits, false)) add_token(*sequence);
     }

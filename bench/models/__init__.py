@@ -1,0 +1,1 @@
+"""Writes models with random weights, to be timed."""

@@ -1,0 +1,1 @@
+"""Starts the other servers that graft is timed against."""

@@ -1,0 +1,51 @@
+"""llama.cpp's server, with its best flags for each workload."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graft.commands.bench.servers import HOST, Program, Setup, adapter_name
+
+CONTEXT_STEP = 256
+
+
+def has_slot_per_adapter(setup: Setup) -> bool:
+    """Whether requests share a prefix. A slot keeps one only while its adapter stays the same, and
+    lends it to no other slot, so one slot for each adapter computes the prefix least often."""
+    return setup.prefix_caching and setup.num_sequences > 1
+
+
+@dataclass(frozen=True)
+class LlamaCpp(Program):
+    binaries: Path
+    model: Path  # the adapters lie beside it
+    num_threads: int
+    flags: Sequence[str] = ()
+
+    def command(self, setup: Setup, port: int) -> list[object]:
+        num_slots = setup.num_sequences
+        if has_slot_per_adapter(setup):
+            num_slots = max(setup.num_adapters, 1)
+        slot_tokens = (setup.sequence_length // CONTEXT_STEP + 1) * CONTEXT_STEP
+        words: list[object] = [self.binaries / "llama-server", "--model", self.model]
+        words += ["--host", HOST, "--port", port, "--threads", self.num_threads]
+        words += ["--parallel", num_slots, "--ctx-size", num_slots * slot_tokens]
+        # No workload needs a prompt back once it has left its slot.
+        words += ["--offline", "--cache-ram", 0, "--fit", "off", "--no-warmup"]
+        words += ["--load-mode", "none"]  # mapped weights would stay beside their repacked copies
+        # Flash attention is the faster on prompts and the slower on one deep sequence.
+        is_deep = setup.prefix_caching and setup.num_sequences == 1
+        words += ["--flash-attn", "off" if is_deep else "on"]
+        if not setup.prefix_caching:
+            words += ["--ctx-checkpoints", 0]  # or it splits prompts to save recurrent states
+            words += ["--kv-unified"] * (num_slots > 1)  # faster in bursts
+        for index in range(setup.num_adapters):
+            words += ["--lora", self.model.parent / f"{adapter_name(index)}.gguf"]
+        return [*words, *self.flags]
+
+    def request_fields(self, setup: Setup, adapter: int | None) -> dict[str, Any]:
+        # A request that names no adapter gets all of them. One of scale 0 is not computed.
+        scales = [{"id": i, "scale": float(i == adapter)} for i in range(setup.num_adapters)]
+        fields = {"cache_prompt": setup.prefix_caching, "lora": scales}
+        return fields | ({"id_slot": adapter or 0} if has_slot_per_adapter(setup) else {})

@@ -1,0 +1,1 @@
+"""Measures how far graft's answers are from those of a reference."""

@@ -1,0 +1,1 @@
+"""The experiment on whether rebasing an adapter onto AWQ improves its answers."""

@@ -1,0 +1,1 @@
+"""Measures throughput, latency and memory."""

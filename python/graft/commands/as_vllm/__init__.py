@@ -1,0 +1,1 @@
+"""`graft as-vllm`: runs a vLLM program with its imports redirected to graft."""

@@ -1,0 +1,121 @@
+"""Checks one adapter: first its files, and then what it does to a loaded model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from graft import _core
+from graft.commands.check.describe import kinds
+from graft.commands.check.findings import Finding, finding_of
+from graft.commands.check.reading import NotFiniteError, Passage, Reading, read, run_once
+from graft.commands.check.report import Adapter
+from graft.commands.check.vocabulary import vocabulary_findings
+from graft.errors import GraftError
+from graft.runtime.model import Model
+
+_NO_EFFECT_KL = 1e-6
+
+
+@dataclass(frozen=True)
+class AdapterCheck:
+    entry: Adapter  # which the methods fill in
+    folder: Path
+    facts: _core.AdapterFacts
+
+    def of_files(self) -> Iterator[Finding]:
+        facts, entry = self.facts, self.entry
+        if facts.problems:
+            yield from (finding_of(each, entry.path, entry.name) for each in facts.problems)
+            return
+        entry.rank = facts.rank
+        entry.lora_modules = kinds(facts.lora_modules)
+        entry.replaced_modules = kinds(facts.replaced_modules)
+        for warning in facts.warnings:
+            yield self._finding("adapter-config", warning)
+        if facts.is_untrained:
+            yield self._finding(
+                "adapter-no-effect",
+                "Its LoRA is zero in every module, as before training. It was never trained, or "
+                "was saved from a sharded run without gathering its weights. Save it again.",
+            )
+
+    def without_fit(self, checkpoint: _core.CheckpointFacts, cause: str) -> Iterator[Finding]:
+        """What can be said of rescaling when the original is not compared."""
+        if not checkpoint.may_be_rescaled:
+            self.entry.is_rescaled = False
+        elif checkpoint.is_awq:
+            yield self._finding(
+                "adapter-maybe-rescaled",
+                "AWQ rescales channels, so an adapter that was trained on the original model sees "
+                f"other inputs here. Check again without {cause} to find out.",
+            )
+
+    def on_model(self, model: Model, base: Reading) -> Iterator[Finding]:
+        try:
+            with model.adapters.add(self.entry.name, str(self.folder)) as lease:
+                adapter = lease.adapter()
+                if adapter.text.tokenizer is not model.tokenizer:
+                    size = adapter.handle.vocab_size
+                    yield from vocabulary_findings(
+                        adapter.text.tokenizer, size, (), self.entry.name
+                    )
+                if model.args.lora_rebase != "off":
+                    yield from self._of_rescaling(model)
+                yield from self._of_effect(model, adapter.handle, base)
+        except NotFiniteError:
+            yield self._finding(
+                "output-not-finite",
+                "With it, the logits are not finite. Check lora_alpha in its config, and whether "
+                "its training diverged.",
+            )
+        except GraftError as error:
+            yield self._finding("refused", str(error))
+        finally:
+            model.adapters.remove(self.entry.name)
+
+    def _of_rescaling(self, model: Model) -> Iterator[Finding]:
+        (first,) = (each.first_read for each in model.adapters.listings())
+        assert first is not None
+        self.entry.rebase_note = first.rebase_note
+        self.entry.is_rescaled = None if first.rebasing.is_doubtful else first.is_moved
+        if first.rebasing.is_doubtful:
+            yield self._finding("adapter-maybe-rescaled", first.rebase_note)
+        elif first.is_moved:
+            yield self._finding(
+                "adapter-rescaled",
+                "The quantizer rescaled the channels that this adapter was trained on. graft "
+                "corrects for that as it loads; vLLM and PEFT do not. For them, write a corrected "
+                "copy with `graft rebase`.",
+            )
+
+    def _of_effect(self, model: Model, handle: _core.Adapter, base: Reading) -> Iterator[Finding]:
+        # An aLoRA is off until it is invoked.
+        passage = Passage(base.passage.context + self.facts.invocation_tokens, base.passage.text)
+        passage = passage.fitted(min(handle.vocab_size, model.vocab_size), model.max_model_len)
+        if handle.num_labels:
+            self.entry.num_labels = handle.num_labels
+            run_once(model, passage.context + passage.text, handle)
+            return
+        if not passage.context or not passage.text:
+            return
+        if passage != base.passage:
+            base = read(model, passage)
+        adapted = read(model, passage, handle)
+        self.entry.kl, self.entry.perplexity = base.kl_of(adapted), adapted.perplexity
+        is_for_text = {*self.entry.lora_modules, *self.entry.replaced_modules} != {"vision"}
+        if self.entry.kl < _NO_EFFECT_KL and is_for_text and not self.facts.is_untrained:
+            yield self._finding(
+                "adapter-no-effect",
+                f"It leaves the model's output on plain text as it was (KL {self.entry.kl:.1g}). "
+                "Check lora_alpha in its config, and that these are the trained weights.",
+            )
+        if adapted.is_near_chance(model.vocab_size) and not base.is_near_chance(model.vocab_size):
+            yield self._finding(
+                "adapter-near-chance",
+                f"It raises perplexity from {base.perplexity:,.1f} to {adapted.perplexity:,.0f}. "
+                "Unless it was trained to give only labels, check that it was trained on this "
+                "model, and that lora_alpha is the one it was trained with.",
+            )
+
+    def _finding(self, code: str, message: str) -> Finding:
+        return Finding(code, self.entry.path, message, self.entry.name)

@@ -1,0 +1,70 @@
+"""Condenses the engine's facts into what a report shows."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from graft import _core
+from graft.commands.check.findings import Finding
+from graft.commands.check.report import Checkpoint, FormatGroup, Memory, Skipped
+from graft.commands.screen import shown_bytes
+
+
+def describe_checkpoint(facts: _core.CheckpointFacts) -> Checkpoint:
+    return Checkpoint(
+        family=facts.model_type,
+        vocab_size=facts.vocab_size,
+        max_model_len=facts.max_model_len,
+        formats=[FormatGroup(g.format, g.num_parameters, kinds(g.modules)) for g in facts.formats],
+        skipped=[Skipped(each.reason, len(each.names), each.names[0]) for each in facts.skipped],
+        assumed=facts.assumed,
+        memory=Memory(
+            facts.stored_bytes,
+            facts.sequence_bytes,
+            facts.available_bytes,
+            gpu=facts.gpu_name or None,
+            gpu_available_bytes=facts.gpu_available_bytes or None,
+        ),
+    )
+
+
+def kinds(modules: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(map(_kind_of, modules)))
+
+
+def memory_findings(memory: Memory) -> Iterator[Finding]:
+    """For when no load has told."""
+    if memory.gpu_available_bytes:
+        if memory.stored_bytes <= memory.gpu_available_bytes:
+            return
+        yield Finding(
+            "memory",
+            "weights",
+            f"The weights take {shown_bytes(memory.stored_bytes)} as stored, but graft may use "
+            f"only {shown_bytes(memory.gpu_available_bytes)} of the {memory.gpu}. Raise "
+            "--gpu-memory-utilization, use --tensor-parallel-size, or use a more strongly "
+            "quantized copy.",
+        )
+    if memory.stored_bytes > memory.available_bytes:
+        yield Finding(
+            "memory",
+            "weights",
+            f"The weights take {shown_bytes(memory.stored_bytes)} as stored, but this process may "
+            f"use only {shown_bytes(memory.available_bytes)}. Serve it on a larger machine, or use "
+            "a more strongly quantized copy.",
+        )
+
+
+def start_finding(warning: str) -> Finding:
+    """Of one of the warnings that an engine starts with."""
+    names_device = any(word in warning for word in ("CPU", "GPU", "CUDA", "kernels"))
+    if names_device and not warning.startswith("One sequence"):
+        return Finding("device", "device", warning)
+    return Finding("memory", "cache", warning)
+
+
+def _kind_of(module: str) -> str:
+    """Such as q_proj or experts.up_proj. A tower and its projector are all "vision"."""
+    words = [w for w in module.split(".") if not w.isdigit() and w not in ("weight", "linear")]
+    if any(word.startswith(("vis", "embed_vision", "multi_modal", "mlp1")) for word in words):
+        return "vision"
+    return f"experts.{words[-1]}" if "experts" in words[:-1] else words[-1]

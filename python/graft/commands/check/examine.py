@@ -1,0 +1,197 @@
+"""Runs the checks in order of their cost, and stops where an error makes the rest meaningless."""
+
+import contextlib
+import dataclasses
+import gc
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from graft import _core
+from graft.args.engine import EngineArgs
+from graft.checkpoint.hub import Hub, is_hub_id
+from graft.checkpoint.redirects import redirected
+from graft.commands.check.adapters import AdapterCheck
+from graft.commands.check.describe import describe_checkpoint, memory_findings, start_finding
+from graft.commands.check.findings import Finding, finding_of
+from graft.commands.check.portability import portability_findings
+from graft.commands.check.reading import NotFiniteError, Reading, passages, read
+from graft.commands.check.report import Adapter, FastPath, Report, Sense
+from graft.commands.check.sparse_copy import write_sparse_copy
+from graft.commands.check.vocabulary import vocabulary_findings
+from graft.errors import GraftError, HubError
+from graft.runtime.loading import load_model, load_text_assets
+from graft.runtime.model import Model
+
+# The reference is slow, and this many are enough to fill a kernel's tiles and two cache blocks.
+_NUM_COMPARED_TOKENS = 40
+_CPU_REMEDY = (
+    "Try --no-int8-rounding, then GRAFT_ISA=portable. --dtype float32 is always right, and slow."
+)
+_GPU_REMEDY = "Try --dtype float32, which uses no tensor cores, then --device cpu."
+
+
+def examine(
+    args: EngineArgs, adapters: Mapping[str, str], is_static: bool, progress: Callable[[str], None]
+) -> Report:
+    """`adapters` has the path of each name."""
+    report = Report(os.fspath(args.model), is_static)
+    report.adapters = [Adapter(name, path) for name, path in adapters.items()]
+    examination = _Examination(args, report, progress)
+    try:
+        examination.run()
+    except GraftError as error:
+        code = "missing-file" if isinstance(error, HubError) else "refused"
+        examination.add(Finding(code, report.model, str(error)))
+    report.findings.sort(key=lambda finding: finding.severity)
+    return report
+
+
+class _Examination:
+    def __init__(self, args: EngineArgs, report: Report, progress: Callable[[str], None]) -> None:
+        self._args = dataclasses.replace(args, logprobs_mode="raw_logprobs")
+        self._report = report
+        self._progress = progress
+        self._hub = Hub(args.download_dir, args.hf_token)
+        self._folder: Path | None = None
+        self._is_on_gpu = False
+
+    def add(self, *findings: Finding) -> None:
+        """Names the model's files from its folder, which is long and may be a stand-in."""
+
+        def short(text: str) -> str:
+            text = text.removeprefix(f"{self._folder}/").replace(f" in {self._folder}/", " in ")
+            return self._report.model if text == str(self._folder) else text
+
+        for finding in findings:
+            message = short(finding.message).removeprefix(f"{self._folder}: ")
+            finding = dataclasses.replace(finding, subject=short(finding.subject), message=message)
+            self._report.findings.append(finding)
+
+    def run(self) -> None:
+        report = self._report
+        self._progress("Reading the files")
+        with self._checkpoint_folder() as self._folder:
+            options = self._args.engine_options(self._folder)
+            facts, checks = self._inspect(options)
+        if report.checkpoint is None:
+            return
+        self.add(*portability_findings(facts))
+        self._check_tokenizer(facts)
+        checks = [check for check in checks if not report.has_errors(check.entry.name)]
+        if report.is_static:
+            self.add(*memory_findings(report.checkpoint.memory))
+        if report.is_static or self._args.lora_rebase == "off":
+            cause = "--static" if report.is_static else "--lora-rebase off"
+            self.add(*(found for check in checks for found in check.without_fit(facts, cause)))
+        if report.is_static or report.has_errors():
+            return
+        tokens = self._run_engine(checks)
+        gc.collect()  # one model at a time
+        if tokens:
+            self._compare_paths(options, tokens[:_NUM_COMPARED_TOKENS], checks)
+
+    @contextlib.contextmanager
+    def _checkpoint_folder(self) -> Iterator[Path]:
+        name, revision = redirected(self._report.model), self._args.revision
+        is_remote = is_hub_id(name) and not os.path.exists(name)
+        if not (self._report.is_static and is_remote):
+            yield self._hub.model(self._report.model, revision)
+            return
+        with tempfile.TemporaryDirectory(prefix="graft-check-") as folder:
+            write_sparse_copy(self._hub.snapshot(name, revision), Path(folder))
+            yield Path(folder)
+
+    def _inspect(
+        self, options: _core.EngineOptions
+    ) -> tuple[_core.CheckpointFacts, list[AdapterCheck]]:
+        entries, folders = [], []
+        for entry in self._report.adapters:
+            try:
+                folders.append(self._hub.adapter(entry.path))
+                entries.append(entry)
+            except HubError as error:
+                self.add(Finding("missing-file", entry.path, str(error), entry.name))
+        facts = _core.inspect_checkpoint(options, folders, not self._report.is_static)
+        self.add(*(finding_of(problem, self._report.model) for problem in facts.problems))
+        if facts.model_type:
+            self._report.checkpoint = describe_checkpoint(facts)
+        checks = list(map(AdapterCheck, entries, folders, facts.adapters))
+        self.add(*(finding for check in checks for finding in check.of_files()))
+        return facts, checks
+
+    def _check_tokenizer(self, facts: _core.CheckpointFacts) -> None:
+        try:
+            tokenizer = load_text_assets(self._args, self._hub).base.tokenizer
+        except GraftError as error:
+            self.add(Finding("tokenizer-unreadable", "tokenizer", str(error)))
+        else:
+            self.add(*vocabulary_findings(tokenizer, facts.vocab_size, facts.eos_token_ids))
+
+    def _run_engine(self, checks: list[AdapterCheck]) -> list[int]:
+        """Returns the tokens of the built-in text."""
+        self._progress("Loading the model")
+        model = load_model(self._args)
+        try:
+            assert self._report.checkpoint is not None
+            self._is_on_gpu = model.engine.info.device == "cuda"
+            self._report.checkpoint.memory.loaded_bytes = model.engine.info.weight_bytes
+            self.add(*map(start_finding, model.engine.info.warnings))
+            self._progress("Reading the built-in text")
+            if base := self._read_text(model):
+                for check in checks:
+                    self._progress(f"Trying the adapter {check.entry.name}")
+                    self.add(*check.on_model(model, base))
+            return next((passage.context + passage.text for passage in passages(model)), [])
+        finally:
+            model.adapters.close()
+            model.engine.stop()
+
+    def _read_text(self, model: Model) -> Reading | None:
+        try:
+            readings = [read(model, passage) for passage in passages(model)]
+        except NotFiniteError:
+            message = (
+                "The logits are not finite on plain text, though every tensor is. If the fast path "
+                "agrees with the reference, the weights overflow: use another copy of the model."
+            )
+            self.add(Finding("output-not-finite", self._report.model, message))
+            return None
+        if not readings:
+            raise GraftError("--max-model-len leaves no room for the built-in text. Raise it.")
+        best = min(readings, key=lambda reading: reading.loss)
+        self._report.sense = Sense(best.perplexity, model.vocab_size, len(best.steps))
+        if best.is_near_chance(model.vocab_size):
+            message = (
+                f"Perplexity on plain English is {best.perplexity:,.0f}, where guessing gives "
+                f"{model.vocab_size:,} and a sound model under 50. Check that the tokenizer and "
+                "config.json are the model's own, then check the model that it was made from."
+            )
+            self.add(Finding("near-chance", self._report.model, message))
+        return best
+
+    def _compare_paths(
+        self, options: _core.EngineOptions, tokens: list[int], checks: list[AdapterCheck]
+    ) -> None:
+        """With an adapter if there is one, since adapters have kernels of their own."""
+        self._progress("Holding the fast path against the reference")
+        plain = (c for c in checks if c.entry.kl is not None and not c.facts.replaced_modules)
+        folder = next((check.folder for check in plain), None)
+        if not self._is_on_gpu:  # the weights alone might fit where the engine did not
+            options.device = "cpu"
+        agreement = _core.compare_paths(options, tokens, folder)
+        stages = ["embedding", *(f"layer {i}" for i in range(len(agreement.errors) - 2)), "head"]
+        errors = dict(zip(stages, agreement.errors, strict=True))
+        first = None if agreement.first_departure is None else stages[agreement.first_departure]
+        kl = agreement.kl if math.isfinite(agreement.kl) else None
+        self._report.fast_path = FastPath(agreement.instruction_set, kl, errors, first)
+        if first:
+            remedy = _GPU_REMEDY if self._is_on_gpu else _CPU_REMEDY
+            message = (
+                f"Given the same input as the reference, the {agreement.instruction_set} kernels "
+                f"are off by {errors[first]:.0%} here, which rounding does not explain. "
+                f"{remedy} Please report it."
+            )
+            self.add(Finding("fast-path-departs", first, message))

@@ -1,0 +1,89 @@
+"""All that `graft check` learns. These fields are also its JSON. None means not measured."""
+
+from dataclasses import dataclass, field
+
+from graft.commands.check.findings import Finding
+
+
+@dataclass(frozen=True)
+class FormatGroup:
+    format: str
+    num_parameters: int
+    modules: dict[str, int]  # how many there are of each kind, such as q_proj
+
+
+@dataclass(frozen=True)
+class Skipped:
+    reason: str
+    num_tensors: int
+    first: str
+
+
+@dataclass
+class Memory:
+    stored_bytes: int
+    sequence_bytes: int  # the cache for one sequence of max_model_len
+    available_bytes: int
+    loaded_bytes: int | None = None
+    gpu: str | None = None  # the one that a server would try first
+    gpu_available_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    family: str
+    vocab_size: int
+    max_model_len: int
+    formats: list[FormatGroup]
+    skipped: list[Skipped]
+    assumed: list[str]
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Sense:
+    perplexity: float
+    chance: int  # the perplexity of guessing
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class FastPath:
+    instruction_set: str
+    kl: float | None  # None if either path's output is not finite
+    errors: dict[str, float]  # by stage, as a share of what the stage adds
+    first_departure: str | None
+
+
+@dataclass
+class Adapter:
+    name: str
+    path: str
+    rank: int | None = None
+    lora_modules: dict[str, int] = field(default_factory=dict)  # as in FormatGroup
+    replaced_modules: dict[str, int] = field(default_factory=dict)
+    num_labels: int | None = None  # of a score head
+    kl: float | None = None  # from the model without it
+    perplexity: float | None = None
+    is_rescaled: bool | None = None
+    rebase_note: str | None = None
+
+
+@dataclass
+class Report:
+    model: str
+    is_static: bool
+    findings: list[Finding] = field(default_factory=list)
+    checkpoint: Checkpoint | None = None
+    sense: Sense | None = None
+    fast_path: FastPath | None = None
+    adapters: list[Adapter] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        severities = {finding.severity for finding in self.findings}
+        return "error" if "error" in severities else "warning" if severities else "ok"
+
+    def has_errors(self, adapter: str | None = None) -> bool:
+        """In that adapter, or in the model itself."""
+        return any(f.severity == "error" and f.adapter == adapter for f in self.findings)

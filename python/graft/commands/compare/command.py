@@ -1,0 +1,174 @@
+"""`graft compare`."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graft.args.engine import EngineArgs
+from graft.commands.parser import CommandParser
+from graft.errors import OptionError
+
+if TYPE_CHECKING:
+    from graft.commands.compare.answers import SetUp
+
+SUMMARY = "Measure how far two checkpoints, adapters or servers differ on your prompts."
+
+_SHARED_FLAGS = (
+    "device",
+    "gpu_memory_utilization",
+    "lora_base_model",
+    "max_model_len",
+    "num_threads",
+    "download_dir",
+    "hf_token",
+)
+_GATES = {
+    "--max-kl": "Highest KL, in nats a token.",
+    "--min-top1": "Lowest top-1 agreement, from 0 to 1.",
+    "--max-flips": "Highest share of flipped labels, from 0 to 1.",
+    "--max-auroc-drop": "Most that B's AUROC may lie below A's.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s A B --prompts FILE [flags]"
+    add = parser.add_argument
+    add("a", metavar="A", help="The baseline: a folder, a hub id, or the URL of a server.")
+    add("b", metavar="B", help="What is held against it, in the same forms.")
+    add("--json", action="store_true", help="Print the result, with every prompt's, as JSON.")
+    add("--html", metavar="FILE", help="Also write a report with plots.")
+
+    add = parser.add_argument_group("prompts").add_argument
+    add("--prompts", metavar="FILE", required=True, help="Text with one to a line, or JSONL.")
+    add("--prompt-field", metavar="NAME", help="Default: prompt, messages or text.")
+    add("--label-field", metavar="NAME", default="label", help="The true label. Default: label.")
+    add("--chat", action="store_true", help="Send each text as a user's message.")
+    add("--limit", type=_count, metavar="N", help="Use only the first N prompts.")
+    add("--labels", nargs="+", default=[], metavar="TOKEN", help="As in: ' false' ' true'.")
+    add("--max-tokens", type=_count, metavar="N", help="Of a reply. Default: 16; 1 with --labels.")
+    add("--top-k", type=_count, metavar="N", help="Tokens seen. Default: 256; 20 with a server.")
+
+    add = parser.add_argument_group("set-ups").add_argument
+    add("--adapter", metavar="PATH", help="A PEFT folder or hub id, for both sides.")
+    for side in "ab":
+        name = side.upper()
+        either = f"{name}'s own adapter; for a server, the name of the model to ask for."
+        add(f"--adapter-{side}", f"--model-{side}", metavar="NAME", help=either)
+        add(f"--flags-{side}", default="", metavar="TEXT", help=f"serve's engine flags for {name}.")
+    add("--api-key", metavar="KEY", help="For servers. Default: OPENAI_API_KEY.")
+    EngineArgs.add_some_cli_args(parser, _SHARED_FLAGS)
+
+    add = parser.add_argument_group("gates (exit 1 if one is missed)").add_argument
+    for flag, meaning in _GATES.items():
+        add(
+            flag,
+            dest=flag,
+            type=_limit if flag == "--max-kl" else _share,
+            metavar="X",
+            help=meaning,
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    from graft.commands.compare.answers import Question
+    from graft.commands.compare.comparison import compare
+    from graft.commands.compare.page import write_page
+    from graft.commands.compare.prompts import read_examples
+    from graft.commands.compare.summary import for_terminal
+    from graft.commands.compare.thresholds import apply_gates
+
+    if len(args.labels) == 1 or len(set(args.labels)) < len(args.labels):
+        raise OptionError("--labels needs two or more different tokens, each as its own word.")
+    if args.html and not Path(os.path.expanduser(args.html)).parent.is_dir():
+        raise OptionError(f"--html: the folder of {args.html} does not exist. Make it.")
+    if "VLLM_LOGGING_LEVEL" not in os.environ:
+        logging.getLogger("graft").setLevel(logging.WARNING)
+    examples = read_examples(
+        args.prompts,
+        as_chat=args.chat,
+        prompt_field=args.prompt_field,
+        label_field=args.label_field,
+    )
+    question = Question(
+        examples[: args.limit],
+        args.labels,
+        max_tokens=args.max_tokens or (1 if args.labels else 16),
+        top_k=args.top_k or (20 if _is_url(args.a) or _is_url(args.b) else 256),
+    )
+    result = compare(*_set_ups(args), question)
+    limits = {flag: limit for flag in _GATES if (limit := getattr(args, flag)) is not None}
+    gates = apply_gates(result, limits)
+    passed = all(gate.passed for gate in gates)
+    if args.json:
+        verdict = {"passed": passed, "gates": list(map(dataclasses.asdict, gates))}
+        print(json.dumps(verdict | dataclasses.asdict(result), indent=2))
+    else:
+        print(for_terminal(result, gates))
+    if args.html:
+        write_page(result, gates, args.html)
+    return 0 if passed else 1
+
+
+def _set_ups(args: argparse.Namespace) -> tuple["SetUp", "SetUp"]:
+    from graft.commands.compare.checkpoint import Checkpoint
+    from graft.commands.compare.server import Server
+
+    sides = [
+        (args.a, args.adapter_a or args.adapter, args.flags_a),
+        (args.b, args.adapter_b or args.adapter, args.flags_b),
+    ]
+    checkpoints = [
+        None if _is_url(name) else Checkpoint(*_engine_args(args, name, flags), adapter)
+        for name, adapter, flags in sides
+    ]
+
+    def connect(url: str, model: str | None, flags: str) -> Server:
+        if flags:
+            raise OptionError("--flags-a and --flags-b are for checkpoints. A server has its own.")
+        tokenizer = next((other.tokenizer() for other in checkpoints if other), None)
+        return Server(url, model, args.api_key or os.environ.get("OPENAI_API_KEY"), tokenizer)
+
+    return checkpoints[0] or connect(*sides[0]), checkpoints[1] or connect(*sides[1])
+
+
+def _engine_args(args: argparse.Namespace, model: str, flags: str) -> tuple[EngineArgs, str]:
+    """A side's arguments, and its name with the flags that are its own and no secret."""
+    parser = CommandParser("graft serve", allow_abbrev=False, add_help=False)
+    EngineArgs.add_cli_args(parser)
+    try:
+        own = vars(parser.parse_command(shlex.split(flags)))
+    except ValueError as error:
+        raise OptionError(f"--flags-a or --flags-b: {error}.") from error
+    own = {name: value for name, value in own.items() if value is not None}
+    shared = {name: getattr(args, name) for name in _SHARED_FLAGS}
+    engine_args = EngineArgs(model, **(shared | own))
+    shown = ", ".join(f"{name}={own[name]}" for name in engine_args.shown() if name in own)
+    return engine_args, f"{model} [{shown}]" if shown else model
+
+
+def _is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _limit(text: str, highest: float = 1e9) -> float:
+    try:
+        if 0 <= float(text) <= highest:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {highest:g}")
+
+
+def _share(text: str) -> float:
+    return _limit(text, 1)

@@ -1,0 +1,190 @@
+"""Runs two set-ups, one after the other, and measures how far their answers differ."""
+
+import dataclasses
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from graft.commands.compare.answers import Answer, Position, Question, SetUp
+from graft.commands.compare.labels import Classes, Paired, true_labels
+from graft.commands.compare.prompts import Example
+from graft.commands.compare.statistics import Estimate, bootstrap
+from graft.commands.divergence import kl_divergence
+from graft.commands.screen import counted, quoted
+from graft.errors import OptionError
+
+# Below these shares of the probability, a note says that a figure rests on too little.
+_ENOUGH_LISTED = 0.9
+_ENOUGH_ON_LABELS = 0.1
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    label: str | None = None
+    log_odds: list[float] | None = None  # of each label against the others
+
+    @property
+    def confidence(self) -> float:
+        """The share that its label has of all the labels' probability."""
+        return 1 / (1 + math.exp(-max(self.log_odds or [math.inf])))
+
+
+@dataclass(frozen=True)
+class PromptResult:
+    number: int
+    prompt: str
+    # The positions count up to the first where the replies part, that one included.
+    num_positions: int
+    num_agreeing: int
+    kl: float  # the mean over those positions
+    a: Reply
+    b: Reply
+    true_label: str | None = None
+
+    @property
+    def is_flipped(self) -> bool:
+        return self.a.label != self.b.label
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: str
+    b: str
+    top_k: int
+    num_positions: int
+    listed_probability: float  # how much of A's the tokens that it lists hold, on average
+    kl: Estimate
+    top1_agreement: Estimate
+    num_same_replies: int
+    labels: list[str]
+    num_flips: int | None
+    accuracy: Paired | None
+    auroc: Paired | None
+    notes: list[str]
+    prompts: list[PromptResult]
+    label_share: float | None = None  # of the probability, on the side that gives the labels less
+
+    def worst(self) -> list[PromptResult]:
+        """The prompts that differ at all, by falling KL."""
+        return sorted((p for p in self.prompts if p.kl > 0), key=lambda prompt: -prompt.kl)
+
+
+def compare(a: SetUp, b: SetUp, question: Question) -> Comparison:
+    if question.labels:
+        true_labels(question.examples, question.labels)  # a bad one fails before any work
+    answers_a, answers_b = _collect("A", a, question), _collect("B", b, question)
+    if a.head_labels != b.head_labels:
+        raise OptionError(
+            f"A's score head has the labels {a.head_labels}, and B's {b.head_labels}. "
+            "Give both sides the same classifier, each on a checkpoint."
+        )
+    labels = list(a.head_labels or question.labels)
+    classes = Classes.of(labels, question.examples, answers_a, answers_b) if labels else None
+    prompts = list(map(_measure, question.examples, answers_a, answers_b))
+    if classes:
+        prompts = [_with_labels(prompt, classes, row) for row, prompt in enumerate(prompts)]
+
+    counts = np.array([prompt.num_positions for prompt in prompts])
+
+    def per_position(sums: Sequence[float]) -> Estimate:
+        array = np.array(sums)
+        return Estimate.of(bootstrap(lambda i: array[i].sum() / counts[i].sum(), len(prompts)))
+
+    listed = [np.exp(at.logprobs).sum() for answer in answers_a for at in answer.positions]
+    listed_probability = min(float(np.mean(listed)), 1.0)
+    return Comparison(
+        a=a.description,
+        b=b.description,
+        top_k=question.top_k,
+        num_positions=int(counts.sum()),
+        listed_probability=listed_probability,
+        kl=per_position([prompt.kl * prompt.num_positions for prompt in prompts]),
+        top1_agreement=per_position([prompt.num_agreeing for prompt in prompts]),
+        num_same_replies=sum(prompt.num_agreeing == prompt.num_positions for prompt in prompts),
+        labels=labels,
+        num_flips=sum(prompt.is_flipped for prompt in prompts) if classes else None,
+        accuracy=classes.accuracy() if classes else None,
+        auroc=classes.auroc() if classes else None,
+        notes=[
+            *_notes(question, answers_a, answers_b, listed_probability),
+            *_label_notes("A", answers_a),
+            *_label_notes("B", answers_b),
+        ],
+        prompts=prompts,
+        label_share=min(map(_share_on_labels, (answers_a, answers_b))) if classes else None,
+    )
+
+
+def _collect(side: str, set_up: SetUp, question: Question) -> list[Answer]:
+    total = len(question.examples)
+    pause = 0.1 if sys.stderr.isatty() else 30  # a log keeps every update
+    bar = tqdm(set_up.answer(question), side, total, leave=False, unit="prompt", mininterval=pause)
+    answers = dict(bar)
+    return [answers[index] for index in range(total)]
+
+
+def _measure(example: Example, a: Answer, b: Answer) -> PromptResult:
+    def agree(pair: tuple[Position, Position]) -> bool:
+        return pair[0].tokens[0] == pair[1].tokens[0]
+
+    pairs = list(zip(a.positions, b.positions, strict=False))
+    num_agreeing = len(list(itertools.takewhile(agree, pairs)))
+    kls = [kl_divergence(p.by_token(), q.by_token()) for p, q in pairs[: num_agreeing + 1]]
+    mean = float(np.mean(kls))
+    return PromptResult(
+        example.number, example.text, len(kls), num_agreeing, mean, Reply(a.text), Reply(b.text)
+    )
+
+
+def _with_labels(prompt: PromptResult, classes: Classes, row: int) -> PromptResult:
+    a, b = (
+        Reply(reply.text, classes.names[odds[row].argmax()], odds[row].tolist())
+        for reply, odds in ((prompt.a, classes.odds_a), (prompt.b, classes.odds_b))
+    )
+    truth = None if classes.truths is None else classes.names[classes.truths[row]]
+    return dataclasses.replace(prompt, a=a, b=b, true_label=truth)
+
+
+def _notes(question: Question, a: list[Answer], b: list[Answer], listed: float) -> Iterator[str]:
+    lengths = [(x.num_prompt_tokens, y.num_prompt_tokens) for x, y in zip(a, b, strict=True)]
+    if unequal := [i for i, pair in enumerate(lengths) if all(pair) and pair[0] != pair[1]]:
+        in_a, in_b = lengths[unequal[0]]
+        yield (
+            f"The two sides read {counted(len(unequal), 'prompt')} differently: "
+            f"{question.examples[unequal[0]].where} is {in_a} tokens to A and {in_b} to B. Check "
+            "their tokenizers and chat templates before you blame the weights."
+        )
+    if listed < _ENOUGH_LISTED:
+        yield (
+            f"The {question.top_k} likeliest tokens hold only {listed:.0%} of A's probability, so "
+            "the true KL may be much higher. Raise --top-k."
+        )
+    if not a[0].label_logprobs and any(example.label is not None for example in question.examples):
+        yield "The prompts have true labels. Name the label tokens with --labels to get AUROC."
+
+
+def _share_on_labels(answers: list[Answer]) -> float:
+    known = [[x for x in answer.label_logprobs if x is not None] for answer in answers]
+    return float(np.mean([np.exp(logprobs).sum() for logprobs in known]))
+
+
+def _label_notes(side: str, answers: list[Answer]) -> Iterator[str]:
+    if not answers[0].label_logprobs:
+        return
+    if num_unlisted := sum(None in answer.label_logprobs for answer in answers):
+        yield (
+            f"{side} did not list every label for {counted(num_unlisted, 'prompt')}. Such a label "
+            "was taken as likely as the last token listed. Raise --top-k."
+        )
+    if (share := _share_on_labels(answers)) < _ENOUGH_ON_LABELS:
+        first = answers[0].positions[0].tokens[0].decode(errors="replace")
+        yield (
+            f"{side} gives the labels only {share:.1%} of its probability, and answers "
+            f"the first prompt with {quoted(first)}. Check --labels, with their leading spaces."
+        )

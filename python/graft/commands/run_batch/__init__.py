@@ -1,0 +1,1 @@
+"""`graft run-batch`: answers a file of requests in OpenAI's batch format."""

@@ -1,0 +1,3 @@
+from graft.commands.main import main
+
+__all__ = ["main"]

@@ -1,0 +1,3 @@
+from graft.args.engine import AsyncEngineArgs, EngineArgs
+
+__all__ = ["AsyncEngineArgs", "EngineArgs"]

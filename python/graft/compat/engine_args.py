@@ -1,0 +1,3 @@
+from graft.args.engine import EngineArgs
+
+__all__ = ["EngineArgs"]

@@ -1,0 +1,3 @@
+from graft.library.llm import LLM
+
+__all__ = ["LLM"]

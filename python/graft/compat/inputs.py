@@ -1,0 +1,3 @@
+from graft.types.inputs import PromptType, TextPrompt, TokensPrompt
+
+__all__ = ["PromptType", "TextPrompt", "TokensPrompt"]

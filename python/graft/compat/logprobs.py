@@ -1,0 +1,3 @@
+from graft.types.outputs import Logprob
+
+__all__ = ["Logprob"]

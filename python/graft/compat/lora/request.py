@@ -1,0 +1,3 @@
+from graft.types.lora_request import LoRARequest
+
+__all__ = ["LoRARequest"]

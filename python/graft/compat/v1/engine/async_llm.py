@@ -1,0 +1,3 @@
+from graft.library.async_llm import AsyncLLM
+
+__all__ = ["AsyncLLM"]

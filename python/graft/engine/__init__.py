@@ -1,1 +1,0 @@
-"""The engines of the Python API, where vLLM has them."""

@@ -1,1 +1,0 @@
-"""Modules that scripts written for vLLM run with `python -m`."""

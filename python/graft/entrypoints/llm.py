@@ -1,5 +1,0 @@
-"""LLM, where vLLM has it."""
-
-from graft.llm import LLM
-
-__all__ = ["LLM"]

@@ -1,8 +1,0 @@
-"""`python -m graft.entrypoints.openai.api_server --model MODEL` is `graft serve MODEL`."""
-
-import sys
-
-from graft.cli import main
-
-if __name__ == "__main__":
-    sys.exit(main(["serve", *sys.argv[1:]]))

@@ -1,0 +1,188 @@
+"""Generation from asyncio, with vLLM's calls."""
+
+import asyncio
+import contextlib
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sized
+from typing import Any
+
+from graft.args.engine import EngineArgs
+from graft.errors import EngineStoppedError, InvalidRequestError, brief
+from graft.library import calls
+from graft.library.lora_registry import LoRARegistry
+from graft.library.model_config import ModelConfig
+from graft.library.output_stream import aborted_output, stream_outputs
+from graft.library.tokenizers import ModelTokenizer
+from graft.runtime.async_engine import AsyncEngine, is_small_request
+from graft.runtime.generation import Generation
+from graft.runtime.loading import load_model
+from graft.runtime.model import Model
+from graft.runtime.sampling import Sampling
+from graft.types.inputs import PromptType
+from graft.types.lora_request import LoRARequest
+from graft.types.outputs import RequestOutput
+from graft.types.sampling_params import RequestOutputKind, SamplingParams
+
+
+def random_uuid() -> str:
+    """An id for a request."""
+    return uuid.uuid4().hex
+
+
+class AsyncLLM:
+    """May be made with no event loop running, and then serves one loop at a time."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self._model = load_model(engine_args)
+        self._engine = AsyncEngine(self._model.engine)
+        self._loras = LoRARegistry(self._model.adapters)
+        # Each open request's future, which is done once the request is to end.
+        self._aborts: dict[str, asyncio.Future[None]] = {}
+        self._first_uses = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self.model_config = ModelConfig.of(self._model)
+        self.tokenizer = ModelTokenizer(self._model)
+
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: object = None
+    ) -> "AsyncLLM":
+        """Loads the model. The other two arguments are vLLM's, and have no effect."""
+        return cls(engine_args)
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
+        trace_headers: Mapping[str, str] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Closing the generator, or cancelling the task that waits on it, aborts the request."""
+        await self.check_health()
+        fields, params = calls.prompt_fields(prompt), calls.checked(sampling_params)
+        with contextlib.ExitStack() as cleanup:
+            abort = self._open(request_id, cleanup)
+            leases = cleanup.enter_context(contextlib.ExitStack())
+            preparing = asyncio.create_task(
+                self._prepare(fields, params, priority, lora_request, leases)
+            )
+            cleanup.callback(preparing.cancel)
+            either: list[asyncio.Future[Any]] = [preparing, abort]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not preparing.done():
+                cleanup.close()
+                yield aborted_output(request_id, params.n, lora_request)
+                return
+            generation = preparing.result()
+            streamed = params.output_kind != RequestOutputKind.FINAL_ONLY
+            job = self._engine.submit([generation], leases.close, streamed=streamed)
+            cleanup.callback(job.abort)
+            abort.add_done_callback(lambda _: job.abort())
+            async for output in stream_outputs(request_id, generation, lora_request, job):
+                if output.finished:
+                    cleanup.close()  # callers often leave here, and use the id again
+                    if generation.error is not None:
+                        await self.check_health()
+                yield output
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each request's last output has the finish_reason "abort". Unknown ids are passed over."""
+        is_many = isinstance(request_id, Iterable) and not isinstance(request_id, str)
+        for one in request_id if is_many else [request_id]:
+            abort = self._aborts.get(str(one))
+            if abort and not abort.done():
+                abort.set_result(None)
+        await asyncio.sleep(0)  # for their callbacks
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Reads an adapter ahead of its first use."""
+        return await asyncio.to_thread(self._loras.add, lora_request)
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return self._loras.remove(lora_id)
+
+    async def pin_lora(self, lora_id: int) -> bool:
+        """Keeps an adapter in memory, beyond the budget, until it is removed or replaced."""
+        return await asyncio.to_thread(self._loras.pin, lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return await asyncio.to_thread(self._loras.ids_in_memory)
+
+    def get_tokenizer(self) -> ModelTokenizer:
+        return self.tokenizer
+
+    async def get_model_config(self) -> ModelConfig:
+        return self.model_config
+
+    async def reset_prefix_cache(self) -> bool:
+        await asyncio.to_thread(self._model.engine.reset_prefix_cache)
+        return True
+
+    async def check_health(self) -> None:
+        if failure := self._model.engine.failure():
+            raise EngineStoppedError(failure)
+
+    @property
+    def errored(self) -> bool:
+        return bool(self._model.engine.failure())
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    def shutdown(self) -> None:
+        """Aborts every request and stops the engine's threads."""
+        self._model.adapters.close()
+        self._engine.close()
+
+    def _open(self, request_id: object, cleanup: contextlib.ExitStack) -> "asyncio.Future[None]":
+        key = str(request_id)
+        if key in self._aborts and not self._aborts[key].done():
+            raise InvalidRequestError(
+                f"A request with the id {brief(key)} is still open. Give each its own.",
+                "request_id",
+            )
+        abort = self._aborts[key] = asyncio.get_running_loop().create_future()
+
+        def forget() -> None:
+            if self._aborts.get(key) is abort:
+                del self._aborts[key]
+
+        cleanup.callback(forget)
+        return abort
+
+    async def _prepare(
+        self,
+        fields: Mapping[str, Any],
+        params: SamplingParams,
+        priority: int,
+        lora: LoRARequest | None,
+        leases: contextlib.ExitStack,
+    ) -> Generation:
+        images = await self._model.images.of_data_async(*calls.image_arguments(fields))
+        model = await self._with_adapter(lora, leases) if lora else self._model
+
+        def build() -> Generation:
+            prompt = calls.to_prompt(model, fields, images, params)
+            return Generation(Sampling(model, params), prompt, priority)
+
+        lists = [fields.get("prompt"), fields.get("prompt_token_ids"), params.bad_words]
+        lists += [params.logit_bias, params.allowed_token_ids, params.stop_token_ids]
+        size = sum(len(one) for one in lists if isinstance(one, Sized))
+        is_small = is_small_request(size, params.n)
+        generation = build() if is_small else await asyncio.to_thread(build)
+        await generation.ready()
+        return generation
+
+    async def _with_adapter(self, lora: LoRARequest, leases: contextlib.ExitStack) -> Model:
+        # The store knows a name only once it has been read. Taking turns makes that one read.
+        async with self._first_uses.setdefault(lora.name, asyncio.Lock()):
+            lease = leases.enter_context(self._loras.lease(lora))
+            await asyncio.wrap_future(lease.ready)
+        return self._model.with_adapter(lease)
+
+
+AsyncLLMEngine = AsyncLLM

@@ -1,0 +1,106 @@
+"""Between the arguments and outputs of the Python API and a Generation."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graft import _core
+from graft.errors import InvalidRequestError, brief
+from graft.runtime.generation import Generation
+from graft.runtime.model import Model
+from graft.runtime.prompts import PromptOptions, Truncation, make_prompt
+from graft.types.inputs import Prompt
+from graft.types.lora_request import LoRARequest
+from graft.types.outputs import CompletionOutput, RequestOutput
+from graft.types.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = {"prompt", "prompt_token_ids"}
+# multi_modal_uuids only names images for vLLM's cache. graft's goes by their pixels.
+_EXTRAS = {"cache_salt", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"}
+
+
+def prompt_fields(given: object) -> Mapping[str, Any]:
+    fields = {"prompt": given} if isinstance(given, str) else given
+    if not isinstance(fields, Mapping) or not fields.keys() & _SOURCES:
+        raise InvalidRequestError(
+            "A prompt is a string, {'prompt': text} or {'prompt_token_ids': ids}, not "
+            f"{brief(given)}.",
+            "prompt",
+        )
+    for key in fields.keys() - _SOURCES - _EXTRAS:
+        if fields[key] is not None:
+            raise InvalidRequestError(f"{key} is not supported in a prompt.", key)
+    return fields
+
+
+def image_arguments(fields: Mapping[str, Any]) -> tuple[object, Any]:
+    """What ImageLoader.of_data takes."""
+    return fields.get("multi_modal_data"), fields.get("mm_processor_kwargs")
+
+
+def to_prompt(
+    model: Model,
+    fields: Mapping[str, Any],
+    images: Sequence[_core.Image],
+    params: SamplingParams | None,
+) -> Prompt:
+    ids = fields.get("prompt_token_ids")
+    source: Any = fields.get("prompt") if ids is None else ids
+    options = prompt_options(model, params, add_special_tokens=True, salt=fields.get("cache_salt"))
+    return make_prompt(model, source, options, images)
+
+
+def prompt_options(
+    model: Model,
+    params: SamplingParams | None,
+    *,
+    add_special_tokens: bool,
+    salt: str | None = None,
+) -> PromptOptions:
+    """`params` is None if nothing is generated after the prompt."""
+    size = params.truncate_prompt_tokens if params else None
+    if params and size == -1:
+        size = max(1, model.max_model_len - (params.max_tokens or 1))
+    truncation = None if size is None else Truncation(size, "left")
+    return PromptOptions(add_special_tokens, salt, truncation, int(params is not None))
+
+
+def checked(params: SamplingParams) -> SamplingParams:
+    """A copy, whose fields are checked again: they may have been assigned since construction."""
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequestError(
+            f"sampling_params must be a SamplingParams, not {brief(params)}.", "sampling_params"
+        )
+    return dataclasses.replace(params)
+
+
+def request_output(
+    request_id: str,
+    generation: Generation,
+    lora: LoRARequest | None,
+    outputs: list[CompletionOutput],
+    *,
+    finished: bool = True,
+) -> RequestOutput:
+    """Without the prompt's logprobs."""
+    if finished:
+        log_failure(request_id, generation)
+    return RequestOutput(
+        request_id=request_id,
+        prompt=generation.prompt.text,
+        prompt_token_ids=generation.prompt.token_ids,
+        prompt_logprobs=None,
+        outputs=outputs,
+        finished=finished,
+        lora_request=lora,
+        num_cached_tokens=generation.num_cached_tokens,
+        metrics=generation.metrics(),
+    )
+
+
+def log_failure(request_id: str, generation: Generation) -> None:
+    if generation.error is not None:
+        logger.error("Request %s failed: %s", brief(request_id), generation.error)

@@ -1,0 +1,265 @@
+"""Offline generation, with vLLM's calls."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from graft.args.engine import EngineArgs
+from graft.chat.conversation import Conversation
+from graft.chat.turn import ChatGeneration, ChatTurn
+from graft.errors import EngineStoppedError, InvalidRequestError
+from graft.library import calls
+from graft.library.engine_handle import EngineHandle
+from graft.library.interrupts import deferred_interrupts
+from graft.library.lora_registry import LoRARegistry
+from graft.library.progress import Progress, UseTqdm
+from graft.library.tokenizers import ModelTokenizer, is_batch
+from graft.runtime.classification import Classification
+from graft.runtime.dispatcher import Dispatcher
+from graft.runtime.generation import Choice, Generation
+from graft.runtime.loading import load_model
+from graft.runtime.model import Model
+from graft.runtime.sampling import Sampling
+from graft.types.inputs import Prompt, PromptType
+from graft.types.lora_request import LoRARequest
+from graft.types.outputs import ClassificationRequestOutput, RequestOutput
+from graft.types.pooling_params import PoolingParams
+from graft.types.sampling_params import SamplingParams
+
+_T = TypeVar("_T")
+_G = TypeVar("_G", bound=Generation)
+Messages = Sequence[Mapping[str, Any]]
+ParamsArgument = SamplingParams | Sequence[SamplingParams] | None
+LoRAArgument = LoRARequest | Sequence[LoRARequest | None] | None
+
+# Python sees Ctrl-C only between two waits.
+_POLL_SECONDS = 0.05
+
+
+class LLM:
+    """A model loaded into this process. The keyword arguments are the fields of EngineArgs."""
+
+    def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:  # noqa: ANN401
+        self._model = load_model(EngineArgs(model, **engine_args))
+        self._dispatcher = Dispatcher(self._model.engine)
+        self._loras = LoRARegistry(self._model.adapters)
+        self._request_counter = itertools.count()
+        self._lock = threading.Lock()
+        self.llm_engine = EngineHandle(self._model, self._loras)
+        self.model_config = self.llm_engine.model_config
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: ParamsArgument = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRAArgument = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Runs all prompts together and returns their outputs in order.
+
+        The other arguments are one for all prompts, or a list with one for each.
+        """
+        given = _each(prompts)
+        priorities: list[int] = _one_per_prompt("priority", priority or 0, len(given))
+
+        def prepare(sampling: Sampling, index: int) -> Generation:
+            prompt = _prompt(sampling.model, given[index], sampling.params)
+            return Generation(sampling, prompt, priorities[index])
+
+        return self._generate(prepare, len(given), sampling_params, lora_request, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: ParamsArgument = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRAArgument = None,
+        chat_template: str | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As generate(), for one conversation or a list of them."""
+
+        each: Any = messages if is_batch(messages) else [messages]
+
+        def prepare(sampling: Sampling, index: int) -> Generation:
+            model, params = sampling.model, sampling.params
+            conversation = Conversation(
+                each[index],
+                tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                template=chat_template,
+                template_variables=chat_template_kwargs,
+                content_format=chat_template_content_format,
+            )
+            turn = ChatTurn(
+                conversation,
+                params,
+                calls.prompt_options(model, params, add_special_tokens=False),
+                model.images.of_messages(each[index], mm_processor_kwargs),
+            )
+            return ChatGeneration(model, turn, sampling).generation
+
+        return self._generate(prepare, len(each), sampling_params, lora_request, use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRAArgument = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Scores each prompt with the score head of its adapter."""
+        given = _each(prompts)
+        each_params = _one_per_prompt(
+            "pooling_params", pooling_params or PoolingParams(), len(given)
+        )
+
+        def prepare(model: Model, index: int) -> Classification:
+            prompt = _prompt(model, given[index], None)
+            activated = each_params[index].use_activation is not False
+            return Classification(model, prompt, use_activation=activated)
+
+        each_lora = _one_per_prompt("lora_request", lora_request, len(given))
+        return list(map(self._classified, self._run(prepare, each_lora, use_tqdm)))
+
+    def get_tokenizer(self) -> ModelTokenizer:
+        return self.llm_engine.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the model's generation config."""
+        return SamplingParams(**self._model.defaults.values)
+
+    def reset_prefix_cache(self) -> bool:
+        self._model.engine.reset_prefix_cache()
+        return True
+
+    def _generate(
+        self,
+        prepare: Callable[[Sampling, int], Generation],
+        count: int,
+        params: ParamsArgument,
+        loras: LoRAArgument,
+        use_tqdm: UseTqdm,
+    ) -> list[RequestOutput]:
+        """Runs `count` prompts. Those with the same adapter and parameters share a Sampling."""
+        if params is None:
+            params = self.get_default_sampling_params()
+        each_params: list[SamplingParams] = _one_per_prompt("sampling_params", params, count)
+        each_lora: list[LoRARequest | None] = _one_per_prompt("lora_request", loras, count)
+        samplings: dict[tuple[int, int], Sampling] = {}
+
+        def prepare_for(model: Model, index: int) -> Generation:
+            key = id(model), id(each_params[index])
+            if key not in samplings:
+                samplings[key] = Sampling(model, calls.checked(each_params[index]))
+            return prepare(samplings[key], index)
+
+        return list(map(self._output, self._run(prepare_for, each_lora, use_tqdm), each_lora))
+
+    def _run(
+        self,
+        prepare: Callable[[Model, int], _G],
+        loras: list[LoRARequest | None],
+        use_tqdm: UseTqdm,
+    ) -> list[_G]:
+        """Runs every prompt: in one round, or in several if their adapters exceed the budget."""
+        if failure := self._model.engine.failure():  # after a fork, the lock may be held for good
+            raise EngineStoppedError(failure)
+        pending = list(dict.fromkeys(loras))
+        done: dict[int, _G] = {}
+        with self._lock, contextlib.closing(Progress(use_tqdm, len(loras))) as progress:
+            while pending:
+                with contextlib.ExitStack() as leases:
+                    models = self._lease_what_fits(pending, leases)
+                    ready = {i: prepare(models[x], i) for i, x in enumerate(loras) if x in models}
+                    self._run_to_end(list(ready.values()), progress)
+                done |= ready
+                del pending[: len(models)]
+        return [done[index] for index in range(len(loras))]
+
+    def _lease_what_fits(
+        self, loras: list[LoRARequest | None], leases: contextlib.ExitStack
+    ) -> dict[LoRARequest | None, Model]:
+        models: dict[LoRARequest | None, Model] = {}
+        for lora in loras:
+            if lora is None:
+                models[lora] = self._model
+                continue
+            lease = leases.enter_context(self._loras.lease(lora))
+            if models and not lease.is_admitted:
+                lease.release()
+                break
+            models[lora] = self._model.with_adapter(lease)
+        return models
+
+    def _run_to_end(self, generations: list[Generation], progress: Progress) -> None:
+        unfinished = set(generations)
+
+        def on_change(choice: Choice) -> None:
+            if choice.finish_reason and choice.generation.finished:
+                unfinished.discard(choice.generation)
+                if choice.finish_reason != "abort":
+                    progress.add(choice.generation)
+
+        with deferred_interrupts() as allow_interrupt:
+            try:
+                self._dispatcher.submit(generations, on_change)
+                while unfinished:
+                    allow_interrupt()
+                    self._dispatcher.poll(_POLL_SECONDS)
+                    if failure := self._model.engine.failure():
+                        raise EngineStoppedError(failure)
+            finally:
+                self._dispatcher.abort_all()
+
+    def _output(self, generation: Generation, lora: LoRARequest | None) -> RequestOutput:
+        samples = [choice.take() for choice in generation.choices]
+        output = calls.request_output(str(next(self._request_counter)), generation, lora, samples)
+        output.prompt_logprobs = generation.prompt_logprobs()
+        return output
+
+    def _classified(self, one: Classification) -> ClassificationRequestOutput:
+        request_id = str(next(self._request_counter))
+        calls.log_failure(request_id, one)
+        return ClassificationRequestOutput(
+            request_id=request_id,
+            outputs=one.output(),
+            prompt_token_ids=one.prompt.token_ids,
+            num_cached_tokens=one.num_cached_tokens,
+            finished=True,
+        )
+
+
+def _each(prompts: PromptType | Sequence[PromptType]) -> list[PromptType]:
+    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+
+
+def _prompt(model: Model, given: object, params: SamplingParams | None) -> Prompt:
+    fields = calls.prompt_fields(given)
+    images = model.images.of_data(*calls.image_arguments(fields))
+    return calls.to_prompt(model, fields, images, params)
+
+
+def _one_per_prompt(name: str, given: _T | Sequence[_T], num_prompts: int) -> list[_T]:
+    if not isinstance(given, Sequence):
+        return [given] * num_prompts
+    if len(given) != num_prompts:
+        raise InvalidRequestError(
+            f"{name} has {len(given)} items for {num_prompts} prompts. Give one for all, or one "
+            "for each.",
+            name,
+        )
+    return list(given)

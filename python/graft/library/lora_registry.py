@@ -1,0 +1,67 @@
+"""vLLM's calls know adapters by number, and the store knows them by name."""
+
+import sys
+
+from graft.adapters.residency import Budget, Lease, Residency, Slot
+from graft.adapters.store import AdapterStore
+from graft.errors import InvalidRequestError, brief
+from graft.types.lora_request import LoRARequest
+
+
+class LoRARegistry:
+    def __init__(self, store: AdapterStore) -> None:
+        self._store = store
+        self._requests: dict[int, LoRARequest] = {}  # the last that was read, for each id
+        # Pinned adapters are held outside the store's budget, so they keep no other one waiting.
+        self._unlimited = Residency(Budget(sys.maxsize))
+        self._pinned: dict[str, tuple[str, Slot]] = {}  # with its path, by name
+
+    def lease(self, request: LoRARequest) -> Lease:
+        path, slot = self._pinned.get(request.name, (None, None))
+        if slot and path == request.path and not request.load_inplace:
+            lease = self._unlimited.lease(slot)
+        else:
+            self._unpin(request.name)
+            lease = self._store.lease_requested(request)
+
+        def remember(_: object) -> None:
+            if lease.ready.exception() is None:
+                self._requests[request.adapter_id] = request
+
+        lease.ready.add_done_callback(remember)
+        return lease
+
+    def add(self, request: LoRARequest) -> bool:
+        with self.lease(request) as lease:
+            lease.adapter()
+        self._requests[request.adapter_id] = request  # remember() may still be on its way
+        return True
+
+    def remove(self, lora_id: int) -> bool:
+        """Requests that are running keep the adapter to their end."""
+        request = self._requests.pop(lora_id, None)
+        if request is None:
+            return False
+        self._unpin(request.name)
+        return self._store.remove(request.name)
+
+    def pin(self, lora_id: int) -> bool:
+        if lora_id not in self._requests:
+            raise InvalidRequestError(
+                f"No adapter has the id {brief(lora_id)}. Call add_lora first.", "lora_id"
+            )
+        request = self._requests[lora_id]
+        if request.name not in self._pinned:
+            with self._store.lease_requested(request) as lease:
+                adapter = lease.adapter()
+            self._pinned[request.name] = request.path, Slot(lambda: adapter, 0, adapter)
+        return True
+
+    def ids_in_memory(self) -> set[int]:
+        names = {one.name for one in self._store.listings() if one.is_in_memory}
+        names.update(self._pinned)
+        return {i for i, request in self._requests.copy().items() if request.name in names}
+
+    def _unpin(self, name: str) -> None:
+        if pinned := self._pinned.pop(name, None):
+            self._unlimited.retire(pinned[1])

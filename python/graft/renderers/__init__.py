@@ -1,1 +1,0 @@
-"""What lm-eval takes from vLLM's package of this name."""

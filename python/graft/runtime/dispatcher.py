@@ -1,0 +1,67 @@
+"""Hands the engine's outputs to the choices that they belong to."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from graft import _core
+from graft.errors import InvalidRequestError
+from graft.runtime.generation import Choice, Generation
+from graft.runtime.mask_feeder import MaskFeeder
+
+Listener = Callable[[Choice], None]
+
+
+class Dispatcher:
+    """The only caller of an engine's poll(). For one thread at a time."""
+
+    def __init__(self, engine: _core.Engine) -> None:
+        self._engine = engine
+        self._masks = MaskFeeder(engine)
+        self._open: dict[int, tuple[Choice, Listener]] = {}
+
+    def submit(self, generations: Sequence[Generation], listener: Listener) -> list[int]:
+        """Queues all choices or none. `listener` hears of each choice whenever it has changed."""
+        requests = [generation.take_request() for generation in generations]
+        choices = [choice for generation in generations for choice in generation.choices]
+        now = time.monotonic()
+        try:
+            request_ids = self._engine.submit(requests)
+        except _core.RequestError as error:
+            field = re.split(r"\W", str(error), maxsplit=1)[0]
+            raise InvalidRequestError(str(error), field) from error
+        for request_id, choice in zip(request_ids, choices, strict=True):
+            self._open[request_id] = (choice, listener)
+            choice.stats.queued_ts = now
+            if choice.generation.rules:
+                self._masks.add(request_id, choice.generation)
+        return request_ids
+
+    def poll(self, timeout_seconds: float = 0.0) -> None:
+        for output in self._engine.poll(timeout_seconds):
+            request_id = output.request_id
+            if request_id not in self._open:
+                continue  # it was aborted, and the engine had run ahead
+            choice, listener = self._open[request_id]
+            choice.extend(output)
+            if choice.finish_reason:
+                del self._open[request_id]
+                self._masks.remove(request_id)
+                if output.finish_reason is None:  # a stop string, which the engine cannot see
+                    self._engine.abort(request_id)
+            elif choice.generation.rules:
+                self._masks.advance(request_id, output.token_ids)
+            listener(choice)
+
+    def abort(self, request_ids: Iterable[int]) -> None:
+        """Ends at once those of the requests that are still open."""
+        for request_id in request_ids:
+            if request_id in self._open:
+                choice, listener = self._open.pop(request_id)
+                self._masks.remove(request_id)
+                self._engine.abort(request_id)
+                choice.abort()
+                listener(choice)
+
+    def abort_all(self) -> None:
+        self.abort(list(self._open))

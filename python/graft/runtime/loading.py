@@ -1,0 +1,110 @@
+"""Loads a Model: the engine, its tokenizer and chat template, and an empty adapter store."""
+
+import gc
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from graft import _core
+from graft.adapters.loader import Loader
+from graft.adapters.rebasing import Rebaser
+from graft.adapters.residency import Budget
+from graft.adapters.store import AdapterStore
+from graft.args import vllm_variables
+from graft.args.cpu_binding import bind_this_thread
+from graft.args.engine import EngineArgs
+from graft.checkpoint.generation_config import load_sampling_defaults
+from graft.checkpoint.hub import Hub
+from graft.images.loader import ImageLoader
+from graft.runtime.model import Model
+
+if TYPE_CHECKING:
+    from graft.adapters.text_assets import TextAssetCache
+
+logger = logging.getLogger(__name__)
+
+# One for each model that holds a GPU's memory. Finished requests refer to their model from
+# reference cycles, so a model that was dropped stays until the garbage collector runs.
+_stores_on_gpu: WeakSet[AdapterStore] = WeakSet()
+
+
+def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None) -> Model:
+    """Loads the weights on another thread while this one loads the rest and calls `meanwhile`."""
+    began = time.monotonic()
+    args.log_unused()
+    vllm_variables.log_unread()
+    if _stores_on_gpu:
+        gc.collect()
+    hub = Hub(args.download_dir, args.hf_token)
+    folder = hub.model(os.fspath(args.model), args.revision)
+    with ThreadPoolExecutor(1, "graft-load") as pool:
+        loading = pool.submit(_start_engine, args.engine_options(folder))
+        try:
+            text_assets = load_text_assets(args, hub)
+            defaults = load_sampling_defaults(
+                folder, args.generation_config, args.override_generation_config
+            )
+            meanwhile()
+        except _core.GraftError:
+            loading.result()  # if the folder is no model at all, the engine says it best
+            raise
+        engine = loading.result()
+
+    info = engine.info
+    for note in info.notes:
+        logger.info("%s", note)
+    for warning in info.warnings:
+        logger.warning("%s", warning)
+    if defaults.values:
+        logger.info("Sampling defaults from the generation config: %s", defaults.values)
+    logger.info(
+        "graft %s loaded the model in %.1f s: device %s, %s kernels, %d threads, %.0f MiB of KV "
+        "cache, sequences of up to %d tokens.",
+        *(_core.__version__, time.monotonic() - began, info.gpu_name or info.device),
+        *(info.instruction_set, info.num_threads, info.kv_cache_bytes / 2**20, info.max_model_len),
+    )
+    loader = Loader(engine, hub, Rebaser(engine, hub, args, folder), text_assets)
+    budget = Budget(
+        args.lora_memory_bytes if info.lora_memory_bytes is None else info.lora_memory_bytes,
+        args.max_cpu_loras or math.inf,
+        evicts_before_reading=info.device == "cuda",
+    )
+    adapters = AdapterStore(loader, budget, enabled=args.enable_lora is not False)
+    if info.device == "cuda":
+        _stores_on_gpu.add(adapters)
+    return Model(
+        engine=engine,
+        tokenizer=text_assets.base.tokenizer,
+        chat_template=text_assets.base.chat_template,
+        adapters=adapters,
+        defaults=defaults,
+        vocab_size=info.vocab_size,
+        max_model_len=info.max_model_len,
+        max_logprobs=info.vocab_size if args.max_logprobs == -1 else args.max_logprobs,
+        args=args,
+        folder=folder,
+        images=ImageLoader(engine, args.image_limits(), is_switched_off=args.language_model_only),
+    )
+
+
+def _start_engine(options: _core.EngineOptions) -> _core.Engine:
+    bind_this_thread()  # the engine counts this thread's CPUs, and its own threads inherit them
+    return _core.Engine(options)
+
+
+def load_text_assets(args: EngineArgs, hub: Hub) -> "TextAssetCache":
+    from graft.adapters.text_assets import TextAssetCache, TextAssets
+    from graft.text.chat_template import load_chat_template
+    from graft.text.tokenizer import Tokenizer
+
+    revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
+    folder = hub.tokenizer(os.fspath(args.tokenizer or args.model), revision)
+    tokenizer = Tokenizer(folder)
+    override = None if args.chat_template is None else os.fspath(args.chat_template)
+    template = load_chat_template(folder, tokenizer.special_tokens_map, override)
+    return TextAssetCache(TextAssets(folder.absolute(), tokenizer, template), override)

@@ -1,0 +1,21 @@
+"""Decodes the sampling fields that chat and completions share into SamplingParams."""
+
+from graft.checkpoint.generation_config import SamplingDefaults
+from graft.server.openai.protocol import GenerationRequest, SamplingFields
+from graft.types.sampling_params import RepetitionDetectionParams, SamplingParams
+
+
+def decode_sampling(
+    request: GenerationRequest, defaults: SamplingDefaults, **route_fields: object
+) -> SamplingParams:
+    """`route_fields` are the parameters that each route spells its own way. None is unset."""
+    given = {name: getattr(request, name) for name in SamplingFields.model_fields}
+    if detection := request.repetition_detection:
+        given["repetition_detection"] = RepetitionDetectionParams(**detection.model_dump())
+    given |= {"structured_outputs": request.constraint(), **route_fields}
+    given = {name: value for name, value in given.items() if value is not None}
+    params = SamplingParams(**{"max_tokens": None, **defaults.values, **given})
+    if cap := defaults.max_tokens_cap:
+        params.max_tokens = min(params.max_tokens or cap, cap)
+        params.min_tokens = min(params.min_tokens, cap)
+    return params

@@ -1,0 +1,54 @@
+"""GET /v1/models."""
+
+from graft.adapters.store import Listing
+from graft.base.files import Json
+from graft.server.context import Context
+
+_PERMISSION = {
+    "object": "model_permission",
+    "allow_create_engine": False,
+    "allow_sampling": True,
+    "allow_logprobs": True,
+    "allow_search_indices": False,
+    "allow_view": True,
+    "allow_fine_tuning": False,
+    "organization": "*",
+    "group": None,
+    "is_blocking": False,
+}
+
+
+def list_models(context: Context, created: int) -> Json:
+    """The base's names, then the adapters. Operators tell an adapter by its `parent`."""
+    names, root = context.args.served_model_names, context.args.model
+    cards = [_card(name, root, None, context.model.max_model_len, created) for name in names]
+    cards += [
+        _card(adapter.name, adapter.path, adapter.base_model_name or names[0], None, created)
+        | _state(adapter)
+        for adapter in context.model.adapters.listings()
+        if adapter.name not in names
+    ]
+    return {"object": "list", "data": cards}
+
+
+def _state(adapter: Listing) -> Json:
+    """Whether an adapter is moved is not known until it has been read once."""
+    first = adapter.first_read
+    return {
+        "in_memory": adapter.is_in_memory,
+        "rebased": first and first.is_moved,
+        "rebase_note": first and first.rebase_note,
+    }
+
+
+def _card(name: str, root: str, parent: str | None, max_len: int | None, created: int) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "graft",
+        "root": root,
+        "parent": parent,
+        "max_model_len": max_len,
+        "permission": [{"id": f"modelperm-{name}", "created": created, **_PERMISSION}],
+    }

@@ -1,0 +1,67 @@
+"""GET /openapi.json, made from the table of routes."""
+
+import functools
+
+import pydantic
+from pydantic.json_schema import models_json_schema
+from starlette.responses import Response
+
+from graft._core import __version__
+from graft.base.files import Json
+from graft.server.transport.replies import JsonResponse
+from graft.server.transport.routes import Operation, Routes
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+class ErrorDetails(pydantic.BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class Error(pydantic.BaseModel):
+    error: ErrorDetails
+
+
+def add_openapi_route(routes: Routes) -> None:
+    describe = functools.cache(lambda: _describe(routes.operations))
+
+    async def openapi() -> Response:
+        return JsonResponse(describe())
+
+    routes.get("/openapi.json", "This description", openapi)
+
+
+def _describe(operations: list[Operation]) -> Json:
+    models: list[type[pydantic.BaseModel]] = [
+        Error,
+        *(one.schema for one in operations if one.schema),
+    ]
+    _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
+    paths: dict[str, Json] = {}
+    for operation in operations:
+        responses = {
+            "200": {"description": "The reply"},
+            "401": {"description": "The API key is missing or wrong"},
+            "default": {"description": "A refusal or a failure", "content": _json_of(Error)},
+        }
+        described: Json = {"summary": operation.summary, "responses": responses}
+        if operation.schema:
+            described["requestBody"] = {"required": True, "content": _json_of(operation.schema)}
+        paths.setdefault(operation.path, {})[operation.method.lower()] = described
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "graft", "version": __version__},
+        "paths": paths,
+        "components": {
+            "schemas": schemas["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{}, {"key": []}],
+    }
+
+
+def _json_of(model: type[pydantic.BaseModel]) -> Json:
+    return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}

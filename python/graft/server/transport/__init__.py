@@ -1,0 +1,1 @@
+"""What every HTTP route shares: sockets, access control, limits, bodies and replies."""

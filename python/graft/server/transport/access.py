@@ -1,0 +1,73 @@
+"""What stands between the network and the routes: CORS, the path prefix and the API key."""
+
+import hashlib
+import hmac
+import uuid
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from graft.server.args import ServerArgs
+from graft.server.metrics import Metrics
+from graft.server.transport.replies import JsonResponse
+
+_OPEN_PATHS = ("/health", "/metrics")
+
+
+def guarded(app: Starlette, args: ServerArgs, metrics: Metrics) -> ASGIApp:
+    # A browser's preflight carries no key, so it is answered outside the gate.
+    return CORSMiddleware(
+        _AccessControl(app, args, metrics),
+        allow_origins=args.allowed_origins,
+        allow_methods=args.allowed_methods,
+        allow_headers=args.allowed_headers,
+        allow_credentials=args.allow_credentials,
+    )
+
+
+class _AccessControl:
+    def __init__(self, app: Starlette, args: ServerArgs, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+        self._paths = {route.path for route in app.routes if isinstance(route, Route)}
+        self._root = f"/{args.root_path}".replace("//", "/").rstrip("/")
+        self._sends_ids = args.enable_request_id_headers
+        # Digests are all of one length, so that not even a key's length shows in the time taken.
+        self._key_digests = [_digest(key.encode(errors="surrogateescape")) for key in args.api_key]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A proxy may or may not have removed the prefix.
+        path = scope["path"]
+        if path not in self._paths and path.startswith(f"{self._root}/"):
+            path = path.removeprefix(self._root)
+        scope.update(root_path=self._root, path=self._root + path)
+        headers = Headers(scope=scope)
+        added = []
+        if self._sends_ids:
+            scope["request_id"] = headers.get("x-request-id") or uuid.uuid4().hex
+            added.append((b"x-request-id", scope["request_id"].encode("latin-1")))
+
+        async def send_counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                handler = path if path in self._paths else "none"
+                self._metrics.record_reply(handler, scope["method"], message["status"])
+                message["headers"] = [*message["headers"], *added]
+            await send(message)
+
+        app: ASGIApp = self._app
+        if self._key_digests and path not in _OPEN_PATHS and not self._has_key(headers):
+            app = JsonResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+        await app(scope, receive, send_counted)
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = _digest(key.strip(" ").encode("latin-1"))
+        matches = [hmac.compare_digest(given, digest) for digest in self._key_digests]
+        return scheme.lower() == "bearer" and any(matches)
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

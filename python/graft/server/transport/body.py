@@ -1,0 +1,73 @@
+"""Reads a request's body and checks its JSON against a schema."""
+
+import codecs
+from collections.abc import Callable
+from typing import TypeVar
+
+import pydantic
+import pydantic_core
+from starlette.requests import ClientDisconnect, Request
+
+from graft.errors import brief
+from graft.server.errors import ApiError, malformed
+
+MAX_BODY_BYTES = 64 * 2**20  # images come as base64
+# Parsing holds the GIL, for a time that grows with the number of values and not with their text.
+_MAX_COMMAS = 2**22
+_MAX_BRACKETS = 2**19
+
+
+class RequestBody(pydantic.BaseModel):
+    """The base of every route's schema."""
+
+    def num_sequences(self) -> int:
+        """How many choices the request asks for in all, before it has been validated."""
+        return 1
+
+
+_Schema = TypeVar("_Schema", bound=RequestBody)
+
+
+async def read_body(request: Request, on_bytes: Callable[[int], None]) -> bytes:
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/json":
+        raise malformed(f"Content-Type must be application/json, not {brief(media_type)}.")
+    _check_size(int(request.headers.get("content-length", 0)))
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            _check_size(size := size + len(chunk))
+            on_bytes(len(chunk))
+            chunks.append(chunk)
+    except ClientDisconnect as error:
+        raise malformed("The connection closed before the body was complete.") from error
+    return b"".join(chunks)
+
+
+def parse_body(body: bytes, schema: type[_Schema]) -> _Schema:
+    """Unlike the standard library's, this parser refuses NaN, lone surrogates and deep nesting."""
+    if body.count(b",") > _MAX_COMMAS or body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
+        raise _too_large(f"holds over {_MAX_COMMAS} commas or {_MAX_BRACKETS} opening brackets")
+    try:
+        fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise malformed(f"The body is not valid JSON in UTF-8: {error}.") from error
+    if not isinstance(fields, dict):
+        raise malformed(f"The body must be a JSON object, not {brief(fields)}.")
+    try:
+        # Clients send null for what they leave unset.
+        return schema.model_validate({k: v for k, v in fields.items() if v is not None})
+    except pydantic.ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        param = str(first["loc"][0])
+        got = "" if first["type"] == "missing" else f", not {brief(first['input'])}"
+        raise malformed(f"{param}: {first['msg']}{got}.", param) from error
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise _too_large(f"is over {MAX_BODY_BYTES >> 20} MiB")
+
+
+def _too_large(cause: str) -> ApiError:
+    return ApiError(413, "Request Entity Too Large", f"The body {cause}. Split the request.")

@@ -1,0 +1,44 @@
+"""What the transport needs from an API in order to run a request and send its reply."""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+
+from graft.base.files import Json
+from graft.runtime.generation import Choice, Generation
+
+
+class Exchange(abc.ABC):
+    """One request and its reply. The constructor decodes the request, and raises if it is bad."""
+
+    generations: Sequence[Generation] = ()  # to submit to the engine
+
+    @abc.abstractmethod
+    def reply(self) -> Json:
+        """Encodes the whole reply, once every generation has finished."""
+
+    def reply_size(self) -> float:
+        """About how many tokens and logprobs reply() holds. Infinite if that is unknown."""
+        sizes = (len(one.choices) * (1 + one.sampling.num_candidates) for one in self.generations)
+        return sum(sizes) or math.inf
+
+
+class StreamableExchange(Exchange):
+    """An exchange that sends server-sent events in place of reply() if `streamed` is set."""
+
+    streamed = False
+
+    @abc.abstractmethod
+    def pending_size(self, choice: Choice) -> int:
+        """About how many tokens and logprobs `choice` has that were not sent yet."""
+
+    @abc.abstractmethod
+    def take_chunks(self, choice: Choice) -> Callable[[], list[Json]]:
+        """Takes the choice's new output. The result encodes it as events, on any thread."""
+
+    @abc.abstractmethod
+    def closing_chunks(self) -> list[Json]:
+        """The events that follow the last choice's end."""
+
+    def reply_size(self) -> float:
+        return sum(self.pending_size(choice) for one in self.generations for choice in one.choices)

@@ -1,0 +1,202 @@
+"""Runs an exchange for as long as its connection lives, and writes the reply."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from graft.adapters.residency import Lease
+from graft.base.files import Json
+from graft.errors import EngineStoppedError
+from graft.runtime.async_engine import Job
+from graft.runtime.generation import Choice
+from graft.server.context import Context, Target
+from graft.server.errors import ApiError, as_api_error
+from graft.server.transport.exchange import Exchange, StreamableExchange
+from graft.server.transport.json_pieces import encode, pieces
+
+logger = logging.getLogger(__name__)
+
+
+# Up to this many tokens and logprobs take less time to write than to hand to a thread.
+_INLINE_SIZE = 1024
+# Larger replies take turns on one thread, a batch at a time. More threads would only compete with
+# the event loop for the GIL.
+_writer = ThreadPoolExecutor(1, "graft-reply")
+_BATCH_BYTES = 2**18
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: object) -> bytes:
+        return encode(content).encode()
+
+
+class ModelResponse(Response):
+    """Leases and submits only while it is being sent, so no path leaves either behind."""
+
+    def __init__(
+        self,
+        context: Context,
+        name: str | None,
+        prepare: Callable[[Target], Awaitable[Exchange]],
+    ) -> None:
+        super().__init__()
+        self._context = context
+        self._name = name
+        self._prepare = prepare
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        lease = await self._context.lease(self._name)
+        release = lease.release if lease else lambda: None
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+        try:
+            target = self._context.base()
+            if lease and self._name:
+                if not await _is_ready_first(lease, disconnect):
+                    return
+                target = self._context.target(self._name, lease)
+            exchange = await self._prepare(target)
+            streamed = None
+            if isinstance(exchange, StreamableExchange) and exchange.streamed:
+                streamed = exchange
+            job = self._context.engine.submit(
+                exchange.generations, release, streamed=bool(streamed)
+            )
+            disconnect.add_done_callback(lambda _: job.abort())  # so also when it is cancelled
+            if streamed:
+                await _stream(streamed, job, _Client(send, disconnect))
+            else:
+                await _send_whole(exchange, job, _Client(send, disconnect))
+        except EngineStoppedError:
+            if not disconnect.done():  # otherwise nobody is there to tell
+                raise
+        finally:
+            disconnect.cancel()
+            release()
+
+
+@dataclass(frozen=True)
+class _Client:
+    send: Send
+    disconnect: "asyncio.Task[None]"
+
+    async def start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, body: bytes, *, is_last: bool = False) -> None:
+        await self.send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def write_all(self, texts: Iterator[str]) -> None:
+        """Makes no more of them than the client has read, and stops if it leaves."""
+        while not self.disconnect.done() and (batch := await _next_batch(texts)):
+            await self.write(batch)
+
+
+async def _next_batch(texts: Iterator[str]) -> bytes:
+    """Shorter than _BATCH_BYTES only if it is the last."""
+
+    def gather() -> bytes:
+        batch, size = [], 0
+        for text in texts:
+            batch.append(text)
+            if (size := size + len(text)) >= _BATCH_BYTES:
+                break
+        return "".join(batch).encode()
+
+    return await asyncio.get_running_loop().run_in_executor(_writer, gather)
+
+
+async def _send_whole(exchange: Exchange, job: Job, client: _Client) -> None:
+    while not job.exhausted:
+        _raise_if_failed(await job.changes())
+
+    def write() -> Iterator[str]:
+        yield from pieces(exchange.reply())
+
+    if exchange.reply_size() <= _INLINE_SIZE:
+        body = encode(exchange.reply()).encode()
+    else:
+        body = await _next_batch(texts := write())
+        if len(body) >= _BATCH_BYTES:
+            await client.start(_JSON_HEADERS)
+            await client.write(body)
+            await client.write_all(texts)
+            return await client.write(b"", is_last=True)
+    await client.start([(b"content-length", b"%d" % len(body)), *_JSON_HEADERS])
+    await client.write(body, is_last=True)
+
+
+async def _stream(exchange: StreamableExchange, job: Job, client: _Client) -> None:
+    await client.start(_STREAM_HEADERS)
+    try:
+        await _send_chunks(exchange, job, client)
+        closing = exchange.closing_chunks()
+    except (ApiError, EngineStoppedError) as error:
+        closing = [as_api_error(error).body()]
+    await client.write(_events(closing) + b"data: [DONE]\n\n", is_last=True)
+
+
+async def _send_chunks(exchange: StreamableExchange, job: Job, client: _Client) -> None:
+    # A choice's first chunk may carry the prompt's logprobs, which come with another choice.
+    held: list[Choice] = []
+    while not job.exhausted:
+        changed = await job.changes()
+        _raise_if_failed(changed)
+        pending = dict.fromkeys(held + changed)
+        held = [choice for choice in pending if choice.generation.awaits_prompt_logprobs]
+        ready = [choice for choice in pending if not choice.generation.awaits_prompt_logprobs]
+        size = sum(map(exchange.pending_size, ready))
+        # All is taken before the next wait, in which a choice could change again.
+        writers = list(map(exchange.take_chunks, ready))
+        chunks = (chunk for write in writers for chunk in write())
+        if size <= _INLINE_SIZE:
+            await client.write(_events(chunks))
+        else:
+            await client.write_all(_event_pieces(chunks))
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    return "".join([f"data: {encode(chunk)}\n\n" for chunk in chunks]).encode()
+
+
+def _event_pieces(chunks: Iterable[Json]) -> Iterator[str]:
+    for chunk in chunks:
+        yield "data: "
+        yield from pieces(chunk)
+        yield "\n\n"
+
+
+def _raise_if_failed(choices: Iterable[Choice]) -> None:
+    for choice in choices:
+        if choice.finish_reason == "error":
+            if param := choice.generation.error_param:
+                raise ApiError(400, "BadRequestError", choice.generation.error or "", param)
+            logger.error("A request failed: %s", choice.generation.error)
+            raise ApiError(500, "InternalServerError", choice.generation.error or "")
+        if choice.finish_reason == "abort":
+            raise EngineStoppedError("The server is shutting down. Send the request again later.")
+
+
+async def _is_ready_first(lease: Lease, disconnect: "asyncio.Task[None]") -> bool:
+    if not lease.ready.done():
+        ready = asyncio.wrap_future(lease.ready)
+        await asyncio.wait([ready, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not ready.cancel():
+            ready.exception()  # the lease raises it; this tells asyncio that it was seen
+    return lease.ready.done()
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

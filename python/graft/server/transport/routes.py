@@ -1,0 +1,145 @@
+"""The table of routes, and what happens to every request before its handler sees it."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from graft.errors import InvalidRequestError
+from graft.runtime.async_engine import is_small_request
+from graft.runtime.generation import Generation
+from graft.server.transport.body import RequestBody, parse_body, read_body
+from graft.server.transport.request_tracker import OpenRequest, RequestTracker
+
+_T = TypeVar("_T")
+_Fields = TypeVar("_Fields", bound=RequestBody)
+
+# Bodies above this size are prepared one at a time, on a thread of their own, so that they delay no
+# small request and their memory use does not add up.
+_HUGE_BODY_BYTES = 2**20
+_REQUESTS_PER_TURN = 64
+_MAX_ID_CHARACTERS = 1024  # each chunk of a stream repeats the id
+
+
+@dataclass(frozen=True)
+class ParsedRequest(Generic[_Fields]):
+    """A POST whose body has been read."""
+
+    fields: _Fields
+    request_id: str
+    _executor: "_Executor"
+    _open: OpenRequest
+
+    async def run(self, work: Callable[[], _T]) -> _T:
+        """For work that grows with the request."""
+        return await self._executor.run(work)
+
+    def watch(self, generations: Sequence[Generation]) -> None:
+        """Counts generations that are about to be submitted. Raises if there is no room."""
+        self._open.watch(generations)
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: str
+    path: str
+    summary: str
+    schema: type[RequestBody] | None
+    serve: Callable[[Request, Send], Awaitable[None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.serve(Request(scope, receive), send)
+
+
+class Routes:
+    def __init__(self, tracker: RequestTracker) -> None:
+        self.operations: list[Operation] = []
+        self._tracker = tracker
+        self._huge_bodies = ThreadPoolExecutor(1, "graft-huge-body")
+        self._turns = asyncio.Semaphore(_REQUESTS_PER_TURN)
+
+    def get(
+        self,
+        path: str,
+        summary: str,
+        handler: Callable[[], Awaitable[Response]],
+        method: str = "GET",
+    ) -> None:
+        """A route that reads no body, and is answered however busy the server is."""
+
+        async def serve(request: Request, send: Send) -> None:
+            response = await handler()
+            await response(request.scope, request.receive, send)
+
+        self.operations.append(Operation(method, path, summary, None, serve))
+
+    def post(
+        self,
+        path: str,
+        summary: str,
+        schema: type[_Fields],
+        handler: Callable[[ParsedRequest[_Fields]], Awaitable[Response]],
+    ) -> None:
+        async def serve(request: Request, send: Send) -> None:
+            async def send_in_turn(message: Message) -> None:
+                await send(message)
+                if message.get("more_body"):
+                    await self._take_turn()
+
+            with self._tracker.admit() as opened:
+                await self._take_turn()
+                fields, executor = await self._read(request, schema, opened)
+                request_id = _request_id(request, fields)
+                opened.identify(request_id, getattr(fields, "model", None))
+                response = await handler(ParsedRequest(fields, request_id, executor, opened))
+                await response(request.scope, request.receive, send_in_turn)
+
+        self.operations.append(Operation("POST", path, summary, schema, serve))
+
+    def for_starlette(self) -> list[Route]:
+        return [Route(one.path, one, methods=[one.method]) for one in self.operations]
+
+    async def _take_turn(self) -> None:
+        """Lets few requests work in one turn of the event loop. A probe waits several turns."""
+        if self._tracker.num_requests > _REQUESTS_PER_TURN:
+            async with self._turns:
+                await asyncio.sleep(0)
+
+    async def _read(
+        self, request: Request, schema: type[_Fields], opened: OpenRequest
+    ) -> tuple[_Fields, "_Executor"]:
+        body = await read_body(request, opened.hold_bytes)
+        pool = self._huge_bodies if len(body) > _HUGE_BODY_BYTES else None
+        executor = _Executor(is_small_request(len(body)), pool)
+        fields = await executor.run(lambda: parse_body(body, schema))
+        if not is_small_request(len(body), fields.num_sequences()):
+            executor = _Executor(False, pool)
+        return fields, executor
+
+
+@dataclass(frozen=True)
+class _Executor:
+    is_inline: bool
+    pool: ThreadPoolExecutor | None  # None is the loop's own
+
+    async def run(self, work: Callable[[], _T]) -> _T:
+        if self.is_inline:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self.pool, work)
+
+
+def _request_id(request: Request, fields: RequestBody) -> str:
+    chosen = request.headers.get("x-request-id") or getattr(fields, "request_id", None)
+    if chosen and len(chosen) > _MAX_ID_CHARACTERS:
+        raise InvalidRequestError(
+            f"request_id or X-Request-Id is over {_MAX_ID_CHARACTERS} characters. Shorten it.",
+            "request_id",
+        )
+    return chosen or request.scope.get("request_id") or uuid.uuid4().hex

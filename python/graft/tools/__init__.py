@@ -1,1 +1,0 @@
-"""What the commands as-vllm, chat and run-batch are made of."""

@@ -1,1 +1,0 @@
-"""vLLM's older import path for get_tokenizer."""

@@ -1,0 +1,1 @@
+"""The request and output classes of the Python API, which mirror those of vLLM."""

@@ -1,0 +1,79 @@
+"""What a request returns, in vLLM's classes."""
+
+from dataclasses import dataclass
+
+from graft.types.lora_request import LoRARequest
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None  # 1 for the likeliest token
+    decoded_token: str | None = None
+
+
+# The token that stands at a position, and then the best candidates, best first.
+PositionLogprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a request's `n` samples."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[PositionLogprobs] | None
+    finish_reason: str | None = None  # stop, length, repetition, abort or error
+    # The stop string or token id that matched; None for the tokenizer's own end of sequence.
+    stop_reason: int | str | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestStateStats:
+    """A request's times in seconds. Each `_ts` is from time.monotonic(), and 0 until it happens."""
+
+    num_generation_tokens: int = 0
+    arrival_time: float = 0.0  # from time.time()
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0  # since its arrival
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    # One for each prompt token; the first is None.
+    prompt_logprobs: list[PositionLogprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    lora_request: LoRARequest | None = None
+    num_cached_tokens: int = 0
+    metrics: RequestStateStats | None = None
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+    label: str | None  # of the highest score, if the adapter's folder names its labels
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class ClassificationRequestOutput:
+    request_id: str
+    outputs: ClassificationOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool

@@ -1,8 +1,0 @@
-"""What programs take from vLLM's module of this name."""
-
-import uuid
-
-
-def random_uuid() -> str:
-    """An id for a request."""
-    return uuid.uuid4().hex

@@ -1,1 +1,0 @@
-"""vLLM's newer import paths."""
