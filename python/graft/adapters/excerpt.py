@@ -1,4 +1,7 @@
-"""Copies the parts of a hub model that a fit reads, by HTTP range where they are not cached."""
+"""Copies the weights of a hub model that are needed to fit channel scales.
+
+Weights that are not in the download cache are fetched with HTTP range requests.
+"""
 
 import json
 import os
@@ -83,7 +86,11 @@ def _tensor(name: str, entry: Json, file: str, data_offset: int) -> _Tensor:
 
 
 def _select(tensors: list[_Tensor], parts: Sequence[_core.OriginalPart]) -> list[_Tensor]:
-    """Leading rows of a plain weight. A quantized one cannot be cut, so all of its module."""
+    """The tensors to copy for `parts`.
+
+    An unquantized weight is cut to its leading rows. A quantized weight cannot be cut, so every
+    tensor of its module is copied.
+    """
     by_name = {_core.common_name(tensor.name): tensor for tensor in tensors}
     by_module = defaultdict(list)
     for name, tensor in by_name.items():
@@ -101,7 +108,10 @@ def _select(tensors: list[_Tensor], parts: Sequence[_core.OriginalPart]) -> list
 
 
 def _unfused(module: str, by_name: dict[str, _Tensor]) -> list[_Tensor]:
-    """An expert's gate or down, as the leading rows of its share of a plain fused tensor."""
+    """An expert's gate_proj or down_proj, sliced from an unquantized fused tensor.
+
+    The result is the expert's whole slice. In gate_up_proj, the gate is its leading rows.
+    """
     expert = _EXPERT.fullmatch(module)
     if not expert:
         return []

@@ -1,4 +1,4 @@
-"""`graft rebase`: writes an adapter, moved into a checkpoint's scales, as a PEFT folder."""
+"""`graft rebase`: rebases an adapter onto a checkpoint and writes it as a PEFT folder."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from graft.errors import AdapterError, OptionError
 
 
 def export_moved_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
-    """Returns what was done. An adapter that needs no moving is copied as it is."""
+    """Returns a note on what was done. An adapter that needs no rebasing is copied unchanged."""
     _check_free(output)
     hub, name = Hub(args.download_dir, args.hf_token), os.fspath(args.model)
     source, model = hub.adapter(adapter), hub.model(name, args.revision)
@@ -57,7 +57,7 @@ def _check_free(output: Path) -> None:
 
 @contextlib.contextmanager
 def _staged(output: Path) -> Iterator[Path]:
-    """A hidden folder that becomes `output` in one step, or vanishes."""
+    """Yields a hidden folder that is renamed to `output` on success and deleted on failure."""
     target = Path(os.path.realpath(output))
     staging = target.with_name(f".graft-{uuid.uuid4().hex}")
     try:

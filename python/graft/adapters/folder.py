@@ -18,18 +18,18 @@ class AdapterFolder:
             )
 
     def find(self, name: str) -> str | None:
-        """The folder of the adapter `name`. Nothing outside the root is found, even by a link."""
+        """The folder of the adapter `name`. Paths and symlinks that leave the root give None."""
         if any(not part or part.startswith(".") for part in name.split("/")):
             return None
         try:
             folder = Path(os.path.realpath(self._root / name))
             is_adapter = folder.is_relative_to(self._root) and (folder / CONFIG).is_file()
-        except (OSError, ValueError):  # too long, or with a character that no path has
+        except (OSError, ValueError):  # the name is too long or has an illegal character
             return None
         return str(folder) if is_adapter else None
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        """Each name with its folder. Adapters inside an adapter's folder are not listed."""
+        """Yields (name, folder). Adapters nested in another adapter's folder are not listed."""
         for parent, children, _ in os.walk(self._root):
             others = []
             for child in sorted(children):

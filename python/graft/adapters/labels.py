@@ -31,7 +31,7 @@ def _softmax(logits: Sequence[float]) -> list[float]:
 
 
 def read_labels(folder: Path, num_labels: int) -> Labels:
-    """PEFT saves no labels, so they are there only if the model's config was saved as well."""
+    """PEFT saves no label names, so they are known only if the model's config was saved too."""
     try:
         config = read_optional_json(folder / CONFIG) | read_optional_json(folder / MODEL_CONFIG)
     except CheckpointError as error:

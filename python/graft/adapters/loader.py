@@ -1,4 +1,4 @@
-"""Reads one adapter: its weights, moved if need be, its tokenizer and its labels."""
+"""Reads one adapter: its weights (rebased if necessary), its tokenizer and its labels."""
 
 import logging
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Loader:
 
 @dataclass(frozen=True)
 class FirstRead:
-    """What every later read must repeat."""
+    """The outcome of an adapter's first read, which a reload after eviction must reproduce."""
 
     folder: Path
     rebasing: Rebasing
@@ -48,7 +48,7 @@ class FirstRead:
 
 
 class Source:
-    """Where an adapter comes from. Every read gives the adapter that the first one gave."""
+    """Reads an adapter from its path. A reload fails if the files have changed meanwhile."""
 
     def __init__(self, loader: Loader, name: str, path: str) -> None:
         self._loader = loader
@@ -101,5 +101,5 @@ class Source:
 
 
 def rebase_note(handle: _core.Adapter, rebasing: Rebasing) -> str:
-    """A sentence that says whether the adapter was moved, and why."""
+    """A sentence that says whether the adapter was rebased, and why."""
     return handle.rebase_note if rebasing.scales else f"Not moved: {rebasing.reason}."

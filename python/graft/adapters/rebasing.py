@@ -1,4 +1,4 @@
-"""Decides whether an adapter must be moved into the served checkpoint's channel scales."""
+"""Decides whether an adapter must be rebased onto the served checkpoint's channel scales."""
 
 import os
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ from graft.errors import (
 
 @dataclass(frozen=True)
 class Rebasing:
-    """The scales to load an adapter with, or why it stays as stored."""
+    """The channel scales to rebase an adapter with, or the reason why it is not rebased."""
 
     scales: _core.ChannelScales | None = None
     reason: str = ""
-    is_doubtful: bool = False  # it may need moving, and cannot be moved
+    is_doubtful: bool = False  # the adapter may need rebasing, but cannot be rebased
 
 
 class Rebaser:
@@ -45,7 +45,12 @@ class Rebaser:
             )
 
     def decide(self, adapter: Path) -> Rebasing:
-        """Fetches and fits the original on first need. Raises if a named one cannot be read."""
+        """Decides for one adapter.
+
+        The original model is fetched and its channel scales are fitted on first use. Raises
+        HubError if it cannot be read, except that being offline, or a gated or missing original
+        that only the adapter's config names, gives a doubtful result.
+        """
         if not self._info.may_be_rescaled:
             return Rebasing(reason="the checkpoint's method rescales no channels")
         if self._is_off:
@@ -58,7 +63,7 @@ class Rebaser:
             return self._against(self._original, None)
         if not trained_on:
             return self._doubtful("it does not name its base model")
-        # A hub id has an owner. Anything else was a path on the machine that trained it.
+        # A hub id has the form OWNER/NAME. Anything else was a path on the training machine.
         if not _local_folder(trained_on) and not (is_hub_id(trained_on) and "/" in trained_on):
             return self._doubtful(f"its base model, {trained_on!r}, is not on this machine")
         return self._against(trained_on, _text(config, "revision") or None)
@@ -73,7 +78,7 @@ class Rebaser:
         except OfflineError:
             return self._doubtful(f"{original!r} is not cached and the hub is switched off")
         except (HubError, CheckpointError, OSError) as error:
-            # Trying again would not help, and the user has not asked for this original.
+            # A retry would not help, and the user did not name this model with --lora-base-model.
             if isinstance(error, GatedError | NoSuchPathError) and not self._original:
                 state = "gated" if isinstance(error, GatedError) else "not on the hub, or private"
                 return self._doubtful(f"its base model, {original!r}, is {state}")
@@ -110,7 +115,7 @@ def _config_of(adapter: Path) -> Json:
     try:
         return read_json(adapter / CONFIG)
     except CheckpointError:
-        return {}  # the engine reads it next, and says best what is wrong
+        return {}  # the engine reads the config next and gives a better error
 
 
 def _text(config: Json, key: str) -> str:

@@ -1,7 +1,8 @@
-"""Decides which adapters are in memory, and whose turn it is when not all of them fit.
+"""Decides which adapters are in memory, and queues requests when not all adapters fit.
 
-A slot is busy while a lease holds it or it is being read, and idle while it is only cached. Busy
-slots are admitted in order of arrival, as far as the budget goes. Idle ones fill the rest of it.
+A slot is busy while it is leased or being read, and idle while it is only cached. Slots are
+admitted in order of arrival while the busy ones fit in the budget. Idle slots use the rest of the
+budget and are evicted in LRU order.
 """
 
 import math
@@ -14,7 +15,7 @@ from dataclasses import dataclass, field
 from graft.adapters.loader import LoadedAdapter
 from graft.errors import EngineStoppedError
 
-# Several, so that a download does not hold up the adapters on disk.
+# More than one reader thread, so that a download does not block adapters that are on disk.
 _NUM_READERS = 4
 
 
@@ -22,7 +23,8 @@ _NUM_READERS = 4
 class Budget:
     max_bytes: int
     max_adapters: float = math.inf
-    evicts_before_reading: bool = False  # for a GPU, which has no memory to spare meanwhile
+    # For a GPU, where the budget cannot be exceeded even briefly.
+    evicts_before_reading: bool = False
 
     def holds(self, num_adapters: int, size_bytes: int) -> bool:
         """One adapter always fits, however large it is."""
@@ -37,7 +39,7 @@ class Slot:
     read: Callable[[], LoadedAdapter]
     size_bytes: int  # an estimate until it has been read
     adapter: LoadedAdapter | None = None
-    is_retired: bool = False  # nothing leads to it any more, so it is not worth caching
+    is_retired: bool = False  # unloaded or replaced, so not worth caching
     holders: set["Lease"] = field(default_factory=set)
 
 
@@ -58,7 +60,7 @@ class _Slots:
         return slot in self._sizes
 
     def add(self, slot: Slot) -> None:
-        """One that is there keeps its place, and is counted with its present size."""
+        """A slot that is already present keeps its position, and its size is updated."""
         self.size_bytes += slot.size_bytes - self._sizes.get(slot, 0)
         self._sizes[slot] = slot.size_bytes
 
@@ -77,11 +79,11 @@ class Lease:
 
     @property
     def is_admitted(self) -> bool:
-        """False while it waits for others to be released."""
+        """False while the lease is queued, waiting for other leases to be released."""
         return self in self.slot.holders or self.ready.done()
 
     def adapter(self) -> LoadedAdapter:
-        """Waits for the adapter, or raises why it could not be read."""
+        """Blocks until the adapter is in memory. Raises the read's error if it failed."""
         self.ready.result()
         assert self.slot.adapter is not None, "the lease was released"
         return self.slot.adapter
@@ -98,7 +100,7 @@ class Lease:
 
 
 class Residency:
-    """May be used from any thread. No method waits for a file."""
+    """An LRU cache of adapters within a budget. Thread-safe, and no method blocks on file I/O."""
 
     def __init__(self, budget: Budget) -> None:
         self.lock = threading.RLock()
@@ -113,8 +115,9 @@ class Residency:
     def lease(self, slot: Slot) -> Lease:
         lease = Lease(self, slot)
         with self.lock:
-            # While others wait, the stalest busy slot takes no new leases. So it drains, and
-            # endless traffic for the adapters in memory cannot keep another one out.
+            # While other slots are queued, new leases on the least recently used busy slot queue
+            # too. That slot then drains, so constant traffic for the resident adapters cannot
+            # starve another adapter.
             is_draining = bool(self._queue) and slot is next(iter(self._busy), None)
             if slot in self._busy and not is_draining:
                 self._admit(slot, [lease])
@@ -172,7 +175,7 @@ class Residency:
 
     def _read(self, slot: Slot) -> None:
         with self.lock:
-            if not slot.holders:  # they all left while it waited for a reader
+            if not slot.holders:  # every lease was released before the read began
                 self._reading.discard(slot)
                 self._settle(slot)
                 return
@@ -181,7 +184,7 @@ class Residency:
         adapter, failure = None, None
         try:
             adapter = slot.read()
-        except Exception as error:  # it belongs to the leases, whatever it is
+        except Exception as error:  # any error is passed on to the waiting leases
             failure = error
         with self.lock:
             self._reading.discard(slot)
@@ -200,7 +203,7 @@ class Residency:
                     lease.ready.set_exception(failure)
 
     def _settle(self, slot: Slot) -> None:
-        """Files a slot that may have lost its last holder, and hands on the room."""
+        """Makes a slot without holders idle or frees it, then admits queued slots and evicts."""
         if not slot.holders and slot not in self._reading:
             self._busy.discard(slot)
             if slot.is_retired and slot not in self._queue:
@@ -208,7 +211,7 @@ class Residency:
             elif slot.adapter is not None:
                 self._idle.add(slot)
         self._advance()
-        # An adapter that is being read does not count here, so a failed read need cost nothing.
+        # Adapters that are still being read are not counted, so a read that fails evicts nothing.
         self._evict_for(
             len(self._busy) - len(self._reading), self._busy.size_bytes - self._reading.size_bytes
         )

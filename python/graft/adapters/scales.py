@@ -1,4 +1,4 @@
-"""Channel scales of the served checkpoint against an original: fitted once, and kept on disk."""
+"""Fits the served checkpoint's channel scales against an original model, and caches them."""
 
 import hashlib
 import logging
@@ -20,7 +20,10 @@ _MODEL_FILES = ("*config.json", "*.safetensors", "*.safetensors.index.json")
 
 
 class ScaleCache:
-    """May be used from any thread. A failure is not remembered, so the next load tries again."""
+    """Caches channel scales in memory and on disk.
+
+    Thread-safe. Failures are not cached, so the next load retries.
+    """
 
     def __init__(self, engine: _core.Engine, hub: Hub) -> None:
         self._engine = engine

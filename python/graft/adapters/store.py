@@ -1,4 +1,4 @@
-"""Adapters by name. A request keeps the adapter it leased, whatever becomes of the name."""
+"""Adapters by name. A request keeps its leased adapter even if the name is unloaded or replaced."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ class Listing:
 
 
 class _Entry:
-    """One meaning of a name."""
+    """The adapter that a name refers to. Replacing the adapter creates a new entry."""
 
     def __init__(self, loader: Loader, name: str, path: str, base_model_name: str | None) -> None:
         folder = Path(os.path.expanduser(path))
@@ -43,7 +43,10 @@ class _Entry:
 
 
 class AdapterStore:
-    """May be used from any thread. lease() and remove() never touch the disk."""
+    """Maps names to adapters and leases them to requests.
+
+    Thread-safe. lease() and remove() never touch the disk.
+    """
 
     def __init__(self, loader: Loader, budget: Budget, *, enabled: bool) -> None:
         self._loader = loader
@@ -58,7 +61,7 @@ class AdapterStore:
         self._folder = folder
 
     def lease(self, name: str) -> Lease | None:
-        """The adapter that the name already stands for."""
+        """Leases the adapter registered as `name`. None if there is none."""
         with self._lock:
             entry = self._entries.get(name)
             return self._residency.lease(entry.slot) if entry else None
@@ -70,7 +73,7 @@ class AdapterStore:
             return self.lease(name)
         entry = self._new_entry(name, path, None)
         with self._lock:
-            # The name is taken before the read, so that first uses share it.
+            # Register the name before reading, so that concurrent first uses share one read.
             entry = self._entries.setdefault(name, entry)
             lease = self._residency.lease(entry.slot)
             lease.ready.add_done_callback(lambda _: self._forget_if_unread(entry))
@@ -79,7 +82,7 @@ class AdapterStore:
     def add(
         self, name: str, path: str, base_model_name: str | None = None, *, replace: bool = True
     ) -> Lease:
-        """Reads an adapter, and only then gives it `name`. So a failure changes nothing."""
+        """Registers an adapter as `name` only once it is read, so a failure changes nothing."""
         entry = self._new_entry(name, path, base_model_name)
 
         def read() -> LoadedAdapter:
@@ -98,7 +101,7 @@ class AdapterStore:
             lease.adapter()
 
     def lease_requested(self, request: LoRARequest) -> Lease:
-        """Loads on first use, and again if the name now comes with other or rewritten files."""
+        """Loads on first use, and reloads if the name's path or files have changed."""
         name, path = request.lora_name, os.fspath(request.lora_path)
         now = stamp(Path(os.path.expanduser(path)))
         with self._lock:
@@ -123,7 +126,7 @@ class AdapterStore:
         return bool(self._folder and self._folder.find(name))
 
     def listings(self) -> list[Listing]:
-        """The names that have been used, and then the rest of the folder."""
+        """The registered adapters, followed by the other adapters in the folder."""
         with self._lock:
             known = {name: entry.listing() for name, entry in self._entries.items()}
         rest = [Listing(name, path) for name, path in self._folder or () if name not in known]
@@ -157,7 +160,7 @@ class AdapterStore:
                 self._residency.retire(earlier.slot)
 
     def _forget_if_unread(self, entry: _Entry) -> None:
-        """An adapter that failed on first use may be mended, and is then looked for again."""
+        """Unregisters an adapter whose first read failed, so that the next use retries."""
         with self._lock:
             if entry.source.first_read is None and self._entries.get(entry.name) is entry:
                 self.remove(entry.name)

@@ -1,4 +1,4 @@
-"""An adapter's own tokenizer and chat template. What its folder lacks comes from the model's."""
+"""An adapter's own tokenizer and chat template, with the base model's files as the fallback."""
 
 import hashlib
 import tempfile
@@ -27,7 +27,11 @@ class TextAssets:
 
 
 class TextAssetCache:
-    """Trainers save the tokenizer beside every adapter, so equal files share one in memory."""
+    """Loads each adapter's TextAssets.
+
+    Trainers save a copy of the tokenizer with every adapter, so identical files share one
+    Tokenizer.
+    """
 
     def __init__(self, base: TextAssets, template_override: str | None) -> None:
         self.base = base
@@ -37,7 +41,7 @@ class TextAssetCache:
         self._lock = threading.Lock()
 
     def load(self, folder: Path) -> tuple[TextAssets, str]:
-        """The assets for an adapter's requests, and a digest of the files that it brought."""
+        """The assets for an adapter's requests, and a digest of its tokenizer and templates."""
         own = files_in(folder, (*VOCABULARY, *TOKEN_SETTINGS, *TEMPLATES))
         if not own:
             return self.base, ""
@@ -53,7 +57,7 @@ class TextAssetCache:
         return TextAssets(folder, tokenizer, template), digest
 
     def warnings_of(self, assets: TextAssets) -> list[str]:
-        """Trainers save the tokenizer as they set it up, which may be to end every example."""
+        """Warns if the adapter's tokenizer was saved with a training setting that appends EOS."""
         if not _appends_eos(assets.tokenizer) or _appends_eos(self.base.tokenizer):
             return []
         return [
@@ -78,7 +82,8 @@ class TextAssetCache:
         base = self.base.folder
         vocabulary = files_in(folder, VOCABULARY) or files_in(base, VOCABULARY)
         settings = {f.name: f for one in (base, folder) for f in files_in(one, TOKEN_SETTINGS)}
-        if files_in(folder, TOKEN_SETTINGS[:1]):  # the model's older files must not override it
+        if files_in(folder, TOKEN_SETTINGS[:1]):
+            # The base's legacy token files must not override the adapter's tokenizer_config.json.
             settings = {file.name: file for file in files_in(folder, TOKEN_SETTINGS)}
         return [*vocabulary, *settings.values(), *files_in(base, [MODEL_CONFIG])]
 

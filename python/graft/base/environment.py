@@ -1,4 +1,4 @@
-"""Reads environment variables that hold a switch or a number."""
+"""Reads boolean and integer environment variables."""
 
 import os
 

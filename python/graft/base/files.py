@@ -1,4 +1,4 @@
-"""Reads a checkpoint's small text files, however an editor saved them."""
+"""Reads a checkpoint's small text files, in UTF-8 or UTF-16 and with any line endings."""
 
 import codecs
 import json
@@ -40,7 +40,7 @@ def read_optional_json(path: Path) -> Json:
 
 
 def damaged(path: Path, text: str, cause: str) -> CheckpointError:
-    """The error for a file that starts with `text` and could not be understood."""
+    """The error for a file that could not be parsed. `text` is the start of its content."""
     if text.startswith("version https://git-lfs"):
         return CheckpointError(f"{path}: is a Git LFS pointer, not the file. Run `git lfs pull`.")
     return CheckpointError(f"{path}: {cause}. Correct the file or download it again.")

@@ -1,4 +1,4 @@
-"""Keeps loading, which makes and drops many small objects, from costing time and memory."""
+"""Reduces the time and memory that loading spends on short-lived objects."""
 
 import contextlib
 import ctypes
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Collects no garbage meanwhile, and then gives the heap's free pages back to the system."""
+    """Disables garbage collection inside the block, then returns free heap pages to the system."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -27,7 +27,7 @@ _FIELDS = {
 class SamplingDefaults:
     # Fields of SamplingParams, for a request that leaves them out.
     values: dict[str, Any]
-    # A max_new_tokens that the operator chose binds every request; the model's own does not.
+    # A max_new_tokens set by the operator caps every request. The model's own is only a default.
     max_tokens_cap: int | None
 
 

@@ -29,7 +29,7 @@ _MODEL_CONFIGS = [
 _MODEL_FILES = [*_MODEL_CONFIGS, "model.safetensors"]
 _TOKENIZER, *_OLDER_VOCABULARIES = layout.VOCABULARY
 _TOKENIZER_FILES = [layout.MODEL_CONFIG, _TOKENIZER, *layout.TOKEN_SETTINGS, *layout.TEMPLATES]
-# vLLM fetches these only where it needs them, so a cache that it filled may lack them.
+# vLLM downloads these files only when it needs them, so a cache that vLLM filled may lack them.
 _OFTEN_ABSENT = {*_MODEL_CONFIGS[2:], "chat_template.json"}
 _HEADER_LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors
@@ -81,7 +81,7 @@ class Snapshot:
         return prefix, self.read(file, len(prefix), size) if is_possible else b""
 
     def size(self, file: str) -> int:
-        """In bytes, without downloading the file."""
+        """The file's size in bytes, found without downloading it."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         if (self.folder / file).is_file():
@@ -121,7 +121,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Hub:
-    """Where downloads go and who asks for them. A name that is a local folder is used as it is."""
+    """Resolves names to folders, downloading from the hub. A local folder is used as it is."""
 
     download_dir: str | None = None
     token: str | None = field(default=None, repr=False)
@@ -142,7 +142,10 @@ class Hub:
     def _resolve(
         self, name: str, revision: str | None, files: list[str], rest: Callable[[Path], list[str]]
     ) -> Path:
-        """Fetches `files`, then whatever `rest` finds lacking, so no duplicate form is fetched."""
+        """Downloads `files`, then the fallback files that `rest` says are still needed.
+
+        The two stages avoid downloading the same content in two formats.
+        """
         local = os.path.expanduser(name)
         if os.path.isdir(local):
             return Path(local)
@@ -165,7 +168,7 @@ class Hub:
         from huggingface_hub.utils.tqdm import tqdm
 
         class LateBar(tqdm):
-            """Shows nothing for files that are in the cache."""
+            """A progress bar that appears after a delay, so that cached files show none."""
 
             def __init__(self, *args: object, **options: object) -> None:
                 super().__init__(*args, **options, delay=_QUIET_SECONDS)  # type: ignore[no-untyped-call]
@@ -182,7 +185,7 @@ class Hub:
                 ignore_patterns=["*/*"] if at_top_only else None,
                 tqdm_class=LateBar,
             )
-        except Exception as error:  # its HTTP library, and so its errors, vary with the version
+        except Exception as error:  # huggingface_hub's HTTP library and error types vary by version
             raise _failure(f"{name!r} is not a folder", error, revision) from error
         return Path(folder)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
-# The engine refuses an adapter that has one of these, so it must get to see them.
+# The engine refuses an adapter that has one of these files, so they must be downloaded too.
 OTHER_TRAINED_WEIGHTS = (
     "vit.safetensors",
     "non_lora_trainables.bin",
@@ -23,7 +23,7 @@ Stamp = tuple[tuple[str, int, int, int], ...]
 
 
 def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    """Those that exist, in the order of the patterns."""
+    """The files in `folder` that match `patterns`, in the order of the patterns."""
     found: list[Path] = []
     for pattern in patterns:
         matches = sorted(folder.glob(pattern)) if "*" in pattern else [folder / pattern]
@@ -32,7 +32,7 @@ def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def stamp(folder: Path, patterns: Iterable[str] = (CONFIG, *WEIGHTS, *COMPANIONS)) -> Stamp:
-    """Changes whenever one of the files is written or replaced. Empty if they are gone."""
+    """A value that changes when a matching file is written or replaced. Empty if none exists."""
     try:
         stats = {file.name: file.stat() for file in files_in(folder, patterns)}
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Image files and objects as upright 8-bit RGB."""
+"""Decodes image files and objects to 8-bit RGB, with their EXIF orientation applied."""
 
 import contextlib
 import io
@@ -9,10 +9,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from graft.errors import brief
 from graft.images.limits import Color, ImageError, ImageLimits
 
-# Pillow knows many more, some of which run other programs.
+# Pillow supports many more formats, but some of its decoders run external programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _MAX_ASPECT = 200
-# Pillow reads an opened file lazily, and several requests at once may bring the same object.
+# Pillow loads an opened file lazily, and concurrent requests may pass the same Image object.
 _CALLERS_IMAGES = threading.Lock()
 _TURN_OF_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

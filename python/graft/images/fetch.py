@@ -1,4 +1,4 @@
-"""Downloads images for strangers, without letting them reach the server's own network."""
+"""Downloads images for untrusted clients, and blocks access to private addresses (SSRF)."""
 
 import asyncio
 import functools
@@ -19,8 +19,8 @@ _MAX_REDIRECTS = 5
 _HEADERS = {"User-Agent": "graft", "Accept": "image/*, */*;q=0.1", "Accept-Encoding": "identity"}
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_IPV6 = ipaddress.ip_network("2000::/3")
-_PROTOCOL_ASSIGNMENTS = ipaddress.ip_network("192.0.0.0/24")  # global to older Pythons
-# A look-up cannot be cancelled, so one that hangs must not hold a thread that other work needs.
+_PROTOCOL_ASSIGNMENTS = ipaddress.ip_network("192.0.0.0/24")  # older Pythons call it global
+# DNS look-ups cannot be cancelled, so they get their own pool, where a hang blocks no other work.
 _LOOKUPS = ThreadPoolExecutor(16, "graft-dns")
 
 
@@ -93,7 +93,7 @@ class Fetcher:
         return await self._get(url, last, None)
 
     async def _checked_targets(self, url: httpx.URL) -> list[httpx.URL]:
-        """The URL with each of its host's addresses, so that no later look-up can give another."""
+        """The URL with its host replaced by each checked address, which prevents DNS rebinding."""
         if url.scheme not in ("http", "https") or not url.host or (url.port or 0) >> 16:
             raise ImageError(f"leads to {brief(str(url))}, which is no http: or https: URL.")
         host, domains = url.raw_host.decode(), self._limits.domains
@@ -116,11 +116,11 @@ class Fetcher:
             transport=self._transport,
             verify=_tls_context(),
             timeout=httpx.Timeout(None, connect=connect_seconds),
-            # A proxy would choose the address itself.
+            # A proxy would resolve the host itself and bypass the address check.
             trust_env=self._limits.allows_private_addresses,
             headers=_HEADERS | {"Host": url.netloc.decode()},
         )
-        # The certificate must still be that of the name.
+        # Verify the TLS certificate against the host name, not the IP address.
         name = {} if target is url else {"sni_hostname": url.raw_host.decode()}
         async with client, client.stream("GET", target, extensions=name) as response:
             if response.has_redirect_location:
@@ -130,7 +130,7 @@ class Fetcher:
     async def _body(self, response: httpx.Response) -> bytes:
         if response.status_code != httpx.codes.OK:
             raise ImageError(f"was answered with HTTP {response.status_code}. Check the URL.")
-        # A few compressed bytes can stand for more than the limit.
+        # Refuse compression: a small body could expand beyond the size limit.
         if (coding := response.headers.get("content-encoding", "identity")) != "identity":
             raise ImageError(f"came compressed as {brief(coding)}. Send it as a data: URL.")
         self._limits.check_bytes(int(response.headers.get("content-length", 0)))

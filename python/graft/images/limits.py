@@ -1,4 +1,4 @@
-"""What the images of a request may be, and where they may come from."""
+"""Limits on the number, size and sources of a request's images."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,7 @@ Color = tuple[int, int, int]
 
 
 class ImageError(Exception):
-    """Why one image is refused. The text goes on from the name of its field."""
+    """Why one image is refused. The message is a predicate, to follow the name of the field."""
 
 
 @dataclass(frozen=True)

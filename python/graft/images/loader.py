@@ -1,4 +1,4 @@
-"""Turns the images of one request into the engine's."""
+"""Fetches, decodes and preprocesses a request's images for the engine."""
 
 import asyncio
 import functools
@@ -25,7 +25,10 @@ _DECODERS = ThreadPoolExecutor(2, "graft-image")
 
 
 class ImageLoader:
-    """Raises InvalidRequestError. The methods that are not async block, and work on any thread."""
+    """Loads a request's images, and raises InvalidRequestError for a bad one.
+
+    The synchronous methods block, and may be called from any thread.
+    """
 
     def __init__(self, engine: _core.Engine, limits: ImageLimits, *, is_switched_off: bool) -> None:
         self._engine = engine

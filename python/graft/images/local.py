@@ -26,7 +26,7 @@ def _read_data(url: str, limits: ImageLimits) -> bytes:
     for kind in ("video", "audio"):
         if header.lower().startswith(f"data:{kind}/"):
             raise ImageError(f"holds {kind}, which is not supported. Send an image.")
-    limits.check_bytes(len(payload) // 2)  # at the least, whatever line breaks it has
+    limits.check_bytes(len(payload) // 2)  # a lower bound, allowing for line breaks
     try:
         if not header.lower().endswith(";base64"):
             raise ValueError("its header does not say so")
@@ -48,8 +48,9 @@ def _read_file(url: str, limits: ImageLimits) -> bytes:
         parts = urlsplit(url)
         host = "" if parts.netloc == "localhost" else parts.netloc
         path = Path(os.path.realpath(unquote(host + parts.path)))
-        # Before anything that would tell whether the file exists. realpath() stops at a loop of
-        # links, and leaves those that follow unresolved.
+        # Check this first, so that no error reveals whether a file outside the folder exists.
+        # realpath() stops at a symlink loop and leaves later links unresolved, hence the second
+        # call.
         if not path.is_relative_to(limits.local_folder) or os.path.realpath(path) != str(path):
             raise ImageError(f"{brief(url)} is outside the folder of --allowed-local-media-path.")
         # A pipe must not block, and a link made since the check must not be followed.

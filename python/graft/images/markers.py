@@ -1,4 +1,4 @@
-"""Puts each image's tokens in the place of its marker in a prompt."""
+"""Replaces each image marker in a prompt with that image's tokens."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Markers:
-    """For one prompt. One that a transformers processor has expanded already is left as it is."""
+    """Expands one prompt's image markers, unless a transformers processor already has."""
 
     def __init__(
         self, tokens: _core.ImageTokens, tokenizer: "Tokenizer", images: Sequence[_core.Image]
@@ -48,7 +48,7 @@ class Markers:
         return [new for i in ids for new in (self._encode(next(texts)) if i in marker else [i])]
 
     def check(self, ids: list[int]) -> None:
-        """`ids` are those that the model will see."""
+        """Checks that the final prompt, `ids`, has one image token for each image feature."""
         found = ids.count(self.feature_token_id)
         if found != self._num_features:
             remedy = (

@@ -1,4 +1,4 @@
-"""Generation from asyncio, with vLLM's calls."""
+"""Asynchronous generation, with vLLM's AsyncLLM interface."""
 
 import asyncio
 import contextlib
@@ -31,13 +31,16 @@ def random_uuid() -> str:
 
 
 class AsyncLLM:
-    """May be made with no event loop running, and then serves one loop at a time."""
+    """A model for asyncio programs.
+
+    It can be constructed with no event loop running, and serves one loop at a time.
+    """
 
     def __init__(self, engine_args: EngineArgs) -> None:
         self._model = load_model(engine_args)
         self._engine = AsyncEngine(self._model.engine)
         self._loras = LoRARegistry(self._model.adapters)
-        # Each open request's future, which is done once the request is to end.
+        # A future for each open request id. Completing it aborts the request.
         self._aborts: dict[str, asyncio.Future[None]] = {}
         self._first_uses = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self.model_config = ModelConfig.of(self._model)
@@ -83,19 +86,19 @@ class AsyncLLM:
             abort.add_done_callback(lambda _: job.abort())
             async for output in stream_outputs(request_id, generation, lora_request, job):
                 if output.finished:
-                    cleanup.close()  # callers often leave here, and use the id again
+                    cleanup.close()  # callers often stop iterating here and reuse the id
                     if generation.error is not None:
                         await self.check_health()
                 yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Each request's last output has the finish_reason "abort". Unknown ids are passed over."""
+        """Aborts requests, which end with finish_reason "abort". Unknown ids are ignored."""
         is_many = isinstance(request_id, Iterable) and not isinstance(request_id, str)
         for one in request_id if is_many else [request_id]:
             abort = self._aborts.get(str(one))
             if abort and not abort.done():
                 abort.set_result(None)
-        await asyncio.sleep(0)  # for their callbacks
+        await asyncio.sleep(0)  # let the futures' callbacks run
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Reads an adapter ahead of its first use."""
@@ -178,7 +181,8 @@ class AsyncLLM:
         return generation
 
     async def _with_adapter(self, lora: LoRARequest, leases: contextlib.ExitStack) -> Model:
-        # The store knows a name only once it has been read. Taking turns makes that one read.
+        # The store registers a name only after reading it. The lock makes concurrent first uses
+        # share one read.
         async with self._first_uses.setdefault(lora.name, asyncio.Lock()):
             lease = leases.enter_context(self._loras.lease(lora))
             await asyncio.wrap_future(lease.ready)

@@ -1,4 +1,4 @@
-"""Between the arguments and outputs of the Python API and a Generation."""
+"""Converts the Python API's arguments for a Generation, and a Generation into its outputs."""
 
 import dataclasses
 import logging
@@ -18,7 +18,7 @@ from graft.types.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _SOURCES = {"prompt", "prompt_token_ids"}
-# multi_modal_uuids only names images for vLLM's cache. graft's goes by their pixels.
+# multi_modal_uuids is ignored: vLLM uses it as a cache key, and graft keys images by their pixels.
 _EXTRAS = {"cache_salt", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"}
 
 
@@ -37,7 +37,7 @@ def prompt_fields(given: object) -> Mapping[str, Any]:
 
 
 def image_arguments(fields: Mapping[str, Any]) -> tuple[object, Any]:
-    """What ImageLoader.of_data takes."""
+    """The arguments for ImageLoader.of_data."""
     return fields.get("multi_modal_data"), fields.get("mm_processor_kwargs")
 
 
@@ -85,7 +85,7 @@ def request_output(
     *,
     finished: bool = True,
 ) -> RequestOutput:
-    """Without the prompt's logprobs."""
+    """Builds a RequestOutput. The caller fills in prompt_logprobs."""
     if finished:
         log_failure(request_id, generation)
     return RequestOutput(

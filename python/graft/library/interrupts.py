@@ -1,4 +1,4 @@
-"""Ctrl-C at moments of our choosing."""
+"""Defers Ctrl-C to safe points."""
 
 import contextlib
 import signal
@@ -9,10 +9,10 @@ from types import FrameType
 
 @contextlib.contextmanager
 def deferred_interrupts() -> Iterator[Callable[[], None]]:
-    """Ctrl-C takes effect only when the function that this gives is called, or at the end.
+    """Defers Ctrl-C until the yielded function is called or the block ends.
 
-    Otherwise it could strike after the engine has taken requests and before their ids are noted,
-    and nobody could abort them.
+    Otherwise it could arrive after the engine has accepted requests but before their ids are
+    recorded, and those requests could not be aborted.
     """
     handler = signal.getsignal(signal.SIGINT)
     frames: list[FrameType | None] = []

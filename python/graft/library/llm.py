@@ -1,4 +1,4 @@
-"""Offline generation, with vLLM's calls."""
+"""Offline generation, with vLLM's LLM interface."""
 
 import contextlib
 import itertools
@@ -35,7 +35,7 @@ Messages = Sequence[Mapping[str, Any]]
 ParamsArgument = SamplingParams | Sequence[SamplingParams] | None
 LoRAArgument = LoRARequest | Sequence[LoRARequest | None] | None
 
-# Python sees Ctrl-C only between two waits.
+# Ctrl-C is handled only between polls, so each poll is short.
 _POLL_SECONDS = 0.05
 
 
@@ -62,7 +62,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Runs all prompts together and returns their outputs in order.
 
-        The other arguments are one for all prompts, or a list with one for each.
+        `sampling_params`, `lora_request` and `priority` each take one value for all prompts, or a
+        list with one value per prompt.
         """
         given = _each(prompts)
         priorities: list[int] = _one_per_prompt("priority", priority or 0, len(given))
@@ -176,7 +177,8 @@ class LLM:
         use_tqdm: UseTqdm,
     ) -> list[_G]:
         """Runs every prompt: in one round, or in several if their adapters exceed the budget."""
-        if failure := self._model.engine.failure():  # after a fork, the lock may be held for good
+        if failure := self._model.engine.failure():
+            # Checked before locking: after a fork, the lock may never be released.
             raise EngineStoppedError(failure)
         pending = list(dict.fromkeys(loras))
         done: dict[int, _G] = {}

@@ -1,4 +1,4 @@
-"""vLLM's calls know adapters by number, and the store knows them by name."""
+"""Maps the integer adapter ids of vLLM's API to the names that AdapterStore uses."""
 
 import sys
 
@@ -11,10 +11,10 @@ from graft.types.lora_request import LoRARequest
 class LoRARegistry:
     def __init__(self, store: AdapterStore) -> None:
         self._store = store
-        self._requests: dict[int, LoRARequest] = {}  # the last that was read, for each id
-        # Pinned adapters are held outside the store's budget, so they keep no other one waiting.
+        self._requests: dict[int, LoRARequest] = {}  # the last request that loaded, by id
+        # Pinned adapters are held outside the store's budget, so they never block other adapters.
         self._unlimited = Residency(Budget(sys.maxsize))
-        self._pinned: dict[str, tuple[str, Slot]] = {}  # with its path, by name
+        self._pinned: dict[str, tuple[str, Slot]] = {}  # name -> (path, slot)
 
     def lease(self, request: LoRARequest) -> Lease:
         path, slot = self._pinned.get(request.name, (None, None))
@@ -34,11 +34,11 @@ class LoRARegistry:
     def add(self, request: LoRARequest) -> bool:
         with self.lease(request) as lease:
             lease.adapter()
-        self._requests[request.adapter_id] = request  # remember() may still be on its way
+        self._requests[request.adapter_id] = request  # remember() may not have run yet
         return True
 
     def remove(self, lora_id: int) -> bool:
-        """Requests that are running keep the adapter to their end."""
+        """Unloads an adapter. Running requests keep it until they finish."""
         request = self._requests.pop(lora_id, None)
         if request is None:
             return False

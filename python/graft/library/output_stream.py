@@ -1,4 +1,4 @@
-"""The outputs of one request of AsyncLLM, in the kind that it asked for."""
+"""Streams the outputs of one AsyncLLM request, according to its RequestOutputKind."""
 
 import dataclasses
 from collections.abc import AsyncIterator
@@ -14,7 +14,7 @@ from graft.types.sampling_params import RequestOutputKind
 async def stream_outputs(
     request_id: str, generation: Generation, lora: LoRARequest | None, job: Job
 ) -> AsyncIterator[RequestOutput]:
-    """No output changes once it has been given."""
+    """An output is never modified after it has been yielded."""
     kind = generation.params.output_kind
     totals = [_empty(choice.index) for choice in generation.choices]
     prompt_logprobs = None

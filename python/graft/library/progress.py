@@ -1,4 +1,4 @@
-"""The progress bar of a call of LLM."""
+"""The progress bar of LLM's methods."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from graft.runtime.generation import Generation
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-# Whether to show a bar, or what makes one in tqdm's place.
+# Whether to show a bar, or a factory to call instead of tqdm.
 UseTqdm = bool | Callable[..., "tqdm[Any]"]
 
 

@@ -1,6 +1,6 @@
-"""Tokenizers for programs that expect those of transformers, which graft itself never needs."""
+"""transformers-compatible tokenizers for user programs. graft itself does not need them."""
 
-# They pass on whatever transformers takes and returns.
+# These wrappers forward transformers' arguments and results, so they are typed as Any.
 # ruff: noqa: ANN401
 
 import functools
@@ -49,7 +49,7 @@ def resolve_chat_template(
 
 
 class ModelTokenizer:
-    """A loaded model's tokenizer. What graft's own lacks comes from transformers, if installed."""
+    """A loaded model's tokenizer. Attributes it lacks come from transformers, if installed."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -75,7 +75,7 @@ class ModelTokenizer:
         chat_template: str | None = None,
         **variables: Any,
     ) -> Any:
-        """The text or the ids of one conversation, or a list of those for a list of them."""
+        """The text or token ids of a conversation. A list of conversations gives a list."""
         if variables.get("return_dict") or variables.get("return_tensors"):
             raise ValueError("This tokenizer returns only text or lists of ids, not tensors.")
 

@@ -1,4 +1,4 @@
-"""What a parser finds in a reply, piece by piece and as a whole."""
+"""The events that a parser emits while streaming, and the complete Reply built from them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class CallStart:
 
 @dataclass(frozen=True)
 class CallArguments:
-    """A piece of JSON text. The pieces are valid JSON only once the call is known to be whole."""
+    """A fragment of a call's JSON arguments. The fragments form valid JSON only once it ends."""
 
     index: int
     text: str
@@ -30,7 +30,7 @@ class CallArguments:
 
 @dataclass(frozen=True)
 class CallBroken:
-    """The call was malformed or cut off. All of its text follows as the model wrote it."""
+    """The call was malformed or cut off. Its raw text follows as content or reasoning."""
 
     index: int
 
@@ -47,7 +47,7 @@ class ToolCall:
 @dataclass
 class Reply:
     reasoning: str | None
-    content: str | None  # None only beside reasoning or calls
+    content: str | None  # None only if there is reasoning or a tool call
     tool_calls: list[ToolCall]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Calls that are written as JSON objects: Hermes', Llama's and Mistral's."""
+"""Parses tool calls written as JSON objects, as by Hermes, Llama and Mistral."""
 
 import json
 
@@ -41,7 +41,7 @@ def read_mistral(scanner: Scanner, writer: Writer) -> Reading[None]:
 def read_arguments(
     scanner: Scanner, writer: Writer, name: str, notation: Notation = JSON
 ) -> Reading[None]:
-    """An object that holds the arguments of a call of `name`."""
+    """Reads the object that holds the arguments of a call to `name`."""
     if not (yield from scanner.peek("{")):
         raise MalformedError
     writer.start_call(name)
@@ -75,7 +75,7 @@ class _CallObject:
         self._writer = writer
         self._is_marked = is_marked
         self._name: str | None = None
-        self._arguments: str | None = None  # unless they were streamed
+        self._arguments: str | None = None  # stays None if they were streamed
         self._was_streamed = False
 
     def read(self) -> Reading[None]:
@@ -121,7 +121,7 @@ def _string_in(value: str) -> str | None:
 
 
 def _as_object(value: str) -> str:
-    """Models also write null for no arguments, and an object inside a string, as the API does."""
+    """Normalizes arguments to a JSON object. Models also write null, or an object in a string."""
     if value == "null":
         return "{}"
     inner = _string_in(value)

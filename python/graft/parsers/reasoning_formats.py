@@ -1,11 +1,11 @@
-"""How each family sets its reasoning apart, under the names of vLLM's --reasoning-parser."""
+"""How each model family delimits reasoning, keyed by vLLM's --reasoning-parser names."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Phase = Literal["open", "closed", "undecided"]
 
-# What last comes before the model's own text, in the templates of the families that reason.
+# The last marker before the model's own text, in the chat templates of reasoning models.
 _TURN_STARTS = (
     "<|im_start|>",
     "<|end_header_id|>",
@@ -26,7 +26,7 @@ class ReasoningFormat:
     label: str = ""  # follows `start`, and is no part of the reasoning
     is_open_by_default: bool = False  # the model may leave out `start`
     may_follow_content: bool = False
-    call_opener: str | None = None  # a whole call that starts so also ends the reasoning
+    call_opener: str | None = None  # a complete tool call with this opener also ends reasoning
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -34,12 +34,13 @@ class ReasoningFormat:
         return (self.start, self.end)
 
     def phase_after(self, prompt: str) -> Phase:
-        """Whether the reply starts inside its reasoning, after it, or as the model chooses.
+        """Whether the prompt leaves the reasoning open, closed, or for the model to decide.
 
-        Only the model's own turn counts: users and earlier turns may hold the markers too.
+        Only the model's current turn counts, since user messages and earlier turns may contain the
+        markers too.
         """
         turn_start = max(prompt.rfind(marker) for marker in _TURN_STARTS)
-        if turn_start < 0:  # in a template of another kind, only a marker at the very end is sure
+        if turn_start < 0:  # unknown template: trust only a marker at the very end
             ending = prompt.rstrip().removesuffix(self.label.rstrip())
             turn = next((marker for marker in self.markers if ending.endswith(marker)), "")
         else:

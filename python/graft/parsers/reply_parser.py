@@ -1,4 +1,4 @@
-"""Follows one reply through its reasoning, content and calls."""
+"""Splits a streamed reply into reasoning, content and tool calls."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from graft.parsers.writer import Writer
 
 
 class ReplyParser:
-    """Takes a reply in pieces of any size. `prompt` and `tools` are those of its request."""
+    """Parses one reply in pieces of any size. `prompt` and `tools` come from its request."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class ReplyParser:
         if (yield from scanner.until((reasoning.end, *openers), sink)) not in openers:
             yield from scanner.accept(reasoning.end)
             return
-        # Only the rest of the reply tells whether a call here is a draft.
+        # Only the rest of the reply shows whether this call is real or just part of the reasoning.
         pieces: list[str] = []
         yield from scanner.until((reasoning.end,), pieces.append)
         rest = "".join(pieces)
@@ -78,13 +78,13 @@ class ReplyParser:
                 break
 
     def _ends_with_calls(self, text: str) -> bool:
-        """Whether it has calls, and no other text from the first of them on."""
+        """Whether `text` has tool calls, with no content after the first one starts."""
         parser = ReplyParser(None, self._tool_format, tools=self._tools)
         kinds = [type(event) for event in parser.push(text) + parser.finish()]
         return CallStart in kinds and Content not in kinds[kinds.index(CallStart) :]
 
     def _read_calls(self, otherwise: Sink) -> Reading[bool]:
-        """Reads from an opener on. What proves to be no call goes to `otherwise` as it stands."""
+        """Reads calls, starting at an opener. Malformed text goes to `otherwise` verbatim."""
         assert self._tool_format
         self._scanner.take_consumed()
         try:

@@ -1,7 +1,7 @@
-"""Reads a text that is still arriving.
+"""An incremental scanner for streamed text.
 
-Readers are generators that yield when they need more text. None decides anything that later text
-could change, so where the text was cut never shows in the result.
+Readers are generators that yield when they need more text. A reader never makes a decision that
+later text could change, so the result does not depend on how the text was chunked.
 """
 
 import re
@@ -35,12 +35,12 @@ class Scanner:
         return "".join(consumed)
 
     def unread(self, text: str) -> None:
-        """Puts back the end of what has been read."""
+        """Pushes back `text`, which must be a suffix of what has been read."""
         self._consumed = [self.take_consumed().removesuffix(text)]
         self._text, self._position = text + self._text[self._position :], 0
 
     def peek(self, *markers: str, skip_space: bool = True) -> Reading[str | None]:
-        """The first of the markers that comes next. The empty marker comes before any text."""
+        """The first of `markers` that matches next, or None. "" matches any remaining text."""
         for marker in markers:
             while True:
                 start = self._end_of(_SPACE) if skip_space else self._position
@@ -53,7 +53,7 @@ class Scanner:
         return None
 
     def accept(self, *markers: str, skip_space: bool = True) -> Reading[str | None]:
-        """As peek(), and reads past the marker. If there is none, nothing is read."""
+        """Like peek(), but consumes the marker. Consumes nothing if no marker matches."""
         marker = yield from self.peek(*markers, skip_space=skip_space)
         if marker is not None:
             self._advance_to((self._end_of(_SPACE) if skip_space else self._position) + len(marker))
@@ -66,7 +66,7 @@ class Scanner:
         return marker
 
     def word(self, characters: str) -> Reading[str]:
-        """After any space, one or more of a regular expression's class of `characters`."""
+        """Skips whitespace, then reads one or more characters of the regex class `characters`."""
         yield from self.expect("")
         run = re.compile(f"{characters}*")
         while self._end_of(run) == len(self._text) and not self.is_complete:
@@ -83,7 +83,10 @@ class Scanner:
         raise MalformedError
 
     def until(self, markers: Sequence[str], sink: Sink) -> Reading[str | None]:
-        """Passes on the text before the next marker, and returns that unread; None at the end."""
+        """Sends text to `sink` up to the next marker, and returns that marker unconsumed.
+
+        Returns None at the end of the text.
+        """
         initials = "".join(re.escape(marker[0]) for marker in markers)
         plain = re.compile(f"[^{initials}]*" if markers else "(?s:.*)")
         while True:

@@ -1,4 +1,4 @@
-"""How each family writes a tool call, under the names of vLLM's --tool-call-parser."""
+"""How each model family writes tool calls, keyed by vLLM's --tool-call-parser names."""
 
 import secrets
 import string
@@ -28,7 +28,7 @@ class ToolFormat:
     # Reads one or more calls, starting at an opener.
     read: Callable[[Scanner, Writer], Reading[None]]
     openers: tuple[str, ...] = ()
-    leading_openers: tuple[str, ...] = ()  # these count only where no content has come before
+    leading_openers: tuple[str, ...] = ()  # recognized only before any content
     inner_markers: tuple[str, ...] = ()
     new_call_id: Callable[[], str] = _openai_id
 
@@ -38,13 +38,13 @@ class ToolFormat:
         return self.openers + self.inner_markers
 
     def only_at_start(self) -> "ToolFormat":
-        """For a reply that is either calls or an answer, in which an opener is mere text."""
+        """This format with openers recognized only at the start, so an answer may contain them."""
         leading = self.openers + self.leading_openers
         return replace(self, openers=(), leading_openers=leading, inner_markers=self.markers)
 
 
 def _read_pythonic(scanner: Scanner, writer: Writer) -> Reading[None]:
-    """[f(a=1), g(b="x")]. Without a marker before it, it must name tools that were offered."""
+    """[f(a=1), g(b="x")]. Without a leading marker, the names must be tools of the request."""
     marker = yield from scanner.accept("<|python_tag|>", "<|python_start|>")
 
     def argument(separator: str) -> Reading[None]:
@@ -108,12 +108,12 @@ TOOL_FORMATS = {
     ),
 }
 
-# For an answer that a grammar has made a JSON list of calls.
+# For a reply that a grammar constrains to a JSON list of calls (tool_choice "required").
 REQUIRED_FORMAT = ToolFormat(json_calls.read_object_or_list, leading_openers=("[",))
 
 
 def named_format(name: str) -> ToolFormat:
-    """For an answer that a grammar has made the arguments of the tool `name`."""
+    """For a reply that a grammar constrains to the arguments of the tool `name`."""
     return ToolFormat(
         lambda scanner, writer: json_calls.read_arguments(scanner, writer, name),
         leading_openers=("{",),

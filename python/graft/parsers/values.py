@@ -1,4 +1,4 @@
-"""Turns the notations in which models write arguments into JSON text, while they are written."""
+"""Converts tool arguments from JSON, Python or Gemma notation to JSON, incrementally."""
 
 import codecs
 import itertools
@@ -34,7 +34,7 @@ def _python_escape(scanner: Scanner) -> Reading[str]:
 
 @dataclass(frozen=True)
 class Notation:
-    # Each quote, longest first, with what reads an escape inside it, if it has escapes.
+    # Maps each quote, longest first, to the reader of its escapes, or to None if it has none.
     quotes: Mapping[str, Callable[[Scanner], Reading[str]] | None]
     brackets: Mapping[str, str]
     has_bare_keys: bool = False
@@ -42,7 +42,7 @@ class Notation:
 
 JSON = Notation({'"': _json_escape}, {"[": "]"})
 PYTHON = Notation(dict.fromkeys(('"""', "'''", '"', "'"), _python_escape), {"[": "]", "(": ")"})
-# The model's own quote is the first. Quantized models slip into the other two.
+# Gemma's own quote comes first. Quantized models sometimes write the other two instead.
 GEMMA = Notation(
     {GEMMA_QUOTE: None, '"': _json_escape, "'": _python_escape}, {"[": "]"}, has_bare_keys=True
 )
@@ -56,7 +56,7 @@ def escaped(text: str) -> str:
 def read_items(
     scanner: Scanner, closer: str, read_item: Callable[[str], Reading[None]]
 ) -> Reading[None]:
-    """Reads a list up to its `closer`. `read_item` is given the JSON that goes before its item."""
+    """Reads items up to `closer`. `read_item` gets the separator to emit before its item."""
     separator = ""
     while not (yield from scanner.accept(closer)):
         yield from read_item(separator)
@@ -99,7 +99,7 @@ def read_whole_value(scanner: Scanner, notation: Notation) -> Reading[str]:
 
 
 def as_json(text: str, notation: Notation) -> str | None:
-    """The JSON for a text that is one value and nothing else."""
+    """Converts `text` to JSON. None unless it is exactly one value."""
     scanner, pieces = Scanner(), list[str]()
     scanner.feed(text.rstrip())
     scanner.is_complete = True
@@ -120,7 +120,8 @@ def _read_string(scanner: Scanner, notation: Notation, quote: str, sink: Sink) -
             sink((yield from read_escape(scanner)))
         yield from scanner.expect(quote)
     else:
-        # A quote that no punctuation follows is the first of a pair within the string.
+        # A quote ends the string only if punctuation follows. Otherwise it opens a nested pair of
+        # quotes.
         for is_within_pair in itertools.cycle((False, True)):
             yield from read_until(quote)
             yield from scanner.expect(quote)

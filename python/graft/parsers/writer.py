@@ -1,4 +1,4 @@
-"""Gathers what the readers find into events."""
+"""Collects the readers' output as events."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ class Writer:
         self._scanner = scanner
         self._events: list[Event] = []
         self._has_content = False
-        self._held_space = ""  # it is content unless only calls follow it
+        self._held_space = ""  # trailing whitespace, dropped if only tool calls follow
         self._index = -1
         self._is_in_call = False
-        self._held_brace = ""  # it may complete the arguments
+        self._held_brace = ""  # withheld until end_call(), so a broken call never looks complete
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -63,7 +63,8 @@ class Writer:
             self._add(Content(self._held_space))
 
     def _add(self, event: Reasoning | Content | CallArguments) -> None:
-        # Another call's arguments never follow directly: its CallStart lies between.
+        # Merge with the previous event of this type. Two calls' arguments are never adjacent, since
+        # a CallStart separates them.
         if self._events and isinstance(last := self._events[-1], type(event)):
             self._events[-1] = dataclasses.replace(event, text=last.text + event.text)
         elif event.text:

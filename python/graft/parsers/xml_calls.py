@@ -53,7 +53,7 @@ def _read_parameter(
 
 
 def _read_text(scanner: Scanner, sink: Sink, next_keys: set[str] | None) -> Reading[None]:
-    """Values are not escaped, so a tag ends one only if what follows belongs after that tag.
+    """Reads a value. Values are unescaped, so a tag ends one only if a valid next part follows.
 
     `next_keys` are the parameters that may still come, or None if any may.
     """
@@ -76,7 +76,7 @@ def _starts_next_part(scanner: Scanner, tag: str, next_keys: set[str] | None) ->
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """The text as a value of one of the types if it reads as one, and otherwise as a string."""
+    """`text` as JSON of one of `types` if it parses as one, and otherwise as a JSON string."""
     value = as_json(text, JSON) or as_json(text, PYTHON)
     if value and value[0] != '"' and _TYPE_BY_INITIAL.get(value[0], "number") in types:
         return value

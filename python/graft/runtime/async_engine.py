@@ -19,7 +19,7 @@ def is_small_request(size: int, num_sequences: int = 1) -> bool:
 
 
 class Job:
-    """Generations that were submitted together. The owner must call abort() when it is done."""
+    """A handle on generations submitted together. Its owner must call abort() when finished."""
 
     def __init__(
         self,
@@ -42,9 +42,9 @@ class Job:
         return self._num_open == 0 and not self._changed
 
     async def changes(self) -> list[Choice]:
-        """Waits for choices that have grown, or, unless streamed, for choices that have ended.
+        """Waits for choices that have ended or, if the job is streamed, have new tokens.
 
-        Tokens gather in their choice meanwhile, so a slow reader gets fewer and longer pieces.
+        Tokens accumulate in their choice between calls, so a slow reader gets fewer, longer deltas.
         """
         await self._wake.wait()
         self._wake.clear()
@@ -66,7 +66,10 @@ class Job:
 
 
 class AsyncEngine:
-    """Belongs to the event loop that submits to it, for as long as that loop runs."""
+    """Submits generations to the engine and polls its outputs from an event loop.
+
+    It is bound to the loop that submits to it, for as long as that loop runs.
+    """
 
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
@@ -76,7 +79,7 @@ class AsyncEngine:
     def submit(
         self, generations: Sequence[Generation], on_end: Callable[[], None], *, streamed: bool
     ) -> Job:
-        """`on_end` is called when the engine is done with them, however slow their reader is."""
+        """`on_end` is called when every choice has finished, even if its output is still unread."""
         if failure := self._engine.failure():
             raise EngineStoppedError(failure)
         self._attach(asyncio.get_running_loop())

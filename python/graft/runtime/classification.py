@@ -11,7 +11,7 @@ from graft.types.sampling_params import SamplingParams
 
 
 class Classification(Generation):
-    """A generation whose one choice ends with no token, so it is run and aborted as the others."""
+    """A generation with one choice and no output tokens, submitted and aborted like any other."""
 
     def __init__(
         self, model: Model, prompt: Prompt, *, use_activation: bool, priority: int = 0
@@ -26,7 +26,7 @@ class Classification(Generation):
         self._logits = output.label_logits
 
     def output(self) -> ClassificationOutput:
-        """Has no scores if the engine failed the request."""
+        """The scores, which are empty if the engine failed the request."""
         labels, logits = self.model.labels, self._logits
         if not labels or not logits:
             return ClassificationOutput([], None)

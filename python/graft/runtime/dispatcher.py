@@ -1,4 +1,4 @@
-"""Hands the engine's outputs to the choices that they belong to."""
+"""Routes the engine's outputs to their choices."""
 
 import re
 import time
@@ -13,7 +13,10 @@ Listener = Callable[[Choice], None]
 
 
 class Dispatcher:
-    """The only caller of an engine's poll(). For one thread at a time."""
+    """Submits generations and routes their outputs.
+
+    It must be the only caller of the engine's poll(), and is not thread-safe.
+    """
 
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
@@ -21,7 +24,7 @@ class Dispatcher:
         self._open: dict[int, tuple[Choice, Listener]] = {}
 
     def submit(self, generations: Sequence[Generation], listener: Listener) -> list[int]:
-        """Queues all choices or none. `listener` hears of each choice whenever it has changed."""
+        """Queues all choices or none. `listener` is called whenever a choice changes."""
         requests = [generation.take_request() for generation in generations]
         choices = [choice for generation in generations for choice in generation.choices]
         now = time.monotonic()
@@ -41,7 +44,7 @@ class Dispatcher:
         for output in self._engine.poll(timeout_seconds):
             request_id = output.request_id
             if request_id not in self._open:
-                continue  # it was aborted, and the engine had run ahead
+                continue  # output produced before the engine saw the abort
             choice, listener = self._open[request_id]
             choice.extend(output)
             if choice.finish_reason:
@@ -54,7 +57,7 @@ class Dispatcher:
             listener(choice)
 
     def abort(self, request_ids: Iterable[int]) -> None:
-        """Ends at once those of the requests that are still open."""
+        """Aborts the requests that are still open, without waiting for the engine."""
         for request_id in request_ids:
             if request_id in self._open:
                 choice, listener = self._open.pop(request_id)

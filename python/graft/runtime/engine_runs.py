@@ -23,7 +23,7 @@ def greedy_request(
 def run_to_end(
     engine: _core.Engine, requests: list[_core.Request]
 ) -> Iterator[tuple[int, list[_core.Output]]]:
-    """Each request's index with all of its outputs, as it ends."""
+    """Yields (request index, all of its outputs) as each request finishes."""
     indexes = {request_id: index for index, request_id in enumerate(engine.submit(requests))}
     pending: dict[int, list[_core.Output]] = {request_id: [] for request_id in indexes}
     while pending:

@@ -1,4 +1,4 @@
-"""One prompt's samples, from the engine's token ids to text and logprobs."""
+"""A prompt's choices: turns the engine's token ids into text and logprobs."""
 
 import asyncio
 import dataclasses
@@ -18,9 +18,10 @@ from graft.types.inputs import Prompt
 from graft.types.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestStateStats
 from graft.types.sampling_params import checked_integer
 
-# As far back as a reasoning parser looks for the start of the model's own turn.
+# How many trailing prompt tokens a reasoning parser searches for the start of the model's turn.
 _ENDING_TOKENS = 8192
-# Hears of each change to a choice: its number of new tokens, and the seconds since its last ones.
+# Called when a choice changes, with the number of new tokens and the seconds since its previous
+# tokens (None for its first tokens, or if there are no new ones).
 Observer = Callable[["Choice", int, float | None], None]
 
 
@@ -45,13 +46,14 @@ class Generation:
         self.arrival_time = time.time()
         self.num_cached_tokens = 0
         self.error: str | None = None
-        self.error_param: str | None = None  # set if the error is that field's fault
+        self.error_param: str | None = None  # the request field that caused the error, if any
         self.observer: Observer | None = None
         self.num_unfinished = params.n
-        self.reasoning_phase: Phase = "closed"  # where the prompt leaves it, if rules need that
+        # The phase at the end of the prompt. It is computed only if there are rules.
+        self.reasoning_phase: Phase = "closed"
         if self.rules and model.reasoning:
             self.reasoning_phase = model.reasoning.phase_after(self.prompt_ending)
-        # The first choice's first output, which alone scores the prompt.
+        # The first output of choice 0, which is the only one that carries prompt logprobs.
         self._prefill: _core.Output | None = None
         detokenizer = Detokenizer(
             model.tokenizer, prompt.token_ids, params.skip_special_tokens, markers
@@ -80,9 +82,9 @@ class Generation:
             self.rules.matcher()
 
     def take_request(self) -> _core.Request:
-        """Gives the engine's request, once. It keeps the adapter alive, so it is not kept."""
+        """Returns the engine request, once. Keeping it here would keep the adapter in memory."""
         if self.rules and self.rules.grammar:
-            self.rules.matcher()  # raises if the grammar is at fault
+            self.rules.matcher()  # raises if the grammar is invalid
         request, self._request = self._request, None
         assert request
         if self.model.lease:
@@ -90,7 +92,7 @@ class Generation:
         return request
 
     def metrics(self) -> RequestStateStats:
-        """Those of the choice that began first, with the tokens and the end of all."""
+        """The stats of the first choice to start, with the token count and end time of all."""
         each = [choice.stats for choice in self.choices]
         return dataclasses.replace(
             min(each, key=lambda stats: stats.first_token_ts or float("inf")),
@@ -99,7 +101,7 @@ class Generation:
         )
 
     def prompt_scores(self) -> "Scores | None":
-        """For each token of the prompt but the first."""
+        """The logprobs of each prompt token except the first, if requested and computed."""
         if self.params.prompt_logprobs is None or self._prefill is None:
             return None
         return Scores(self, self._prefill.prompt_logprobs)
@@ -169,7 +171,7 @@ class Scores:
 
 @dataclass(slots=True)
 class Delta:
-    """What a choice has gained: a stream's next piece, or the whole answer at once."""
+    """A choice's new output: the next piece of a stream, or the whole answer."""
 
     text: str
     token_ids: list[int]
@@ -179,7 +181,11 @@ class Delta:
 
 
 class Choice:
-    """One sample. It takes tokens one at a time, so how they were batched never shows."""
+    """One of a prompt's `n` samples.
+
+    Tokens are processed one at a time, so the result does not depend on how the engine grouped
+    them.
+    """
 
     def __init__(self, generation: Generation, index: int, detokenizer: Detokenizer) -> None:
         params = generation.params
@@ -194,7 +200,7 @@ class Choice:
         self._stop_strings = generation.sampling.stop_strings.fork()
         detection = params.repetition_detection
         self._repetition = RepetitionDetector(detection) if detection else None
-        # What has not been taken yet.
+        # Output since the last take_delta().
         self._text: list[str] = []
         self._token_ids: list[int] = []
         self._scores: list[_core.TokenLogprobs] = []
@@ -225,7 +231,7 @@ class Choice:
         if reason is not None and not self.finish_reason:
             if reason == _core.FinishReason.ERROR:
                 self.generation.record_error(output)
-            # The engine knows a request whose grammar failed only as one that was aborted.
+            # MaskFeeder aborts a request whose grammar fails, so the engine reports it as an abort.
             has_failed = reason == _core.FinishReason.ABORT and self.generation.error is not None
             self.finish("error" if has_failed else reason.name.lower())
         if observer := self.generation.observer:
@@ -244,7 +250,7 @@ class Choice:
             self._end(reason)
 
     def take_delta(self) -> Delta:
-        """Everything since the last call of this or of take()."""
+        """Removes and returns the output since the last take_delta() or take()."""
         wants_scores = self.generation.params.wants_logprobs
         scores = Scores(self.generation, self._scores) if wants_scores else None
         text, token_ids = "".join(self._text), self._token_ids
@@ -252,7 +258,7 @@ class Choice:
         return Delta(text, token_ids, scores, self.finish_reason, self._stop_reason)
 
     def take(self) -> CompletionOutput:
-        """The same in the form of the Python API."""
+        """Like take_delta(), but returns the Python API's CompletionOutput."""
         delta = self.take_delta()
         for logprob in delta.scores.logprobs() if delta.scores else ():
             self._cumulative_logprob += logprob
@@ -271,7 +277,7 @@ class Choice:
         self.generation.num_unfinished -= 1
 
     def _record_time(self, output: _core.Output) -> float | None:
-        """Gives the time since the tokens before, if there were any."""
+        """Updates the stats, and returns the seconds since the previous tokens, if any."""
         if not output.token_ids and not output.label_logits:
             return None
         stats, now = self.stats, time.monotonic()

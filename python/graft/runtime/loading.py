@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# One for each model that holds a GPU's memory. Finished requests refer to their model from
-# reference cycles, so a model that was dropped stays until the garbage collector runs.
+# The adapter store of each model that holds GPU memory. Finished requests refer to their model from
+# reference cycles, so a dropped model keeps that memory until the garbage collector runs.
 _stores_on_gpu: WeakSet[AdapterStore] = WeakSet()
 
 
@@ -51,7 +51,7 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
             )
             meanwhile()
         except _core.GraftError:
-            loading.result()  # if the folder is no model at all, the engine says it best
+            loading.result()  # if the folder is not a model, the engine's error is clearer
             raise
         engine = loading.result()
 

@@ -1,4 +1,4 @@
-"""Gives the engine the masks that its constrained requests wait for."""
+"""Supplies the engine with token masks for constrained requests."""
 
 import logging
 from collections.abc import Sequence
@@ -16,10 +16,9 @@ logger = logging.getLogger(__name__)
 
 
 class MaskFeeder:
-    """Masks are computed on threads, so no caller waits for one.
+    """Computes each constrained request's next token mask on a thread pool, so no caller blocks.
 
-    The engine gives a constrained request one token for each mask, so no guide is used by two
-    threads at once.
+    The engine samples one token per mask, so a Guide is never used by two threads at once.
     """
 
     def __init__(self, engine: _core.Engine) -> None:

@@ -32,8 +32,8 @@ class Model:
     args: EngineArgs
     folder: Path  # of the checkpoint
     images: ImageLoader
-    # Set in the model as one adapter's requests see it. They get the weights from the lease when
-    # they are submitted, so nothing that outlives them keeps the adapter in memory.
+    # Set by with_adapter(). A request takes the weights from the lease only when it is submitted,
+    # so objects that outlive the request do not keep the adapter in memory.
     lease: Lease | None = None
     labels: Labels | None = None
 
@@ -42,7 +42,7 @@ class Model:
         return REASONING_FORMATS.get(self.args.reasoning_parser or "")
 
     def with_adapter(self, lease: Lease) -> "Model":
-        """Waits until the adapter has been read."""
+        """This model as the leased adapter's requests see it. Blocks until the adapter is read."""
         adapter = lease.adapter()
         return dataclasses.replace(
             self,

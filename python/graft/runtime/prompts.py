@@ -1,4 +1,4 @@
-"""The one path from text or ids to a prompt that fits the model."""
+"""Turns text or token ids into a validated prompt. Every API goes through here."""
 
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class PromptOptions:
     add_special_tokens: bool
     cache_salt: str | None = None
     truncation: Truncation | None = None
-    num_output_tokens: int = 1  # that must fit in the context after the prompt
+    num_output_tokens: int = 1  # output tokens that must fit in the context after the prompt
     max_source_length: int | None = None  # in characters or ids, before any truncation
 
 

@@ -9,7 +9,7 @@ class RepetitionDetector:
     def __init__(self, params: RepetitionDetectionParams) -> None:
         self._min_count = params.min_count
         self._recent = deque[int](maxlen=params.max_pattern_size)
-        # For each size of pattern, how many of the last tokens equal the one that far before them.
+        # For each pattern size, how many trailing tokens satisfy token[i] == token[i - size].
         sizes = range(max(1, params.min_pattern_size), params.max_pattern_size + 1)
         self._runs = dict.fromkeys(sizes, 0)
 

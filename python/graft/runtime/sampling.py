@@ -1,4 +1,4 @@
-"""SamplingParams as the engine takes them."""
+"""Converts SamplingParams for the engine."""
 
 from typing import TYPE_CHECKING
 
@@ -23,7 +23,7 @@ _FIELDS_PASSED_ON = (
 
 
 class Sampling:
-    """SamplingParams made ready for a model, once for any number of prompts and choices."""
+    """SamplingParams prepared for one model, and shared by any number of prompts and choices."""
 
     def __init__(self, model: Model, params: SamplingParams) -> None:
         self.model = model
@@ -32,7 +32,7 @@ class Sampling:
         self.shared = _core.SharedSampling(for_engine)
         self.stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self.rules = _rules(model, params, for_engine)
-        # The logprobs that come with each generated token, and with each of the prompt's.
+        # The number of extra logprobs per generated token, and per prompt token.
         self.num_candidates = (for_engine.logprobs or 0) + len(params.logprob_token_ids or ())
         self.num_prompt_candidates = for_engine.prompt_logprobs or 0
 
@@ -59,7 +59,7 @@ def _engine_params(model: Model, params: SamplingParams) -> _core.SamplingParams
     for name in _FIELDS_PASSED_ON:
         setattr(sampling, name, getattr(params, name))
     sampling.max_tokens = params.max_tokens or INT32_MAX
-    # A grammar may leave nothing but an end token, so there the masks see to min_tokens.
+    # A grammar may allow only an end token, so with a grammar the masks enforce min_tokens instead.
     sampling.min_tokens = 0 if params.structured_outputs else params.min_tokens
     sampling.seed = None if params.seed is None else params.seed % 2**64
     sampling.ignore_eos = bool(params.ignore_eos)
@@ -93,7 +93,7 @@ def _logprob_count(model: Model, params: SamplingParams, name: str) -> int | Non
 
 
 def _bad_word_ids(model: Model, words: list[str]) -> list[list[int]]:
-    """Each word as it is written at the start of a line, and after a space."""
+    """The token ids of each word, both without and with a leading space."""
     found: list[list[int]] = []
     for word in words:
         if not word.strip(" "):

@@ -1,4 +1,4 @@
-"""The application: every route, with no check of who is asking."""
+"""The Starlette application with every route. Access control is added around it separately."""
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException

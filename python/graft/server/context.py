@@ -1,4 +1,4 @@
-"""What every route needs."""
+"""The state that all routes share."""
 
 import asyncio
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from graft.server.errors import ApiError
 
 @dataclass(frozen=True)
 class Target:
-    """What a request's `model` stands for."""
+    """The base model or adapter that a request's `model` field names."""
 
     name: str  # for the reply
     model: Model
@@ -30,7 +30,7 @@ class Context:
         return Target(self.args.served_model_names[0], self.model, self.args)
 
     async def lease(self, name: str | None) -> Lease | None:
-        """None for the base model."""
+        """Leases the adapter `name`. None for the base model, and a 404 for an unknown name."""
         if not name or name in self.args.served_model_names:
             return None
         adapters = self.model.adapters
@@ -40,7 +40,7 @@ class Context:
         raise ApiError(404, "NotFoundError", message, "model")
 
     def target(self, name: str, lease: Lease) -> Target:
-        """For a lease that is ready."""
+        """The target for an adapter. `lease.ready` must be done."""
         try:
             return Target(name, self.model.with_adapter(lease), self.args)
         except AdapterError as error:

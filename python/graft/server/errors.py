@@ -21,7 +21,7 @@ class ApiError(Exception):
 
 
 def malformed(message: str, param: str | None = None) -> ApiError:
-    """For a body that is not JSON of the right types."""
+    """The error for a body that is not JSON, or has fields of the wrong type."""
     return ApiError(400, "Bad Request", message, param)
 
 

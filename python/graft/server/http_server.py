@@ -24,10 +24,10 @@ from graft.server.transport.connection import Connection
 logger = logging.getLogger(__name__)
 
 _ACCEPTS_PER_TURN = 128
-# For replies that a client is too slow to read when the server ends.
+# At shutdown, how long slow clients get to finish reading their replies.
 _SHUTDOWN_GRACE_SECONDS = 2
 _SIGNAL_POLL_SECONDS = 0.1
-# For open requests and probes to hear why the server is about to end.
+# After a rank fails, how long the server stays up to report the cause to requests and probes.
 _FAILURE_NOTICE_SECONDS = 2
 
 
@@ -61,7 +61,7 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
-        """A job that has lost a rank is gone for good, so the server ends too, for a restart."""
+        """Shuts down if a tensor-parallel rank has failed, since only a restart can recover."""
         model = self._context.model
         if (model.args.tensor_parallel_size or 1) > 1 and (failure := model.engine.failure()):
             self.failure = failure
@@ -78,8 +78,9 @@ class HttpServer(uvicorn.Server):
         logging_stats.cancel()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        # uvloop accepts one connection from each socket in a turn of the loop, and turns are long
-        # under load. With one socket, a probe would wait a turn for each connection before it.
+        # uvloop accepts one connection per socket per loop iteration, and iterations are long under
+        # load. With one socket, a health probe would wait an iteration for each connection ahead of
+        # it.
         copies = [one.dup() for one in sockets or [] for _ in range(_ACCEPTS_PER_TURN)]
         await super().startup(copies or None)
 
@@ -120,7 +121,7 @@ def run_http_server(model: Model, args: ServerArgs, listener: socket.socket, add
     _set_up_access_log(args)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    # What exists by now lives as long as the process, so collections need not walk it.
+    # All objects so far live as long as the process, so the garbage collector can skip them.
     gc.freeze()
     logger.info("Serving %r at %s", args.served_model_names[0], address)
     server.run([listener])

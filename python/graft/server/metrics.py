@@ -19,24 +19,27 @@ from graft.runtime.generation import Choice
 from graft.server.context import Context
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# Beyond this many, the series of the adapter that was used longest ago are dropped.
+# Beyond this many adapters, the series of the least recently used one are dropped.
 MAX_ADAPTERS = 512
 _MAX_NAME_CHARACTERS = 256
 
 _FINISH_REASONS = ("stop", "length", "abort", "error", "repetition")
-# vLLM's bounds, so that quantiles can be taken over both servers' replicas together.
+# vLLM's bucket bounds, so that quantiles can be aggregated across graft and vLLM replicas.
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5)
 _FIRST_TOKEN_BOUNDS = (*_FIRST_TOKEN, 10, 20, 40, 80, 160, 640, 2560)
 _TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _TOKEN_BOUNDS = (*_TOKEN, 20, 40, 80)
 _REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960)
 _REQUEST_BOUNDS = (*_REQUEST, 1920, 7680)
-# Fewer, since each bound is a series for each adapter.
+# Fewer buckets, since each one adds a series per adapter.
 _ADAPTER_BOUNDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 240)
 
 
 class Metrics:
-    """Records on the event loop. text() may run on another thread. Each choice is one request."""
+    """The server's Prometheus metrics. Each choice counts as one request.
+
+    The record methods run on the event loop. text() may run on another thread.
+    """
 
     def __init__(self, context: Context) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -175,7 +178,7 @@ class _AdapterMetrics:
             histogram("time_to_first_token_seconds", "From arrival to the first token."),
             histogram("e2e_request_latency_seconds", "From arrival to the last token."),
         )
-        self._recent: dict[str, _AdapterSeries] = {}  # the last is the latest
+        self._recent: dict[str, _AdapterSeries] = {}  # least recently used first
 
     def of(self, adapter: str) -> _AdapterSeries:
         series = self._recent.pop(adapter, None) or self._add(adapter)
@@ -197,7 +200,7 @@ class _AdapterMetrics:
 
 
 class _EngineCollector(Collector):
-    """What is read from the engine at each scrape."""
+    """Collects the metrics that are read from the engine at each scrape."""
 
     def __init__(self, context: Context, labels: dict[str, str]) -> None:
         self.adapter_labels: dict[str, str] = {}
@@ -212,7 +215,7 @@ class _EngineCollector(Collector):
         yield _gauge("num_requests_waiting", "Sequences queued.", labels, stats.num_waiting)
         yield _counter("num_preemptions", "Sequences set back.", labels, stats.num_preemptions)
         usage = stats.num_used_blocks / max(1, info.num_blocks)
-        # Routers still read the names that vLLM had before.
+        # Routers still read vLLM's older gpu_* names, so export both.
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             yield _gauge(name, "Share of the KV cache in use, from 0 to 1.", labels, usage)
         for name in ("prefix_cache", "gpu_prefix_cache"):

@@ -17,14 +17,14 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     """Returns after SIGINT or SIGTERM."""
     args.log_unused()
     _allow_many_connections()
-    # Bound first, so that a busy port fails at once; listening last, so that probes are refused
-    # until there is an answer for them.
+    # Bind first, so that a busy port fails at once. Listen last, so that probes are refused until
+    # the server can answer them.
     with bound_socket(args) as listener:
         with heap.loading():
             model = load_model(
                 engine_args, lambda: importlib.import_module("graft.server.http_server")
             )
-            gc.freeze()  # or the next collection would walk all that was imported
+            gc.freeze()  # otherwise the next collection would scan every imported object
         add_adapters(model, args)
 
         from graft.server.http_server import run_http_server
@@ -40,7 +40,7 @@ def add_adapters(model: Model, args: ServerArgs) -> None:
 
 
 def _allow_many_connections() -> None:
-    """A shell's usual limit is 1,024 open files."""
+    """Raises the open-file limit, which is usually 1,024, to the hard limit."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

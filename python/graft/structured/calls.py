@@ -17,7 +17,8 @@ _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _ANY_TEXT = {"type": "any_text"}
 _ANNOTATIONS = ANNOTATIONS | {"type"}
 
-# What starts a call, what follows up to the arguments with NAME for the tool's, and what ends it.
+# (trigger, text between the trigger and the arguments, closing text). NAME stands for the tool's
+# name.
 _Form = tuple[str, str, str]
 _LLAMA_FORMS = [
     ('{"name":', ' "NAME", "parameters": ', "}"),
@@ -38,12 +39,12 @@ _XML_FORMS = [
 
 
 def named_call(function: Json) -> StructuredOutputsParams:
-    """The answer is the arguments alone."""
+    """Constrains the reply to the arguments of `function`."""
     return StructuredOutputsParams(json=_schema(function), param="tools")
 
 
 def required_calls(functions: Mapping[str, Json], *, is_single: bool) -> StructuredOutputsParams:
-    """The answer is a JSON list of calls. Each schema stays the root of its own references."""
+    """Constrains the reply to a JSON list of calls. Each $ref resolves within its own schema."""
     rules = ['start: "[" call "]"' if is_single else 'start: "[" call (", " call)* "]"']
     calls = []
     for index, (name, function) in enumerate(functions.items()):
@@ -57,7 +58,7 @@ def required_calls(functions: Mapping[str, Json], *, is_single: bool) -> Structu
 def strict_calls(
     parser: str, functions: Mapping[str, Json], special_tokens: Container[str]
 ) -> StructuredOutputsParams | None:
-    """The answer is free text, with calls in the family's own form. None if no tool is strict."""
+    """Allows free text, with calls in the model family's format. None if no tool is strict."""
     if not _has_strict(functions):
         return None
     if not (forms := _forms_of(parser, special_tokens)):
@@ -73,7 +74,7 @@ def calls_or_answer(
     special_tokens: Container[str],
     answer: StructuredOutputsParams,
 ) -> StructuredOutputsParams:
-    """The reply is calls in the family's own form, or else the JSON that `answer` asks for."""
+    """Constrains the reply to calls in the model family's format, or to `answer`'s JSON."""
     forms = _forms_of(parser, special_tokens)
     if forms is _LLAMA_FORMS:
         call = _llama_call(functions)
@@ -87,7 +88,7 @@ def calls_or_answer(
     calls = _sequence(call, {"type": "star", "content": _sequence(gap, call)})
     schema = {"type": "object"} if answer.json is None else answer.json
     either = _any_of(calls, _json(schema))
-    # A call then has the tokens that it would have had without the answer's schema.
+    # Without forced tokens, a call is tokenized as it would be without the answer's schema.
     return dataclasses.replace(
         answer, json=None, json_object=None, structural_tag={"format": either}, forces_tokens=False
     )
@@ -98,7 +99,7 @@ def _has_strict(functions: Mapping[str, Json]) -> bool:
 
 
 def _forms_of(parser: str, special_tokens: Container[str]) -> list[_Form]:
-    """Empty for a notation in which no schema can be enforced."""
+    """The parser's call formats. Empty if no schema can be enforced in its notation."""
     if parser in ("qwen3_coder", "qwen3_xml"):
         return _XML_FORMS
     if parser == "mistral" and "[ARGS]" in special_tokens:
@@ -116,7 +117,10 @@ def _tags(forms: list[_Form], functions: Mapping[str, Json]) -> list[Json]:
 
 
 def _llama_call(functions: Mapping[str, Json]) -> Json:
-    """As a schema: llguidance's lexer never goes back, so a literal would shut out some answers."""
+    """A Llama call, expressed as a JSON schema.
+
+    llguidance's lexer never backtracks, so a literal prefix would rule out some JSON answers.
+    """
     calls = []
     for name, function in functions.items():
         arguments = _json_format(function)["json_schema"]
@@ -189,7 +193,7 @@ def _xml_format(function: Json) -> Json:
 
 
 def _xml_value(key: str, schema: object, definitions: Json) -> Json:
-    """A string stands there bare, and any other value as JSON."""
+    """The format of an XML parameter's value: a string is unquoted, and anything else is JSON."""
     if isinstance(schema, dict) and "string" not in allowed_types(schema, definitions):
         return _json(schema | definitions)
     options = [_resolved(one, definitions) for one in _options(schema, definitions)]

@@ -1,4 +1,4 @@
-"""Compiles constraints on threads of its own, and keeps the latest for each tokenizer."""
+"""Compiles constraints on a thread pool, with an LRU cache for each tokenizer."""
 
 import hashlib
 import json
@@ -16,11 +16,12 @@ from graft.structured.params import Constraint
 from graft.structured.vocabulary import build_vocabulary
 from graft.text.tokenizer import Tokenizer
 
-# A matcher at the start of its grammar, to be copied and never advanced; or why there is none.
+# Resolves to a matcher in its initial state (copy it, never advance it), or to an error message.
 Compiled = Future[LLMatcher | str]
 
 _NUM_KEPT = 32
-# A trial costs far more than compiling again, and only a digest is kept of one that passed.
+# A trial in a subprocess costs far more than recompiling, so this many grammars that passed one are
+# remembered, by digest.
 _NUM_PASSED = 4096
 _MAX_CAUSE_LENGTH = 300
 _SHORT_CHOICE_LENGTH = 8192
@@ -33,7 +34,7 @@ _lock = threading.Lock()
 def compile_constraint(
     constraint: Constraint, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]
 ) -> Compiled:
-    """Returns at once. Adapters that share a tokenizer may differ in `vocab_size`."""
+    """Does not block. Adapters that share a tokenizer may differ in `vocab_size`."""
     with _lock:
         by_size = _compilers.setdefault(tokenizer, {})
         compiler = by_size.setdefault(vocab_size, _Compiler(vocab_size, eos_token_ids))
@@ -41,7 +42,7 @@ def compile_constraint(
 
 
 def brief_cause(message: str) -> str:
-    """llguidance's messages go on to quote the grammar, which may be long."""
+    """Shortens an llguidance error, which may quote a long grammar."""
     lines = message.strip().splitlines() or [""]
     reasons = [line.removeprefix("error: ") for line in lines[1:] if line.startswith("error: ")]
     return " ".join([lines[0][:_MAX_CAUSE_LENGTH], *reasons[:1]]).rstrip(".")
@@ -68,7 +69,7 @@ class _Compiler:
     def _compile(self, constraint: Constraint, tokenizer: Tokenizer) -> LLMatcher | str:
         try:
             text, is_gbnf = _grammar_text(constraint, tokenizer)
-            # Short lists are harmless, and often differ from one request to the next.
+            # Short choice lists skip the trial: they are safe, and often differ between requests.
             if constraint.kind != "choice" or len(text) > _SHORT_CHOICE_LENGTH:
                 text = self._tried(text, is_gbnf, tokenizer)
         except json.JSONDecodeError as error:
@@ -84,7 +85,7 @@ class _Compiler:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # fails if nothing at all can match
-        # A warning means that a part of the grammar would be passed over.
+        # A warning means that part of the grammar would be ignored, so treat it as an error.
         causes = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
         return brief_cause(causes[0]) if causes else matcher
 

@@ -1,4 +1,4 @@
-"""GBNF, the notation of llama.cpp and vLLM, made fit for llguidance's converter to Lark."""
+"""Normalizes GBNF, the grammar notation of llama.cpp and vLLM, for llguidance's Lark converter."""
 
 import re
 
@@ -47,7 +47,7 @@ def normalized(text: str) -> str:
 
 
 def _unescaped(escape: re.Match[str]) -> str:
-    """A character in a form that means itself both in a string and in a class."""
+    """Rewrites an escape in a form that is literal both in a string and in a character class."""
     if escape[0] == "\t":
         return r"\t"
     if escape.lastindex is None:

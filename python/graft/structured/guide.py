@@ -1,4 +1,4 @@
-"""Says which tokens one sample may take next."""
+"""Computes the token mask for each step of one choice."""
 
 import time
 from collections.abc import Sequence
@@ -11,23 +11,29 @@ from graft.structured.lark import GrammarError
 from graft.structured.rules import Rules
 from graft.structured.thinking import Thinking
 
-# Of CPU time. A usual mask takes under a millisecond, and all requests share a few threads.
+# CPU time. A typical mask takes under a millisecond, and all requests share a few threads.
 _MAX_MASK_SECONDS = 1
 
 
 class Guide:
-    """For one thread at a time. A mask depends on the sample's own tokens and on nothing else."""
+    """The grammar and reasoning state of one choice.
+
+    Not thread-safe. A mask depends only on the choice's own tokens.
+    """
 
     def __init__(self, rules: Rules, phase: Phase) -> None:
-        """`phase` is where the prompt leaves the reasoning."""
+        """`phase` is the state of the reasoning at the end of the prompt."""
         self.rules = rules
         self._thinking = rules.new_thinking(phase)
         self._matcher: LLMatcher | None = None
         self._num_tokens = 0
-        self._has_ended = False  # with ignore_eos, a sample goes on after its end token
+        self._has_ended = False  # with ignore_eos, a choice continues after its end token
 
     def mask_after(self, token_ids: Sequence[int]) -> bytes:
-        """In the engine's layout, and empty once every token is allowed for good."""
+        """Consumes `token_ids` and returns the next token's bitmask, in the engine's layout.
+
+        The mask is empty if no later token is constrained.
+        """
         rules, started = self.rules, time.thread_time()
         if rules.grammar and not self._matcher:
             self._matcher = rules.matcher().deep_copy()
@@ -54,7 +60,7 @@ class Guide:
             was_open, answer = thinking.phase == "open", thinking.push(token_id)
             if answer is None:
                 return
-            if was_open:  # an end marker of several tokens may share its last with the answer
+            if was_open:  # the end marker's last token may also hold the start of the answer
                 token_ids = self.rules.tokenizer.encode_within_text(answer.decode(errors="ignore"))
         if self.rules.ends >> token_id & 1:
             self._has_ended = True
@@ -70,7 +76,7 @@ class Guide:
         if not self._matcher:
             return rules.everything
         if thinking.phase == "open":
-            return rules.everything & ~rules.eos  # the answer is still owed
+            return rules.everything & ~rules.eos  # no EOS before the answer
         return self._answer_tokens() | 1 << thinking.opening_token
 
     def _answer_tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""The pieces of llguidance's Lark dialect that every kind of constraint is written with."""
+"""Building blocks in llguidance's Lark dialect, shared by every kind of constraint."""
 
 import json
 
@@ -12,7 +12,7 @@ _OF_OBJECTS = {"properties", "patternProperties", "required", "minProperties", "
 
 
 class GrammarError(ValueError):
-    """The cause, written to follow the name of the request's field and a colon."""
+    """An invalid grammar. The message is worded to follow the request field's name and a colon."""
 
 
 def literal(text: str) -> str:
@@ -27,7 +27,7 @@ def regex(pattern: str) -> str:
 
 
 def json_value(schema: object, style: Constraint | None = None) -> str:
-    """What matches `schema`. A keyword that llguidance lacks makes it fail to compile."""
+    """A Lark expression for `schema`. It fails to compile if llguidance lacks a keyword."""
     if schema is True:
         schema = {}
     if not isinstance(schema, dict):
@@ -39,8 +39,8 @@ def json_value(schema: object, style: Constraint | None = None) -> str:
         options = {"whitespace_pattern": style.whitespace_pattern}
     schema = simplified(schema)
     parts = list(parts_of(schema))
-    # As in vLLM, no properties are made up beside those listed. Where schemas are combined that
-    # could change what is valid, so it takes a request.
+    # As in vLLM, additionalProperties defaults to false. In combined schemas (allOf and the like)
+    # that could change what is valid, so there it needs disable_additional_properties.
     if (style and style.disable_additional_properties) or not any(map(_combines, parts)):
         for part in filter(_lists_its_properties, parts):
             part.setdefault("additionalProperties", False)

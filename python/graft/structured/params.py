@@ -1,4 +1,4 @@
-"""What a request's output must look like, in vLLM's classes."""
+"""Structured output parameters, with vLLM's class names."""
 
 import json
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 
 
 class Constraint(NamedTuple):
-    """All that a grammar is made from, as a key for those that are compiled already."""
+    """Everything that determines a grammar. It is the key of the compiled grammar cache."""
 
     kind: str
     text: str  # JSON, unless it is a regex or a grammar
@@ -45,7 +45,7 @@ class StructuredOutputsParams:
     structural_tag: str | dict[str, Any] | None = None
     # The request field that this came from.
     param: str = field(default="structured_outputs", kw_only=True, repr=False, compare=False)
-    # Whether text that a structural tag leaves no choice in must be in the tokenizer's own tokens.
+    # Whether text that a structural tag fully determines must use its canonical tokenization.
     forces_tokens: bool = field(default=True, kw_only=True, repr=False)
     constraint: Constraint = field(init=False, repr=False, compare=False)
 
@@ -74,7 +74,7 @@ class StructuredOutputsParams:
         object.__setattr__(self, "constraint", constraint)
 
     def _text(self, value: object) -> str:
-        """Stops at the limit: an object that holds one part many times can be far over it."""
+        """Serializes `value`, stopping at the size limit: shared sub-objects can expand hugely."""
         encoder, text = json.JSONEncoder(ensure_ascii=False), ""
         try:
             for piece in [value] if isinstance(value, str) else encoder.iterencode(value):

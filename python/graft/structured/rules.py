@@ -1,4 +1,4 @@
-"""What the samples of one constrained request share."""
+"""The constraint state that all choices of a request share."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,11 @@ from graft.text.tokenizer import Tokenizer
 
 
 class Rules:
-    """Starts to compile the grammar. A set of tokens is an integer with a bit for each token."""
+    """A request's grammar, thinking budget and token sets.
+
+    The constructor starts compiling the grammar. A token set is an integer with one bit per token
+    id.
+    """
 
     def __init__(
         self,

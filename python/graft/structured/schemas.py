@@ -12,12 +12,12 @@ ANNOTATIONS = frozenset(
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-# Formats that say what a string is for, and not how it is written.
+# Formats that describe a string's purpose and do not restrict its syntax.
 _FREE_FORMATS = ("path", "file-path", "directory-path", "binary", "password", "textarea")
 
 
 def parts_of(schema: object) -> Iterator[Json]:
-    """A schema and all that it holds."""
+    """Yields a schema and all of its subschemas."""
     if isinstance(schema, list):
         for item in schema:
             yield from parts_of(item)
@@ -31,12 +31,12 @@ def parts_of(schema: object) -> Iterator[Json]:
 
 
 def simplified(schema: Json) -> Json:
-    """A copy that allows the same values. llguidance refuses some keywords whatever they hold."""
+    """An equivalent copy without no-op keywords, some of which llguidance would refuse."""
     schema = copy.deepcopy(schema)
     for part in list(parts_of(schema)):
         for key in [key for key in part if _restricts_nothing(key, part)]:
             del part[key]
-        if _allows_anything(part.get("not")):  # zod writes "undefined" so
+        if _allows_anything(part.get("not")):  # zod's encoding of "undefined"
             del part["not"]
             part["anyOf"] = [False]
     return schema

@@ -95,7 +95,7 @@ class _Writer:
                 raise GrammarError(f"{kind} is supported only where nothing follows it")
 
     def _tag(self, tag: Json, trigger: str = "") -> str:
-        """Without `trigger`, which the text before the tag has read."""
+        """The expression for a tag, minus `trigger`, which the preceding rule has consumed."""
         begin = self._text(_field(tag, "begin", str).removeprefix(trigger))
         _checked_type({"type": "tag"} | tag)
         content, end = _field(tag, "content", dict), _field(tag, "end", str)
@@ -130,11 +130,11 @@ class _Writer:
         return first if is_single else f"{first} {rest}"
 
     def _text_through(self, end: str) -> str:
-        """Any text, up to and with the first `end`."""
+        """Any text, up to and including the first `end`."""
         before = self._special.split(end)[0]
         if before == end:
             return self._rule(f"TEXT {lark.literal(end)}", "[lazy]")
-        # Text never holds a special token, so the first one ends it.
+        # TEXT cannot match a special token, so the first special token ends it.
         text = self._rule(f"TEXT {lark.literal(before)}", is_lexeme=True) if before else "TEXT?"
         return f"{text} {self._text(end.removeprefix(before))}"
 

@@ -1,4 +1,4 @@
-"""Follows a sample through its reasoning, which grammars skip and a budget cuts short."""
+"""Tracks a choice's reasoning, which grammars do not constrain and a token budget can end."""
 
 from graft.parsers import ReasoningFormat
 from graft.parsers.reasoning_formats import Phase
@@ -6,7 +6,11 @@ from graft.text.tokenizer import Tokenizer
 
 
 class Thinking:
-    """With `has_grammar`, only the start marker opens the reasoning and only the end closes it."""
+    """The reasoning phase and remaining budget of one choice.
+
+    With `has_grammar`, only the start marker's first token opens the reasoning, and only the end
+    marker (not a tool call) closes it.
+    """
 
     def __init__(
         self,
@@ -26,7 +30,7 @@ class Thinking:
         self._ends = [end.encode() for end in ends if end]
         self._start_ids = tokenizer.encode_within_text(reasoning.start)
         self._end_ids = tokenizer.encode_within_text(reasoning.end)
-        self._forced: list[int] = []  # what is left of a marker of several tokens
+        self._forced: list[int] = []  # the remaining tokens of a multi-token marker
         self._recent = b""
 
     @property

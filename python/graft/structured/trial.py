@@ -1,7 +1,8 @@
-"""Compiles a grammar once in a process of its own. This file is also that process's program.
+"""Test-compiles a grammar in a subprocess. This file is also the subprocess's script.
 
-llguidance recurses along chains of rules or references until the stack overflows, and some schemas
-take it minutes. A thread could neither survive the first nor be stopped in the second.
+llguidance recurses along chains of rules or references until the stack overflows, and takes minutes
+on some schemas. In a thread, the overflow would kill the server and the slow compile could not be
+stopped.
 """
 
 import json
@@ -14,12 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 _MAX_SECONDS = 5  # of CPU time, so that load does not change the verdict
 _MAX_MEMORY_BYTES = 2**31
-# Half of the least that glibc gives a thread, so what passes here is safe in the server.
+# Half of glibc's smallest default thread stack, so a grammar that passes is safe in the server.
 _STACK_BYTES = 2**20
 
 
 def tried(text: str, is_gbnf: bool, vocab_size: int, special_tokens: Mapping[str, int]) -> str:
-    """The grammar as Lark that is safe to compile, though maybe not valid. Raises ValueError."""
+    """Returns the grammar as Lark that is safe to compile, though not necessarily valid.
+
+    Raises ValueError if the grammar is too deep, too slow to compile or invalid GBNF.
+    """
     trial = subprocess.run(
         [sys.executable, __file__],
         input=json.dumps([text, is_gbnf, vocab_size, special_tokens]).encode(),
@@ -40,7 +44,7 @@ def tried(text: str, is_gbnf: bool, vocab_size: int, special_tokens: Mapping[str
 
 
 class _StandIn:
-    """Bytes and special tokens: enough to compile whatever the real vocabulary can."""
+    """A vocabulary of bytes and special tokens, which compiles whatever the real one can."""
 
     bos_token_id = None
 
@@ -64,7 +68,7 @@ def _compile(text: str, is_gbnf: bool, size: int, specials: Mapping[str, int]) -
 
     try:
         lark = gbnf_to_lark(text) if is_gbnf else text
-    except Exception as error:  # the converter raises the base class
+    except Exception as error:  # the converter raises plain Exception
         return {"error": f"the grammar is not valid GBNF: {error}"}
     vocabulary = LLTokenizer(TokenizerWrapper(_StandIn(size, specials)), slices=[])
     LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0).compute_bitmask()

@@ -1,4 +1,4 @@
-"""A tokenizer as llguidance needs it."""
+"""Adapts a tokenizer for llguidance."""
 
 import weakref
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from graft.text.tokenizer import Tokenizer
 
 
 def build_vocabulary(tokenizer: Tokenizer, size: int, eos_token_ids: Sequence[int]) -> LLTokenizer:
-    """Its tokens have the bytes that the detokenizer gives them, so what matches is what is sent.
+    """Builds a vocabulary with the detokenizer's bytes, so the grammar matches the text sent.
 
-    It must not outlive `tokenizer`, and does not keep it alive.
+    The result holds only a weak reference to `tokenizer`, and must not outlive it.
     """
     return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, size, eos_token_ids)))
 
@@ -31,7 +31,7 @@ class _Tokens:
         }
 
     def __call__(self, data: bytes) -> list[int]:
-        """The tokens of a text that the grammar leaves no choice in, which follows other text."""
+        """Tokenizes text that the grammar forces, as a continuation of earlier text."""
         text = data.decode()
         token_ids = self._tokenizer.encode_within_text(text)
         ordinary = [i for i in token_ids if i < len(self.tokens) and i not in self._specials]

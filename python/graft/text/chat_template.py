@@ -71,7 +71,7 @@ class ChatTemplate:
         image_tokens: _core.ImageTokens | None = None,
         content_format: str = "auto",
     ) -> str:
-        """Each image part leaves one marker in the text."""
+        """Renders the prompt, with one image marker for each image part."""
         if content_format not in ("auto", "string", "openai"):
             raise InvalidRequestError(
                 "chat_template_content_format must be auto, string or openai, not "
@@ -132,7 +132,10 @@ class ChatTemplate:
     def _readable_content(
         self, source: str, message: Json, tokens: _core.ImageTokens | None
     ) -> str | list[Json]:
-        """The content as it was sent, unless the template reads only the other form."""
+        """The content as it was sent, converted if the template supports only the other form.
+
+        The two forms are a string and a list of parts.
+        """
         content: str | list[Json] = message["content"]
         role = message["role"] if message["role"] in _PROBE_ROLES else "user"
         if tokens and count_images(content):
@@ -150,13 +153,13 @@ class ChatTemplate:
         return text
 
     def _reads(self, source: str, role: str, form: str) -> bool:
-        """The template must print the texts, and not Python's notation for the list."""
+        """Whether the template prints the text of content in `form`, rather than its repr."""
         text = self._probe(source, role, form)
         quoted = [f"{quote}{_PROBE_TEXTS[0]}{quote}" for quote in "'\""]
         return all(probe in text for probe in _PROBE_TEXTS) and not any(q in text for q in quoted)
 
     def _probe(self, source: str, role: str, form: str) -> str:
-        """What the template makes of a message with content in that form. Empty if it fails."""
+        """Renders a test message with content in `form`. Empty if the template fails."""
         key = (source, role, form)
         if key not in self._probes:
             messages = [
@@ -196,7 +199,7 @@ def _parts(content: str | list[Json]) -> list[Json]:
 
 
 def _string(content: str | list[Json], tokens: _core.ImageTokens | None) -> str:
-    """As in vLLM, each image that the text does not mark gets a line of its own in front."""
+    """Flattens content. As in vLLM, each image without a marker gets a placeholder line first."""
     text = content_text(content)
     if tokens is None:
         return text
@@ -227,7 +230,7 @@ def load_chat_template(
     """`override` is a file, the name of a stored template, or a template's text."""
     sources = _stored_templates(folder)
     if override is None:
-        # A template that does not compile costs only chat: plain prompts still work.
+        # A template that does not compile breaks only chat, so just warn: plain prompts still work.
         for name, source in sources.items():
             if problem := _syntax_problem(source):
                 logger.warning("%s: chat template %r %s Chat will fail.", folder, name, problem)

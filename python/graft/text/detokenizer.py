@@ -12,9 +12,10 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Continues a prompt. A character comes out once its last byte is in, and never changes.
+    """Incrementally decodes the tokens that follow a prompt.
 
-    Only bytes that cannot become a character turn into U+FFFD.
+    A character is emitted once its last byte has arrived, and never changes afterwards. Only
+    invalid UTF-8 becomes U+FFFD.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class Detokenizer:
         self._utf8 = _Utf8Decoder(errors="replace")
 
     def fork(self) -> "Detokenizer":
-        """For another continuation of the same prompt. It must precede the first push()."""
+        """A copy for another choice of the same prompt. Call it before the first push()."""
         other = copy.copy(self)
         other._utf8 = _Utf8Decoder(errors="replace")
         return other

@@ -40,7 +40,7 @@ def normalize_message(given: object, where: str) -> Json:
         raise _invalid(
             f"{where}.content must be a string or a list of parts, not {brief(content)}."
         )
-    # Templates test for the key, so an empty list must not leave it behind.
+    # Templates test whether the key exists, so an empty tool_calls list is removed.
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise _invalid(f"{where}.tool_calls must be a list, not {brief(calls)}.")
@@ -55,7 +55,7 @@ def normalize_message(given: object, where: str) -> Json:
 
 
 def _move_thinking(message: Json) -> None:
-    """An assistant's thinking parts are its reasoning. Anyone else's are text."""
+    """Moves an assistant's thinking parts to reasoning_content. For other roles they are text."""
     parts = message["content"]
     thoughts = [part["text"] for part in parts if part["type"] == "thinking"]
     if thoughts and message["role"] == "assistant":
@@ -66,7 +66,10 @@ def _move_thinking(message: Json) -> None:
 
 
 def developer_as_system(messages: list[Json]) -> list[Json]:
-    """As in vLLM, they join any system messages at the start, where every template takes one."""
+    """Merges developer and system messages into one leading system message, as vLLM does.
+
+    Every template accepts a system message in that position.
+    """
     messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     contents = [m["content"] for m in messages if m["role"] == "system"]
     is_in_place = len(contents) == 1 and messages[0]["role"] == "system"
@@ -114,7 +117,7 @@ def _image_source(part: Mapping[str, Any], kind: str, where: str) -> object:
 
 
 def _kind(part: Mapping[str, Any], where: str) -> str:
-    """A part without a type is known by its key."""
+    """The part's type, inferred from its keys if it has no `type`."""
     known = _TEXT_KEYS.keys() | _IMAGE_KEYS.keys()
     kind = part.get("type") or next((key for key in part if key in known), next(iter(part), None))
     if not isinstance(kind, str) or kind not in known:
@@ -150,7 +153,7 @@ def _tool_call(call: object, where: str) -> Json:
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):
-            # A stream that was cut off leaves these, and a client sends them with every later turn.
+            # A truncated stream leaves invalid arguments, which clients resend on every later turn.
             warn_once("An earlier tool call's arguments are not valid JSON. The model sees none.")
             arguments = {}
     return {**call, "function": {**function, "arguments": arguments}}

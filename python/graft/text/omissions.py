@@ -68,7 +68,7 @@ def warn_of_omissions(
     }
     try:
         text = render(conversation, variables)
-    except Exception:  # the template reads the real texts, so the marks can tell nothing
+    except Exception:  # the template depends on the real text, so the test is inconclusive
         return
     printed = set(_MARK.findall(text))
     for index, part in enumerate(marks.parts):

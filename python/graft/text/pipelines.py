@@ -75,7 +75,7 @@ def _from_tokenizer_json(config: TokenizerConfig) -> Pipeline:
     except Exception as error:  # the library raises nothing narrower
         raise damaged(path, text, f"is not a tokenizer ({error})") from error
     pad = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
-    # Calibration scripts leave these behind.
+    # Quantizers' calibration scripts often save the tokenizer with truncation and padding on.
     stored.no_truncation()
     stored.no_padding()
     name = config.tokenizer_class

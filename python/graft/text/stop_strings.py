@@ -34,7 +34,7 @@ class StopStrings:
         return held
 
     def _first_match(self, text: str) -> tuple[int, int] | None:
-        """(end, start) of the match that ends first beyond the held text; of two, the longer."""
+        """(end, start) of the earliest-ending match past the held text. The longer wins a tie."""
         matches = []
         for stop in self._stops:
             start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
@@ -43,6 +43,9 @@ class StopStrings:
         return min(matches, default=None)
 
     def _may_grow(self, ending: str) -> bool:
-        """Whether it is a proper prefix of a stop string. If so, it is one of the next in order."""
+        """Whether `ending` is a proper prefix of a stop string.
+
+        The stops are sorted, so only the first one after `ending` needs to be checked.
+        """
         index = bisect.bisect_right(self._stops, ending)
         return index < len(self._stops) and self._stops[index].startswith(ending)

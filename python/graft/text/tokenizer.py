@@ -19,7 +19,7 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """May be used from any thread."""
+    """Encodes and decodes text with a checkpoint's tokenizer files. Thread-safe."""
 
     def __init__(self, folder: Path) -> None:
         config = read_tokenizer_config(folder)
@@ -53,7 +53,7 @@ class Tokenizer:
         return self._prefix + ids + self._suffix if add_special_tokens else ids
 
     def encode_within_text(self, text: str) -> list[int]:
-        """The tokens of a text that follows other text, so with no space put before it."""
+        """Encodes `text` as a continuation of other text, so that no prefix space is added."""
         # SentencePiece adds a space at the start of a text, but not after a line break.
         for lead in ("", "\n"):
             token_ids, rest = self.encode(lead + text, False), text.encode()
@@ -68,7 +68,7 @@ class Tokenizer:
         return dict(self._backend.get_vocab(with_added_tokens=True))
 
     def convert_ids_to_tokens(self, token_ids: Sequence[int]) -> list[str | None]:
-        """As the vocabulary writes them."""
+        """The tokens' raw vocabulary strings, not their decoded text."""
         return list(map(self._backend.id_to_token, token_ids))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -76,18 +76,18 @@ class Tokenizer:
         return text
 
     def surely_exceeds(self, text: str, num_tokens: int) -> bool:
-        """Whether a text is too long for `num_tokens` of even the longest token."""
+        """Whether `text` would exceed `num_tokens` even if every token were the longest one."""
         return len(text) > 8 * num_tokens and len(text) > self._longest_token * num_tokens
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token adds in the middle of a text. That may be a part of a character."""
+        """The bytes that a token adds in the middle of a text. They may be a partial character."""
         found = self._token_bytes.get(token_id)
         if found is None:
             found = self._token_bytes[token_id] = self._bytes_after(self._anchor, token_id)
         return found
 
     def first_token_bytes(self, token_id: int) -> bytes:
-        """The same at the start of a text, where some decoders drop a leading space."""
+        """Like token_bytes(), at the start of a text, where some decoders drop a leading space."""
         return self._bytes_after([], token_id)
 
     def token_text(self, token_id: int) -> str:
@@ -108,7 +108,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _anchor(self) -> list[int]:
-        """One token of plain letters, to stand for the text before another token."""
+        """One alphanumeric token, used as left context when decoding another token."""
         for token_id in range(self._backend.get_vocab_size(with_added_tokens=False)):
             token = self._backend.id_to_token(token_id) or ""
             if token.isascii() and token.isalnum():

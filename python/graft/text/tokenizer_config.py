@@ -1,4 +1,4 @@
-"""What the files beside a vocabulary say about it, read with transformers' precedence."""
+"""Reads tokenizer_config.json and related files, with transformers' order of precedence."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ QWEN2 = "Qwen2Tokenizer"
 QWEN3_5 = "Qwen3_5Tokenizer"
 GPT2 = "GPT2Tokenizer"
 GEMMA = "GemmaTokenizer"
-# The class that adds nothing to what its files say.
+# The generic class, which uses the tokenizer's files unchanged.
 GENERIC = "TokenizersBackend"
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -29,7 +29,7 @@ DEFAULT_SPECIAL_TOKENS = {
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
-# transformers takes these model types' class whatever the checkpoint declares.
+# For these model types, transformers ignores the tokenizer class that the checkpoint declares.
 _FORCED_CLASSES = {
     "mistral": GENERIC,
     "qwen2": QWEN2,
@@ -74,7 +74,7 @@ class TokenizerConfig:
         return []
 
     def added_tokens(self, special: set[str]) -> dict[int, AddedToken]:
-        """By id. added_tokens.json holds only texts, so `special` says which of them are."""
+        """The added tokens by id. added_tokens.json has no flags, so `special` marks its texts."""
         if self.lists_added_tokens:
             key = "added_tokens_decoder"
             listed = self.settings[key]

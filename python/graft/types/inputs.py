@@ -26,13 +26,14 @@ PromptType = str | TextPrompt | TokensPrompt
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt as the engine will see it.
+    """A tokenized prompt, ready for the engine.
 
-    `text` is None if it was given as token ids. It holds the markers of images, not their tokens.
+    `text` is None if the prompt was given as token ids or was truncated. It contains image markers,
+    not the expanded image tokens.
     """
 
     token_ids: list[int]
     text: str | None = None
     cache_salt: str = ""
     images: Sequence[_core.Image] = ()
-    image_token_id: int | None = None  # the token that their features replace
+    image_token_id: int | None = None  # the token whose embeddings the image features replace

@@ -12,7 +12,7 @@ class Logprob:
     decoded_token: str | None = None
 
 
-# The token that stands at a position, and then the best candidates, best first.
+# The sampled or prompt token at a position, followed by the top candidates, best first.
 PositionLogprobs = dict[int, Logprob]
 
 

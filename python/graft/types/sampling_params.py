@@ -105,7 +105,7 @@ class SamplingParams:
     guided_decoding: StructuredOutputsParams | None = None  # the older name
     thinking_token_budget: int | None = None  # -1 is no limit
     repetition_detection: RepetitionDetectionParams | None = None
-    truncate_prompt_tokens: int | None = None  # -1 is what fits
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many tokens as fit in the context
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     # These tune vLLM's bookkeeping and have no effect.
     skip_clone: bool = False
@@ -133,7 +133,7 @@ class SamplingParams:
 
     @classmethod
     def from_optional(cls, **fields: Any) -> "SamplingParams":  # noqa: ANN401
-        """None takes a field's default, except in max_tokens, where it has a meaning."""
+        """None selects a field's default, except that max_tokens=None means no limit."""
         return cls(**{k: v for k, v in fields.items() if v is not None or k == "max_tokens"})
 
     @property

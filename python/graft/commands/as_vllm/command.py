@@ -49,7 +49,7 @@ def _run_module(name: str) -> None:
     sys.path.insert(0, os.getcwd())
     module = imports.in_graft(name)
     parts = module.split(".")
-    # Parents first, so that an import which fails inside the program is not taken for this.
+    # Check parents first, so that the program's own ImportError is not mistaken for this case.
     for parent in itertools.accumulate(parts, "{}.{}".format):
         if not all(parts) or importlib.util.find_spec(parent) is None:
             sys.exit(f"graft: error: there is no module {brief(name)} beside graft or in it.")

@@ -1,4 +1,4 @@
-"""Answers `import vllm` with graft, in this process only. Nothing is installed or written."""
+"""Redirects `import vllm` to graft, in this process only. Nothing is installed or written."""
 
 import importlib
 import importlib.abc
@@ -14,13 +14,13 @@ from typing import Any
 
 import graft
 
-# Programs choose their calls by vLLM's version. This is the one whose interface graft follows.
+# Programs branch on vLLM's version, so report the version whose interface graft follows.
 VLLM_VERSION = "0.25.0"
 _NAME = "vllm"
 
 
 def install() -> None:
-    """Takes precedence over an installed vLLM."""
+    """Installs the import hook, which takes precedence over an installed vLLM."""
     sys.meta_path.insert(0, _Finder())
 
 
@@ -48,12 +48,12 @@ class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
         except ModuleNotFoundError:  # its parent is no package
             is_found = False
         if not is_found:
-            # Without a `name`, Python does not swap this message for its own in `from vllm import`.
+            # With `name` unset, `from vllm import x` does not replace this message with Python's.
             raise ModuleNotFoundError(_lacks(fullname))
         return importlib.machinery.ModuleSpec(fullname, self, is_package=True)
 
     def exec_module(self, module: types.ModuleType) -> None:
-        """Makes a view of graft's module, so that a program's patches and imports stay in it."""
+        """Makes `module` a proxy, so a program's patches and imports do not alter graft's own."""
         real = importlib.import_module(in_graft(module.__name__))
 
         def forward(name: str) -> object:

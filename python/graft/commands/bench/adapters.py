@@ -1,4 +1,4 @@
-"""Writes PEFT adapters whose values mean nothing, to be timed."""
+"""Writes PEFT adapters with random weights, for benchmarks."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ Floats = NDArray[np.float32]
 
 
 def write_adapter(folder: Path, factors: Iterable[tuple[str, Floats, Floats]]) -> None:
-    """Each module comes with its A, [rank, inputs], and its B, [outputs, rank]."""
+    """`factors` yields (module name, A [LoRA rank, inputs], B [outputs, LoRA rank])."""
     tensors, modules, rank = {}, [], 0
     for module, a, b in factors:
         tensors[f"base_model.model.{module}.lora_A.weight"] = a.astype(np.float16)
@@ -32,7 +32,7 @@ def write_adapter(folder: Path, factors: Iterable[tuple[str, Floats, Floats]]) -
 def write_random_adapter(
     folder: Path, linears: Sequence[_core.LinearShape], rank: int, seed: int
 ) -> None:
-    """On every projection, which leaves out routers. It is too weak to upset a trained model."""
+    """Targets every projection, but no MoE router. The weights are too small to harm a model."""
     rng = np.random.default_rng(seed)
 
     def draw(rows: int, cols: int) -> Floats:

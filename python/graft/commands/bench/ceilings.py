@@ -1,4 +1,4 @@
-"""What a machine's limits allow: a step costs the larger of its arithmetic and its reading."""
+"""Roofline ceilings: a step takes the larger of its compute time and its memory read time."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ class Span:
 
 @dataclass(frozen=True)
 class Plan:
-    """A workload in the fewest steps."""
+    """A workload, scheduled in the fewest possible steps."""
 
-    num_units: int  # the tokens or requests that its figure counts
+    num_units: int  # the number of tokens or requests that the throughput counts
     steps: Sequence[Sequence[Span]]
 
 
 @dataclass(frozen=True)
 class Limits:
-    """As _core.MachineLimits."""
+    """The machine's measured peak rates. Mirrors _core.MachineLimits."""
 
     instruction_set: str
     num_threads: int
@@ -47,7 +47,7 @@ class Limits:
         return replace(self, **best)
 
     def seconds_for(self, int4: float = 0, int8: float = 0, float32: float = 0) -> float:
-        """Of that many multiply-adds. A GPU has one rate for all kinds."""
+        """The time that these multiply-adds take. A GPU has one rate for all types."""
         if self.gpu_name:
             return (int4 + int8 + float32) / self.gpu_multiply_adds
         return int4 / self.int4 + int8 / self.int8 + float32 / self.float32
@@ -68,7 +68,7 @@ class Limits:
 
 
 def ceiling(plan: Plan, work: _core.ModelWork, limits: Limits) -> float:
-    """In the plan's units per second."""
+    """The highest possible throughput, in the plan's units per second."""
     return plan.num_units / sum(
         max(_compute_seconds(step, work, limits), _bytes_read(step, work) / limits.read_bytes)
         for step in plan.steps
@@ -76,7 +76,7 @@ def ceiling(plan: Plan, work: _core.ModelWork, limits: Limits) -> float:
 
 
 def _tokens_of(span: Span, work: _core.ModelWork) -> list[tuple[_core.TokenWork, range]]:
-    """The span's positions, by the work that each takes."""
+    """Splits the span into unsampled and sampled positions, each with its work per token."""
     index = 0 if span.adapter is None else 1 + span.adapter
     first_sampled = span.end - span.is_sampled
     return [
@@ -102,10 +102,10 @@ def _compute_seconds(step: Sequence[Span], work: _core.ModelWork, limits: Limits
 
 
 def _bytes_read(step: Sequence[Span], work: _core.ModelWork) -> float:
-    """Each weight and each adapter once, and each sequence's keys, values and states."""
+    """Counts each weight and adapter once, plus each sequence's KV cache and recurrent state."""
     base = work.sampled[0]
     total = base.weight_bytes
-    if work.all_expert_bytes:  # each token is taken to pick its experts at random
+    if work.all_expert_bytes:  # assume that each token picks its experts at random
         num_tokens = sum(span.end - span.begin for span in step)
         unpicked = (1 - base.expert_bytes / work.all_expert_bytes) ** num_tokens
         total += work.all_expert_bytes * (1 - unpicked)

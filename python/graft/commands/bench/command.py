@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _distinct(names: list[str], sizes: Sizes) -> list[str]:
-    """With few adapters the bursts are alike, and the first stands for them."""
+    """Drops duplicate workloads: with few adapters, some of the bursts are identical."""
     ordered = [name for name in WORKLOADS if name in names]
     return list({WORKLOADS[name].title(sizes): name for name in reversed(ordered)}.values())
 

@@ -1,4 +1,4 @@
-"""The figures of every run, and what a table shows of them."""
+"""The measurements of every run, and their summary for a table."""
 
 import platform
 import re
@@ -59,7 +59,7 @@ class Results:
     sizes: Sizes
     cpu: str = field(default_factory=cpu_name)
     limits: Limits | None = None
-    rows: dict[str, Row] = field(default_factory=dict)  # by the name of their figure
+    rows: dict[str, Row] = field(default_factory=dict)  # by the name of the measurement
     runs: list[Run] = field(default_factory=list)
     gpu: str | None = None  # the one that graft ran on
 
@@ -74,7 +74,7 @@ class Results:
         return {name: row for name, row in self.rows.items() if self.values(name, program)}
 
     def share(self, figure: str) -> float | None:
-        """graft's median over the ceiling."""
+        """graft's median as a fraction of the ceiling."""
         ceiling = self.rows[figure].ceiling
         return median(self.values(figure)) / ceiling if ceiling else None
 

@@ -28,7 +28,7 @@ def progress(text: str) -> None:
 
 
 class Rounds:
-    """Adds to `results`, which may hold earlier rounds, and calls `save` after each change."""
+    """Runs the rounds and appends them to `results`, calling `save` after each change."""
 
     def __init__(
         self, subject: Subject, results: Results, save: Callable[[], None] = lambda: None
@@ -38,14 +38,15 @@ class Rounds:
         self.failures: list[str] = []
 
     def run(self, entrants: Sequence[Entrant]) -> None:
-        """If a program other than graft fails, it only loses the rest of that workload."""
+        """A failure of graft raises. Any other program just skips the rest of that workload."""
         self._results.gpu = self._subject.gpu
         self._set_ceilings(self._subject.limits)
         for name, workload in WORKLOADS.items():
             setup = workload.setup(self._results.sizes)
             takers = [e for e in entrants if name in e.workloads and e.program.can_serve(setup)]
             self._take_turns(name, takers)
-        self._set_ceilings(self._subject.measure_limits())  # in case the first try was disturbed
+        # Measure again, in case other load disturbed the first measurement.
+        self._set_ceilings(self._subject.measure_limits())
 
     def _set_ceilings(self, limits: Limits | None) -> None:
         results = self._results
@@ -105,7 +106,7 @@ class Rounds:
 
         foreign, start = foreign_seconds(), time.perf_counter()
         figures = WORKLOADS[name].run(server, self._results.sizes, random.Random(f"{name}/{index}"))
-        # The counters tick too slowly to judge less than a second.
+        # The CPU time counters are too coarse for intervals under a second.
         other_cores = (foreign_seconds() - foreign) / max(time.perf_counter() - start, 1)
         return Run(entrant.name, name, index, figures, other_cores)
 

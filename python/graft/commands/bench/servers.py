@@ -22,11 +22,11 @@ from graft.errors import GraftError, brief
 
 HOST = "127.0.0.1"
 _TIMEOUT_SECONDS = 3600
-_CHANCE_TOKENS = 4  # random prompts may start alike for this long
+_CHANCE_TOKENS = 4  # random prompts may share a prefix this long by chance
 
 
 class BenchmarkError(GraftError):
-    """A server failed, or did other work than it was asked to."""
+    """A server failed, or its reply does not match the request."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Setup:
     """What a workload needs of a server."""
 
     num_sequences: int = 1
-    sequence_length: int = -1  # -1 is as much as the model and the memory allow
+    sequence_length: int = -1  # -1 is the longest that the model and the memory allow
     num_adapters: int = 0
-    prefix_caching: bool = False  # without it, no prompt may come from a cache
+    prefix_caching: bool = False  # if False, a prefix cache hit is an error
 
 
 @dataclass(frozen=True)
 class Reply:
-    """The times are those of time.perf_counter()."""
+    """The timing of one completion, in time.perf_counter() seconds."""
 
     sent: float
     first_token: float

@@ -1,4 +1,4 @@
-"""The model that is timed: how it is served, the sizes that suit it, and its ceilings."""
+"""The model under test: its server command, its workload sizes and its ceilings."""
 
 import dataclasses
 import json
@@ -28,9 +28,10 @@ _Result = TypeVar("_Result")
 
 class Subject:
     def __init__(self, args: EngineArgs, adapters: Sequence[str], sizes: Sizes) -> None:
-        """Takes as many of `adapters`, folders or hub ids, as `sizes` has room for."""
+        """Uses the first `sizes.num_adapters` of `adapters`, which are folders or hub ids."""
         hub = Hub(args.download_dir, args.hf_token)
-        self._args = dataclasses.replace(args, logprobs_mode="raw_logprobs")  # can be checked
+        # The workloads check logprobs, which needs this mode.
+        self._args = dataclasses.replace(args, logprobs_mode="raw_logprobs")
         self._wanted_sizes = sizes
         folder = hub.model(os.fspath(args.model), args.revision)
         self._adapters = [hub.adapter(each) for each in adapters[: sizes.num_adapters]]
@@ -51,7 +52,7 @@ class Subject:
                 logger.warning("No GPU can be used, so this times the CPU. `graft check` says why.")
 
     def _find_gpu(self) -> str | None:
-        """Only a start tells whether the GPU holds the model."""
+        """Starts an engine, which is the only way to learn whether the model fits on the GPU."""
         info = _on_engine_cpus(lambda: _core.Engine(self._options)).info
         for warning in info.warnings:
             logger.warning("%s", warning)
@@ -93,7 +94,7 @@ class Subject:
 
     @cached_property
     def limits(self) -> Limits | None:
-        """None for several processes, whose limits are not those of this one."""
+        """None with tensor parallelism, since only this process's limits can be measured."""
         return self.measure_limits()
 
     def measure_limits(self) -> Limits | None:
@@ -114,7 +115,7 @@ class Subject:
 
 
 def _flags_of(args: EngineArgs) -> Iterator[str]:
-    """The flags that give a server these arguments, but for the model and secrets."""
+    """The command-line flags that reproduce `args`, without the model and secrets."""
     defaults = EngineArgs(args.model).shown()
     for name, value in args.shown().items():
         flag = name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""What is timed. A workload runs once on a server, and knows the least work that this takes."""
+"""The benchmark's workloads. Each can run on a server and plan its minimum work for a ceiling."""
 
 import math
 import random
@@ -38,7 +38,7 @@ class Sizes:
     vocab_size: int = 12_000  # prompts are drawn from the ids below this
 
     def within(self, context: int) -> "Sizes":
-        """Shortens in proportion each workload that `context` tokens do not hold."""
+        """Scales down the lengths of each workload that does not fit in `context` tokens."""
 
         def fit(**lengths: int) -> dict[str, int]:
             room, total = context - _SHORT_PROMPT - 1, sum(lengths.values())
@@ -78,7 +78,7 @@ class Workload(ABC):
 
     @abstractmethod
     def run(self, server: Server, sizes: Sizes, rng: random.Random) -> Figures:
-        """The workload's own figure is under its name."""
+        """Runs once. The main measurement is keyed by the workload's name."""
 
     def plan(self, sizes: Sizes) -> Plan | None:
         return None
@@ -152,7 +152,7 @@ class Burst(Workload):
 
 
 class MixedBurst(Burst):
-    needs_new_server = True  # or the peak would grow with the prompts of earlier rounds
+    needs_new_server = True  # otherwise peak memory would include earlier rounds' prompts
 
     def memory_title(self, sizes: Sizes) -> str:
         return f"Peak resident memory, {_adapters_title(sizes.num_adapters)}"
@@ -183,7 +183,8 @@ class Classify(Workload):
         return {"classify": count / seconds, CACHED: num_cached / sum(map(len, prompts))}
 
     def _check(self, replies: Sequence[Reply], sizes: Sizes) -> None:
-        # Tokens that are parts of a character may share one entry, or hold back a whole reply's.
+        # Tokens that hold part of a UTF-8 character may be merged into one entry, or make the
+        # server omit a reply's logprobs altogether. So check only the median count.
         usual = median(len(reply.top_logprobs) for reply in replies)
         if 2 * usual < sizes.num_logprobs:
             raise BenchmarkError(f"replies had {usual:g} of {sizes.num_logprobs} top logprobs")

@@ -9,7 +9,7 @@ import httpx
 from graft.base.files import Json
 from graft.errors import GraftError, brief
 
-# Only connecting is limited: a long prompt on a CPU may take minutes.
+# Only connecting has a timeout: a long prompt on a CPU may take minutes.
 _TIMEOUT = httpx.Timeout(None, connect=10)
 
 
@@ -35,7 +35,7 @@ class ChatClient:
             return [str(card["id"]) for card in json.loads(response.read())["data"]]
 
     def deltas(self, request: Json) -> Iterator[tuple[str, str]]:
-        """Pieces of the reply, each after its kind: reasoning, content or finish_reason."""
+        """Streams (kind, text) pairs, where kind is reasoning, content or finish_reason."""
         with self._reply("POST", "chat/completions", request | {"stream": True}) as response:
             for data in _event_data(response):
                 if data == b"[DONE]":
@@ -55,7 +55,7 @@ class ChatClient:
 
     @contextlib.contextmanager
     def _reply(self, method: str, path: str, body: Json | None = None) -> Iterator[httpx.Response]:
-        # json.dumps escapes what a terminal in another encoding may have typed.
+        # json.dumps escapes non-ASCII text, which may be invalid if the terminal is not UTF-8.
         content = None if body is None else json.dumps(body)
         headers = {"Content-Type": "application/json"}
         with (
@@ -85,7 +85,10 @@ class ChatClient:
 
 
 def _event_data(response: httpx.Response) -> Iterator[bytes]:
-    """httpx's own iter_lines() also splits at U+2028, which a server may send inside JSON."""
+    """Yields the data of each server-sent event.
+
+    httpx's iter_lines() is not used because it also splits at U+2028, which JSON may contain.
+    """
     rest = b""
     for piece in response.iter_bytes():
         *lines, rest = (rest + piece).split(b"\n")

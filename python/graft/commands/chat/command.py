@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
             raise ServerError(printable(str(error), is_prose=True)) from error
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
-        except BrokenPipeError:  # the reader has left, as `head` does
+        except BrokenPipeError:  # stdout was closed, as by `head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 

@@ -102,7 +102,7 @@ class ChatSession:
         return name or names[0]
 
     def _answer(self, turns: list[Json]) -> None:
-        """The conversation keeps what was shown of an answer, and nothing of a refused message."""
+        """Streams an answer. The history keeps a partial answer, but not a refused message."""
         system = [{"role": "system", "content": self._system_prompt}] if self._system_prompt else []
         request = self._sampling | {"model": self._model, "messages": system + turns}
         shown = {"reasoning": "", "content": "", "finish_reason": ""}
@@ -140,7 +140,7 @@ class ChatSession:
 
 
 def _show(text: str, *, is_dim: bool) -> None:
-    """Where reasoning cannot be dimmed it goes to standard error, apart from the answer."""
+    """Reasoning is dimmed on a terminal, and otherwise goes to stderr."""
     text = printable(text, is_prose=True)
     if is_dim and not sys.stdout.isatty():
         print(text, end="", file=sys.stderr, flush=True)

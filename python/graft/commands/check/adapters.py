@@ -18,7 +18,7 @@ _NO_EFFECT_KL = 1e-6
 
 @dataclass(frozen=True)
 class AdapterCheck:
-    entry: Adapter  # which the methods fill in
+    entry: Adapter  # the report's entry, which the methods fill in
     folder: Path
     facts: _core.AdapterFacts
 
@@ -40,7 +40,7 @@ class AdapterCheck:
             )
 
     def without_fit(self, checkpoint: _core.CheckpointFacts, cause: str) -> Iterator[Finding]:
-        """What can be said of rescaling when the original is not compared."""
+        """Findings on rescaling when no channel scales are fitted. `cause` names the flag."""
         if not checkpoint.may_be_rescaled:
             self.entry.is_rescaled = False
         elif checkpoint.is_awq:
@@ -89,7 +89,7 @@ class AdapterCheck:
             )
 
     def _of_effect(self, model: Model, handle: _core.Adapter, base: Reading) -> Iterator[Finding]:
-        # An aLoRA is off until it is invoked.
+        # An activated LoRA (aLoRA) has no effect before its invocation tokens.
         passage = Passage(base.passage.context + self.facts.invocation_tokens, base.passage.text)
         passage = passage.fitted(min(handle.vocab_size, model.vocab_size), model.max_model_len)
         if handle.num_labels:

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if base := _base_of_adapter(Path(args.model).expanduser()):
         adapters[Path(args.model).resolve().name] = args.model
         engine_args.model = base
-    if "VLLM_LOGGING_LEVEL" not in os.environ:  # the report says what the log would
+    if "VLLM_LOGGING_LEVEL" not in os.environ:  # the report already covers what would be logged
         logging.getLogger("graft").setLevel(logging.ERROR)
     report = examine(engine_args, adapters, args.static, _show_progress)
     _show_progress("")
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _base_of_adapter(folder: Path) -> str | None:
-    """None unless the folder holds an adapter and no model, and the adapter names its base."""
+    """The base model that an adapter names. None if it names none, or `folder` holds a model."""
     if not (folder / layout.CONFIG).is_file() or any(folder.glob("model*.safetensors")):
         return None
     base = read_json(folder / layout.CONFIG).get("base_model_name_or_path")

@@ -32,7 +32,7 @@ def kinds(modules: Iterable[str]) -> dict[str, int]:
 
 
 def memory_findings(memory: Memory) -> Iterator[Finding]:
-    """For when no load has told."""
+    """Memory findings estimated from stored sizes, for when the model is not loaded."""
     if memory.gpu_available_bytes:
         if memory.stored_bytes <= memory.gpu_available_bytes:
             return
@@ -55,7 +55,7 @@ def memory_findings(memory: Memory) -> Iterator[Finding]:
 
 
 def start_finding(warning: str) -> Finding:
-    """Of one of the warnings that an engine starts with."""
+    """Converts one of the engine's startup warnings into a finding."""
     names_device = any(word in warning for word in ("CPU", "GPU", "CUDA", "kernels"))
     if names_device and not warning.startswith("One sequence"):
         return Finding("device", "device", warning)
@@ -63,7 +63,7 @@ def start_finding(warning: str) -> Finding:
 
 
 def _kind_of(module: str) -> str:
-    """Such as q_proj or experts.up_proj. A tower and its projector are all "vision"."""
+    """The module's kind, such as q_proj or experts.up_proj. A tower or projector is "vision"."""
     words = [w for w in module.split(".") if not w.isdigit() and w not in ("weight", "linear")]
     if any(word.startswith(("vis", "embed_vision", "multi_modal", "mlp1")) for word in words):
         return "vision"

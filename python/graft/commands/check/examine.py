@@ -25,7 +25,7 @@ from graft.errors import GraftError, HubError
 from graft.runtime.loading import load_model, load_text_assets
 from graft.runtime.model import Model
 
-# The reference is slow, and this many are enough to fill a kernel's tiles and two cache blocks.
+# The reference backend is slow, and 40 tokens fill a kernel's tiles and two KV cache blocks.
 _NUM_COMPARED_TOKENS = 40
 _CPU_REMEDY = (
     "Try --no-int8-rounding, then GRAFT_ISA=portable. --dtype float32 is always right, and slow."
@@ -36,7 +36,7 @@ _GPU_REMEDY = "Try --dtype float32, which uses no tensor cores, then --device cp
 def examine(
     args: EngineArgs, adapters: Mapping[str, str], is_static: bool, progress: Callable[[str], None]
 ) -> Report:
-    """`adapters` has the path of each name."""
+    """Runs every check. `adapters` maps names to paths."""
     report = Report(os.fspath(args.model), is_static)
     report.adapters = [Adapter(name, path) for name, path in adapters.items()]
     examination = _Examination(args, report, progress)
@@ -59,7 +59,7 @@ class _Examination:
         self._is_on_gpu = False
 
     def add(self, *findings: Finding) -> None:
-        """Names the model's files from its folder, which is long and may be a stand-in."""
+        """Adds findings, with the model's folder (long, and maybe temporary) cut from paths."""
 
         def short(text: str) -> str:
             text = text.removeprefix(f"{self._folder}/").replace(f" in {self._folder}/", " in ")
@@ -89,7 +89,7 @@ class _Examination:
         if report.is_static or report.has_errors():
             return
         tokens = self._run_engine(checks)
-        gc.collect()  # one model at a time
+        gc.collect()  # free the engine before loading the model again
         if tokens:
             self._compare_paths(options, tokens[:_NUM_COMPARED_TOKENS], checks)
 
@@ -175,11 +175,14 @@ class _Examination:
     def _compare_paths(
         self, options: _core.EngineOptions, tokens: list[int], checks: list[AdapterCheck]
     ) -> None:
-        """With an adapter if there is one, since adapters have kernels of their own."""
+        """Compares the optimized kernels with the reference backend.
+
+        An adapter is applied if there is one, since adapters have kernels of their own.
+        """
         self._progress("Holding the fast path against the reference")
         plain = (c for c in checks if c.entry.kl is not None and not c.facts.replaced_modules)
         folder = next((check.folder for check in plain), None)
-        if not self._is_on_gpu:  # the weights alone might fit where the engine did not
+        if not self._is_on_gpu:  # the comparison could fit on a GPU that the engine did not fit on
             options.device = "cpu"
         agreement = _core.compare_paths(options, tokens, folder)
         stages = ["embedding", *(f"layer {i}" for i in range(len(agreement.errors) - 2)), "head"]

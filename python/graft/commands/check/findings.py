@@ -52,7 +52,7 @@ class Finding:
 
 
 def finding_of(problem: _core.Problem, source: str, adapter: str | None = None) -> Finding:
-    """`source` is the subject of a problem that names none."""
+    """Converts an engine's problem. `source` is the subject if the problem names none."""
     code = problem.fault.name.lower().replace("_", "-")
     if problem.fault == _core.Fault.OTHER:
         code = "refused"

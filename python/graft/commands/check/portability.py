@@ -42,12 +42,12 @@ def _head_tying(facts: _core.CheckpointFacts, root: Json, nested: str | None) ->
     flags = {_TIE: root.get(_TIE)}
     if nested:
         flags[f"{nested}.{_TIE}"] = _child(root, nested).get(_TIE)
-    # A wrapper passes its flag down to text_config, but not to InternVL's llm_config.
+    # A multimodal config's top-level flag applies to text_config, but not to InternVL's llm_config.
     deciding = list(flags.values())[-1:] if nested == "llm_config" else list(flags.values())
     differs = facts.head_equals_embedding is False
     if all(flag is None for flag in deciding) and not facts.head_equals_embedding:
         key, state = list(flags)[-1], "omits"
-    elif any(deciding) and differs:  # unread, such a head is most often a mere copy
+    elif any(deciding) and differs:  # a head that was not compared is usually just a copy
         key, state = next(key for key, flag in reversed(flags.items()) if flag), "sets"
     else:
         return

@@ -1,4 +1,4 @@
-"""Has a model read a built-in text, and measures how well it foresees each token."""
+"""Measures how well a model predicts a built-in text."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from graft.errors import RequestError
 from graft.runtime.engine_runs import greedy_request, run_to_end
 from graft.runtime.model import Model
 
-# Plain words and no facts, so that any model that knows English can foresee much of it.
+# Plain words and no facts, so that any model that knows English can predict much of the text.
 TEXT = (
     "The bakery on the corner opens at six in the morning. By then the baker has been at work for "
     "three hours, and the smell of fresh bread has reached the other side of the street. The first "
@@ -25,8 +25,8 @@ TEXT = (
 )
 _REQUEST = [{"role": "user", "content": "Describe a day at a small bakery."}]
 _TOP_K = 64
-# A loss above this share of that of guessing is near chance. A perplexity of 1,000 is 0.59 of it
-# with 128,000 tokens, and a sound model of 135M parameters at 4 bits has 0.24.
+# A loss above this fraction of log(vocab_size), the loss of uniform guessing, is near chance. With
+# 128,000 tokens a perplexity of 1,000 gives 0.59. A sound 135M model at 4 bits gives 0.24.
 _NEAR_CHANCE_SHARE = 0.6
 
 
@@ -68,12 +68,12 @@ class Reading:
 
 
 def passages(model: Model) -> list[Passage]:
-    """The text alone and as a reply in a chat, since some tuned models can read only the latter."""
+    """The text alone and as a chat reply, since some tuned models predict only the latter well."""
     tokenizer = model.tokenizer
     text = tokenizer.encode(TEXT, add_special_tokens=False)
     start = tokenizer.encode("")[:1]
     found = [Passage(start, text) if start else Passage(text[:1], text[1:])]
-    with contextlib.suppress(RequestError):  # it has no template
+    with contextlib.suppress(RequestError):  # the model has no chat template
         prompt = model.chat_template.render(_REQUEST, variables={"enable_thinking": False})
         found.append(Passage(tokenizer.encode(prompt, add_special_tokens=False), text))
     fitted = (passage.fitted(model.vocab_size, model.max_model_len) for passage in found)

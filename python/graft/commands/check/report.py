@@ -1,4 +1,4 @@
-"""All that `graft check` learns. These fields are also its JSON. None means not measured."""
+"""The report of `graft check`. The fields are also its JSON output. None means not measured."""
 
 from dataclasses import dataclass, field
 
@@ -25,7 +25,7 @@ class Memory:
     sequence_bytes: int  # the cache for one sequence of max_model_len
     available_bytes: int
     loaded_bytes: int | None = None
-    gpu: str | None = None  # the one that a server would try first
+    gpu: str | None = None  # the GPU that a server would try first
     gpu_available_bytes: int | None = None
 
 
@@ -51,7 +51,7 @@ class Sense:
 class FastPath:
     instruction_set: str
     kl: float | None  # None if either path's output is not finite
-    errors: dict[str, float]  # by stage, as a share of what the stage adds
+    errors: dict[str, float]  # by stage, relative to the size of the stage's contribution
     first_departure: str | None
 
 
@@ -63,7 +63,7 @@ class Adapter:
     lora_modules: dict[str, int] = field(default_factory=dict)  # as in FormatGroup
     replaced_modules: dict[str, int] = field(default_factory=dict)
     num_labels: int | None = None  # of a score head
-    kl: float | None = None  # from the model without it
+    kl: float | None = None  # against the model without the adapter
     perplexity: float | None = None
     is_rescaled: bool | None = None
     rebase_note: str | None = None
@@ -85,5 +85,5 @@ class Report:
         return "error" if "error" in severities else "warning" if severities else "ok"
 
     def has_errors(self, adapter: str | None = None) -> bool:
-        """In that adapter, or in the model itself."""
+        """Whether `adapter` has errors, or the model itself if `adapter` is None."""
         return any(f.severity == "error" and f.adapter == adapter for f in self.findings)

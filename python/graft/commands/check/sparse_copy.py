@@ -1,4 +1,4 @@
-"""Stands in for a hub model without its weights: sparse files that hold only their headers."""
+"""Copies a hub model without its weights, as sparse files with only the safetensors headers."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +10,7 @@ _NUM_CONNECTIONS = 16
 
 
 def write_sparse_copy(snapshot: Snapshot, folder: Path) -> None:
-    """Each file keeps its true size, so one that was cut short on the hub shows here too."""
+    """Each file keeps its true size, so a file that is truncated on the hub is still detected."""
     for config in snapshot.folder.glob("*.json"):
         (folder / config.name).symlink_to(config.absolute())
 
@@ -34,7 +34,7 @@ def write_sparse_copy(snapshot: Snapshot, folder: Path) -> None:
 
 
 def _weight_files(snapshot: Snapshot) -> list[str]:
-    """Older quantizers gave their one file a name of their own, and wrote no index."""
+    """Also finds the custom-named weight file that older quantizers wrote without an index."""
     from huggingface_hub import list_repo_files
 
     names = snapshot.weight_files()

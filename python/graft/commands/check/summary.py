@@ -1,4 +1,4 @@
-"""A report as one screen, verdict first."""
+"""Formats a report for the terminal, verdict first."""
 
 from collections.abc import Iterator, Mapping
 

@@ -9,7 +9,7 @@ from graft.text.tokenizer import Tokenizer
 # Embeddings are padded to a round size, by a few hundred rows.
 _MAX_PADDING_SHARE = 0.05
 _MAX_PADDING_ROWS = 256
-# Sound models exist whose tokenizer was given a few more tokens than their embeddings.
+# Some working models have a few more tokens in the tokenizer than rows in the embeddings.
 _MAX_STRAY_TOKENS = 16
 
 
@@ -44,7 +44,7 @@ def vocabulary_findings(
 
 
 def _may_end_a_reply(tokenizer: Tokenizer, token_id: int, ids: set[int]) -> bool:
-    """Some tokenizers do not mark their markers as special."""
+    """Accepts any token that starts with "<": some tokenizers do not mark EOS as special."""
     if token_id not in ids:
         return token_id < 0
     return token_id in tokenizer.special_token_ids or tokenizer.token_text(token_id)[:1] == "<"

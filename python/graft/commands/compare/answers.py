@@ -1,4 +1,4 @@
-"""What a set-up is asked and what it gives back, be it a checkpoint or a server."""
+"""The inputs and outputs of a set-up: one side of a comparison, a checkpoint or a server."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from graft.commands.compare.prompts import Example
 
 @dataclass(frozen=True)
 class Position:
-    """The likeliest next tokens, best first. Bytes name a token, since servers give no ids."""
+    """The likeliest next tokens, best first. Tokens are bytes, since servers return no ids."""
 
     tokens: tuple[bytes, ...]
     logprobs: NDArray[np.float64]
 
     @classmethod
     def of(cls, candidates: Iterable[tuple[bytes, float]]) -> "Position":
-        """Of two tokens with the same bytes the likelier stays, as in a server's reply."""
+        """If two tokens have the same bytes the likelier is kept, as in a server's reply."""
         best: dict[bytes, float] = {}
         for token, logprob in sorted(candidates, key=lambda candidate: -candidate[1]):
             best.setdefault(token, logprob)
@@ -32,7 +32,7 @@ class Position:
 @dataclass(frozen=True)
 class Answer:
     positions: list[Position]  # of a greedy reply; at least one
-    # Of each label as the first token. None where a server did not list it.
+    # The logprob of each label as the first token. None if a server did not list the label.
     label_logprobs: list[float | None]
     num_prompt_tokens: int | None
 
@@ -54,4 +54,4 @@ class SetUp(Protocol):
     head_labels: list[str]  # of an adapter's score head, once it has answered
 
     def answer(self, question: Question) -> Iterator[tuple[int, Answer]]:
-        """Each example's index with its answer, in any order."""
+        """Yields (example index, answer), in any order."""

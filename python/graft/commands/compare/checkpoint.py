@@ -23,13 +23,13 @@ from graft.text.tokenizer import Tokenizer
 
 
 class Checkpoint:
-    """Holds the model in memory only while it answers."""
+    """A set-up that loads its model only for the duration of answer()."""
 
     def __init__(self, args: EngineArgs, name: str, adapter: str | None) -> None:
         self._args = dataclasses.replace(args, logprobs_mode="raw_logprobs")
         self._adapter = adapter
         self._hub = Hub(args.download_dir, args.hf_token)
-        # A name that is wrong must fail before the other side has done its work.
+        # Resolve the names now, so that a wrong one fails before the other side has run.
         self._hub.model(str(args.model), args.revision)
         if adapter:
             self._hub.adapter(adapter)
@@ -54,7 +54,7 @@ class Checkpoint:
                 self.head_labels = _head_labels(model, self._adapter)
                 if lease.adapter().handle.is_moved:
                     self.description += " (moved into the checkpoint's scales)"
-            if gpu := model.engine.info.gpu_name:  # the other side may not be on one
+            if gpu := model.engine.info.gpu_name:  # the other side may run on another device
                 self.description += f" on {gpu}"
             yield from self._answers(model, question)
 
@@ -87,7 +87,7 @@ def _head_labels(model: Model, adapter: str) -> list[str]:
 
 
 def _token_of(label: str, tokenizer: Tokenizer) -> int:
-    """Some tokenizers put a space before a text, so the label is also tried after a line break."""
+    """The label's token id. Also tried after a newline, since some tokenizers prepend a space."""
     pieces = tokenizer.encode(label, add_special_tokens=False)
     for token_id in pieces + tokenizer.encode(f"\n{label}", add_special_tokens=False):
         if tokenizer.token_bytes(token_id) == label.encode():
@@ -134,6 +134,7 @@ def _generated(
 
 
 def _classified(logits: list[float], names: Sequence[str]) -> tuple[list[Position], list[float]]:
-    both = np.array(logits if len(logits) > 1 else [0, *logits])  # one logit is a sigmoid's
+    # A single logit means a sigmoid head.
+    both = np.array(logits if len(logits) > 1 else [0, *logits])
     logprobs = (both - np.logaddexp.reduce(both)).tolist()
     return [Position.of(zip(map(str.encode, names), logprobs, strict=True))], logprobs

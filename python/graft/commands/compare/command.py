@@ -137,7 +137,7 @@ def _set_ups(args: argparse.Namespace) -> tuple["SetUp", "SetUp"]:
 
 
 def _engine_args(args: argparse.Namespace, model: str, flags: str) -> tuple[EngineArgs, str]:
-    """A side's arguments, and its name with the flags that are its own and no secret."""
+    """One side's EngineArgs, and its display name with its own flags (but no secrets)."""
     parser = CommandParser("graft serve", allow_abbrev=False, add_help=False)
     EngineArgs.add_cli_args(parser)
     try:

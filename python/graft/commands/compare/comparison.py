@@ -18,7 +18,7 @@ from graft.commands.divergence import kl_divergence
 from graft.commands.screen import counted, quoted
 from graft.errors import OptionError
 
-# Below these shares of the probability, a note says that a figure rests on too little.
+# If the top-k tokens, or the labels, hold less probability than this, the report adds a warning.
 _ENOUGH_LISTED = 0.9
 _ENOUGH_ON_LABELS = 0.1
 
@@ -31,7 +31,7 @@ class Reply:
 
     @property
     def confidence(self) -> float:
-        """The share that its label has of all the labels' probability."""
+        """The chosen label's probability, normalized over the labels."""
         return 1 / (1 + math.exp(-max(self.log_odds or [math.inf])))
 
 
@@ -39,7 +39,7 @@ class Reply:
 class PromptResult:
     number: int
     prompt: str
-    # The positions count up to the first where the replies part, that one included.
+    # Positions are counted up to and including the first at which the replies diverge.
     num_positions: int
     num_agreeing: int
     kl: float  # the mean over those positions
@@ -58,7 +58,7 @@ class Comparison:
     b: str
     top_k: int
     num_positions: int
-    listed_probability: float  # how much of A's the tokens that it lists hold, on average
+    listed_probability: float  # the mean probability mass of A's top-k tokens
     kl: Estimate
     top1_agreement: Estimate
     num_same_replies: int
@@ -68,16 +68,16 @@ class Comparison:
     auroc: Paired | None
     notes: list[str]
     prompts: list[PromptResult]
-    label_share: float | None = None  # of the probability, on the side that gives the labels less
+    label_share: float | None = None  # the labels' probability mass, on the side where it is lower
 
     def worst(self) -> list[PromptResult]:
-        """The prompts that differ at all, by falling KL."""
+        """The prompts with nonzero KL, highest first."""
         return sorted((p for p in self.prompts if p.kl > 0), key=lambda prompt: -prompt.kl)
 
 
 def compare(a: SetUp, b: SetUp, question: Question) -> Comparison:
     if question.labels:
-        true_labels(question.examples, question.labels)  # a bad one fails before any work
+        true_labels(question.examples, question.labels)  # so that an invalid true label fails early
     answers_a, answers_b = _collect("A", a, question), _collect("B", b, question)
     if a.head_labels != b.head_labels:
         raise OptionError(

@@ -15,12 +15,12 @@ from graft.errors import OptionError, brief
 class Paired:
     a: Estimate
     b: Estimate
-    change: Estimate  # B less A, on the same resamples
+    change: Estimate  # B minus A, on the same bootstrap resamples
 
 
 @dataclass(frozen=True)
 class Classes:
-    """Each array has a row for each prompt."""
+    """Both sides' label scores and the true labels. Each array has a row for each prompt."""
 
     names: Sequence[str]
     odds_a: Floats  # the log-odds of each label against the others
@@ -52,7 +52,10 @@ class Classes:
 
 
 def true_labels(examples: Sequence[Example], names: Sequence[str]) -> Indexes | None:
-    """A file gives all of its labels by name, or all by their place in `names`, from 0."""
+    """Each example's true label as an index into `names`, or None if the file has no labels.
+
+    A file gives either all labels by name or all by zero-based index.
+    """
     if all(example.label is None for example in examples):
         return None
     exact = {repr(name): index for index, name in enumerate(names)}
@@ -79,7 +82,7 @@ def _loosely(label: object) -> str:
 
 
 def _odds_of(answers: list[Answer]) -> Floats:
-    """A label that a server did not list is taken as likely as the last token that it did."""
+    """The labels' log-odds. A label that a server did not list gets the lowest listed logprob."""
     rows = [
         [a.positions[0].logprobs[-1] if known is None else known for known in a.label_logprobs]
         for a in answers

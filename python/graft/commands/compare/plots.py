@@ -40,7 +40,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Plot:
-    """Marks are in the axes' units. A style is a class of the page, and a tip shows on hover."""
+    """One plot. Coordinates are in axis units, a style is a CSS class, and a tip is a tooltip."""
 
     title: str
     caption: str
@@ -48,7 +48,7 @@ class Plot:
     y: Axis
     bars: list[tuple[float, float, float]] = field(default_factory=list)  # left, right, height
     lines: list[tuple[str, list[Point]]] = field(default_factory=list)  # style, points
-    dots: list[tuple[str, Point, str]] = field(default_factory=list)  # style, place, tip
+    dots: list[tuple[str, Point, str]] = field(default_factory=list)  # style, position, tip
     legend: list[tuple[str, str]] = field(default_factory=list)  # style, text
 
 

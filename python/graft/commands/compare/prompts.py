@@ -16,16 +16,16 @@ _PROMPT_FIELDS = ("prompt", "messages", "text", "prompt_token_ids")
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # joined files bring their byte order marks along
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # concatenated files contain byte order marks
 
 
 @dataclass(frozen=True)
 class Example:
-    number: int  # its line, or its place in a JSON list
+    number: int  # its line number, or its position in a JSON list
     where: str  # for errors
     prompt: str | list[int] = ""  # text or token ids, unless it has messages
     messages: list[Json] | None = None
-    label: object = None  # the true one, as the file has it
+    label: object = None  # the true label, as written in the file
 
     @property
     def text(self) -> str:
@@ -90,7 +90,7 @@ def _skip(text: str, start: int = 0) -> int:
 
 
 def _json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    """Each value with the line that it starts on. One may span several lines."""
+    """Yields (starting line number, value). A value may span several lines."""
     decoder = json.JSONDecoder(strict=False)
     line, previous, end = 1, 0, 0
     while (start := _skip(text, end)) < len(text):
@@ -120,7 +120,7 @@ def _source_of(fields: Json, prompt_field: str | None, where: str) -> Any:  # no
             "the field with --prompt-field."
         )
     if _is_conversation(source):
-        # Training data ends with the answer, which is the model's to give.
+        # Training data ends with the assistant's answer. Drop it, so that the model generates one.
         return source[:-1] if len(source) > 1 and source[-1]["role"] == "assistant" else source
     if _is_token_ids(source) or (isinstance(source, str) and source):
         return source

@@ -27,11 +27,15 @@ class ServerError(GraftError):
 
 
 class RefusedError(ServerError):
-    """It answered that the request is invalid."""
+    """The server rejected the request as invalid."""
 
 
 class Server:
-    """With the `tokenizer` of the other side it asks for ids, which lose no space or byte."""
+    """A set-up that queries a server.
+
+    Given the other side's `tokenizer`, it asks for token ids, since token texts can lose spaces or
+    bytes.
+    """
 
     def __init__(
         self, url: str, model: str | None, api_key: str | None, tokenizer: Tokenizer | None
@@ -45,7 +49,7 @@ class Server:
             raise OptionError(f"The server's URL or --api-key is not valid: {error}") from error
         self._url = str(base.copy_with(userinfo=b"", query=None))
         self._tokenizer = tokenizer
-        # vLLM's own fields. It would otherwise take a penalty from the model's generation config.
+        # vLLM's extra fields. Without this one, vLLM applies the generation config's penalty.
         self._extras: Json = {"repetition_penalty": 1}
         if tokenizer:
             self._extras["return_tokens_as_token_ids"] = True
@@ -57,7 +61,7 @@ class Server:
         first, *rest = question.examples
         try:
             yield 0, self._ask(first, question)
-        except RefusedError:  # perhaps only for the fields that OpenAI lacks
+        except RefusedError:  # the server may reject vLLM's extra fields, so retry without them
             self._extras = {}
             yield 0, self._ask(first, question)
         pool = ThreadPoolExecutor(_NUM_CONNECTIONS, "graft-compare")
@@ -108,7 +112,7 @@ class Server:
             ) from error
 
     def _positions(self, logprobs: Json) -> list[Position]:
-        """Up to the first token that is not the likeliest, after which the reply is not greedy."""
+        """The positions up to and including the first whose token is not the greedy choice."""
         if "content" in logprobs:
             chosen = [(step["token"], step.get("bytes")) for step in logprobs["content"]]
             tops = [step["top_logprobs"] for step in logprobs["content"]]

@@ -1,4 +1,4 @@
-"""Figures over prompts, each with its uncertainty."""
+"""Statistics over prompts, with bootstrap confidence intervals."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Indexes = NDArray[np.int64]
-Statistic = Callable[[Indexes], float]  # of some of the prompts; NaN if they do not define it
+Statistic = Callable[[Indexes], float]  # takes prompt indexes; NaN if undefined for them
 
 _NUM_RESAMPLES = 2000
 
@@ -23,7 +23,7 @@ class Estimate:
 
     @classmethod
     def of(cls, values: Floats) -> "Estimate":
-        """From what bootstrap() gives."""
+        """`values` is the result of bootstrap()."""
         low, high = np.nanpercentile(values[1:], [2.5, 97.5])
         return cls(float(values[0]), float(low), float(high))
 
@@ -35,21 +35,24 @@ class Estimate:
 
 
 def bootstrap(statistic: Statistic, num_prompts: int) -> Floats:
-    """Its value on all prompts, and then on each resample. Every call draws the same ones."""
+    """The statistic on all prompts, then on each resample. Every call uses the same resamples."""
     generator = np.random.default_rng(0)
     draws = (generator.integers(num_prompts, size=num_prompts) for _ in range(_NUM_RESAMPLES))
     return np.array([statistic(np.arange(num_prompts)), *map(statistic, draws)])
 
 
 def log_odds(logprobs: Floats) -> Floats:
-    """Of each label against the others, [prompts, labels]. Unlike probabilities, they never tie."""
+    """Each label's log-odds against the others, [prompts, labels].
+
+    Unlike probabilities, log-odds do not saturate into ties.
+    """
     others = [np.delete(logprobs, label, axis=1) for label in range(logprobs.shape[1])]
     totals: Floats = np.stack([np.logaddexp.reduce(rest, axis=1) for rest in others], axis=1)
     return logprobs - totals
 
 
 def auroc(scores: Floats, truths: Indexes) -> float:
-    """The mean, over the labels that occur, of the area for each one against the rest."""
+    """One-vs-rest AUROC, averaged over the labels that occur."""
     labels = set(truths.tolist())
     if len(labels) < 2:
         return float("nan")

@@ -39,7 +39,7 @@ _LEAST_ON_LABELS = 0.01
 
 
 def apply_gates(result: Comparison, limits: Mapping[str, float]) -> list[Gate]:
-    """`limits` is by flag."""
+    """`limits` maps each flag to its threshold."""
     gates = []
     for flag, limit in limits.items():
         figure, measure = _FIGURES[flag]
@@ -51,7 +51,7 @@ def apply_gates(result: Comparison, limits: Mapping[str, float]) -> list[Gate]:
             )
         passed = value >= limit if flag.startswith("--min") else value <= limit
         gates.append(Gate(flag, figure, value, limit, passed))
-    # Labels that the model would never say flip, or do not, by chance.
+    # If the model gives the labels almost no probability, flips are noise, so the label gates fail.
     share = result.label_share
     if share is not None and share < _LEAST_ON_LABELS:
         gates += [

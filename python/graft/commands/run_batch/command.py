@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 SUMMARY = "Answer a file of requests in OpenAI's batch format. An interrupted run resumes."
 
-# A run may resume with other values of these. They change no answer, but for the device's rounding.
+# Options that may differ when a run resumes. They change no answer, apart from device rounding.
 _TUNING = (
     "device",
     "download_dir",
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     lines = read_lines(read_input(args.input_file))
     if is_pipe(args.input_file):
         output.tell_apart_by("".join(line.key for line in lines).encode())
-    if not lines:  # as after a failed export, which must not cost the earlier results
+    if not lines:  # an empty input, as from a failed export, must not overwrite earlier results
         raise OptionError("The input holds no request. Check --input-file.")
     with explained("write", str(output.journal_path)):
         output.journal_path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         pending = [line for line in lines if line.key not in journal]
         if len(pending) < len(lines):
             logger.info("Resuming: %d of %d lines are done.", len(lines) - len(pending), len(lines))
-            # Requests with no seed would otherwise draw what the first ones drew.
+            # Change the seed, or unseeded requests would repeat the earlier run's random numbers.
             args.seed = random.Random(f"{args.seed} {len(pending)}").getrandbits(64)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _leave)
@@ -149,7 +149,7 @@ def _note_device(info: _core.EngineInfo, journal: Journal) -> None:
 
 
 def _leave(number: int, _: object) -> None:
-    """The journal is safe at any moment, so there is nothing to wind down."""
+    """Exits at once. The journal is always recoverable, so no cleanup is needed."""
     os.write(sys.stderr.fileno(), b"\nInterrupted. Run the same command again to resume.\n")
     os._exit(128 + number)
 

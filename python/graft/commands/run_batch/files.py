@@ -27,7 +27,7 @@ def is_pipe(name: str) -> bool:
 
 class Output:
     def __init__(self, name: str, input_name: str, folder: str | None) -> None:
-        """`folder` takes the journal of an output that is no ordinary file."""
+        """`folder` holds the journal if the output is a URL, pipe or device."""
         self._name = name
         self._path = path = Path(name).expanduser()
         if path.is_dir():
@@ -47,13 +47,16 @@ class Output:
             ).expanduser()
 
     def tell_apart_by(self, data: bytes) -> None:
-        """For input from a pipe, whose name unrelated runs share. A run that has begun goes on."""
+        """Adds a digest of `data` to the journal's name, since unrelated pipes share a name.
+
+        Does nothing if the output is a regular file or the journal already exists.
+        """
         if not self._is_file and not self.journal_path.exists():
             digest = hashlib.sha256(data).hexdigest()[:16]
             self.journal_path = self.journal_path.with_suffix(f".{digest}.partial")
 
     def write(self, lines: Iterable[bytes]) -> None:
-        """A file appears whole or not at all."""
+        """Writes the results. A regular file is replaced atomically."""
         with explained("write", self._name):
             if _is_url(self._name):
                 self._upload(lines)
@@ -67,7 +70,7 @@ class Output:
                     target.replace(self._path)
 
     def _upload(self, lines: Iterable[bytes]) -> None:
-        # From a file, because object stores want the length before the body.
+        # Upload from a temporary file, because object stores require Content-Length.
         with tempfile.TemporaryFile(dir=self.journal_path.parent) as file:
             file.writelines(lines)
             file.seek(0)
@@ -97,5 +100,5 @@ def _is_url(name: str) -> bool:
 
 
 def _shown(name: str) -> str:
-    """A signed URL's query is a secret, and differs from run to run."""
+    """Drops a URL's query, which in a signed URL is secret and differs from run to run."""
     return name.partition("?")[0] if _is_url(name) else name

@@ -43,11 +43,12 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         if not self._offsets:
             self.path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # only a write that has failed is left to flush
+        with contextlib.suppress(OSError):
+            # close() fails only when flushing a write that already failed.
             self._file.close()
 
     def claim(self, device: str) -> str:
-        """Gives the device that the batch began on, which is this one if it has no result yet."""
+        """Returns the device that the batch began on. Records `device` if it has no results yet."""
         if not self._offsets and device != self._first_device:
             self._first_device = device
             self._start(self._settings | {_DEVICE_KEY: device})
@@ -58,13 +59,13 @@ class Journal:
         self._offsets[key] = offset + len(key) + 1
 
     def results(self, keys: list[str]) -> Iterator[bytes]:
-        """Each as a line of JSON."""
+        """Yields each key's result as a line of JSON."""
         for key in keys:
             self._file.seek(self._offsets[key])
             yield self._file.readline()
 
     def clear(self) -> None:
-        """Once the results are safe elsewhere."""
+        """Forgets the results, so the file is deleted on exit. Call after writing the output."""
         self._offsets.clear()
 
     def _append(self, line: bytes) -> int:
@@ -89,7 +90,7 @@ class Journal:
         end = len(header)
         for line in self._file:
             key, _, result = line.partition(b" ")
-            if not _is_whole(result):  # it was being written when the run ended
+            if not _is_whole(result):  # a partial line from an interrupted write
                 break
             self._offsets[key.decode(errors="replace")] = end + len(key) + 1
             end += len(line)

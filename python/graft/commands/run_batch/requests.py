@@ -24,7 +24,7 @@ ROUTES = (
 class BatchLine:
     number: int  # from 1, as an editor counts
     text: str
-    key: str  # the same for the same request, wherever in the file it has been moved
+    key: str  # identifies the request by content, so lines may be reordered
 
     def fields(self) -> Json:
         try:
@@ -33,7 +33,7 @@ class BatchLine:
         except UnicodeError:
             raise InvalidRequestError("It is not UTF-8 text. Save the file as UTF-8.") from None
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)  # whose own line number would always be 1
+            cause = getattr(error, "msg", error)  # str(error) would always say line 1
             raise InvalidRequestError(
                 f"It is not valid JSON ({cause}). Write each request on one line."
             ) from None
@@ -43,7 +43,7 @@ class BatchLine:
 
 
 def read_lines(data: bytes) -> list[BatchLine]:
-    """Every line that is not blank. Nothing that one line holds can make this fail."""
+    """Every line that is not blank. A malformed line raises only later, in fields()."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16", errors="replace")
     else:

@@ -1,4 +1,4 @@
-"""Sends a batch's lines to the server's own routes, so that both give the same replies."""
+"""Runs a batch through the server's routes in-process, so its replies match the server's."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from graft.server.context import Context
 from graft.server.errors import as_api_error
 from graft.server.metrics import Metrics
 
-# Enough to keep the engine's batches full. The others wait as text.
+# Enough concurrent requests to keep the engine's batches full. Other lines wait unparsed.
 _MAX_OPEN_LINES = 512
 _RETRY_SECONDS = 0.5
 
@@ -33,7 +33,7 @@ async def run_lines(
     async def work(client: httpx.AsyncClient) -> None:
         for line in pending:
             on_result(line, await _result(context, client, line))
-            await asyncio.sleep(0)  # a bad line waits for nothing
+            await asyncio.sleep(0)  # yield to the loop, since an invalid line never awaits
 
     async with httpx.AsyncClient(transport=transport, base_url="http://graft") as client:
         workers = [asyncio.create_task(work(client)) for _ in lines[:_MAX_OPEN_LINES]]
@@ -72,7 +72,7 @@ async def _result(context: Context, client: httpx.AsyncClient, line: BatchLine) 
 async def _post(
     context: Context, client: httpx.AsyncClient, url: str, body: Json
 ) -> httpx.Response:
-    """Neither a full queue nor a dead engine is the line's fault, so neither becomes its result."""
+    """Retries on a full queue and raises on a dead engine, since neither is the line's fault."""
     headers = {"Content-Type": "application/json"}
     while True:
         response = await client.post(url, content=json.dumps(body), headers=headers)

@@ -1,4 +1,4 @@
-"""A request together with the model that it names and the images that it brings."""
+"""A request together with its resolved model and its loaded images."""
 
 import hashlib
 from collections.abc import Sequence

@@ -30,7 +30,8 @@ class ChatExchange(GenerationExchange):
         self._is_call_required = tools is not None and tools.is_required
         # As in OpenAI's API, a call of the function that the request named is an ordinary stop.
         self._reason_with_calls = "stop" if tools and tools.required_name else "tool_calls"
-        # Required calls also get ids in the family's style, since its template reads them back.
+        # Required calls also get ids in the model family's format, since its chat template sees
+        # them in later turns.
         self._new_call_id = (TOOL_FORMATS[tools.parser] if tools else REQUIRED_FORMAT).new_call_id
         last = normalize_message(request.messages[-1], "the last message")
         self._role = args.response_role if request.add_generation_prompt else last["role"]
@@ -68,7 +69,7 @@ class ChatExchange(GenerationExchange):
         return chunks
 
     def _piece(self, choice: Choice, delta: Delta) -> Json:
-        """Call it after the choice's reader has read the delta's text."""
+        """A choice's common fields. Call only after its reader has read the delta's text."""
         piece = self._choice_fields(choice, delta) | {"logprobs": None}
         if delta.scores is not None:
             num_top = -1 if self._request.logprob_token_ids else self._request.top_logprobs

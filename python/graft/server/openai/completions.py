@@ -22,7 +22,7 @@ class CompletionExchange(GenerationExchange):
     def __init__(self, bound: BoundRequest[CompletionRequest]) -> None:
         super().__init__(bound)
         self._request = request = bound.request
-        # The engine always generates. For a request that only scores, one token is made and hidden.
+        # The engine always generates, so a scoring-only request generates one token and hides it.
         self._prompt_only = request.echo and request.max_tokens == 0
         self._text_offsets: dict[Choice, int] = {}
         prompt_logprobs = request.prompt_logprobs

@@ -46,7 +46,7 @@ class ResponseFormat(BaseModel):
     json_schema: JsonSchema | None = None
 
     def fields(self) -> Json:
-        """As structured_outputs would say it."""
+        """The equivalent fields of structured_outputs."""
         match self.type:
             case "json_object":
                 return {"json_object": True}
@@ -73,7 +73,7 @@ class ConstraintFields(BaseModel):
     guided_whitespace_pattern: str | None = None
 
     def constraint(self) -> StructuredOutputsParams | None:
-        """The fields add up, so one can set the schema and another its whitespace."""
+        """Merges all constraint fields, so one can set the schema and another its whitespace."""
         given = {
             name: {key: value}
             for name, key in _OLDER_NAMES.items()

@@ -12,7 +12,7 @@ _FLOOR = -9999.0
 
 
 def _finite(logprob: float) -> float:
-    """JSON has no infinity. The comparison is false for NaN too."""
+    """Clamps -inf and NaN to _FLOOR, since JSON can represent neither."""
     return logprob if logprob > _FLOOR else _FLOOR
 
 
@@ -62,7 +62,7 @@ class LogprobWriter:
         )
 
     def _by_name(self, position: PositionLogprobs) -> dict[str, float]:
-        # Where two ids share a text the likelier stays, so the map's maximum is the true one.
+        # If two ids have the same text, keep the higher logprob, so the map's maximum is correct.
         values: dict[str, float] = {}
         for token_id, candidate in position.items():
             name = self._name(token_id)

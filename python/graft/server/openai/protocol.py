@@ -11,8 +11,8 @@ from graft.server.openai.constraints import ConstraintFields
 from graft.server.transport.body import RequestBody
 from graft.types.sampling_params import INT32_MAX, checked_integer
 
-# Fields that would change the answer and that graft lacks, with the values that ask for nothing.
-# Any other unknown field is ignored, as in vLLM.
+# Unsupported fields that would change the answer, each with the no-op values that are accepted. Any
+# other unknown field is ignored, as in vLLM.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "best_of": (1,),
@@ -77,7 +77,7 @@ class StreamOptions(BaseModel):
 
 
 class SamplingFields(BaseModel):
-    """Fields that pass to SamplingParams under the same name. None takes the default."""
+    """Sampling parameters, with the same meanings as in vLLM. Null selects the default."""
 
     n: int | None = None
     temperature: float | None = None
@@ -211,7 +211,7 @@ class ClassifyRequest(PromptRequest, ConversationFields):
     use_activation: bool = True
     add_special_tokens: bool | None = None  # true for `input`, false for `messages`
     add_generation_prompt: bool = False
-    # A classifier is trained on the start of a text that is too long.
+    # Classifiers are trained on the start of an overlong text, so drop the end.
     truncation_side: Literal["left", "right"] = "right"
 
     def num_sequences(self) -> int:

@@ -8,7 +8,7 @@ from graft.types.sampling_params import RepetitionDetectionParams, SamplingParam
 def decode_sampling(
     request: GenerationRequest, defaults: SamplingDefaults, **route_fields: object
 ) -> SamplingParams:
-    """`route_fields` are the parameters that each route spells its own way. None is unset."""
+    """`route_fields` are the parameters whose form differs by route. None means unset."""
     given = {name: getattr(request, name) for name in SamplingFields.model_fields}
     if detection := request.repetition_detection:
         given["repetition_detection"] = RepetitionDetectionParams(**detection.model_dump())

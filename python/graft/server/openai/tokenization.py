@@ -40,7 +40,7 @@ class DetokenizeExchange(Exchange):
 
 def tokenizer_info(model: Model) -> Json:
     tokenizer = model.tokenizer
-    # Where the files were when the tokenizer was saved is nobody's business.
+    # Do not reveal file paths from the machine that saved the tokenizer.
     settings = {k: v for k, v in tokenizer.settings.items() if not k.endswith(("_file", "_path"))}
     added = tokenizer.added_tokens
     own = {"added_tokens_decoder": added, "chat_template": model.chat_template.default_source}
@@ -48,7 +48,7 @@ def tokenizer_info(model: Model) -> Json:
 
 
 def _token_ids(bound: BoundRequest[TokenizeRequest]) -> list[int]:
-    """Those that the other routes would give the model, whether they fit its context or not."""
+    """The token ids that the other routes would give the model, with no context length check."""
     request = bound.request
     if (request.prompt is None) == (request.messages is None):
         raise InvalidRequestError("Send either prompt or messages.", "prompt")

@@ -19,7 +19,7 @@ _PERMISSION = {
 
 
 def list_models(context: Context, created: int) -> Json:
-    """The base's names, then the adapters. Operators tell an adapter by its `parent`."""
+    """Lists the base model's names, then the adapters, which have a non-null `parent`."""
     names, root = context.args.served_model_names, context.args.model
     cards = [_card(name, root, None, context.model.max_model_len, created) for name in names]
     cards += [
@@ -32,7 +32,7 @@ def list_models(context: Context, created: int) -> Json:
 
 
 def _state(adapter: Listing) -> Json:
-    """Whether an adapter is moved is not known until it has been read once."""
+    """An adapter's status fields. The rebase fields are null until it has been read once."""
     first = adapter.first_read
     return {
         "in_memory": adapter.is_in_memory,

@@ -1,4 +1,4 @@
-"""What stands between the network and the routes: CORS, the path prefix and the API key."""
+"""Middleware in front of the routes: CORS, the path prefix and the API key."""
 
 import hashlib
 import hmac
@@ -18,7 +18,7 @@ _OPEN_PATHS = ("/health", "/metrics")
 
 
 def guarded(app: Starlette, args: ServerArgs, metrics: Metrics) -> ASGIApp:
-    # A browser's preflight carries no key, so it is answered outside the gate.
+    # A browser's preflight carries no API key, so CORS is handled before access control.
     return CORSMiddleware(
         _AccessControl(app, args, metrics),
         allow_origins=args.allowed_origins,
@@ -35,7 +35,7 @@ class _AccessControl:
         self._paths = {route.path for route in app.routes if isinstance(route, Route)}
         self._root = f"/{args.root_path}".replace("//", "/").rstrip("/")
         self._sends_ids = args.enable_request_id_headers
-        # Digests are all of one length, so that not even a key's length shows in the time taken.
+        # Compare fixed-length digests, so that timing does not reveal even a key's length.
         self._key_digests = [_digest(key.encode(errors="surrogateescape")) for key in args.api_key]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -12,7 +12,8 @@ from graft.errors import brief
 from graft.server.errors import ApiError, malformed
 
 MAX_BODY_BYTES = 64 * 2**20  # images come as base64
-# Parsing holds the GIL, for a time that grows with the number of values and not with their text.
+# Parsing holds the GIL for a time that depends on the number of JSON values, not on their length.
+# These limits bound that number.
 _MAX_COMMAS = 2**22
 _MAX_BRACKETS = 2**19
 
@@ -21,7 +22,7 @@ class RequestBody(pydantic.BaseModel):
     """The base of every route's schema."""
 
     def num_sequences(self) -> int:
-        """How many choices the request asks for in all, before it has been validated."""
+        """The total number of choices requested. Called before the values are range-checked."""
         return 1
 
 

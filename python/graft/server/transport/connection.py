@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with the limits that it lacks."""
+"""uvicorn's HTTP connection, plus a header size limit and timeouts for slow clients."""
 
 import asyncio
 
@@ -6,11 +6,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 2**20
 SENDING_SECONDS = 300.0  # for a client to send one whole request
-READING_SECONDS = 300.0  # for it to read on, once its reply has filled the buffers
+READING_SECONDS = 300.0  # for a client to resume reading once the write buffer is full
 
 
 class Connection(HttpToolsProtocol):
-    _head_bytes: int | None = 0  # None between a request's head and its end
+    _head_bytes: int | None = 0  # None from the end of a request's headers to the end of its body
     _sending_deadline: asyncio.TimerHandle | None = None
     _reading_deadline: asyncio.TimerHandle | None = None
 
@@ -26,7 +26,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        # Any byte ends uvicorn's wait for an idle connection, even one that begins no request.
+        # Any byte cancels uvicorn's keep-alive timeout, even one that does not start a request.
         self._sending_deadline = self._sending_deadline or self._drop_after(SENDING_SECONDS)
         if self._head_bytes is not None:
             self._head_bytes += len(data)
@@ -42,7 +42,7 @@ class Connection(HttpToolsProtocol):
         _cancel(self._sending_deadline)
         self._head_bytes, self._sending_deadline = 0, None
         super().on_message_complete()
-        if self.cycle.response_complete:  # it was refused before it had all arrived
+        if self.cycle.response_complete:  # the request was refused before all of it had arrived
             self._sending_deadline = self._drop_after(SENDING_SECONDS)
 
     def pause_writing(self) -> None:

@@ -30,11 +30,14 @@ class StreamableExchange(Exchange):
 
     @abc.abstractmethod
     def pending_size(self, choice: Choice) -> int:
-        """About how many tokens and logprobs `choice` has that were not sent yet."""
+        """Roughly how many of `choice`'s tokens and logprobs have not been sent yet."""
 
     @abc.abstractmethod
     def take_chunks(self, choice: Choice) -> Callable[[], list[Json]]:
-        """Takes the choice's new output. The result encodes it as events, on any thread."""
+        """Takes the choice's new output and returns a function that encodes it as events.
+
+        That function may run on any thread.
+        """
 
     @abc.abstractmethod
     def closing_chunks(self) -> list[Json]:

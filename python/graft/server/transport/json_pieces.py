@@ -17,7 +17,7 @@ _SCALARS_PER_PIECE = 8192
 
 @dataclass(frozen=True)
 class Rows:
-    """A long array of small items, each of which is one piece. It can be written once."""
+    """A long array of small items, each encoded as one piece. It can be iterated only once."""
 
     items: Iterable[object]
 
@@ -26,7 +26,7 @@ class Rows:
 
 
 def pieces(value: object) -> Iterator[str]:
-    """Short strings that add up to encode(value). Keys must be strings."""
+    """Yields short strings that concatenate to encode(value). Keys must be strings."""
     match value:
         case dict():
             yield "{"

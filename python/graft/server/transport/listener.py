@@ -1,4 +1,4 @@
-"""The socket that the server listens on. Its faults are found before the model is read."""
+"""The listening socket. It is bound before the model loads, so that errors show early."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ _BACKLOG = 2048
 
 @contextlib.contextmanager
 def bound_socket(args: ServerArgs) -> Iterator[socket.socket]:
-    """It refuses connections until start_listening()."""
+    """Yields the bound socket, which refuses connections until start_listening()."""
     _check_tls_files(args)
     with _explained(args):
         listener = _bind_path(args.uds) if args.uds else _bind_port(args)
@@ -33,7 +33,7 @@ def bound_socket(args: ServerArgs) -> Iterator[socket.socket]:
 
 
 def start_listening(listener: socket.socket, args: ServerArgs) -> str:
-    """Gives the address, for the log."""
+    """Starts listening, and returns the address for the log."""
     with _explained(args):
         listener.listen(_BACKLOG)
     if args.uds:
@@ -66,7 +66,7 @@ def _bind_path(path: str) -> socket.socket:
 
 
 def _is_abandoned(path: str) -> bool:
-    """Whether it is the file of a socket that nobody listens on."""
+    """Whether `path` is a Unix socket that no process listens on."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         return Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED

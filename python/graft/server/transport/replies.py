@@ -43,7 +43,11 @@ class JsonResponse(Response):
 
 
 class ModelResponse(Response):
-    """Leases and submits only while it is being sent, so no path leaves either behind."""
+    """The response of a route that runs the model.
+
+    The adapter is leased and the generations are submitted inside __call__, so every exit path
+    releases the lease and aborts unfinished work.
+    """
 
     def __init__(
         self,
@@ -73,13 +77,14 @@ class ModelResponse(Response):
             job = self._context.engine.submit(
                 exchange.generations, release, streamed=bool(streamed)
             )
-            disconnect.add_done_callback(lambda _: job.abort())  # so also when it is cancelled
+            # Also runs when `finally` cancels the task.
+            disconnect.add_done_callback(lambda _: job.abort())
             if streamed:
                 await _stream(streamed, job, _Client(send, disconnect))
             else:
                 await _send_whole(exchange, job, _Client(send, disconnect))
         except EngineStoppedError:
-            if not disconnect.done():  # otherwise nobody is there to tell
+            if not disconnect.done():  # a disconnected client needs no error
                 raise
         finally:
             disconnect.cancel()
@@ -98,13 +103,13 @@ class _Client:
         await self.send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
     async def write_all(self, texts: Iterator[str]) -> None:
-        """Makes no more of them than the client has read, and stops if it leaves."""
+        """Consumes `texts` only as fast as the client reads, and stops on disconnect."""
         while not self.disconnect.done() and (batch := await _next_batch(texts)):
             await self.write(batch)
 
 
 async def _next_batch(texts: Iterator[str]) -> bytes:
-    """Shorter than _BATCH_BYTES only if it is the last."""
+    """Joins the next texts on the writer thread. Only the last batch is under _BATCH_BYTES."""
 
     def gather() -> bytes:
         batch, size = [], 0
@@ -148,7 +153,8 @@ async def _stream(exchange: StreamableExchange, job: Job, client: _Client) -> No
 
 
 async def _send_chunks(exchange: StreamableExchange, job: Job, client: _Client) -> None:
-    # A choice's first chunk may carry the prompt's logprobs, which come with another choice.
+    # A choice's first chunk may include the prompt logprobs, which arrive with choice 0. Other
+    # choices are held until then.
     held: list[Choice] = []
     while not job.exhausted:
         changed = await job.changes()
@@ -157,7 +163,7 @@ async def _send_chunks(exchange: StreamableExchange, job: Job, client: _Client) 
         held = [choice for choice in pending if choice.generation.awaits_prompt_logprobs]
         ready = [choice for choice in pending if not choice.generation.awaits_prompt_logprobs]
         size = sum(map(exchange.pending_size, ready))
-        # All is taken before the next wait, in which a choice could change again.
+        # Take every delta before the next await, during which a choice could change again.
         writers = list(map(exchange.take_chunks, ready))
         chunks = (chunk for write in writers for chunk in write())
         if size <= _INLINE_SIZE:
@@ -193,7 +199,7 @@ async def _is_ready_first(lease: Lease, disconnect: "asyncio.Task[None]") -> boo
         ready = asyncio.wrap_future(lease.ready)
         await asyncio.wait([ready, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not ready.cancel():
-            ready.exception()  # the lease raises it; this tells asyncio that it was seen
+            ready.exception()  # marks the exception as retrieved; lease.adapter() raises it later
     return lease.ready.done()
 
 

@@ -1,4 +1,4 @@
-"""The requests that are open: how many there may be, and what is recorded of each."""
+"""Admission limits, metrics and logging for open requests."""
 
 import contextlib
 import logging
@@ -16,12 +16,15 @@ from graft.server.transport.body import MAX_BODY_BYTES
 logger = logging.getLogger(__name__)
 
 MAX_HELD_BYTES = 16 * MAX_BODY_BYTES
-# A body's first bytes are always taken, so that huge bodies cannot shut ordinary ones out.
+# This much of each body is always accepted, so that huge bodies cannot starve ordinary ones.
 _FREE_BYTES = 2**16
 
 
 class RequestTracker:
-    """Belongs to the event loop. A request counts as one sequence until it is known to be more."""
+    """Counts the open requests, their sequences and their body bytes, for admission control.
+
+    Use it only on the event loop. A request counts as one sequence until its generations are known.
+    """
 
     def __init__(self, args: ServerArgs, metrics: Metrics) -> None:
         self.args = args
@@ -46,14 +49,14 @@ class RequestTracker:
             opened.close()
 
     def busy_adapters(self) -> tuple[set[str], set[str]]:
-        """Those that are generating, and those with a request that awaits its first token."""
+        """The adapters with a running request, and those with one awaiting its first token."""
         busy = [(v.adapter, v.has_started) for v in self._requests if v.adapter and not v.has_ended]
         running = {name for name, has_started in busy if has_started}
         return running, {name for name, has_started in busy if not has_started}
 
 
 class OpenRequest:
-    """One request, from its first byte until its reply has been sent or its client has left."""
+    """One request, from its first byte until its reply is sent or its client disconnects."""
 
     def __init__(self, tracker: RequestTracker) -> None:
         self.adapter = ""  # empty for the base model
@@ -82,7 +85,10 @@ class OpenRequest:
             raise _overloaded(f"the bodies of open requests exceed {MAX_HELD_BYTES >> 20} MiB")
 
     def hold_sequences(self, count: int) -> None:
-        """One request alone always fits, since it could never do better by trying again."""
+        """Sets this request's sequence count, or raises a 503 if that exceeds the limit.
+
+        A lone request is always admitted, since a retry could never succeed otherwise.
+        """
         tracker, limit = self._tracker, self._tracker.args.max_open_sequences
         others = tracker.num_sequences - self._num_sequences
         if others and others + count > limit:

@@ -38,7 +38,7 @@ class ParsedRequest(Generic[_Fields]):
     _open: OpenRequest
 
     async def run(self, work: Callable[[], _T]) -> _T:
-        """For work that grows with the request."""
+        """Runs work whose cost grows with the request: inline if it is small, else on a thread."""
         return await self._executor.run(work)
 
     def watch(self, generations: Sequence[Generation]) -> None:
@@ -107,7 +107,10 @@ class Routes:
         return [Route(one.path, one, methods=[one.method]) for one in self.operations]
 
     async def _take_turn(self) -> None:
-        """Lets few requests work in one turn of the event loop. A probe waits several turns."""
+        """Limits how many requests run per event loop iteration.
+
+        A health probe needs several iterations, so each must stay short.
+        """
         if self._tracker.num_requests > _REQUESTS_PER_TURN:
             async with self._turns:
                 await asyncio.sleep(0)
@@ -127,7 +130,7 @@ class Routes:
 @dataclass(frozen=True)
 class _Executor:
     is_inline: bool
-    pool: ThreadPoolExecutor | None  # None is the loop's own
+    pool: ThreadPoolExecutor | None  # None is the event loop's default executor
 
     async def run(self, work: Callable[[], _T]) -> _T:
         if self.is_inline:
