@@ -35,7 +35,7 @@ endif()
 
 # Compiles `source` into the file `output`: PTX for compute_80, and machine code for each
 # architecture. A source named *_sm90a.cu is for Hopper alone. What the compilers say of registers,
-# spills and warnings goes into `output`.log, which bench/gpu_counts.py reads.
+# spills and warnings goes into `output`.log, which bench/gpu/counts.py reads.
 function(graft_add_fatbin output source)
   if(source MATCHES "_sm90a\\.cu$")
     set(codes compute_90a)

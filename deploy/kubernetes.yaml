@@ -1,4 +1,4 @@
-# Replicas of one model, which share a folder of adapters. docs/deployment.md explains the choices.
+# Replicas of one model, which share a folder of adapters. See docs/guides/deployment.md.
 # It needs the Secret `graft` (api-key, and hf-token for gated models) and the claim `graft-adapters`.
 apiVersion: v1
 kind: ConfigMap

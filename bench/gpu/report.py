@@ -37,7 +37,7 @@ def run_job(job: Job, deadline: float, environment: Mapping[str, str]) -> Outcom
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             process = subprocess.Popen(
-                job.command,
+                list(map(str, job.command)),
                 env={**environment, **job.environment},
                 stdout=log,
                 stderr=subprocess.STDOUT,

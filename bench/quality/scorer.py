@@ -42,7 +42,7 @@ class Scorer:
         def write(path: Path) -> None:
             job = {"model": model, "adapter": adapter, "output": path}
             text = json.dumps(job | {"windows": self.windows, "top_k": self.top_k}, default=str)
-            command = [self.reference_python, "-m", "bench.quality.reference_logprobs"]
+            command = [str(self.reference_python), "-m", "bench.quality.reference_logprobs"]
             if subprocess.run(command, input=text, text=True).returncode != 0:
                 sys.exit(f"error: transformers failed on {model}. Check --reference-python.")
 

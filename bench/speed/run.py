@@ -19,7 +19,7 @@ from graft.commands.bench.processes import unwind_on_signals
 from graft.commands.bench.results import GRAFT, Results
 from graft.commands.bench.rounds import Entrant, Rounds
 from graft.commands.bench.servers import BenchmarkError, Program, adapter_name
-from graft.commands.bench.subject import Subject
+from graft.commands.bench.timed_model import TimedModel
 from graft.commands.bench.workloads import WORKLOADS, Sizes
 from graft.commands.main import parse_args
 from graft.errors import GraftError
@@ -103,14 +103,14 @@ def required(path: Path, remedy: str) -> Path:
     return path.absolute()
 
 
-def make_subject(arguments: argparse.Namespace) -> Subject:
+def make_timed_model(arguments: argparse.Namespace) -> TimedModel:
     model = required(arguments.models / arguments.format, "Write it with bench.models.make.")
     flags = shlex.split(arguments.graft_flags)
     if arguments.threads is not None:
         flags.append(f"--num-threads={arguments.threads}")
     args = EngineArgs.from_cli_args(parse_args(["bench", str(model), *flags]))
     adapters = [str(arguments.models / adapter_name(i)) for i in range(NUM_ADAPTERS)]
-    return Subject(args, adapters, arguments.sizes)
+    return TimedModel(args, adapters, arguments.sizes)
 
 
 def make_peer(name: str, arguments: argparse.Namespace, num_threads: int) -> Program:
@@ -134,10 +134,12 @@ def default_peers(arguments: argparse.Namespace) -> list[str]:
     return (types if arguments.peer else []) + others
 
 
-def make_entrants(arguments: argparse.Namespace, subject: Subject) -> list[Entrant]:
+def make_entrants(arguments: argparse.Namespace, timed_model: TimedModel) -> list[Entrant]:
     """graft runs first in each round, and in every round and workload that a peer has."""
-    entrants = [Entrant(GRAFT, subject.program, arguments.rounds, arguments.workloads)]
-    num_threads = subject.limits.num_threads if subject.limits else len(os.sched_getaffinity(0))
+    entrants = [Entrant(GRAFT, timed_model.program, arguments.rounds, arguments.workloads)]
+    num_threads = (
+        timed_model.limits.num_threads if timed_model.limits else len(os.sched_getaffinity(0))
+    )
     for name, rounds, names in arguments.peers or map(parse_peer, default_peers(arguments)):
         rounds = min(rounds or arguments.rounds, arguments.rounds)
         names = [each for each in arguments.workloads if each in (names or WORKLOADS)]
@@ -151,8 +153,8 @@ def circumstances(results: Results) -> tuple[object, ...]:
     return results.model, results.sizes, results.cpu, kernels
 
 
-def open_results(path: Path | None, subject: Subject) -> Results:
-    new = Results(subject.name, subject.sizes, limits=subject.limits)
+def open_results(path: Path | None, timed_model: TimedModel) -> Results:
+    new = Results(timed_model.name, timed_model.sizes, limits=timed_model.limits)
     old = report.load(path) if path and path.exists() else new
     if circumstances(old) != circumstances(new):
         raise BenchmarkError(
@@ -162,8 +164,11 @@ def open_results(path: Path | None, subject: Subject) -> Results:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    subject = make_subject(arguments)
-    entrants, results = make_entrants(arguments, subject), open_results(arguments.json, subject)
+    timed_model = make_timed_model(arguments)
+    entrants, results = (
+        make_entrants(arguments, timed_model),
+        open_results(arguments.json, timed_model),
+    )
 
     def save() -> None:
         if arguments.json:
@@ -171,7 +176,7 @@ def run(arguments: argparse.Namespace) -> None:
             staged.write_text(json.dumps(results.as_json(), indent=2))
             staged.replace(arguments.json)
 
-    rounds = Rounds(subject, results, save)
+    rounds = Rounds(timed_model, results, save)
     try:
         rounds.run(entrants)
     finally:

@@ -1,4 +1,4 @@
-"""Trains an example adapter with PEFT, saves it beside this file and tries it on new questions."""
+"""Trains an example adapter with PEFT, saves it, and tries it on new questions."""
 
 import argparse
 import json
@@ -109,12 +109,15 @@ def show_answers(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=RECIPES)
-    name = parser.parse_args().name
+    parser.add_argument(
+        "--output", type=Path, help="default: a folder of that name beside this file"
+    )
+    args = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(BASE)
-    folder = HERE / name
-    train(RECIPES[name], tokenizer).to(torch.float16).save_pretrained(folder)
+    folder = args.output or HERE / args.name
+    train(RECIPES[args.name], tokenizer).to(torch.float16).save_pretrained(folder)
     (folder / "README.md").unlink()  # PEFT's empty model card
     show_answers(folder, tokenizer)
 

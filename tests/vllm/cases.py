@@ -1,4 +1,4 @@
-"""The requests that compare.py sends, and the differences that docs/from-vllm.md lists."""
+"""The requests that compare.py sends, and the differences that docs/guides/from-vllm.md lists."""
 
 from typing import Any, NamedTuple
 

@@ -17,7 +17,7 @@ from graft.checkpoint.layout import COMPANIONS, CONFIG, WEIGHTS, files_in
 from graft.errors import AdapterError, OptionError
 
 
-def export_moved_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
+def export_rebased_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
     """Returns a note on what was done. An adapter that needs no rebasing is copied unchanged."""
     _check_free(output)
     hub, name = Hub(args.download_dir, args.hf_token), os.fspath(args.model)
@@ -27,7 +27,7 @@ def export_moved_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
     engine = _core.Engine(idle.engine_options(model))
     rebasing = Rebaser(engine, hub, args, model).decide(source)
     handle = engine.load_adapter(source, rebasing.scales)
-    if rebasing.is_doubtful:
+    if rebasing.is_unresolved:
         raise AdapterError(f"{adapter!r} cannot be moved: {rebasing.reason}.")
     for warning in handle.warnings:
         if "could not be fitted" in warning:

@@ -69,9 +69,9 @@ class Source:
         handle, name = adapter.handle, brief(self._name)
         note = rebase_note(handle, rebasing)
         warnings = [*handle.warnings, *self._loader.text_assets.warnings_of(adapter.text)]
-        for warning in [*warnings, *([note] if rebasing.is_doubtful else [])]:
+        for warning in [*warnings, *([note] if rebasing.is_unresolved else [])]:
             logger.warning("Adapter %s: %s", name, warning)
-        ending = "" if rebasing.is_doubtful else f" {note}"
+        ending = "" if rebasing.is_unresolved else f" {note}"
         logger.info(
             "Adapter %s: rank %d on %d modules.%s", name, handle.rank, handle.num_modules, ending
         )

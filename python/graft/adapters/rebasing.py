@@ -27,7 +27,7 @@ class Rebasing:
 
     scales: _core.ChannelScales | None = None
     reason: str = ""
-    is_doubtful: bool = False  # the adapter may need rebasing, but cannot be rebased
+    is_unresolved: bool = False  # the adapter may need rebasing, but cannot be rebased
 
 
 class Rebaser:
@@ -62,10 +62,10 @@ class Rebaser:
         if self._original:
             return self._against(self._original, None)
         if not trained_on:
-            return self._doubtful("it does not name its base model")
+            return self._unresolved("it does not name its base model")
         # A hub id has the form OWNER/NAME. Anything else was a path on the training machine.
         if not _local_folder(trained_on) and not (is_hub_id(trained_on) and "/" in trained_on):
-            return self._doubtful(f"its base model, {trained_on!r}, is not on this machine")
+            return self._unresolved(f"its base model, {trained_on!r}, is not on this machine")
         return self._against(trained_on, _text(config, "revision") or None)
 
     def _against(self, original: str, revision: str | None) -> Rebasing:
@@ -76,28 +76,28 @@ class Rebaser:
             else:
                 scales = self._cache.against_repository(original, revision)
         except OfflineError:
-            return self._doubtful(f"{original!r} is not cached and the hub is switched off")
+            return self._unresolved(f"{original!r} is not cached and the hub is switched off")
         except (HubError, CheckpointError, OSError) as error:
             # A retry would not help, and the user did not name this model with --lora-base-model.
             if isinstance(error, GatedError | NoSuchPathError) and not self._original:
                 state = "gated" if isinstance(error, GatedError) else "not on the hub, or private"
-                return self._doubtful(f"its base model, {original!r}, is {state}")
+                return self._unresolved(f"its base model, {original!r}, is {state}")
             raise HubError(
                 f"Its original model, {original!r}, is needed to move it and cannot be read: "
                 f"{error} Name a copy of the original with --lora-base-model, or serve adapters as "
                 "stored with --lora-rebase off."
             ) from error
         if scales.verdict == _core.ScalesVerdict.OTHER_MODEL:
-            return self._doubtful(f"{original!r} does not match. {scales.summary.rstrip('.')}")
+            return self._unresolved(f"{original!r} does not match. {scales.summary.rstrip('.')}")
         return Rebasing(scales)
 
-    def _doubtful(self, cause: str) -> Rebasing:
+    def _unresolved(self, cause: str) -> Rebasing:
         risk = "AWQ rescales" if self._info.is_awq else "This checkpoint may have rescaled"
         reason = (
             f"{cause}. {risk} channels, which harms an adapter trained on the original. Name that "
             "model's folder with --lora-base-model"
         )
-        return Rebasing(reason=reason, is_doubtful=True)
+        return Rebasing(reason=reason, is_unresolved=True)
 
     def _is_served(self, name: str) -> bool:
         if folder := _local_folder(name):

@@ -40,7 +40,7 @@ _ONE_KIND_OF_SHARING = "graft shares a model only with --tensor-parallel-size."
 _ONE_FORMAT = "graft reads Hugging Face's files, as transformers does."
 # vLLM's loaders of safetensors files differ only in speed.
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
-# Arguments of present and older versions of vLLM that stand for a key of speculative_config.
+# vLLM's shorthand arguments, old and new, each with the key of speculative_config that it sets.
 _SPECULATIVE_KEYS = {
     "spec_method": "method",
     "spec_model": "model",
@@ -63,7 +63,7 @@ class EngineArgs(VllmFlags):
         str, "Folder or hub id of the tokenizer, if not the model's."
     )
     revision: str | None = option(str, "Branch, tag or commit of a model on the hub.")
-    tokenizer_revision: str | None = option(str, "The same for the tokenizer.")
+    tokenizer_revision: str | None = option(str, "Branch, tag or commit of the tokenizer.")
     download_dir: str | None = option(str, "Cache folder for downloads.")
     hf_token: str | None = option(str, "Hub token, in place of HF_TOKEN.", is_secret=True)
     chat_template: str | os.PathLike[str] | None = option(
@@ -75,7 +75,7 @@ class EngineArgs(VllmFlags):
         default="auto",
     )
     override_generation_config: dict[str, Any] | None = option(
-        parse_json_object, "Overrides those defaults."
+        parse_json_object, "Overrides the generation config's sampling defaults."
     )
     max_logprobs: int = count("Most logprobs per token; -1 lifts the cap.", AUTO, default=20)
 
@@ -114,7 +114,9 @@ class EngineArgs(VllmFlags):
         str, "Folder or hub id of the model that adapters were trained on. Default: as each says."
     )
     lora_rebase: str = choice(
-        "auto moves adapters into the checkpoint's channel scales; off does not.", "auto", "off"
+        "auto rebases adapters into the checkpoint's channel scales; off serves them as stored.",
+        "auto",
+        "off",
     )
 
     enforce_eager: bool | None = option(bool, _HELP["enforce_eager"])
@@ -149,7 +151,7 @@ class EngineArgs(VllmFlags):
         "processed_logits",
     )
     reasoning_parser: str | None = option(
-        str, "How the model marks its reasoning.", choices=tuple(REASONING_FORMATS)
+        str, "The markers around the model's reasoning.", choices=tuple(REASONING_FORMATS)
     )
     expert_lora_layout: str | None = option(
         str,
@@ -159,7 +161,7 @@ class EngineArgs(VllmFlags):
     hostfile: str | os.PathLike[str] | None = option(str, _HELP["hostfile"], metavar="FILE")
     language_model_only: bool = switch(_HELP["language_model_only"])
     limit_mm_per_prompt: dict[str, Any] | None = option(
-        parse_json_object, 'Most images in a prompt, as {"image": 4}.'
+        parse_json_object, 'Most images in a prompt, as {"image": 4}. Default: 128.'
     )
     mm_processor_kwargs: dict[str, Any] | None = option(
         parse_json_object, _HELP["mm_processor_kwargs"]
@@ -174,7 +176,11 @@ class EngineArgs(VllmFlags):
         metavar="HOST",
     )
     allow_private_media_addresses: bool = switch("Let image URLs reach private addresses.")
-    media_io_kwargs: dict[str, Any] | None = option(parse_json_object, "How images are decoded.")
+    media_io_kwargs: dict[str, Any] | None = option(
+        parse_json_object,
+        'May set the background of transparent images, as {"image": {"rgba_background_color": '
+        "[0, 0, 0]}}.",
+    )
     max_image_bytes: int | None = count("Largest file of an image. Default: 32M.")
     max_image_pixels: int | None = count("Most pixels in an image. Default: 64M.")
     image_fetch_timeout: float | None = seconds(
@@ -184,7 +190,7 @@ class EngineArgs(VllmFlags):
         parse_json_object, "May hold reasoning_parser, and a backend, which is always llguidance."
     )
 
-    # Any adapter with a score head classifies, so these need not be said.
+    # An adapter with a score head classifies whatever these say, so they have no effect.
     runner: str | None = no_effect(str, choices=("auto", "generate", "pooling"))
     convert: str | None = no_effect(str, choices=("auto", "none", "classify"))
     task: str | None = no_effect(str, choices=("auto", "generate", "classify"))
@@ -266,7 +272,7 @@ class EngineArgs(VllmFlags):
             )
 
     def _coerce_device_arguments(self) -> None:
-        """No value of these keeps graft from starting: at worst it runs on the CPU, and warns."""
+        """A bad device argument must not stop a start. At worst graft warns and uses the CPU."""
         if self.device is not None:  # scripts pass torch.device("cuda")
             self.device = str(self.device).encode(errors="replace").decode()
         if self.enforce_eager is not None:
@@ -333,7 +339,7 @@ class EngineArgs(VllmFlags):
         return options
 
     def _gpu_adapter_bytes(self) -> int | None:
-        """None lets the engine fit the default to the GPU."""
+        """The GPU memory to reserve for adapters. None lets the engine size it for the GPU."""
         if self.enable_lora is False:
             return 0
         return None if self.lora_memory_bytes == _LORA_MEMORY_BYTES else self.lora_memory_bytes

@@ -70,8 +70,8 @@ class _Flag:
     accumulates: bool = False  # a list that grows, rather than starts anew, with each flag
     is_secret: bool = False
     has_effect: bool = True
-    refusal: str | None = None  # the cause and the remedy
-    unmet: str | None = None  # the same, for a warning that what it asks for will not happen
+    refusal: str | None = None  # for a refused flag: the cause and the remedy
+    unmet: str | None = None  # for a flag with no effect: the warning that its request is not met
 
 
 def option(parse: Parse, description: str, *, default: object = None, **rest: Any) -> Any:
@@ -92,22 +92,22 @@ def seconds(description: str, **rest: Any) -> Any:
 
 
 def choice(description: str, *choices: str) -> Any:
-    """The first is the default."""
+    """One of `choices`, of which the first is the default."""
     return option(str, description, default=choices[0], choices=choices)
 
 
 def no_effect(parse: Parse, **rest: Any) -> Any:
-    """One of vLLM's that tunes its own runtime. It is accepted and logged."""
+    """A vLLM option that only tunes vLLM's runtime. graft accepts it and logs that it is unused."""
     return option(parse, argparse.SUPPRESS, has_effect=False, **rest)
 
 
 def refused(refusal: str, parse: Parse = str, **rest: Any) -> Any:
-    """One of vLLM's that asks for behaviour which graft lacks. Only `default` is accepted."""
+    """A vLLM option for behaviour that graft lacks. Only its default value is accepted."""
     return option(parse, argparse.SUPPRESS, refusal=refusal, **rest)
 
 
 class Options:
-    """The base of such a dataclass. None stands for a field's default."""
+    """The base of a dataclass of options. Passing None for a field selects its default."""
 
     help_title: ClassVar[str]
     __dataclass_fields__: ClassVar[dict[str, "dataclasses.Field[Any]"]]
@@ -116,7 +116,7 @@ class Options:
         for name, flag in self._flags().items():
             value, default = getattr(self, name), self.__dataclass_fields__[name].default
             if flag.refusal and value != default and not _asks_for_nothing(value):
-                raise OptionError(f"{name} ({_spelt(name)}) is not supported. {flag.refusal}")
+                raise OptionError(f"{name} ({_flag_of(name)}) is not supported. {flag.refusal}")
             setattr(self, name, default if value is None else _checked(name, flag, value))
 
     def __repr__(self) -> str:
@@ -124,7 +124,7 @@ class Options:
         return f"{type(self).__name__}({', '.join(given)})"
 
     def shown(self) -> dict[str, Any]:
-        """The values that are set and no secret."""
+        """The values that are set, without secrets."""
         secrets = [name for name, flag in self._flags().items() if flag.is_secret]
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {k: v for k, v in values.items() if v is not None and k not in secrets}
@@ -140,7 +140,7 @@ class Options:
         flags = self._flags()
         for name in unused:
             if flags[name].unmet and not _is_usual_default(name, getattr(self, name)):
-                logger.warning("%s is not acted on. %s", _spelt(name), flags[name].unmet)
+                logger.warning("%s is not acted on. %s", _flag_of(name), flags[name].unmet)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> None:
@@ -174,7 +174,7 @@ def _is_usual_default(name: str, value: object) -> bool:
     return _asks_for_nothing(value) or str(value) in usual
 
 
-def _spelt(name: str) -> str:
+def _flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -185,7 +185,7 @@ def _add_flag(parser: "argparse._ActionsContainer", name: str, flag: _Flag) -> N
         how = {"type": flag.parse, "metavar": flag.metavar or metavar or "TEXT"}
     if flag.is_list:
         how |= {"nargs": "+", "action": "extend" if flag.accumulates else "store"}
-    parser.add_argument(*filter(None, [_spelt(name), flag.short]), help=flag.help, **how)
+    parser.add_argument(*filter(None, [_flag_of(name), flag.short]), help=flag.help, **how)
 
 
 def _checked(name: str, flag: _Flag, value: Any) -> Any:
@@ -196,7 +196,7 @@ def _checked(name: str, flag: _Flag, value: Any) -> Any:
 
 
 def _checked_item(name: str, flag: _Flag, value: Any) -> Any:
-    """The value in the type that is kept. Text is read as the flag would be."""
+    """Checks a value and converts it to the field's type. Text is parsed as a flag's would be."""
     if not flag.has_effect and not flag.choices:
         return value
     if isinstance(value, os.PathLike):

@@ -20,7 +20,9 @@ class ToolChoice:
     """The tools that a reply may call, and whether it must call one."""
 
     tools: list[Json]
-    parser: str  # the model's syntax for calls: a key of TOOL_FORMATS
+    # The model's syntax for calls, as a key of TOOL_FORMATS. None if the server's flags do not
+    # allow this kind of choice.
+    parser: str | None
     is_required: bool = False
     required_name: str | None = None  # with is_required: the one tool to call
     allows_parallel_calls: bool = True
@@ -42,6 +44,16 @@ def plan_tool_use(
     if choice is None:
         return ToolUse(constraint)
     functions = _functions(choice.tools)
+    if choice.required_name not in (None, *functions):
+        name = brief(choice.required_name)
+        raise invalid_tool_choice(f"names {name}, which is not among the tools")
+    if choice.parser is None:
+        raise invalid_tool_choice(
+            "needs the server to be started with --tool-call-parser"
+            if choice.is_required
+            else '"auto", the default with tools, needs the server to be started with '
+            "--enable-auto-tool-choice and --tool-call-parser"
+        )
     if choice.is_required:
         if constraint and not choice.constrains_only_answers:
             cause = f"forces a call, so {constraint.param} cannot be met. Send only one"
@@ -66,8 +78,6 @@ def _required(choice: ToolChoice, functions: dict[str, Json]) -> ToolUse:
     if name is None:
         is_single = not choice.allows_parallel_calls
         return ToolUse(calls.required_calls(functions, is_single=is_single), REQUIRED_FORMAT)
-    if name not in functions:
-        raise invalid_tool_choice(f"names {brief(name)}, which is not among the tools")
     return ToolUse(calls.named_call(functions[name]), named_format(name))
 
 

@@ -20,7 +20,7 @@ from graft.server.run import add_adapters
 if TYPE_CHECKING:
     from graft.server.context import Context
 
-# The server's flags that shape replies. Those about listening mean nothing here.
+# The server's flags that affect replies. Its network flags do not apply to a local server.
 REPLY_FLAGS = (
     "lora_modules",
     "lora_dir",
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given_flags(args: argparse.Namespace) -> list[str]:
-    """Those of add_arguments() that the command line holds."""
+    """The flags of add_arguments() that were given on the command line."""
     names = [*REPLY_FLAGS, *(field.name for field in dataclasses.fields(EngineArgs))]
     return [f"--{name.replace('_', '-')}" for name in names if getattr(args, name) is not None]
 

@@ -14,7 +14,7 @@ from graft.commands.parser import CommandParser
 from graft.errors import GraftError, OptionError, brief
 
 # Each subcommand's module, which is imported only when it is needed.
-_COMMANDS = {
+COMMANDS = {
     "as-vllm": "as_vllm.command",
     "bench": "bench.command",
     "chat": "chat.command",
@@ -58,24 +58,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     name = argv[0].replace("_", "-") if argv else ""
-    if name not in _COMMANDS:
+    if name not in COMMANDS:
         name = _overview().parse_command(argv).command  # which prints help or an error
+    return command_parser(name).parse_command(argv[1:])
+
+
+def command_parser(name: str) -> CommandParser:
     module = _module(name)
     parser = CommandParser(f"graft {name}", description=module.SUMMARY, allow_abbrev=False)
     module.add_arguments(parser)
     parser.set_defaults(command=name)
-    return parser.parse_command(argv[1:])
+    return parser
 
 
 def _module(command: str) -> ModuleType:
-    return importlib.import_module(f"graft.commands.{_COMMANDS[command]}")
+    return importlib.import_module(f"graft.commands.{COMMANDS[command]}")
 
 
 def _overview() -> CommandParser:
     parser = CommandParser("graft", allow_abbrev=False)
     parser.add_argument("-v", "--version", action="version", version=__version__)
     listed = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name in _COMMANDS:
+    for name in COMMANDS:
         listed.add_parser(name, help=_module(name).SUMMARY)
     return parser
 
@@ -90,6 +94,6 @@ def _set_up_process() -> None:
     logging.getLogger("graft").setLevel(level)
     # The engine's threads already occupy every core.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Until a command takes over there is nothing to save, and a load cannot be interrupted.
+    # Exit at once until a command sets its own handlers: loading a model cannot be interrupted.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: os._exit(128 + received))

@@ -18,9 +18,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, check: Callable[[str], 
     parser.add_argument(
         "model_tag", nargs="?", type=check, metavar="MODEL", help="A folder or a hub id."
     )
-    parser.add_argument("--model", help="The same, as a flag.")
+    parser.add_argument("--model", help="The model, as a flag.")
     parser.add_argument(
-        "--config", metavar="FILE", help="A YAML file of flags. The command line outranks it."
+        "--config", metavar="FILE", help="A YAML file of flags. The command line overrides it."
     )
 
 
@@ -31,7 +31,7 @@ class CommandParser(argparse.ArgumentParser):
         raise OptionError(f"{message}. See `{self.prog} --help`.")
 
     def parse_command(self, argv: Sequence[str]) -> argparse.Namespace:
-        words = self._respelt(argv)
+        words = self._normalized(argv)
         stored = self._config_words(words)
         args, unknown = self.parse_known_args(words + stored)
         if unknown:
@@ -61,7 +61,7 @@ class CommandParser(argparse.ArgumentParser):
         action = self._action(word.partition("=")[0])
         return action.dest if action else None
 
-    def _respelt(self, argv: Sequence[str]) -> list[str]:
+    def _normalized(self, argv: Sequence[str]) -> list[str]:
         """--max_loras is --max-loras, and `--flag.a.b 1` is `--flag '{"a": {"b": 1}}'`."""
         words, rest = [], iter(argv)
         dotted: list[tuple[str, list[str], str]] = []
@@ -77,7 +77,11 @@ class CommandParser(argparse.ArgumentParser):
                 dotted.append((action.option_strings[0], keys.split("."), value))
             else:
                 self.error(f"{name} needs a value")
-        for flag, path, value in dotted:  # the last of a flag counts, so each builds on the former
+        for (
+            flag,
+            path,
+            value,
+        ) in dotted:  # the last use of a flag wins, so each includes the earlier
             with contextlib.suppress(argparse.ArgumentTypeError):  # which parsing then reports
                 fields = parse_json_object(self._value(words, flag) or "{}")
                 _assign(fields, path, value)
@@ -96,7 +100,7 @@ class CommandParser(argparse.ArgumentParser):
         path = self._value(words, "--config")
         if path is None:
             return []
-        return self._respelt(list(self._flags_of_file(path, set(map(self._dest, words)))))
+        return self._normalized(list(self._flags_of_file(path, set(map(self._dest, words)))))
 
     def _flags_of_file(self, path: str, given: set[str | None]) -> Iterator[str]:
         for key, value, written in _read_config(path):
@@ -120,7 +124,7 @@ class CommandParser(argparse.ArgumentParser):
 
 
 def _assign(fields: dict[str, Any], keys: list[str], text: str) -> None:
-    """A last key that ends in + takes a list with commas, and adds to it."""
+    """Sets a nested key. If the last key ends in +, appends the comma-separated items to a list."""
     *parents, last = keys
     for key in parents:
         if not isinstance(fields.get(key), dict):

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from graft.adapters.export import export_moved_adapter
+from graft.adapters.export import export_rebased_adapter
 from graft.args.engine import EngineArgs
 
 SUMMARY = "Write an adapter, moved into a checkpoint's channel scales, as a PEFT folder."
@@ -26,6 +26,6 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     os.environ["GRAFT_DEVICE"] = "cpu"  # nothing is generated, and the files are the same anywhere
     output = Path(os.path.expanduser(args.output))
-    note = export_moved_adapter(EngineArgs.from_cli_args(args), args.adapter, output)
+    note = export_rebased_adapter(EngineArgs.from_cli_args(args), args.adapter, output)
     print(f"Wrote {output}. {note}")
     return 0

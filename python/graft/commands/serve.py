@@ -12,7 +12,7 @@ SUMMARY = "Serve a model and its adapters over the OpenAI API."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
-    parser.epilog = "vLLM's flags that only tune a GPU are accepted too, and have no effect."
+    parser.epilog = "Flags that only tune vLLM's runtime are accepted too, and have no effect."
     add_model_arguments(parser)
     ServerArgs.add_cli_args(parser)
     EngineArgs.add_cli_args(parser)

@@ -206,7 +206,7 @@ class Choice:
         self._scores: list[_core.TokenLogprobs] = []
 
     @property
-    def num_untaken(self) -> int:
+    def num_unread_tokens(self) -> int:
         return len(self._token_ids)
 
     def extend(self, output: _core.Output) -> None:

@@ -77,13 +77,13 @@ class ServerArgs(Options):
     help_title = "server"
 
     model: str  # as the user wrote it
-    # EngineArgs has the flags of these two, as in vLLM.
+    # The flags of these two fields are declared by EngineArgs, as in vLLM.
     served_model_name: list[str] | None = None
     enable_log_requests: bool | None = None
 
     host: str | None = option(str, "Address to listen on. Default: every interface.")
     port: int = option(
-        int, "Default: 8000; 0 picks one.", default=8000, limits=(0, 65535), metavar="N"
+        int, "Port to listen on; 0 picks a free one.", default=8000, limits=(0, 65535), metavar="N"
     )
     uds: str | None = _file("A Unix socket to listen on, in place of a port.")
     root_path: str = option(str, "The prefix that a proxy gives paths.", default="", metavar="PATH")
@@ -97,7 +97,7 @@ class ServerArgs(Options):
         metavar="KEY",
     )
     ssl_certfile: str | None = _file("A PEM certificate, which turns TLS on.")
-    ssl_keyfile: str | None = _file("Its key, if that file lacks it.")
+    ssl_keyfile: str | None = _file("The certificate's key, if it is in a file of its own.")
     ssl_ca_certs: str | None = _file("The authorities that sign clients' certificates.")
     ssl_cert_reqs: int = count("A client's certificate: 1 checks it, 2 needs it.", 0, 2, default=0)
     allowed_origins: Sequence[str] = _cors_list("origins")
@@ -152,7 +152,12 @@ class ServerArgs(Options):
     enable_tokenizer_info_endpoint: bool = switch("Serve GET /tokenizer_info.")
     disable_uvicorn_access_log: bool = switch("Do not log each HTTP request.")
     uvicorn_log_level: str = choice(
-        "Above info, neither are they logged.", "info", "debug", "warning", "error", "critical"
+        "A level above info also turns the HTTP access log off.",
+        "info",
+        "debug",
+        "warning",
+        "error",
+        "critical",
     )
     enable_request_id_headers: bool = switch("Put X-Request-Id in every reply.")
     disable_fastapi_docs: bool = switch("Do not serve GET /openapi.json.")
@@ -169,7 +174,10 @@ class ServerArgs(Options):
 
     ssl_ciphers: str | None = option(str, "OpenSSL's list of the ciphers allowed up to TLS 1.2.")
     disable_access_log_for_endpoints: str = option(
-        str, "Paths that are not logged, with commas between.", default="", metavar="PATHS"
+        str,
+        "Paths to leave out of the access log, separated by commas.",
+        default="",
+        metavar="PATHS",
     )
 
     def __post_init__(self) -> None:
@@ -203,7 +211,7 @@ class ServerArgs(Options):
 
 
 def _resolver_folder(allows_updates: bool) -> str | None:
-    """The folder of vLLM's resolver. Without a list of plug-ins, vLLM loads them all."""
+    """The adapter folder of vLLM's resolver plug-in. vLLM loads it unless VLLM_PLUGINS omits it."""
     plugins = os.environ.get("VLLM_PLUGINS")
     names = [name.strip() for name in (plugins or "").split(",")]
     if "lora_hf_hub_resolver" in names:

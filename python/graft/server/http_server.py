@@ -23,7 +23,7 @@ from graft.server.transport.connection import Connection
 
 logger = logging.getLogger(__name__)
 
-_ACCEPTS_PER_TURN = 128
+_ACCEPTS_PER_ITERATION = 128
 # At shutdown, how long slow clients get to finish reading their replies.
 _SHUTDOWN_GRACE_SECONDS = 2
 _SIGNAL_POLL_SECONDS = 0.1
@@ -81,7 +81,7 @@ class HttpServer(uvicorn.Server):
         # uvloop accepts one connection per socket per loop iteration, and iterations are long under
         # load. With one socket, a health probe would wait an iteration for each connection ahead of
         # it.
-        copies = [one.dup() for one in sockets or [] for _ in range(_ACCEPTS_PER_TURN)]
+        copies = [one.dup() for one in sockets or [] for _ in range(_ACCEPTS_PER_ITERATION)]
         await super().startup(copies or None)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

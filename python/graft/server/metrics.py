@@ -59,7 +59,9 @@ class Metrics:
             return histogram(f"request_{name}_time_seconds", text, _REQUEST_BOUNDS)
 
         self._prompt_tokens = counter("prompt_tokens", "Tokens in prompts.")
-        self._cached_tokens = counter("prompt_tokens_cached", "Those found in the prefix cache.")
+        self._cached_tokens = counter(
+            "prompt_tokens_cached", "Prompt tokens found in the prefix cache."
+        )
         self._output_tokens = counter("generation_tokens", "Tokens generated.")
         ended = Counter(
             "vllm:request_success",
@@ -73,7 +75,9 @@ class Metrics:
         )
         self._gap = histogram("inter_token_latency_seconds", "Between two tokens.", _TOKEN_BOUNDS)
         self._mean_gap = histogram(
-            "request_time_per_output_token_seconds", "Its mean over a request.", _TOKEN_BOUNDS
+            "request_time_per_output_token_seconds",
+            "A request's mean time per token.",
+            _TOKEN_BOUNDS,
         )
         self._latency = histogram(
             "e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_BOUNDS
@@ -213,7 +217,7 @@ class _EngineCollector(Collector):
         options = model.args.engine_options(model.folder)
         yield _gauge("num_requests_running", "Sequences in steps.", labels, stats.num_running)
         yield _gauge("num_requests_waiting", "Sequences queued.", labels, stats.num_waiting)
-        yield _counter("num_preemptions", "Sequences set back.", labels, stats.num_preemptions)
+        yield _counter("num_preemptions", "Sequences preempted.", labels, stats.num_preemptions)
         usage = stats.num_used_blocks / max(1, info.num_blocks)
         # Routers still read vLLM's older gpu_* names, so export both.
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
@@ -247,12 +251,14 @@ class _EngineCollector(Collector):
 
 def _speculation_metrics(stats: _core.EngineStats, labels: dict[str, str]) -> Iterator[Metric]:
     accepted = stats.num_accepted_tokens_per_position
-    yield _counter("spec_decode_num_drafts", "Drafts tried.", labels, stats.num_drafts)
-    yield _counter("spec_decode_num_draft_tokens", "Their tokens.", labels, stats.num_draft_tokens)
-    yield _counter("spec_decode_num_accepted_tokens", "Those that held.", labels, sum(accepted))
+    yield _counter("spec_decode_num_drafts", "Drafts verified.", labels, stats.num_drafts)
+    yield _counter("spec_decode_num_draft_tokens", "Draft tokens.", labels, stats.num_draft_tokens)
+    yield _counter(
+        "spec_decode_num_accepted_tokens", "Accepted draft tokens.", labels, sum(accepted)
+    )
     by_position = CounterMetricFamily(
         "vllm:spec_decode_num_accepted_tokens_per_pos",
-        "The same, by place in the draft.",
+        "Accepted draft tokens, by position in the draft.",
         labels=[*labels, "position"],
     )
     for position, count in enumerate(accepted):

@@ -93,7 +93,9 @@ class _Compiler:
         digest = hashlib.sha256(json.dumps([text, is_gbnf]).encode()).digest()
         if digest in self._passed:
             return str(gbnf_to_lark(text)) if is_gbnf else text
-        text = trial.tried(text, is_gbnf, self._vocab_size, tokenizer.special_ids_by_text)
+        text = trial.compile_in_subprocess(
+            text, is_gbnf, self._vocab_size, tokenizer.special_ids_by_text
+        )
         self._passed.append(digest)
         return text
 

@@ -19,7 +19,9 @@ _MAX_MEMORY_BYTES = 2**31
 _STACK_BYTES = 2**20
 
 
-def tried(text: str, is_gbnf: bool, vocab_size: int, special_tokens: Mapping[str, int]) -> str:
+def compile_in_subprocess(
+    text: str, is_gbnf: bool, vocab_size: int, special_tokens: Mapping[str, int]
+) -> str:
     """Returns the grammar as Lark that is safe to compile, though not necessarily valid.
 
     Raises ValueError if the grammar is too deep, too slow to compile or invalid GBNF.
@@ -43,7 +45,7 @@ def tried(text: str, is_gbnf: bool, vocab_size: int, special_tokens: Mapping[str
     return result["lark"]
 
 
-class _StandIn:
+class _ByteVocabulary:
     """A vocabulary of bytes and special tokens, which compiles whatever the real one can."""
 
     bos_token_id = None
@@ -70,7 +72,7 @@ def _compile(text: str, is_gbnf: bool, size: int, specials: Mapping[str, int]) -
         lark = gbnf_to_lark(text) if is_gbnf else text
     except Exception as error:  # the converter raises plain Exception
         return {"error": f"the grammar is not valid GBNF: {error}"}
-    vocabulary = LLTokenizer(TokenizerWrapper(_StandIn(size, specials)), slices=[])
+    vocabulary = LLTokenizer(TokenizerWrapper(_ByteVocabulary(size, specials)), slices=[])
     LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0).compute_bitmask()
     return {"lark": lark}
 

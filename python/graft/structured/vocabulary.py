@@ -37,8 +37,10 @@ class _Tokens:
         ordinary = [i for i in token_ids if i < len(self.tokens) and i not in self._specials]
         if b"".join(self.tokens[i] for i in ordinary) == data:
             return ordinary
-        return [token_id for character in text for token_id in self._spelt(character.encode())]
+        return [
+            token_id for character in text for token_id in self._byte_tokens(character.encode())
+        ]
 
-    def _spelt(self, character: bytes) -> list[int]:
+    def _byte_tokens(self, character: bytes) -> list[int]:
         pieces = [character] if character in self._smallest else [bytes([b]) for b in character]
         return [self._smallest[piece] for piece in pieces if piece in self._smallest]

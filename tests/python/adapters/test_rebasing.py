@@ -245,7 +245,7 @@ def test_the_export_is_a_peft_folder_that_is_not_moved_again(tmp_path, moved):
 
 
 def test_an_adapter_that_needs_no_moving_is_exported_as_it_is(tmp_path):
-    assert "Not moved" in export.export_moved_adapter(EngineArgs(LLAMA), str(R8), tmp_path)
+    assert "Not moved" in export.export_rebased_adapter(EngineArgs(LLAMA), str(R8), tmp_path)
     assert files_of(tmp_path) == files_of(R8)
 
 
@@ -256,15 +256,15 @@ def test_a_failed_export_overwrites_nothing_and_leaves_nothing(tmp_path, monkeyp
     before = files_of(source)
     for taken in (source, tmp_path / "link", source / WEIGHTS, tmp_path):
         with pytest.raises(OptionError, match="overwrites nothing"):
-            export.export_moved_adapter(args, str(source), taken)
+            export.export_rebased_adapter(args, str(source), taken)
     with pytest.raises(AdapterError, match="--lora-base-model"):
-        export.export_moved_adapter(EngineArgs(AWQ), str(source), tmp_path / "out")
+        export.export_rebased_adapter(EngineArgs(AWQ), str(source), tmp_path / "out")
 
     def disk_full(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(shutil, "copyfile", disk_full)
     with pytest.raises(OptionError, match="No space left"):
-        export.export_moved_adapter(args, str(source), tmp_path / "out")
+        export.export_rebased_adapter(args, str(source), tmp_path / "out")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "link"]
     assert files_of(source) == before

@@ -116,3 +116,9 @@ def test_a_bad_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "lots")
     with pytest.raises(OptionError, match=name):
         load_model(EngineArgs(LLAMA))
+
+
+def test_an_engine_option_with_no_field_stops_every_start(monkeypatch):
+    monkeypatch.setitem(_core.OPTION_HELP, "max_num_sequences", "Misspelt.")
+    with pytest.raises(AttributeError, match="max_num_sequences"):
+        EngineArgs(LLAMA).engine_options(LLAMA)

@@ -19,7 +19,7 @@ from graft.commands.bench.command import _distinct, _table, run
 from graft.commands.bench.processes import family
 from graft.commands.bench.results import Results, Row, Run
 from graft.commands.bench.servers import BenchmarkError, Reply, Setup, serve
-from graft.commands.bench.subject import Subject
+from graft.commands.bench.timed_model import TimedModel
 from graft.commands.bench.workloads import MIN_CONTEXT, WORKLOADS, Sizes
 from graft.commands.main import parse_args
 from graft.errors import GraftError
@@ -94,7 +94,7 @@ def test_engine_flags_reach_the_server_and_secrets_stay_off_its_command_line():
     flags = ["--no-int8-rounding", "--hf-overrides.rms_norm_eps", "1e-6", "--max-model-len", "64"]
     flags += ["--allowed-media-domains", "a.example", "b.example", "--enable-log-requests"]
     given = EngineArgs.from_cli_args(parse_args(["bench", str(AWQ), *flags, "--hf-token=hush"]))
-    program, setup = Subject(given, [], Sizes()).program, Setup(1, 32)
+    program, setup = TimedModel(given, [], Sizes()).program, Setup(1, 32)
     words = list(map(str, program.command(setup, 1)))[len(GRAFT) :]
     received = EngineArgs.from_cli_args(parse_args(words))
     assert received.shown() == given.shown() | {"served_model_name": ["base"]}
@@ -104,11 +104,11 @@ def test_engine_flags_reach_the_server_and_secrets_stay_off_its_command_line():
 
 def test_each_workload_runs_on_a_recurrent_model_with_experts(tmp_path):
     args = EngineArgs(MODELS / "qwen3.5-moe-gptq", max_model_len=48, num_threads=1)
-    subject = Subject(args, [], Sizes(num_adapters=2, burst_requests=3, classify_requests=4))
-    subject.add_random_adapters(tmp_path)
-    with serve(subject.program, Setup(4, 48, 2, prefix_caching=True)) as server:
+    timed_model = TimedModel(args, [], Sizes(num_adapters=2, burst_requests=3, classify_requests=4))
+    timed_model.add_random_adapters(tmp_path)
+    with serve(timed_model.program, Setup(4, 48, 2, prefix_caching=True)) as server:
         for name, workload in WORKLOADS.items():
-            assert workload.run(server, subject.sizes, random.Random(name))[name] > 0
+            assert workload.run(server, timed_model.sizes, random.Random(name))[name] > 0
 
 
 @pytest.mark.parametrize(

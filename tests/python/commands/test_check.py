@@ -336,5 +336,6 @@ def test_the_screen_puts_the_verdict_first_and_names_stay_text(screen, tmp_path)
 
 
 def test_the_manual_lists_every_code():
-    page = (ROOT / "docs/check.md").read_text().partition("## JSON")[0]
-    assert re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE) == [*ERRORS, *WARNINGS]
+    page = (ROOT / "docs/reference/check.md").read_text().partition("`--json`")[0]
+    first_cells = "".join(re.findall(r"^\|[^|]*", page, re.MULTILINE))
+    assert sorted(re.findall("`([a-z-]+)`", first_cells)) == sorted([*ERRORS, *WARNINGS])

@@ -176,7 +176,7 @@ def test_the_manifests_config_is_one_that_graft_reads(tmp_path):
 
 
 def test_the_manual_lists_every_flag():
-    manual = (ROOT / "docs/serving.md").read_text()
+    manual = (ROOT / "docs/reference/flags.md").read_text()
     names = [field.name for args in (EngineArgs, ServerArgs) for field in dataclasses.fields(args)]
     in_source = {field.name for field in dataclasses.fields(VllmFlags)}
     flags = [name.replace("_", "-") for name in names if name not in in_source]

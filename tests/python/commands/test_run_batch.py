@@ -99,10 +99,10 @@ def test_a_journal_knows_the_device_of_its_first_result(tmp_path):
     path, settings = tmp_path / "journal", {"model": "m"}
     for first, second in [(CPU, "H100"), ("H100", CPU)]:
         with Journal(path, settings) as journal:
-            assert journal.claim(first) == first
+            assert journal.record_device(first) == first
             journal.add("a", {})
         with Journal(path, settings) as journal:
-            assert (journal.claim(second), "a" in journal) == (first, True)
+            assert (journal.record_device(second), "a" in journal) == (first, True)
             journal.clear()
 
 
@@ -210,7 +210,7 @@ def test_after_a_full_disk_the_run_resumes_and_draws_other_samples(tmp_path):
 def test_piped_inputs_have_journals_of_their_own_unless_one_has_begun(tmp_path):
     def journal_path(data):
         output = Output("/dev/stdout", "/dev/stdin", str(tmp_path))
-        output.tell_apart_by(data)
+        output.add_input_digest(data)
         return output.journal_path
 
     assert journal_path(b"a") == journal_path(b"a") != journal_path(b"b")

@@ -56,8 +56,12 @@ def accepts(tokenizer, text, **kinds):
 
 
 def test_a_constraint_that_was_evicted_needs_no_second_trial(llm, monkeypatch):
-    tokenizer, tried, trials = llm.get_tokenizer(), compiler.trial.tried, []
-    monkeypatch.setattr(compiler.trial, "tried", lambda *how: trials.append(how) or tried(*how))
+    tokenizer, tried, trials = llm.get_tokenizer(), compiler.trial.compile_in_subprocess, []
+    monkeypatch.setattr(
+        compiler.trial,
+        "tried",
+        lambda *how: trials.append(how) or tried(*how),
+    )
     for _ in range(2):
         for kinds in ({"regex": "x{5}y"}, {"grammar": 'root ::= "xxxxx" [y]'}):
             constraint = StructuredOutputsParams(**kinds).constraint

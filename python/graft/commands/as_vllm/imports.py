@@ -33,7 +33,7 @@ def in_graft(module: str) -> str:
 def _lacks(name: str) -> str:
     return (
         f"graft has no counterpart of {name}, so this program cannot use it under `graft as-vllm`. "
-        "docs/python.md lists what graft offers."
+        "docs/reference/python.md lists what graft offers."
     )
 
 

@@ -52,26 +52,26 @@ def _model_name(text: str) -> str:
 
 def run(args: argparse.Namespace) -> int:
     from graft.commands.bench.rounds import Entrant, Rounds, progress
-    from graft.commands.bench.subject import Subject
+    from graft.commands.bench.timed_model import TimedModel
 
     if args.rounds < 1:
         raise OptionError(f"--rounds must be at least 1, not {args.rounds}.")
     engine_args, adapters = EngineArgs.from_cli_args(args), args.lora_modules or []
     if adapters and engine_args.enable_lora is False:
         raise OptionError("--lora-modules cannot go with --no-enable-lora. Leave one out.")
-    subject = Subject(engine_args, [module.path for module in adapters], Sizes())
+    timed_model = TimedModel(engine_args, [module.path for module in adapters], Sizes())
     names = args.workloads or list(WORKLOADS)
     needs_adapters = any(WORKLOADS[name].setup(Sizes()).num_adapters for name in names)
     unwind_on_signals()
     with tempfile.TemporaryDirectory(prefix="graft-bench-") as folder:
         if needs_adapters and not adapters and engine_args.enable_lora is not False:
             progress("Writing random adapters")
-            subject.add_random_adapters(Path(folder))
-        results = Results(subject.name, subject.sizes)
-        entrant = Entrant(GRAFT, subject.program, args.rounds, _distinct(names, results.sizes))
+            timed_model.add_random_adapters(Path(folder))
+        results = Results(timed_model.name, timed_model.sizes)
+        entrant = Entrant(GRAFT, timed_model.program, args.rounds, _distinct(names, results.sizes))
         progress("Measuring the machine's limits and the model's work")
         try:
-            Rounds(subject, results).run([entrant])
+            Rounds(timed_model, results).run([entrant])
         finally:
             if results.runs:  # even after a failure or an interrupt
                 print(json.dumps(results.as_json(), indent=2) if args.json else _table(results))

@@ -11,7 +11,7 @@ from graft.commands.bench import processes
 from graft.commands.bench.ceilings import Limits
 from graft.commands.bench.results import GRAFT, Results, Row, Run, number
 from graft.commands.bench.servers import BenchmarkError, Program, Server, serve
-from graft.commands.bench.subject import Subject
+from graft.commands.bench.timed_model import TimedModel
 from graft.commands.bench.workloads import MEMORY, MIXED, START, WORKLOADS, warm_up
 
 
@@ -31,29 +31,29 @@ class Rounds:
     """Runs the rounds and appends them to `results`, calling `save` after each change."""
 
     def __init__(
-        self, subject: Subject, results: Results, save: Callable[[], None] = lambda: None
+        self, timed_model: TimedModel, results: Results, save: Callable[[], None] = lambda: None
     ) -> None:
-        self._subject, self._results, self._save = subject, results, save
+        self._timed_model, self._results, self._save = timed_model, results, save
         self._started: set[str] = set()
         self.failures: list[str] = []
 
     def run(self, entrants: Sequence[Entrant]) -> None:
         """A failure of graft raises. Any other program just skips the rest of that workload."""
-        self._results.gpu = self._subject.gpu
-        self._set_ceilings(self._subject.limits)
+        self._results.gpu = self._timed_model.gpu
+        self._set_ceilings(self._timed_model.limits)
         for name, workload in WORKLOADS.items():
             setup = workload.setup(self._results.sizes)
             takers = [e for e in entrants if name in e.workloads and e.program.can_serve(setup)]
             self._take_turns(name, takers)
         # Measure again, in case other load disturbed the first measurement.
-        self._set_ceilings(self._subject.measure_limits())
+        self._set_ceilings(self._timed_model.measure_limits())
 
     def _set_ceilings(self, limits: Limits | None) -> None:
         results = self._results
         if limits:
             results.limits = limits.best_with(results.limits) if results.limits else limits
         for name, workload in WORKLOADS.items():
-            ceiling = self._subject.ceiling(workload, results.limits)
+            ceiling = self._timed_model.ceiling(workload, results.limits)
             results.rows[name] = Row(workload.title(results.sizes), workload.unit, ceiling)
         results.rows[MEMORY] = Row(MIXED.memory_title(results.sizes), "MiB")
         self._save()

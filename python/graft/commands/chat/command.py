@@ -23,11 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("chat")
     group.add_argument("model", nargs="?", metavar="MODEL", help="A folder or a hub id to load.")
     group.add_argument("--url", help=f"The server, if no MODEL is named. Default: {_DEFAULT_URL}.")
-    group.add_argument("--api-key", dest="key", help="Its key. Default: OPENAI_API_KEY.")
+    group.add_argument("--api-key", dest="key", help="The server's key. Default: OPENAI_API_KEY.")
     group.add_argument("--model-name", metavar="NAME", help="The adapter to start with.")
-    group.add_argument("--system-prompt", metavar="TEXT")
+    group.add_argument("--system-prompt", metavar="TEXT", help="The system message.")
     group.add_argument("-q", "--quick", metavar="MESSAGE", help="Answer one message, and leave.")
-    group.add_argument("--temperature", type=float, metavar="X", help="Default: the model's.")
+    group.add_argument(
+        "--temperature", type=float, metavar="X", help="Sampling temperature. Default: the model's."
+    )
     group.add_argument("--max-tokens", type=int, metavar="N", help="Most tokens in an answer.")
 
 

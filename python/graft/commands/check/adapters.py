@@ -77,8 +77,8 @@ class AdapterCheck:
         (first,) = (each.first_read for each in model.adapters.listings())
         assert first is not None
         self.entry.rebase_note = first.rebase_note
-        self.entry.is_rescaled = None if first.rebasing.is_doubtful else first.is_moved
-        if first.rebasing.is_doubtful:
+        self.entry.is_rescaled = None if first.rebasing.is_unresolved else first.is_moved
+        if first.rebasing.is_unresolved:
             yield self._finding("adapter-maybe-rescaled", first.rebase_note)
         elif first.is_moved:
             yield self._finding(

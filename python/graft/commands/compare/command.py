@@ -39,19 +39,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s A B --prompts FILE [flags]"
     add = parser.add_argument
     add("a", metavar="A", help="The baseline: a folder, a hub id, or the URL of a server.")
-    add("b", metavar="B", help="What is held against it, in the same forms.")
+    add("b", metavar="B", help="The side to compare with it, in the same forms.")
     add("--json", action="store_true", help="Print the result, with every prompt's, as JSON.")
     add("--html", metavar="FILE", help="Also write a report with plots.")
 
     add = parser.add_argument_group("prompts").add_argument
-    add("--prompts", metavar="FILE", required=True, help="Text with one to a line, or JSONL.")
-    add("--prompt-field", metavar="NAME", help="Default: prompt, messages or text.")
+    add(
+        "--prompts",
+        metavar="FILE",
+        required=True,
+        help="Text with a prompt on each line, or JSONL.",
+    )
+    add(
+        "--prompt-field",
+        metavar="NAME",
+        help="The prompt's key. Default: prompt, messages or text.",
+    )
     add("--label-field", metavar="NAME", default="label", help="The true label. Default: label.")
     add("--chat", action="store_true", help="Send each text as a user's message.")
     add("--limit", type=_count, metavar="N", help="Use only the first N prompts.")
-    add("--labels", nargs="+", default=[], metavar="TOKEN", help="As in: ' false' ' true'.")
-    add("--max-tokens", type=_count, metavar="N", help="Of a reply. Default: 16; 1 with --labels.")
-    add("--top-k", type=_count, metavar="N", help="Tokens seen. Default: 256; 20 with a server.")
+    add(
+        "--labels",
+        nargs="+",
+        default=[],
+        metavar="TOKEN",
+        help="Class tokens, as in ' false' ' true'.",
+    )
+    add(
+        "--max-tokens",
+        type=_count,
+        metavar="N",
+        help="Tokens in a reply. Default: 16; 1 with --labels.",
+    )
+    add(
+        "--top-k",
+        type=_count,
+        metavar="N",
+        help="Logprobs per token. Default: 256; 20 with a server.",
+    )
 
     add = parser.add_argument_group("set-ups").add_argument
     add("--adapter", metavar="PATH", help="A PEFT folder or hub id, for both sides.")
@@ -60,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         either = f"{name}'s own adapter; for a server, the name of the model to ask for."
         add(f"--adapter-{side}", f"--model-{side}", metavar="NAME", help=either)
         add(f"--flags-{side}", default="", metavar="TEXT", help=f"serve's engine flags for {name}.")
-    add("--api-key", metavar="KEY", help="For servers. Default: OPENAI_API_KEY.")
+    add("--api-key", metavar="KEY", help="The key for servers. Default: OPENAI_API_KEY.")
     EngineArgs.add_some_cli_args(parser, _SHARED_FLAGS)
 
     add = parser.add_argument_group("gates (exit 1 if one is missed)").add_argument

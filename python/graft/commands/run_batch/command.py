@@ -57,8 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output-file", required=True, metavar="OUTPUT", help="A file, or a URL to PUT.")
     add("--output-tmp-dir", metavar="FOLDER", help="Where results wait for a URL or a pipe.")
     add("--enable-metrics", action="store_true", help="Serve Prometheus metrics meanwhile.")
-    add("--host", "--url", dest="metrics_host", default="0.0.0.0", help="Their address.")
-    add("--port", dest="metrics_port", type=int, default=8000, help="Default: 8000.")
+    add("--host", "--url", dest="metrics_host", default="0.0.0.0", help="The metrics' address.")
+    add("--port", dest="metrics_port", type=int, default=8000, help="The metrics' port.")
     add_model_arguments(parser)
     local_server.add_arguments(parser)
 
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     output = Output(args.output_file, args.input_file, args.output_tmp_dir)
     lines = read_lines(read_input(args.input_file))
     if is_pipe(args.input_file):
-        output.tell_apart_by("".join(line.key for line in lines).encode())
+        output.add_input_digest("".join(line.key for line in lines).encode())
     if not lines:  # an empty input, as from a failed export, must not overwrite earlier results
         raise OptionError("The input holds no request. Check --input-file.")
     with explained("write", str(output.journal_path)):
@@ -138,7 +138,7 @@ def _answer(
 
 def _note_device(info: _core.EngineInfo, journal: Journal) -> None:
     device = f"{info.gpu_name} ({info.instruction_set})" if info.gpu_name else CPU
-    if (first := journal.claim(device)) != device:
+    if (first := journal.record_device(device)) != device:
         logger.warning(
             "This batch began on the %s and continues on the %s, which rounds differently, so its "
             "answers may differ from those of one whole run. To start again, delete %s.",

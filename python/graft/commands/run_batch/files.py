@@ -46,7 +46,7 @@ class Output:
                 folder or f"{cache}/graft", f"batch-{run}.partial"
             ).expanduser()
 
-    def tell_apart_by(self, data: bytes) -> None:
+    def add_input_digest(self, data: bytes) -> None:
         """Adds a digest of `data` to the journal's name, since unrelated pipes share a name.
 
         Does nothing if the output is a regular file or the journal already exists.

@@ -47,7 +47,7 @@ class Journal:
             # close() fails only when flushing a write that already failed.
             self._file.close()
 
-    def claim(self, device: str) -> str:
+    def record_device(self, device: str) -> str:
         """Returns the device that the batch began on. Records `device` if it has no results yet."""
         if not self._offsets and device != self._first_device:
             self._first_device = device

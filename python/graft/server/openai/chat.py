@@ -32,7 +32,8 @@ class ChatExchange(GenerationExchange):
         self._reason_with_calls = "stop" if tools and tools.required_name else "tool_calls"
         # Required calls also get ids in the model family's format, since its chat template sees
         # them in later turns.
-        self._new_call_id = (TOOL_FORMATS[tools.parser] if tools else REQUIRED_FORMAT).new_call_id
+        family = TOOL_FORMATS.get(args.tool_call_parser or "", REQUIRED_FORMAT)
+        self._new_call_id = family.new_call_id
         last = normalize_message(request.messages[-1], "the last message")
         self._role = args.response_role if request.add_generation_prompt else last["role"]
         is_echoed = request.echo and last["role"] == self._role
@@ -56,8 +57,8 @@ class ChatExchange(GenerationExchange):
         if is_first and self._echoed:
             fields["content"] = self._echoed + fields.get("content", "")
         piece = self._piece(choice, delta) | {"delta": fields}
-        has_news = fields or is_last or piece["logprobs"] or piece["token_ids"]
-        chunks = [self._frame(self.chunk_object, [piece])] if has_news else []
+        has_output = fields or is_last or piece["logprobs"] or piece["token_ids"]
+        chunks = [self._frame(self.chunk_object, [piece])] if has_output else []
         if is_first:
             opening = {
                 "index": piece["index"],

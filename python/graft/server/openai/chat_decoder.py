@@ -41,19 +41,12 @@ def _tool_choice(
         return None
     if not request.tools:
         raise invalid_tool_choice("needs tools")
-    if choice == "auto" and not args.enable_auto_tool_choice:
-        raise invalid_tool_choice(
-            '"auto", the default with tools, needs the server to be started with '
-            "--enable-auto-tool-choice and --tool-call-parser"
-        )
-    name = None if choice in ("auto", "required") else _function_name(choice)
-    if not args.tool_call_parser:
-        raise invalid_tool_choice("needs the server to be started with --tool-call-parser")
+    is_required = choice != "auto"
     return ToolChoice(
         request.tools,
-        args.tool_call_parser,
-        is_required=choice != "auto",
-        required_name=name,
+        args.tool_call_parser if is_required or args.enable_auto_tool_choice else None,
+        is_required=is_required,
+        required_name=None if choice in ("auto", "required") else _function_name(choice),
         allows_parallel_calls=request.parallel_tool_calls,
         constrains_only_answers=constrains_only_answers,
     )

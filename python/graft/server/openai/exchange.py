@@ -59,7 +59,7 @@ class GenerationExchange(StreamableExchange):
 
     def pending_size(self, choice: Choice) -> int:
         generation = choice.generation
-        size = (choice.num_untaken or 1) * (1 + generation.sampling.num_candidates)
+        size = (choice.num_unread_tokens or 1) * (1 + generation.sampling.num_candidates)
         if self._common.repeats_prompt() and choice not in self._opened:
             width = 1 + generation.sampling.num_prompt_candidates
             size += len(generation.prompt.token_ids) * width

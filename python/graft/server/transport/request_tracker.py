@@ -50,9 +50,9 @@ class RequestTracker:
 
     def busy_adapters(self) -> tuple[set[str], set[str]]:
         """The adapters with a running request, and those with one awaiting its first token."""
-        busy = [(v.adapter, v.has_started) for v in self._requests if v.adapter and not v.has_ended]
-        running = {name for name, has_started in busy if has_started}
-        return running, {name for name, has_started in busy if not has_started}
+        busy = [one for one in self._requests if one.adapter and not one.has_ended]
+        running = {one.adapter for one in busy if one.has_started}
+        return running, {one.adapter for one in busy if not one.has_started}
 
 
 class OpenRequest:

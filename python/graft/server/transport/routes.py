@@ -24,7 +24,7 @@ _Fields = TypeVar("_Fields", bound=RequestBody)
 # Bodies above this size are prepared one at a time, on a thread of their own, so that they delay no
 # small request and their memory use does not add up.
 _HUGE_BODY_BYTES = 2**20
-_REQUESTS_PER_TURN = 64
+_REQUESTS_PER_ITERATION = 64
 _MAX_ID_CHARACTERS = 1024  # each chunk of a stream repeats the id
 
 
@@ -63,7 +63,7 @@ class Routes:
         self.operations: list[Operation] = []
         self._tracker = tracker
         self._huge_bodies = ThreadPoolExecutor(1, "graft-huge-body")
-        self._turns = asyncio.Semaphore(_REQUESTS_PER_TURN)
+        self._active = asyncio.Semaphore(_REQUESTS_PER_ITERATION)
 
     def get(
         self,
@@ -88,31 +88,31 @@ class Routes:
         handler: Callable[[ParsedRequest[_Fields]], Awaitable[Response]],
     ) -> None:
         async def serve(request: Request, send: Send) -> None:
-            async def send_in_turn(message: Message) -> None:
+            async def send_and_yield(message: Message) -> None:
                 await send(message)
                 if message.get("more_body"):
-                    await self._take_turn()
+                    await self._yield_to_loop()
 
             with self._tracker.admit() as opened:
-                await self._take_turn()
+                await self._yield_to_loop()
                 fields, executor = await self._read(request, schema, opened)
                 request_id = _request_id(request, fields)
                 opened.identify(request_id, getattr(fields, "model", None))
                 response = await handler(ParsedRequest(fields, request_id, executor, opened))
-                await response(request.scope, request.receive, send_in_turn)
+                await response(request.scope, request.receive, send_and_yield)
 
         self.operations.append(Operation("POST", path, summary, schema, serve))
 
     def for_starlette(self) -> list[Route]:
         return [Route(one.path, one, methods=[one.method]) for one in self.operations]
 
-    async def _take_turn(self) -> None:
+    async def _yield_to_loop(self) -> None:
         """Limits how many requests run per event loop iteration.
 
         A health probe needs several iterations, so each must stay short.
         """
-        if self._tracker.num_requests > _REQUESTS_PER_TURN:
-            async with self._turns:
+        if self._tracker.num_requests > _REQUESTS_PER_ITERATION:
+            async with self._active:
                 await asyncio.sleep(0)
 
     async def _read(

@@ -164,7 +164,9 @@ def test_chosen_logprobs_and_scores_are_those_of_the_whole_distribution(server):
 def test_a_grammar_that_is_compiling_holds_up_no_other_request(server, monkeypatch):
     started, release = threading.Event(), threading.Event()
     monkeypatch.setattr(
-        trial, "tried", lambda text, *_: started.set() or (release.wait(60) and text)
+        trial,
+        "compile_in_subprocess",
+        lambda text, *_: started.set() or (release.wait(60) and text),
     )
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(server.complete, prompt="a", guided_regex="slow")

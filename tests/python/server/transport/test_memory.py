@@ -22,7 +22,7 @@ VOCAB_SIZE = 150_000
 
 
 def test_finished_requests_and_unloaded_adapters_leave_nothing_behind(monkeypatch):
-    """bench/soak.py watches the memory of the whole process, for longer."""
+    """tests/soak watches the memory of the whole process, for longer."""
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
     monkeypatch.setattr("graft.server.metrics.MAX_ADAPTERS", 2)
     with Server(LLAMA, "--kv-cache-memory-bytes", "1M") as server:

@@ -26,7 +26,7 @@ _RANK = 16
 _Result = TypeVar("_Result")
 
 
-class Subject:
+class TimedModel:
     def __init__(self, args: EngineArgs, adapters: Sequence[str], sizes: Sizes) -> None:
         """Uses the first `sizes.num_adapters` of `adapters`, which are folders or hub ids."""
         hub = Hub(args.download_dir, args.hf_token)
