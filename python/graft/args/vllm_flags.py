@@ -119,6 +119,7 @@ else:
             *(one for why, all_ in _REFUSED.items() for one in _fields(all_, refused, refusal=why)),
         ],
         bases=(Options,),
+        namespace={"__doc__": "vLLM's flags that graft ignores or refuses."},
         init=False,
         repr=False,
         eq=False,

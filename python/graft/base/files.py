@@ -1,7 +1,10 @@
 """Reads a checkpoint's small text files, in UTF-8 or UTF-16 and with any line endings."""
 
 import codecs
+import contextlib
+import io
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,25 @@ from graft.errors import CheckpointError
 Json = dict[str, Any]
 
 
+def read_utf8(path: Path) -> bytes:
+    """The file's text as UTF-8, without a byte order mark. A UTF-8 file is not decoded."""
+    with _explained(path):
+        data = path.read_bytes()
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return data.decode("utf-16").encode()
+        return data.removeprefix(codecs.BOM_UTF8)
+
+
 def read_text(path: Path) -> str:
-    """The file's text, without a byte order mark and with every line ending as a line feed."""
+    """The file's text, with every line ending as a line feed."""
+    with _explained(path):
+        return io.TextIOWrapper(io.BytesIO(read_utf8(path)), "utf-8").read()
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
+        yield
     except OSError as error:
         raise CheckpointError(f"{path}: cannot be read: {error.strerror}.") from error
     except UnicodeError as error:

@@ -94,6 +94,8 @@ def _set_up_process() -> None:
     logging.getLogger("graft").setLevel(level)
     # The engine's threads already occupy every core.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Looking for plugins reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Exit at once until a command sets its own handlers: loading a model cannot be interrupted.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: os._exit(128 + received))

@@ -215,16 +215,11 @@ class Choice:
         if self.index == 0 and self.num_tokens == 0:
             self.generation.record_prefill(output)
         num_before = self.num_tokens
-        for position, token_id in enumerate(token_ids, 1):
-            self._token_ids.append(token_id)
-            self.num_tokens += 1
-            if position == len(token_ids) and reason == _core.FinishReason.STOP:
-                self._add_closing_token(token_id)
-            else:
-                self._add_text_of(token_id)
-                self._detect_repetition(token_id)
-            if self.finish_reason:
-                break
+        has_closing_token = token_ids and reason == _core.FinishReason.STOP
+        self._add_tokens(token_ids[:-1] if has_closing_token else token_ids)
+        if has_closing_token and not self.finish_reason:
+            self._add_closing_token(token_ids[-1])
+        self._token_ids += token_ids[: self.num_tokens - num_before]
         gap = self._record_time(output)
         if self.generation.params.wants_logprobs:
             self._scores += output.logprobs[: self.num_tokens - num_before]
@@ -290,21 +285,24 @@ class Choice:
         stats.first_token_latency = time.time() - stats.arrival_time
         return None
 
-    def _detect_repetition(self, token_id: int) -> None:
-        repeats = self._repetition and self._repetition.push(token_id)
-        if repeats and self.num_tokens >= self.generation.params.min_tokens:
-            self.finish("repetition")
-            self._stop_reason = self._stop_reason or "repetition_detected"
+    def _add_tokens(self, token_ids: list[int]) -> None:
+        params, repetition = self.generation.params, self._repetition
+        for token_id in token_ids:
+            self.num_tokens += 1
+            if params.detokenize:
+                self._add_text(self._detokenizer.push(token_id))
+            if repetition and repetition.push(token_id) and self.num_tokens >= params.min_tokens:
+                self.finish("repetition")
+                self._stop_reason = self._stop_reason or "repetition_detected"
+            if self.finish_reason:
+                break
 
     def _add_closing_token(self, token_id: int) -> None:
         params = self.generation.params
+        self.num_tokens += 1
         if params.ignore_eos or token_id != self.generation.model.tokenizer.eos_token_id:
             self._stop_reason = token_id
-        if params.include_stop_str_in_output:
-            self._add_text_of(token_id)
-
-    def _add_text_of(self, token_id: int) -> None:
-        if self.generation.params.detokenize:
+        if params.include_stop_str_in_output and params.detokenize:
             self._add_text(self._detokenizer.push(token_id))
 
     def _add_text(self, text: str) -> None:

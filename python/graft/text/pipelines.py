@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from graft.base.files import damaged, read_json, read_text
+from graft.base.files import damaged, read_json, read_text, read_utf8
 from graft.errors import CheckpointError
 from graft.text import sentencepiece
 from graft.text.tokenizer_config import (
@@ -21,6 +21,7 @@ from graft.text.tokenizer_config import (
     QWEN3_5,
     TokenizerConfig,
 )
+from graft.text.tokenizer_json import read_tokenizer_json
 
 
 def _qwen_words(letters: str) -> str:
@@ -69,17 +70,13 @@ def load_pipeline(config: TokenizerConfig) -> Pipeline:
 
 def _from_tokenizer_json(config: TokenizerConfig) -> Pipeline:
     path = config.folder / "tokenizer.json"
-    text = read_text(path)
-    try:
-        stored = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise damaged(path, text, f"is not a tokenizer ({error})") from error
+    stored = read_tokenizer_json(path)
     pad = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
     # Quantizers' calibration scripts often save the tokenizer with truncation and padding on.
     stored.no_truncation()
     stored.no_padding()
     name = config.tokenizer_class
-    is_mislabelled = name == LLAMA and '"ByteLevel"' in text
+    is_mislabelled = name == LLAMA and b'"ByteLevel"' in read_utf8(path)
     if (
         name in DEFAULT_SPECIAL_TOKENS
         and isinstance(stored.model, models.BPE)

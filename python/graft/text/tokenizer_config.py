@@ -27,7 +27,7 @@ DEFAULT_SPECIAL_TOKENS = {
 }
 # Tokens that the vocabulary lacks get their ids in this order.
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 # For these model types, transformers ignores the tokenizer class that the checkpoint declares.
 _FORCED_CLASSES = {
@@ -94,7 +94,7 @@ class TokenizerConfig:
         fields = {"content": value} if isinstance(value, str) else value
         if not isinstance(fields, dict) or not isinstance(fields.get("content"), str):
             raise self._malformed(key, value, 'a string, or an object with a string "content"')
-        options = {name: fields[name] for name in _TOKEN_OPTIONS if fields.get(name) is not None}
+        options = {name: fields[name] for name in TOKEN_OPTIONS if fields.get(name) is not None}
         if not all(option in (True, False) for option in options.values()):
             raise self._malformed(key, value, "a token whose options are true or false")
         options = {name: bool(option) for name, option in options.items()} | forced

@@ -59,7 +59,7 @@ def test_a_constraint_that_was_evicted_needs_no_second_trial(llm, monkeypatch):
     tokenizer, tried, trials = llm.get_tokenizer(), compiler.trial.compile_in_subprocess, []
     monkeypatch.setattr(
         compiler.trial,
-        "tried",
+        "compile_in_subprocess",
         lambda *how: trials.append(how) or tried(*how),
     )
     for _ in range(2):
