@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "base/arithmetic.h"
 #include "base/small_floats.h"
 #include "base/text.h"
 #include "graft/errors.h"

@@ -28,10 +28,10 @@ def export_rebased_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
     rebasing = Rebaser(engine, hub, args, model).decide(source)
     handle = engine.load_adapter(source, rebasing.scales)
     if rebasing.is_unresolved:
-        raise AdapterError(f"{adapter!r} cannot be moved: {rebasing.reason}.")
+        raise AdapterError(f"{adapter!r} cannot be rebased: {rebasing.reason}.")
     for warning in handle.warnings:
         if "could not be fitted" in warning:
-            raise AdapterError(f"{adapter!r} cannot be moved whole. {warning}")
+            raise AdapterError(f"{adapter!r} cannot be rebased whole. {warning}")
     with _staged(output) as folder:
         copied = files_in(source, COMPANIONS)
         if rebasing.scales and handle.is_moved:

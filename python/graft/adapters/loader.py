@@ -102,4 +102,4 @@ class Source:
 
 def rebase_note(handle: _core.Adapter, rebasing: Rebasing) -> str:
     """A sentence that says whether the adapter was rebased, and why."""
-    return handle.rebase_note if rebasing.scales else f"Not moved: {rebasing.reason}."
+    return handle.rebase_note if rebasing.scales else f"Not rebased: {rebasing.reason}."

@@ -83,7 +83,7 @@ class Rebaser:
                 state = "gated" if isinstance(error, GatedError) else "not on the hub, or private"
                 return self._unresolved(f"its base model, {original!r}, is {state}")
             raise HubError(
-                f"Its original model, {original!r}, is needed to move it and cannot be read: "
+                f"Its original model, {original!r}, is needed to rebase it and cannot be read: "
                 f"{error} Name a copy of the original with --lora-base-model, or serve adapters as "
                 "stored with --lora-rebase off."
             ) from error

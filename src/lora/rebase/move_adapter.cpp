@@ -127,17 +127,17 @@ void move_adapter(PeftAdapter& adapter, const ModuleTable& model, const ChannelS
   }
   warn_of_unfitted(adapter, model, scales, info);
   if (scales.verdict != ChannelScales::Verdict::kRescaled) {
-    info.rebase_note = "Not moved. " + scales.summary;
+    info.rebase_note = "Not rebased. " + scales.summary;
     return;
   }
   const std::string earlier = moved_onto(adapter);
   if (earlier == model.fingerprint()) {
-    info.rebase_note = "Not moved. It was already moved onto this checkpoint when it was written.";
+    info.rebase_note = "Not rebased. It was written already rebased onto this checkpoint.";
     return;
   }
   if (!earlier.empty()) {
     info.warnings.push_back(fmt::format(
-        "{}: was moved onto another checkpoint when it was written. Its original is now that "
+        "{}: was rebased onto another checkpoint when it was written. Its original is now that "
         "checkpoint, and no longer the model that it was trained on.",
         adapter.file->name()));
   }
@@ -147,8 +147,8 @@ void move_adapter(PeftAdapter& adapter, const ModuleTable& model, const ChannelS
   }
   info.is_moved = num_moved > 0;
   info.rebase_note = info.is_moved
-                         ? fmt::format("Moved in {} modules. {}", num_moved, scales.summary)
-                         : "Not moved. None of its modules has rescaled channels.";
+                         ? fmt::format("Rebased in {} modules. {}", num_moved, scales.summary)
+                         : "Not rebased. None of its modules has rescaled channels.";
 }
 
 void write_adapter(const PeftAdapter& adapter, const ModuleTable& model, bool is_moved,

@@ -102,7 +102,7 @@ def test_without_its_original_an_adapter_is_served_as_stored_with_a_warning(
 @pytest.mark.parametrize("model", ["llama", "llama-nf4", "llama-gptq"])
 def test_a_method_that_never_rescales_needs_no_original(tmp_path, log, model):
     logprobs(R8, MODELS / model, lora_base_model=tmp_path)
-    assert "Not moved" in log.text
+    assert "Not rebased" in log.text
     assert "--lora-base-model" not in log.text
 
 
@@ -193,7 +193,7 @@ def test_an_original_in_the_download_cache_is_not_fetched(hub, tmp_path, moved):
 def test_an_original_that_the_hub_refuses_is_done_without_unless_asked_for(hub, tmp_path, name):
     flags = ["--lora-modules", f"a={trained_on(tmp_path / 'a', name)}"]
     with serve_process(AWQ, *flags, **hub.environment(tmp_path)) as (_, _, log):
-        assert "Not moved" in log
+        assert "Not rebased" in log
         assert "--lora-base-model" in log
     flags += ["--lora-base-model", name]
     assert run_graft("serve", AWQ, *LOOPBACK, *flags, **hub.environment(tmp_path)).returncode == 1
@@ -245,7 +245,7 @@ def test_the_export_is_a_peft_folder_that_is_not_moved_again(tmp_path, moved):
 
 
 def test_an_adapter_that_needs_no_moving_is_exported_as_it_is(tmp_path):
-    assert "Not moved" in export.export_rebased_adapter(EngineArgs(LLAMA), str(R8), tmp_path)
+    assert "Not rebased" in export.export_rebased_adapter(EngineArgs(LLAMA), str(R8), tmp_path)
     assert files_of(tmp_path) == files_of(R8)
 
 

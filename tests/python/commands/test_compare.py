@@ -177,7 +177,7 @@ def test_one_model_is_loaded_at_a_time(compare, monkeypatch):
     flags = ["--adapter", R8, "--lora-base-model", LLAMA, "--labels", "a", "b"]
     result = compare(["Hello"], LLAMA, MODELS / "llama-awq", *flags)
     assert len(loaded) == 2
-    assert "moved" in result["b"]
+    assert "rebased" in result["b"]
     assert any("Check --labels" in note for note in result["notes"])
 
 

@@ -98,11 +98,11 @@ def _binding(adapter: Adapter) -> str:
 
 def _effects(adapter: Adapter) -> Iterator[str]:
     if adapter.kl is not None:
-        yield f"Moves the output by KL {adapter.kl:.3g}, to perplexity {adapter.perplexity:,.1f}"
+        yield f"Changes the output by KL {adapter.kl:.3g}, to perplexity {adapter.perplexity:,.1f}"
     if adapter.is_rescaled:
         yield str(adapter.rebase_note).rstrip(".")
     elif adapter.is_rescaled is not None:
-        yield "The checkpoint is not rescaled under it"
+        yield "Needs no rebasing"
 
 
 def _modules(kinds: Mapping[str, int]) -> str:

@@ -53,7 +53,7 @@ class Checkpoint:
                 model = model.with_adapter(lease)
                 self.head_labels = _head_labels(model, self._adapter)
                 if lease.adapter().handle.is_moved:
-                    self.description += " (moved into the checkpoint's scales)"
+                    self.description += " (rebased)"
             if gpu := model.engine.info.gpu_name:  # the other side may run on another device
                 self.description += f" on {gpu}"
             yield from self._answers(model, question)

@@ -110,7 +110,7 @@ TEST(Rebase, FindsNoFoldWhereTheQuantizerMadeNone) {
     EXPECT_EQ(scales.verdict, Verdict::kUnchanged) << served << ": " << scales.summary;
     const AdapterInfo info = engine.load_adapter(fixture("peft/dora"), &scales)->info();
     EXPECT_EQ(info.digest, engine.load_adapter(fixture("peft/dora"))->info().digest);
-    EXPECT_THAT(info.rebase_note, HasSubstr("Not moved"));
+    EXPECT_THAT(info.rebase_note, HasSubstr("Not rebased"));
   }
 }
 
