@@ -250,6 +250,11 @@ struct AttentionOp {
   AttentionWindow attention_window;
   // Whether a token of an image also sees the later tokens of that image.
   bool has_bidirectional_images = false;
+  // Soft-capping: after `scale`, a score becomes cap * tanh(score / cap). The cap is positive.
+  std::optional<float> score_cap;
+  // Attention sinks, [tokens, heads], or no rows for none. Each is a logit that joins its softmax's
+  // denominator and has no value. Neither `scale` nor the cap applies to it.
+  Tensor sinks;
 
   [[nodiscard]] TokenRange visible_keys(const SequenceSpan& sequence, int index) const {
     TokenRange keys{attention_window.first_visible(index), index + 1};

@@ -76,9 +76,11 @@ struct AttentionProblem {
     const Operand queries = gather(q, q_cols(), kAttends);
     const Operand keys = gather(k, kv_cols(), kStores);
     const Operand values = gather(v, kv_cols(), kStores);
+    const Operand logits =
+        sinks.empty() ? Operand(backend, 0, 1) : gather(sinks, heads.num_heads, kAttends);
     const Operand out(backend, queries.tensor().rows, q_cols());
     backend.attention({queries.tensor(), keys.tensor(), values.tensor(), out.tensor(), spans, scale,
-                       heads.attention_window, !images.empty()},
+                       heads.attention_window, !images.empty(), score_cap, logits.tensor()},
                       store);
     return out.read();
   }
@@ -112,6 +114,8 @@ struct AttentionProblem {
   std::vector<float> q, k, v;
   std::vector<BlockId> blocks;
   std::vector<TokenRange> images;
+  std::optional<float> score_cap;
+  std::vector<float> sinks;
 };
 
 }  // namespace graft::test

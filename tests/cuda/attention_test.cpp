@@ -87,6 +87,20 @@ TEST_P(AttentionTest, GivesTheSameBitsHoweverSpansAreSharedAmongBlocks) {
   }
 }
 
+TEST_P(AttentionTest, CapsAndSinksMatchTheReferenceAndKeepTheirBitsWhenKeysAreSplit) {
+  for (const Heads& heads : {Heads{6, 2, 16}, Heads{2, 1, 264, {9}, KvType::kInt8}}) {
+    Problem problem(heads, 516, random_);
+    problem.score_cap = 0.8F;
+    problem.sinks = random_floats(product(516, heads.num_heads), random_);
+    for (float& sink : problem.sinks) sink *= 10;
+    tuning().split_kv = false;
+    const auto whole = problem.run(*gpu_, 510);
+    EXPECT_TRUE(all_near(whole, problem.run(*reference_, 510), tolerance())) << heads;
+    tuning().split_kv = true;
+    EXPECT_TRUE(same_bits(problem.run(*gpu_, 510, 4), whole)) << heads;
+  }
+}
+
 TEST_P(AttentionTest, ABatchGivesTheBitsOfItsSequencesAlone) {
   // The sequences share a prompt, and read blocks that the last one fills in the same
   // step.

@@ -130,6 +130,9 @@ struct AttentionTask {
   const std::int32_t* begins;
   const std::int32_t* ends;
   float scale;
+  float score_cap;     // 0 for none
+  const float* sinks;  // null, or [tokens, heads] with `sinks_stride` from one token to the next
+  std::ptrdiff_t sinks_stride;
   float* scratch;  // 2 * (padded_dim + 1) floats for each token and head
 
   // Keys are processed in spans of kSpanTokens. A kWhole task handles every span that the tokens

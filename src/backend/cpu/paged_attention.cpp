@@ -107,6 +107,9 @@ void PagedKvStore::attend_run(const AttentionOp& op, const Run& run, int head,
   task.begins = begins.data();
   task.ends = ends.data();
   task.scale = op.scale;
+  task.score_cap = op.score_cap.value_or(0.0F);
+  if (op.sinks.rows > 0) task.sinks = op.sinks.row(run.first_row) + product(head, task.num_heads);
+  task.sinks_stride = op.sinks.cols;
   kernels.attend(task);
 }
 

@@ -132,7 +132,9 @@ void store_and_attend(CudaBackend& backend, const AttentionOp& op, const PagedCa
                            .out = op.out.data,
                            .visible = plan.visible,
                            .group_size = num_heads / view.num_heads,
-                           .scale = op.scale};
+                           .scale = op.scale,
+                           .score_cap = op.score_cap.value_or(0.0F),
+                           .sinks = op.sinks.rows > 0 ? op.sinks.data : nullptr};
   if (tiled != nullptr) return attend_in_tiles(stream, *tiled, plan, args, op.out);
   stream.launch("attend_plain", {{op.q.rows * num_heads}, kPlainAttentionThreads}, args);
 }

@@ -137,9 +137,12 @@ void attend(const AttentionOp& op, const ReferenceKvStore& store, const Sequence
   std::vector<float> scores(count);
   for (int i = 0; i < count; ++i) {
     scores[i] = dot(query, store.key(sequence, begin + i, kv_head), head_dim) * op.scale;
+    if (op.score_cap) scores[i] = *op.score_cap * std::tanh(scores[i] / *op.score_cap);
   }
-  const float best = max_or_nan(scores.data(), count);
-  const auto total = static_cast<float>(exp_sum(scores.data(), count, best, 1.0F, scores.data()));
+  if (op.sinks.rows > 0) scores.push_back(op.sinks.row(sequence.first_row + token)[head]);
+  const auto size = static_cast<int>(scores.size());
+  const float best = max_or_nan(scores.data(), size);
+  const auto total = static_cast<float>(exp_sum(scores.data(), size, best, 1.0F, scores.data()));
   std::fill_n(out, head_dim, 0.0F);
   for (int i = 0; i < count; ++i) {
     const float* value = store.value(sequence, begin + i, kv_head);

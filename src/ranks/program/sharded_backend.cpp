@@ -208,8 +208,12 @@ class ShardedBackend final : public ForwardingBackend {
 
   void attention(const AttentionOp& op, KvStore& kv_store) override {
     auto& store = static_cast<ShardedKvStore&>(kv_store);
-    attend_by_heads(op, store.num_kv_heads, store.head_dim,
-                    [&](const AttentionOp& own) { inner().attention(own, *store.own); });
+    const Share heads =
+        share_of_query_heads(op.q.cols / store.head_dim, store.num_kv_heads, rank_, num_ranks_);
+    attend_by_heads(op, store.num_kv_heads, store.head_dim, [&](AttentionOp own) {
+      own.sinks = columns(op.sinks, heads);
+      inner().attention(own, *store.own);
+    });
   }
 
   void whole_attention(const WholeAttentionOp& op) override {

@@ -50,7 +50,8 @@ struct Problem {
       const std::array sequences = {SequenceSpan{0, end - begin, begin, blocks, images}};
       backend.attention(
           {q.tensor().slice(begin, end), k.tensor().slice(begin, end), v.tensor().slice(begin, end),
-           out.tensor().slice(begin, end), sequences, 0.9F, heads.attention_window, true},
+           out.tensor().slice(begin, end), sequences, 0.9F, heads.attention_window, true, score_cap,
+           sinks.rows > 0 ? sinks.tensor().slice(begin, end) : Tensor()},
           store);
     }
     return out;
@@ -65,6 +66,8 @@ struct Problem {
   Matrix q, k, v;
   std::vector<BlockId> blocks;
   std::vector<TokenRange> images;
+  std::optional<float> score_cap;
+  Matrix sinks{0, 0};
 };
 
 float largest_difference(const Matrix& a, const Matrix& b) {
@@ -124,6 +127,36 @@ TEST_P(AttentionTest, GivesTheSameBitsWhenThreadsShareOneHeadsKeys) {
             same_bits(shared.tensor(), problem.run(*tuned_alone_, *store, 8, kDepth).tensor()));
       }
     }
+  }
+}
+
+TEST_P(AttentionTest, ScoresAreCappedAfterScalingAndASinkOnlyJoinsTheDenominator) {
+  Problem problem({1, 1, 1, {}}, KvType::kAuto, 2, random_);
+  problem.q.values = {1, 2};
+  problem.k.values = {4, -1};
+  problem.v.values = {1, -3};
+  problem.score_cap = 3.0F;
+  problem.sinks = Matrix(2, 1);
+  problem.sinks.values = {200, 4};
+  const auto weight = [](double dot) { return std::exp(3 * std::tanh(0.9 * dot / 3)); };
+  for (Backend* backend : {reference_.get(), tuned_.get()}) {
+    Matrix out = problem.run(*backend, 2);
+    EXPECT_NEAR(out.at(0, 0), 0, 1e-6);
+    EXPECT_NEAR(out.at(1, 0), (weight(8) - 3 * weight(-2)) / (weight(8) + weight(-2) + std::exp(4)),
+                1e-6);
+  }
+}
+
+TEST_P(AttentionTest, CapsAndSinksMatchTheReferenceAndKeepTheirBitsInAnyCut) {
+  for (const KvType type : {KvType::kAuto, KvType::kFp8E4M3}) {
+    // The last token sees enough spans for threads to share them.
+    Problem problem({4, 2, 20, {}}, type, 390, random_);
+    problem.score_cap = 1.5F;
+    problem.sinks = Matrix(390, 4, random_);
+    for (float& sink : problem.sinks.values) sink *= 8;
+    Matrix whole = problem.run(*tuned_alone_, 390);
+    EXPECT_LT(largest_difference(whole, problem.run(*reference_, 390)), 1e-5);
+    EXPECT_TRUE(same_bits(problem.run(*tuned_, 97).tensor(), whole.tensor()));
   }
 }
 

@@ -144,17 +144,24 @@ struct VisibleKeys {
   }
 };
 
-// Applies the key scales to a row's scores, masks the keys that the row cannot see, and returns the
-// largest score.
+// cap * tanh(score / cap). An infinite score, from a key that overflowed the cache, becomes NaN.
+GRAFT_INLINE F32 cap_scores(F32 scores, float cap) {
+  const F32 power = exp2(smaller(scores * (2 * kLog2E / cap), splat(80.0F)));
+  return multiply_add(scores, F32{}, (power - 1.0F) / (power + 1.0F) * cap);
+}
+
+// Applies the key scales and the cap, unless that is 0, to a row's scores. Then masks the keys that
+// the row cannot see, and returns the largest score.
 template <class C>
-GRAFT_INLINE float mask_row(const Span& span, VisibleKeys sight, float* scores) {
+GRAFT_INLINE float mask_row(const Span& span, VisibleKeys sight, float cap, float* scores) {
   const bool sees_all = sight.begin <= span.first_key() && sight.end >= span.end_key();
   F32 best = splat(-kInfinity);
   for (int key = span.first_key(), end = span.end_key(); key < end; key += kLanes) {
     F32 score = load<F32>(scores + key);
     if constexpr (C::kHasScales) score *= span.scales(key, 0);
+    if (cap != 0.0F) score = cap_scores(score, cap);
     if (!sees_all) score = sight.has(key) ? score : splat(-kInfinity);
-    if (C::kHasScales || !sees_all) store(scores + key, score);
+    if (C::kHasScales || cap != 0.0F || !sees_all) store(scores + key, score);
     best = larger(best, score);
   }
   const bool sees_none = larger(sight.begin, span.begin) >= smaller(sight.end, span.end);
@@ -187,7 +194,7 @@ template <class C>
   for (int r = 0; r < count; ++r) {
     if (row + r == (token + 1) * task.num_heads) ++token;
     sights[r] = {task.begins[token] - span.first_index, task.ends[token] - span.first_index};
-    maxima[r] = mask_row<C>(span, sights[r], scores[r]);
+    maxima[r] = mask_row<C>(span, sights[r], task.score_cap * kLog2E, scores[r]);
   }
   for (int r = 0; r < count; ++r) sums[r] = weigh_row<C>(span, sights[r], maxima[r], scores[r]);
   for (int r = 0; r < count; ++r) {
@@ -296,6 +303,13 @@ void merge_partial(const Softmax& partial, const Softmax& running, int rows, int
   }
 }
 
+// A row's sink as a softmax weight, relative to the row's largest score.
+float sink_weight(const AttentionTask& task, int row, float maximum) {
+  if (task.sinks == nullptr) return 0.0F;
+  const float sink = task.sinks[row / task.num_heads * task.sinks_stride + row % task.num_heads];
+  return exp2(splat(sink * kLog2E - maximum))[0];
+}
+
 // task.scratch holds the queries, prescaled for exp2, followed by the running softmax.
 template <class C>
 void attend_with(const AttentionTask& task) {
@@ -330,7 +344,8 @@ void attend_with(const AttentionTask& task) {
   if (task.part == Part::kSpans) return;
 
   for_each_row(task, [&](int row, std::ptrdiff_t offset) {
-    const float factor = C::kFactor / running.sums[row];
+    const float factor =
+        C::kFactor / (running.sums[row] + sink_weight(task, row, running.maxima[row]));
     for_each_piece(head_dim, [&](Piece piece) {
       piece.write(task.out + offset, piece.read(running.values + row * dim) * factor);
     });

@@ -27,6 +27,8 @@ struct AttentionArgs {
   const KeyRange* visible;  // for each token; empty if it is in no sequence
   int group_size;
   float scale;
+  float score_cap;     // 0 for none
+  const float* sinks;  // null, or [tokens, cache.num_heads, group_size]
 };
 
 inline constexpr int kAttentionThreads = 128;

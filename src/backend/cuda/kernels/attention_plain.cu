@@ -58,6 +58,7 @@ GRAFT_DEVICE void attend_one_query(const AttentionArgs& args) {
         sum = fmaf(query[i], key.read(cache.encoding, i), sum);
       }
       score = sum * args.scale;
+      if (args.score_cap != 0.0F) score = args.score_cap * tanhf(score / args.score_cap);
     }
     const float earlier = largest;
     largest = fmaxf(earlier, warp_reduce(score, [](float a, float b) { return fmaxf(a, b); }));
@@ -68,7 +69,10 @@ GRAFT_DEVICE void attend_one_query(const AttentionArgs& args) {
     __syncwarp();
 
     // `out` holds unnormalized sums until the last iteration divides them by the softmax total.
-    const float divisor = first + count == keys.end ? total : 1.0F;
+    float divisor = 1.0F;
+    if (first + count == keys.end) {
+      divisor = total + (args.sinks == nullptr ? 0.0F : expf(args.sinks[blockIdx.x] - largest));
+    }
     for (int i = lane; i < cache.head_dim; i += kWarpSize) {
       float sum = 0.0F;
 #pragma unroll 4

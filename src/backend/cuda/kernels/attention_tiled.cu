@@ -14,6 +14,8 @@
 namespace graft::cuda {
 namespace {
 
+constexpr float kLog2E = 1.4426950408889634F;
+
 GRAFT_DEVICE float power_of_two(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
@@ -23,6 +25,12 @@ GRAFT_DEVICE float power_of_two(float exponent) {
 // The shift to subtract from scores before exp2: their maximum, or 0 if all are masked, because
 // -inf - -inf is NaN.
 GRAFT_DEVICE float shift_for(float largest) { return largest == -infinity() ? 0.0F : largest; }
+
+// tanh(x), given 2 * log2(e) * x. The tanh.approx instruction errs by 2^-11, which a cap
+// multiplies.
+GRAFT_DEVICE float tanh_of_exponent(float exponent) {
+  return 1.0F - __fdividef(2.0F, power_of_two(exponent) + 1.0F);
+}
 
 // Combines the values of kLanes neighbouring lanes.
 template <int kLanes, class T, class Combine>
@@ -72,10 +80,20 @@ struct Assignment {
   [[nodiscard]] GRAFT_DEVICE int token_of(int row) const {
     return (task.first_row + row) / args.common.group_size;
   }
+  // The row's index among all of the op's tokens and query heads.
+  [[nodiscard]] GRAFT_DEVICE int index_of(int row) const {
+    const int other_heads = token_of(row) * (args.common.cache.num_heads - 1) + head;
+    return other_heads * args.common.group_size + task.first_row + row;
+  }
   // The row's offset in q and in out, in floats.
   [[nodiscard]] GRAFT_DEVICE std::int64_t offset_of(int row) const {
-    const int other_heads = token_of(row) * (args.common.cache.num_heads - 1) + head;
-    return std::int64_t{other_heads * args.common.group_size + task.first_row + row} * head_dim();
+    return std::int64_t{index_of(row)} * head_dim();
+  }
+  // One over the softmax's denominator, given the row's state over all of its keys.
+  [[nodiscard]] GRAFT_DEVICE float final_factor(int row, const Softmax& all) const {
+    const float* sinks = args.common.sinks;
+    if (sinks == nullptr) return 1 / all.total;
+    return 1 / (all.total + power_of_two(sinks[index_of(row)] * kLog2E - all.largest));
   }
   [[nodiscard]] GRAFT_DEVICE float* partial(int part, int row) const {
     const int index = (head * task.num_parts + part) * task.num_rows + row;
@@ -90,7 +108,6 @@ template <int kDim>
 GRAFT_DEVICE void load_queries(const Assignment& work, std::byte* queries, float* factors) {
   constexpr int kLanes = kAttentionThreads / kWarpRows;
   constexpr int kRowBytes = AttentionTiling{kDim}.row_bytes();
-  constexpr float kLog2E = 1.4426950408889634F;
   const int lane = threadIdx.x % kLanes;
 #pragma unroll 1
   for (int first = 0; first < work.task.num_rows; first += kWarpRows) {
@@ -154,6 +171,12 @@ class WarpRows {
     for (int r = 0; r < 2; ++r) {
       const float factor = factors[row(r)];
       for_row(scores, r, [&](float& score, int) { score *= factor; });
+      if (const float cap = work_.args.common.score_cap; cap != 0.0F) {
+        const float to_exponent = __fdividef(2.0F, cap);
+        for_row(scores, r, [&](float& score, int) {
+          score = cap * kLog2E * tanh_of_exponent(score * to_exponent);
+        });
+      }
       if (first_key < begins_[r] || first_key + kKeys > ends_[r]) {
         const int begin = begins_[r] - first_key - first_column();
         const int end = ends_[r] - first_key - first_column();
@@ -198,7 +221,8 @@ class WarpRows {
       if (row(r) < task.num_rows) {
         float* result = is_whole ? work_.args.common.out + work_.offset_of(row(r))
                                  : work_.partial(task.part, row(r));
-        merge_sums(r, result, is_first, blend, is_whole && is_last ? 1 / merged_[r].total : 1.0F);
+        merge_sums(r, result, is_first, blend,
+                   is_whole && is_last ? work_.final_factor(row(r), merged_[r]) : 1.0F);
         if (!is_whole && first_channel() + first_column() == 0) {
           *reinterpret_cast<float2*>(result + work_.head_dim()) = {merged_[r].largest,
                                                                    merged_[r].total};
@@ -327,7 +351,7 @@ GRAFT_DEVICE void merge_parts(const Assignment& work) {
                 blend(sums.z, part_sums[i].z), blend(sums.w, part_sums[i].w)};
       }
     }
-    const float factor = 1 / merged.total;
+    const float factor = work.final_factor(row, merged);
     reinterpret_cast<float4*>(work.args.common.out + work.offset_of(row))[quad] = {
         normalize(sums.x, factor), normalize(sums.y, factor), normalize(sums.z, factor),
         normalize(sums.w, factor)};
