@@ -6,16 +6,32 @@
 namespace graft {
 namespace {
 
-constexpr std::string_view kTower = "vision_tower.";
-constexpr std::string_view kNestedTower = "vision_tower.vision_model.";
+// A part of a name as common_name() has it, and as some classes or versions have it instead.
+struct Respelling {
+  std::string_view common;
+  std::string_view other;
+};
 
-constexpr std::array<std::string_view, 5> kPrefixes = {
-    "model.", "model.language_model.", "language_model.model.", "language_model.", ""};
+constexpr std::array<Respelling, 4> kRespellings = {{
+    {"vision_tower.", "vision_tower.vision_model."},
+    {".experts", ".moe.experts"},
+    {".mlp.", ".block_sparse_moe."},
+    {".router", ".router.layer"},
+}};
+
+constexpr std::array<std::string_view, 7> kPrefixes = {"model.",
+                                                       "model.language_model.",
+                                                       "language_model.model.",
+                                                       "language_model.",
+                                                       "transformer.",
+                                                       "backbone.",
+                                                       ""};
 
 std::string_view without_prefix(std::string_view name) {
-  while (name.starts_with("model.") || name.starts_with("language_model.")) {
-    name.remove_prefix(name.find('.') + 1);
-  }
+  const auto begins = [&](std::string_view prefix) {
+    return !prefix.empty() && name.starts_with(prefix);
+  };
+  while (std::ranges::any_of(kPrefixes, begins)) name.remove_prefix(name.find('.') + 1);
   return name;
 }
 
@@ -26,7 +42,18 @@ std::string replaced(std::string name, std::string_view old_text, std::string_vi
   return name;
 }
 
+std::string in_common_words(std::string_view name) {
+  std::string words(without_prefix(name));
+  for (const auto& [common, other] : kRespellings)
+    words = replaced(std::move(words), other, common);
+  return words;
+}
+
 }  // namespace
+
+std::string_view numbered_projection(std::string_view projection) {
+  return projection == "gate_proj" ? "w1" : projection == "down_proj" ? "w2" : "w3";
+}
 
 bool is_torch_wrapper(std::string_view word) {
   return word == "_orig_mod" || word == "module" || word == "_fsdp_wrapped_module" ||
@@ -51,14 +78,26 @@ std::string plain_name(std::string_view stored) {
 std::string common_name(std::string_view name) {
   // Gemma 4's tower wraps each projection, and some trainers unwrap it.
   if (leaf_of(name) == "linear") name = parent_of(name);
-  return replaced(replaced(std::string(without_prefix(name)), kNestedTower, kTower), ".moe.experts",
-                  ".experts");
+  std::string words = in_common_words(name);
+  if (leaf_of(parent_of(parent_of(words))) != "experts") return words;
+  for (const std::string_view projection : {"gate_proj", "up_proj", "down_proj"}) {
+    if (leaf_of(words) == numbered_projection(projection)) {
+      return std::string(parent_of(words)).append(".").append(projection);
+    }
+  }
+  return words;
 }
 
 std::vector<std::string> spellings_of(std::string_view name) {
   std::vector<std::string> names = {std::string(name)};
-  const std::string flat = replaced(std::string(without_prefix(name)), kNestedTower, kTower);
-  for (const std::string& rest : {flat, replaced(flat, kTower, kNestedTower)}) {
+  std::vector<std::string> rests = {in_common_words(name)};
+  for (const auto& [common, other] : kRespellings) {
+    for (std::size_t i = 0, count = rests.size(); i < count; ++i) {
+      if (rests[i].find(common) != std::string::npos)
+        rests.push_back(replaced(rests[i], common, other));
+    }
+  }
+  for (const std::string& rest : rests) {
     for (const std::string_view prefix : kPrefixes) {
       std::string other = std::string(prefix) + rest;
       if (std::ranges::find(names, other) == names.end()) names.push_back(std::move(other));

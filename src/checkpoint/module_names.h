@@ -23,6 +23,9 @@ std::string common_name(std::string_view name);
 // `name` itself, then the same module's name under each other model class's prefix.
 std::vector<std::string> spellings_of(std::string_view name);
 
+// What Mixtral calls an expert's gate_proj, down_proj or up_proj: w1, w2 or w3.
+std::string_view numbered_projection(std::string_view projection);
+
 // The name of the module that holds this one, and the rest: "a.b" and "c" for "a.b.c".
 std::string_view parent_of(std::string_view name);
 std::string_view leaf_of(std::string_view name);

@@ -40,6 +40,12 @@ bool embed_alike(const ModuleOverride& a, const ModuleOverride& b) {
 
 }  // namespace
 
+Embedding::Embedding(const WeightScope& scope, int num_tokens, int width,
+                     std::optional<float> norm_eps)
+    : module_(&scope.table->add_embedding(scope.name, num_tokens, width, norm_eps.has_value())) {
+  if (norm_eps) norm_.emplace(scope.table->backend(), width, *norm_eps);
+}
+
 Tensor Embedding::operator()(const Rows& rows, std::span<const TokenId> all_tokens) const {
   Backend& backend = *rows.backend;
   const Tensor all = rows.allocate(module_->cols);
@@ -52,6 +58,7 @@ Tensor Embedding::operator()(const Rows& rows, std::span<const TokenId> all_toke
     const auto tokens = all_tokens.subspan(run.front().begin, out.rows);
     backend.embed(change.table ? *change.table : *module_->table, tokens, out);
     if (change.token_table) replace_tokens(backend, change, tokens, out);
+    if (norm_) norm_->in_place(backend, out);
     if (change.lora_table) add_delta(backend, change, tokens, out);
     if (change.gain) backend.scale_columns(out, *change.gain);
   });

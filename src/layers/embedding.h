@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "layers/norms.h"
 #include "layers/step.h"
 #include "modules/module_table.h"
 
@@ -7,8 +10,9 @@ namespace graft {
 
 class Embedding {
  public:
-  Embedding(const WeightScope& scope, int num_tokens, int width)
-      : Embedding(scope.table->add_embedding(scope.name, num_tokens, width)) {}
+  // With `norm_eps`, each row is RMS-normalized before an adapter's delta is added, as in PEFT.
+  Embedding(const WeightScope& scope, int num_tokens, int width,
+            std::optional<float> norm_eps = {});
   explicit Embedding(const Module& module) : module_(&module) {}
 
   [[nodiscard]] const Module& module() const { return *module_; }
@@ -18,6 +22,7 @@ class Embedding {
 
  private:
   const Module* module_;
+  std::optional<PlainRmsNorm> norm_;
 };
 
 }  // namespace graft

@@ -6,11 +6,17 @@
 
 namespace graft {
 
+// Tokens' logits are multiplied by `scale`, and then become cap * tanh(logit / cap).
+struct LogitTransform {
+  float scale = 1.0F;
+  std::optional<float> cap;
+};
+
 // The linear layer that gives logits. An adapter may replace the weight rows of some tokens.
 class Head {
  public:
-  // With a cap, tokens' logits become cap * tanh(logit / cap).
-  Head(const Module& module, std::optional<float> cap) : linear_(module), cap_(cap) {}
+  Head(const Module& module, const LogitTransform& transform)
+      : linear_(module), transform_(transform) {}
 
   Tensor operator()(const Rows& rows, Tensor x) const {
     const Tensor logits = linear_(rows, x);
@@ -23,17 +29,19 @@ class Head {
                                     logits.slice(segment.begin, segment.end));
     }
     const LoraAdapter* adapter = rows.segments.front().adapter;
-    if (cap_ && (adapter == nullptr || adapter->info().num_labels == 0)) {
-      rows.backend->scale(logits, 1 / *cap_);
+    if (adapter != nullptr && adapter->info().num_labels > 0) return logits;
+    if (transform_.scale != 1) rows.backend->scale(logits, transform_.scale);
+    if (const auto cap = transform_.cap) {
+      rows.backend->scale(logits, 1 / *cap);
       rows.backend->activate(logits, Activation::kTanh, {});
-      rows.backend->scale(logits, *cap_);
+      rows.backend->scale(logits, *cap);
     }
     return logits;
   }
 
  private:
   Linear linear_;
-  std::optional<float> cap_;
+  LogitTransform transform_;
 };
 
 }  // namespace graft

@@ -1,5 +1,7 @@
 #include "layers/linear.h"
 
+#include <algorithm>
+
 namespace graft {
 namespace {
 
@@ -48,6 +50,38 @@ void apply_linears(const Rows& rows, Tensor x, std::span<const Module* const> mo
     plan_linear(*modules[i], rows, 0, outs[i], ops);
   }
   rows.backend->linear(x, ops);
+}
+
+std::vector<const Module*> modules_of(std::span<const OutputColumns> parts) {
+  std::vector<const Module*> modules;
+  for (const OutputColumns& part : parts) {
+    if (part.module != nullptr && std::ranges::count(modules, part.module) == 0) {
+      modules.push_back(part.module);
+    }
+  }
+  return modules;
+}
+
+void project_columns(const Rows& rows, Tensor x, std::span<const OutputColumns> parts,
+                     std::span<Tensor> outs) {
+  const std::vector<const Module*> modules = modules_of(parts);
+  std::vector<Tensor> wholes(modules.size());
+  apply_linears(rows, x, modules, wholes);
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const OutputColumns& part = parts[i];
+    if (part.module == nullptr) continue;
+    const Tensor whole = wholes[std::ranges::find(modules, part.module) - modules.begin()];
+    const bool is_first_user =
+        std::ranges::count(parts.first(i), part.module, &OutputColumns::module) == 0;
+    if (part.count == whole.cols && is_first_user) {
+      outs[i] = whole;
+      continue;
+    }
+    const int period = part.period == 0 ? whole.cols : part.period;
+    outs[i] = rows.allocate(whole.cols / period * part.count);
+    rows.backend->copy_columns(whole.split_rows(period), part.first,
+                               outs[i].split_rows(part.count));
+  }
 }
 
 }  // namespace graft

@@ -46,4 +46,8 @@ Tensor LayerNorm::operator()(const Rows& rows, Tensor x) const {
   return out;
 }
 
+Norm::Norm(const WeightScope& scope, int size, const NormConfig& config)
+    : norm_(config.kind == NormKind::kLayerNorm ? Any(LayerNorm(scope, size, config.eps))
+                                                : Any(RmsNorm(scope, size, config))) {}
+
 }  // namespace graft

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <variant>
 
 #include "layers/step.h"
 #include "modules/module_table.h"
@@ -10,10 +12,16 @@
 
 namespace graft {
 
-// What the RMS norms of one model have in common.
+enum class NormKind : std::uint8_t {
+  kRms,
+  kRmsPlusOne,  // multiplies by 1 + weight
+  kLayerNorm,
+};
+
+// What the norms of one model have in common.
 struct NormConfig {
   float eps = 0.0F;
-  bool adds_one = false;  // they multiply by 1 + weight
+  NormKind kind = NormKind::kRms;
 };
 
 class RmsNorm {
@@ -21,7 +29,7 @@ class RmsNorm {
   RmsNorm(const WeightScope& scope, int size, float eps, bool adds_one = false)
       : module_(&scope.table->add_norm(scope.name, size, {.adds_one = adds_one})), eps_(eps) {}
   RmsNorm(const WeightScope& scope, int size, const NormConfig& config)
-      : RmsNorm(scope, size, config.eps, config.adds_one) {}
+      : RmsNorm(scope, size, config.eps, config.kind == NormKind::kRmsPlusOne) {}
 
   [[nodiscard]] const Module& module() const { return *module_; }
 
@@ -39,9 +47,12 @@ class PlainRmsNorm {
       : ones_(backend.make_vector(std::vector<float>(size, 1.0F))), size_(size), eps_(eps) {}
 
   Tensor operator()(const Rows& rows, Tensor x) const;
+  void in_place(Backend& backend, Tensor x) const {
+    backend.rms_norm(x.split_rows(size_), *ones_, eps_, x.split_rows(size_));
+  }
 
  private:
-  std::unique_ptr<Vector> ones_;
+  std::shared_ptr<const Vector> ones_;
   int size_;
   float eps_;
 };
@@ -58,6 +69,25 @@ class LayerNorm {
  private:
   const Module* module_;
   float eps_;
+};
+
+// The norm with a weight that a NormConfig describes.
+class Norm {
+ public:
+  Norm(const WeightScope& scope, int size, const NormConfig& config);
+
+  [[nodiscard]] const Module& module() const {
+    return *std::visit([](const auto& norm) { return &norm.module(); }, norm_);
+  }
+
+  Tensor operator()(const Rows& rows, Tensor x) const {
+    return std::visit([&](const auto& norm) { return norm(rows, x); }, norm_);
+  }
+
+ private:
+  using Any = std::variant<RmsNorm, LayerNorm>;
+
+  Any norm_;
 };
 
 }  // namespace graft

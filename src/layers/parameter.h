@@ -54,6 +54,14 @@ class Parameter {
     }
   }
 
+  // A new tensor with this parameter in each row.
+  [[nodiscard]] Tensor repeated(const Rows& rows) const {
+    const Tensor out = rows.allocate(module_->rows);
+    rows.backend->write(std::vector<float>(product(out.rows, out.cols)), out);
+    shift(rows, out);
+    return out;
+  }
+
  private:
   const Module* module_;
 };

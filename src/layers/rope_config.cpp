@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <nlohmann/json.hpp>
 #include <numbers>
 #include <utility>
 
@@ -25,8 +26,11 @@ class RopeSettings {
         max_positions_(max_position_embeddings) {}
 
   [[nodiscard]] std::string kind() const {
-    return inner_.find<std::string>("rope_type")
-        .value_or(inner_.find<std::string>("type").value_or("default"));
+    auto name = inner_.find<std::string>("rope_type")
+                    .value_or(inner_.find<std::string>("type").value_or("default"));
+    // Early Phi-3 configs call LongRoPE "su" or "yarn".
+    if (name == "su" || (name == "yarn" && inner_.has("long_factor"))) name = "longrope";
+    return name;
   }
 
   [[nodiscard]] double theta(const RopeDefaults& defaults) const {
@@ -131,9 +135,35 @@ double scale_yarn(const RopeSettings& settings, double theta, RopeConfig& rope) 
   return length * factor;
 }
 
+// transformers switches from the short factors to the long ones when a sequence outgrows the
+// original context, which would change keys that are already cached. So, as in vLLM, the longest
+// sequence that the engine accepts chooses one list for every token.
+void scale_longrope(const RopeSettings& settings, double max_model_len, RopeConfig& rope) {
+  const double length = settings.original_length();
+  const bool is_long = max_model_len > length;
+  const char* key = is_long ? "long_factor" : "short_factor";
+  const auto factors = settings.object().require<std::vector<double>>(key);
+  if (factors.size() != rope.frequencies.size() || std::ranges::min(factors) <= 0) {
+    settings.object().fail(
+        key, fmt::format("must list {} numbers above 0. Correct it.", rope.frequencies.size()));
+  }
+  for (std::size_t i = 0; i < factors.size(); ++i) {
+    rope.frequencies[i] = blend(rope.frequencies[i], factors[i], 0);
+  }
+  const double factor = settings.optional("factor", settings.max_positions() / length);
+  const double grown = factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(length));
+  rope.attention_factor = static_cast<float>(settings.optional("attention_factor", grown));
+  if (!is_long) return;
+  rope.warning = fmt::format(
+      "LongRoPE's long factors apply to every request, as in vLLM, but transformers uses the short "
+      "ones up to {0} tokens. To match it there, and adapters trained there, set --max-model-len "
+      "{0}.",
+      length);
+}
+
 }  // namespace
 
-Config find_rope_object(const Config& config) {
+Config find_rope_object(const Config& config, const char* fallback) {
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
     if (config.is_blank(key)) continue;
     Config object = config.child(key).value();
@@ -145,11 +175,31 @@ Config find_rope_object(const Config& config) {
     }
     return object;
   }
-  return Config::parse("{}", config.file_name());
+  return Config::parse(fallback, config.file_name());
+}
+
+Config rope_object_for(const Config& config, const char* layer_type, const char* fallback) {
+  if (const auto all = config.child("rope_parameters")) {
+    if (const auto object = all->child(layer_type)) return *object;
+    if (all->contains("rope_type") || all->contains("rope_theta")) {
+      config.fail("rope_parameters",
+                  "is not keyed by layer type, so it is unclear which layers it is for. Put its "
+                  "values under full_attention and sliding_attention.");
+    }
+  }
+  return Config::parse(fallback, config.file_name());
+}
+
+Config full_rope_object(const Config& config) {
+  Config object = rope_object_for(config, "full_attention");
+  if (config.is_blank("rope_scaling")) return object;
+  const Config scaling = find_rope_object(config);
+  return object.keys().empty() ? scaling : object.patched(scaling.json().dump(), "rope_scaling");
 }
 
 RopeConfig read_rope_config(const Config& config, const Config& object, int head_dim,
-                            int max_position_embeddings, const RopeDefaults& defaults) {
+                            int max_position_embeddings, const RopeDefaults& defaults,
+                            std::optional<int> max_model_len) {
   const RopeSettings settings(config, object, max_position_embeddings);
   const std::string kind = settings.kind();
   const double theta = settings.theta(defaults);
@@ -178,13 +228,15 @@ RopeConfig read_rope_config(const Config& config, const Config& object, int head
     scale_llama3(settings, rope);
   } else if (kind == "yarn") {
     max_positions = scale_yarn(settings, theta, rope);
+  } else if (kind == "longrope") {
+    scale_longrope(settings, max_model_len.value_or(max_position_embeddings), rope);
   } else if (kind != "default" && kind != "dynamic") {
     // Dynamic scaling is plain RoPE up to max_position_embeddings. Past it, a token's angles depend
     // on how the sequence was cut into steps, so max_positions is not extended.
     settings.object().fail(
         settings.object().has("rope_type") ? "rope_type" : "type",
-        fmt::format("is '{}', but graft computes only default, linear, dynamic, llama3, yarn and "
-                    "proportional RoPE. Use a model with one of those.",
+        fmt::format("is '{}', but graft computes only default, linear, dynamic, llama3, yarn, "
+                    "longrope and proportional RoPE. Use a model with one of those.",
                     printable(kind)));
   }
   rope.max_positions = static_cast<int>(

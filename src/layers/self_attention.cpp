@@ -2,127 +2,111 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <utility>
 
 namespace graft {
-namespace {
 
-using QkNorm = AttentionConfig::QkNorm;
-
-CacheSlot declare_cache(const WeightScope& scope, const AttentionConfig& config, CachePlan& plan) {
-  KvLayout layout{config.heads.num_kv_heads, config.heads.head_dim};
-  if (auto scales =
-          scope.table->reader().read_kv_scales(scope.name, layout.num_kv_heads, plan.is_fp8())) {
-    layout.key_scales = std::move(scales->key);
-    layout.value_scales = std::move(scales->value);
-  }
-  return config.borrowed ? *config.borrowed : plan.add(std::move(layout), config.attention_window);
-}
-
-std::vector<const Module*> declare_projections(const WeightScope& scope,
-                                               const AttentionConfig& config) {
-  std::vector<const Module*> modules;
-  const auto add = [&](const char* name, int outputs) {
-    modules.push_back(&Linear(scope / name, outputs, config.hidden_size, config.qkv_bias).module());
-  };
-  add("q_proj", config.heads.query_size() * (config.has_output_gate ? 2 : 1));
-  if (config.borrowed) {
-    for (const char* name : {"k_proj", "v_proj", "k_norm"}) {
-      scope.table->skip_tree((scope / name).name, "the layer reads another's keys and values");
-    }
-    return modules;
-  }
-  add("k_proj", config.heads.kv_size());
-  if (!config.values_come_from_k_proj) add("v_proj", config.heads.kv_size());
-  return modules;
-}
-
-// The first or second half of each head.
-Tensor half_of_heads(const Rows& rows, Tensor x, int head_dim, int half) {
-  const Tensor out = rows.allocate(x.cols / 2);
-  rows.backend->copy_columns(x.split_rows(2 * head_dim), half * head_dim, out.split_rows(head_dim));
-  return out;
-}
-
-}  // namespace
-
-SelfAttention::SelfAttention(const WeightScope& scope, const AttentionConfig& config,
-                             CachePlan& plan)
-    : config_(config),
-      cache_slot_(declare_cache(scope, config, plan)),
-      projections_(declare_projections(scope, config)),
-      o_proj_(scope / "o_proj", config.hidden_size, config.heads.query_size(), config.o_bias),
-      plain_norm_(scope.table->backend(), config.heads.head_dim, config.norm.eps) {
-  if (config.qk_norm == QkNorm::kBeforeRope) {
-    q_norm_.emplace(scope / "q_norm", config.heads.head_dim, config.norm);
-    if (!config.borrowed) k_norm_.emplace(scope / "k_norm", config.heads.head_dim, config.norm);
-  }
-  scope.table->ledger().skip((scope / "rotary_emb.inv_freq").name,
-                             "RoPE's frequencies are computed from the config");
-  if (projections_.size() == 3 && !config.normalizes_values) {
-    scope.table->add_fold({projections_.back(), {&o_proj_.module()}, config.heads.head_dim});
-  }
-}
-
-Tensor SelfAttention::encode(const Rows& rows, Tensor x, const std::optional<RmsNorm>& norm,
-                             std::span<const Tensor> angles) const {
-  if (norm) x = (*norm)(rows, x);
-  if (config_.rope) {
-    rows.backend->rotate(x, {config_.heads.head_dim, config_.pairs_neighbours},
-                         angles[*config_.rope]);
-  }
-  return config_.qk_norm == QkNorm::kPlainAfterRope ? plain_norm_(rows, x) : x;
+std::vector<const Module*> SelfAttention::readers() const {
+  return modules_of(std::array{qkv_.q, qkv_.k, qkv_.v, qkv_.gate});
 }
 
 Tensor SelfAttention::mix(const Step& step, Tensor x, std::span<const Tensor> angles) const {
-  std::array<Tensor, 3> qkv;
-  apply_linears(step.rows, x, projections_, qkv);
-  return attend(step, qkv[0], qkv[1], qkv[2], angles);
+  return attend(step, project_columns(step.rows, x, std::array{qkv_.q, qkv_.k, qkv_.v, qkv_.gate}),
+                angles);
 }
 
 Tensor SelfAttention::mix_output_rows(const Step& step, Tensor x,
                                       std::span<const Tensor> angles) const {
   if (step.output_rows.count() == step.rows.count()) return mix(step, x, angles);
-  const std::span<const Module* const> projections = projections_;
-  std::array<Tensor, 2> kv;
-  apply_linears(step.rows, x, projections.subspan(1), kv);
-  attend(step, {nullptr, 0, config_.heads.query_size()}, kv[0], kv[1], angles);
-  if (step.output_rows.count() == 0) return step.output_rows.allocate(config_.heads.query_size());
+  const int width = attention_.config().heads.query_size();
+  const auto [k, v] = project_columns(step.rows, x, std::array{qkv_.k, qkv_.v});
+  attend(step, {Tensor{nullptr, 0, width}, k, v}, angles);
+  if (step.output_rows.count() == 0) return step.output_rows.allocate(width);
 
-  Tensor queries;
-  apply_linears(step.output_rows, step.keep_output_rows(x), projections.first(1), {&queries, 1});
+  const auto [q, gate] =
+      project_columns(step.output_rows, step.keep_output_rows(x), std::array{qkv_.q, qkv_.gate});
   std::vector<Tensor> output_angles(angles.size());
   std::ranges::transform(angles, output_angles.begin(),
                          [&](Tensor all) { return step.keep_output_rows(all); });
-  return attend(step.only_output_rows(), queries, {}, {}, output_angles);
+  return attend(step.only_output_rows(), {q, {}, {}, gate}, output_angles);
 }
 
-Tensor SelfAttention::attend(const Step& step, Tensor queries, Tensor k, Tensor v,
+Tensor SelfAttention::attend(const Step& step, const std::array<Tensor, 4>& projected,
                              std::span<const Tensor> angles) const {
-  const Rows& rows = step.rows;
-  const int head_dim = config_.heads.head_dim;
-  const bool is_gated = config_.has_output_gate && queries.rows > 0;
-  Tensor q = is_gated ? half_of_heads(rows, queries, head_dim, 0) : queries;
-  if (q.rows > 0) {
-    q = encode(rows, q, q_norm_, angles);
-    if (config_.scales_queries) rows.backend->scale_rows(q, angles.back());
-  }
-  if (k.rows > 0) {
-    if (config_.values_come_from_k_proj) v = rows.columns(k, 0, k.cols);
-    if (config_.normalizes_values) v = plain_norm_(rows, v);
-    k = encode(rows, k, k_norm_, angles);
-  }
-
-  const Tensor out = rows.backend->allocate(q.rows, q.cols);
-  rows.backend->attention({q, k, v, out, step.sequences[cache_slot_.group],
-                           config_.scale.value_or(static_cast<float>(1.0 / std::sqrt(head_dim))),
-                           config_.attention_window, config_.has_bidirectional_images},
-                          step.cache->store(cache_slot_.store));
-  if (!is_gated) return out;
-  const Tensor gate = half_of_heads(rows, queries, head_dim, 1);
-  rows.backend->activate(gate, Activation::kSigmoid, out);
+  const auto transformed = [&](Tensor x, const std::vector<HeadOp>& ops) {
+    if (x.rows == 0) return x;
+    for (const HeadOp& op : ops) x = op(step.rows, x, angles);
+    return x;
+  };
+  const Tensor q = transformed(projected[0], ops_.queries);
+  const Tensor k = transformed(projected[1], ops_.keys);
+  const Tensor v = transformed(projected[2], ops_.values);
+  const Tensor out = attention_(step, q, k, v);
+  const Tensor gate = projected[3];
+  if (gate.rows == 0) return out;
+  step.rows.backend->activate(gate, Activation::kSigmoid, out);
   return gate;
+}
+
+AttentionBuilder& AttentionBuilder::apply(const HeadOp& op) {
+  ops.queries.push_back(op);
+  ops.keys.push_back(op);
+  return *this;
+}
+
+AttentionBuilder& AttentionBuilder::normalize_heads(const NormConfig& norm, const char* q_name,
+                                                    const char* k_name) {
+  ops.queries.push_back(normalize_with(RmsNorm(scope / q_name, config.heads.head_dim, norm)));
+  if (!config.borrowed) {
+    ops.keys.push_back(normalize_with(RmsNorm(scope / k_name, config.heads.head_dim, norm)));
+  }
+  return *this;
+}
+
+AttentionBuilder& AttentionBuilder::rotate(int rope, bool pairs_neighbours) {
+  const Rotation rotation{config.heads.head_dim, pairs_neighbours};
+  return apply([=](const Rows& rows, Tensor x, std::span<const Tensor> angles) {
+    rows.backend->rotate(x, rotation, angles[rope]);
+    return x;
+  });
+}
+
+AttentionBuilder& AttentionBuilder::scale_queries() {
+  ops.queries.emplace_back([](const Rows& rows, Tensor x, std::span<const Tensor> angles) {
+    rows.backend->scale_rows(x, angles.back());
+    return x;
+  });
+  return *this;
+}
+
+AttentionBuilder& AttentionBuilder::fuse_qkv(const Linear& fused) {
+  const int q_size = config.heads.query_size();
+  const int kv_size = config.heads.kv_size();
+  qkv = {fused.columns(0, q_size), fused.columns(q_size, kv_size),
+         fused.columns(q_size + kv_size, kv_size)};
+  return *this;
+}
+
+std::unique_ptr<SelfAttention> AttentionBuilder::build() {
+  const HeadShape& heads = config.heads;
+  const PagedAttention attention(scope, config, *cache_plan, sinks);
+  if (qkv.q.module == nullptr) qkv.q = projection("q_proj", heads.query_size()).columns();
+  if (config.borrowed) {
+    for (const char* name : {"k_proj", "v_proj", "k_norm"}) {
+      scope.table->skip_tree((scope / name).name, "the layer reads another's keys and values");
+    }
+  } else {
+    if (qkv.k.module == nullptr) qkv.k = projection("k_proj", heads.kv_size()).columns();
+    if (qkv.v.module == nullptr) qkv.v = projection("v_proj", heads.kv_size()).columns();
+  }
+  if (!o_proj) o_proj.emplace(scope / "o_proj", hidden_size, heads.query_size(), o_bias);
+  scope.table->ledger().skip((scope / "rotary_emb.inv_freq").name,
+                             "RoPE's frequencies are computed from the config");
+  // A norm on the values would undo their scales.
+  if (qkv.v.module != nullptr && ops.values.empty()) {
+    scope.table->add_fold({qkv.v.module, {&o_proj->module()}, heads.head_dim, qkv.v.first});
+  }
+  return std::make_unique<SelfAttention>(qkv, std::move(ops), attention, *o_proj);
 }
 
 }  // namespace graft

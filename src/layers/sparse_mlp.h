@@ -1,22 +1,21 @@
 #pragma once
 
+#include <memory>
 #include <optional>
+#include <utility>
 
+#include "layers/blocks.h"
 #include "layers/experts.h"
-#include "layers/gated_mlp.h"
 
 namespace graft {
 
 // A mixture of experts: routed experts, and optionally a shared expert that every token uses.
 class SparseMlp final : public FeedForward {
  public:
-  struct Shared {
-    int intermediate_size = 0;  // 0 if there is no such expert
-    bool is_gated = false;      // its output is scaled by sigmoid(shared_expert_gate(x))
-  };
-
-  SparseMlp(const WeightScope& scope, const char* router_name, const ExpertsConfig& config,
-            const Shared& shared);
+  // With a `shared_gate`, its sigmoid scales the shared expert's output.
+  SparseMlp(Router router, const Experts& experts, std::unique_ptr<FeedForward> shared = nullptr,
+            std::optional<Linear> shared_gate = {})
+      : router_(router), experts_(experts), shared_(std::move(shared)), shared_gate_(shared_gate) {}
 
   [[nodiscard]] std::vector<const Module*> readers() const override;
 
@@ -25,8 +24,8 @@ class SparseMlp final : public FeedForward {
  private:
   Router router_;
   Experts experts_;
-  std::optional<GatedMlp> shared_expert_;
-  std::optional<Linear> shared_expert_gate_;
+  std::unique_ptr<FeedForward> shared_;
+  std::optional<Linear> shared_gate_;
 };
 
 }  // namespace graft

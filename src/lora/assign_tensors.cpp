@@ -146,16 +146,15 @@ class Assigner {
     // PEFT nests one wrapper for each parameter that it adapts.
     std::string_view path = key.module;
     while (leaf_of(path) == "base_layer") path = parent_of(path);
-    const std::vector<ExpertModules>* experts = model_.find_experts(path);
-    if (experts == nullptr) return false;
-    if (key.parameter == "gate_up_proj" || key.parameter == "down_proj") {
-      split_fused_weight(tensor, *experts, std::string(path), key.parameter == "gate_up_proj",
-                         adapter_);
+    const ExpertLayer* layer = model_.find_experts(path);
+    if (layer == nullptr) return false;
+    if (split_fused_parameter(tensor, *layer, std::string(path), key.parameter, adapter_))
       return true;
-    }
     if (key.part != Part::kLoraA && key.part != Part::kLoraB) return false;
     FusedLora& lora =
-        fused_loras_.try_emplace(key.module, FusedLora{experts, std::string(path)}).first->second;
+        fused_loras_
+            .try_emplace(key.module, FusedLora{layer, std::string(path), path != key.module})
+            .first->second;
     ModuleChange::Slot& slot = key.part == Part::kLoraA ? lora.a : lora.b;
     if (slot && !are_equal(*slot, tensor)) refuse_conflict(tensor, *slot);
     slot = tensor;

@@ -18,9 +18,13 @@ constexpr std::string_view kOtherRank =
     "config are right.";
 constexpr std::string_view kMismatch = "Check that the config belongs to these weights.";
 
-// Gives the tensors of a convolution or a bare tensor the module's logical shape.
+// Gives the tensors of a convolution, a Conv1D or a bare tensor the module's logical shape.
 void flatten(ModuleChange& change) {
   const Module& module = *change.module;
+  if (module.is_conv1d() && change.weight) {
+    change.weight->require_shape({module.cols, module.rows}, kOtherModel);
+    change.weight = transposed(*change.weight);
+  }
   if (module.shape.empty() && !module.is_bare) return;
   if (change.weight) {
     change.weight->require_shape(module.shape, kOtherModel);
@@ -85,6 +89,12 @@ void check_tokens(const ModuleChange& change, const PeftConfig& config) {
     change.token_rows->fail(
         "is for a module that has LoRA too, which PEFT cannot combine. Train only one of them "
         "there.");
+  if (change.module->is_normalized) {
+    change.token_rows->fail(
+        "trains tokens of an embedding that the model normalizes, which PEFT then does not do. "
+        "Train the whole embedding instead, in modules_to_save.",
+        Fault::kUnsupported);
+  }
   change.token_rows->require_shape({std::ssize(change.token_ids), change.module->cols}, kMismatch);
   for (const int id : change.token_ids) {
     if (id >= 0 && id < change.rows()) continue;

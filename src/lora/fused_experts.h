@@ -18,8 +18,9 @@ inline constexpr std::string_view kGroupedByExpert = "grouped_by_expert";
 
 // The tensors of one of PEFT's parameter wrappers. Their keys do not name the adapted parameter.
 struct FusedLora {
-  const std::vector<ExpertModules>* experts = nullptr;
-  std::string path;  // of the experts, in the model that was trained
+  const ExpertLayer* layer = nullptr;
+  std::string path;        // of the experts, in the model that was trained
+  bool is_nested = false;  // whether another parameter's wrapper holds this one
   ModuleChange::Slot a;
   ModuleChange::Slot b;
 };
@@ -29,9 +30,11 @@ struct FusedLora {
 void split_fused_loras(const std::vector<FusedLora>& loras, std::string_view layout,
                        PeftAdapter& adapter);
 
-// Splits a saved copy of the parameter "gate_up_proj" or "down_proj" among the experts.
-void split_fused_weight(const StoredTensor& tensor, const std::vector<ExpertModules>& experts,
-                        const std::string& path, bool is_gate_up, PeftAdapter& adapter);
+// Splits a saved copy of a fused weight or bias among the experts. Returns false if `parameter`,
+// such as "gate_up_proj", names neither.
+bool split_fused_parameter(const StoredTensor& tensor, const ExpertLayer& layer,
+                           const std::string& path, std::string_view parameter,
+                           PeftAdapter& adapter);
 
 // Reassembles the file's fused tensor from the experts' current, possibly rebased, slices.
 StoredTensor join(const FusedTensor& fused, const PeftAdapter& adapter);

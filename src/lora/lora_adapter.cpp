@@ -35,6 +35,7 @@ LoraAdapter::LoraAdapter(const ModuleTable& model, ModuleOverrides overrides, Di
 
 bool LoraAdapter::changes(const ExpertLayer& layer) const {
   const auto is_changed = [&](const Module* module) {
+    if (module == nullptr) return false;
     const ModuleOverride& change = override_of(*module);
     return change.weight || change.lora_a || change.gain || change.bias;
   };

@@ -13,7 +13,8 @@ inline bool is_in_decoder(const Module& module, const ModuleTable& model) {
 
 // Whether the module is an embedding indexed by token id, and not by position.
 inline bool is_indexed_by_token(const Module& module, const ModuleTable& model) {
-  return module.kind == Module::Kind::kEmbedding && is_in_decoder(module, model);
+  return module.kind == Module::Kind::kEmbedding && !module.is_positional &&
+         is_in_decoder(module, model);
 }
 
 }  // namespace graft

@@ -49,7 +49,8 @@ struct ModuleChange {
   [[nodiscard]] std::vector<const StoredTensor*> tensors() const;
 };
 
-// A file tensor that holds one ModuleChange slot (A, B or the weight) for all of a layer's experts.
+// A file tensor that holds one ModuleChange slot (A, B, the weight or the bias) for all of a
+// layer's experts.
 struct FusedTensor {
   // In elements: from one expert to the next, and along the rows and columns of an expert's slice.
   struct Strides {
@@ -59,11 +60,11 @@ struct FusedTensor {
   };
 
   StoredTensor stored;
-  const std::vector<ExpertModules>* experts = nullptr;
+  const ExpertLayer* layer = nullptr;
   bool is_gate_up = false;  // if not, it is for down
   ModuleChange::Slot ModuleChange::*slot = nullptr;
   Strides strides;
-  int rank = 0;
+  int rank = 1;  // of a LoRA; a bias counts as one column
 };
 
 // An adapter's files, checked against a model, with every variant of LoRA in its plain form.

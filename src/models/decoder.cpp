@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "layers/embedding.h"
-#include "layers/head.h"
 #include "vision/vision.h"
 
 namespace graft {
@@ -13,6 +11,13 @@ namespace {
 const Module& declare_head(ModuleTable& table, const Module& embedding, bool is_tied) {
   const bool is_nested = table.ledger().has_module("language_model.lm_head");
   return table.add_head(is_nested ? "language_model.lm_head" : "lm_head", embedding, is_tied);
+}
+
+void add_positions(const Step& step, const Embedding& table, Tensor hidden) {
+  const Arena::Scope temporaries(step.rows.backend->arena());
+  std::vector<TokenId> indexes(step.positions.size());
+  std::ranges::transform(step.positions, indexes.begin(), [](const Position& at) { return at[0]; });
+  step.rows.backend->add_to(hidden, table(step.rows, indexes));
 }
 
 // The values of a step that have a row for each of its tokens.
@@ -32,9 +37,11 @@ class Decoder final : public Model {
  public:
   Decoder(DecoderSpec spec, const WeightScope& scope, bool is_tied, std::unique_ptr<Vision> vision)
       : spec_(std::move(spec)),
-        embed_tokens_(scope / "embed_tokens", spec_.vocab_size, spec_.hidden_size),
-        norm_(scope / "norm", spec_.hidden_size, spec_.norm),
-        lm_head_(declare_head(*scope.table, embed_tokens_.module(), is_tied), spec_.logit_cap),
+        embed_tokens_(scope / spec_.embedding_name, spec_.vocab_size, spec_.hidden_size,
+                      spec_.embedding_norm_eps),
+        norm_(scope / spec_.norm_name, spec_.hidden_size, spec_.norm),
+        lm_head_(declare_head(*scope.table, embed_tokens_.module(), is_tied),
+                 spec_.logit_transform),
         vision_(std::move(vision)) {
     for (const RopeConfig& rope : spec_.ropes) ropes_.emplace_back(rope, scope.table->backend());
     for (int index = 0; index < num_layers(); ++index) {
@@ -44,14 +51,23 @@ class Decoder final : public Model {
 
   [[nodiscard]] int vocab_size() const override { return spec_.vocab_size; }
   [[nodiscard]] int max_positions() const override {
-    return std::ranges::max(spec_.ropes, {}, &RopeConfig::max_positions).max_positions;
+    int most = spec_.max_positions;
+    for (const RopeConfig& rope : spec_.ropes) most = std::max(most, rope.max_positions);
+    return most;
+  }
+  [[nodiscard]] std::vector<std::string> warnings() const override {
+    std::vector<std::string> all;
+    for (const RopeConfig& rope : spec_.ropes) {
+      if (!rope.warning.empty()) all.push_back(rope.warning);
+    }
+    return all;
   }
   [[nodiscard]] const Vision* vision() const override { return vision_.get(); }
   [[nodiscard]] bool has_bidirectional_images() const override {
     return spec_.has_bidirectional_images;
   }
   [[nodiscard]] bool has_grid_positions() const override {
-    return !spec_.ropes.front().axes.empty();
+    return !spec_.ropes.empty() && !spec_.ropes.front().axes.empty();
   }
 
   [[nodiscard]] Tensor forward(const Step& step) const override {
@@ -88,6 +104,7 @@ class Decoder final : public Model {
     Backend& backend = *step.rows.backend;
     Stream stream{embed_tokens_(step.rows, step.tokens)};
     if (spec_.embedding_scale) backend.scale(stream.hidden, *spec_.embedding_scale);
+    if (spec_.learned_positions) add_positions(step, *spec_.learned_positions, stream.hidden);
     if (!step.image_rows.empty()) {
       backend.scatter_rows(step.image_features, step.image_rows, stream.hidden);
     }
@@ -120,30 +137,13 @@ class Decoder final : public Model {
   DecoderSpec spec_;
   std::vector<Rope> ropes_;
   Embedding embed_tokens_;
-  RmsNorm norm_;
+  Norm norm_;
   Head lm_head_;
   std::unique_ptr<Vision> vision_;
   int last_writer_ = 0;  // the last layer that writes the cache
 };
 
 }  // namespace
-
-DecoderLayer::DecoderLayer(const WeightScope& scope, int hidden_size, const NormConfig& norm,
-                           std::unique_ptr<TokenMixer> mixer, std::unique_ptr<FeedForward> mlp,
-                           const char* mlp_norm)
-    : input_layernorm_(scope / "input_layernorm", hidden_size, norm),
-      mixer_(std::move(mixer)),
-      mlp_norm_(scope / mlp_norm, hidden_size, norm),
-      mlp_(std::move(mlp)) {
-  scope.table->add_fold({&input_layernorm_.module(), mixer_->readers()});
-  scope.table->add_fold({&mlp_norm_.module(), mlp_->readers()});
-}
-
-void DecoderLayer::finish(const Rows& rows, Tensor hidden, Tensor mixed,
-                          Tensor /*side_inputs*/) const {
-  rows.backend->add_to(hidden, project(rows, mixed));
-  rows.backend->add_to(hidden, feed_forward(rows, hidden));
-}
 
 std::unique_ptr<Model> make_decoder(DecoderSpec spec, const WeightScope& scope, bool is_tied,
                                     std::unique_ptr<Vision> vision) {

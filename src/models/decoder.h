@@ -3,67 +3,36 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
-#include "layers/blocks.h"
-#include "layers/norms.h"
+#include "layers/embedding.h"
+#include "layers/head.h"
 #include "layers/rope.h"
+#include "models/decoder_layer.h"
 #include "models/model.h"
 
 namespace graft {
 
-// x += mixer(norm(x)), then x += mlp(norm(x)). A family with another order overrides finish().
-class DecoderLayer {
- public:
-  // `mlp_norm` is the name of the norm before the MLP.
-  DecoderLayer(const WeightScope& scope, int hidden_size, const NormConfig& norm,
-               std::unique_ptr<TokenMixer> mixer, std::unique_ptr<FeedForward> mlp,
-               const char* mlp_norm = "post_attention_layernorm");
-  DecoderLayer(const DecoderLayer&) = delete;
-  DecoderLayer& operator=(const DecoderLayer&) = delete;
-  virtual ~DecoderLayer() = default;
-
-  [[nodiscard]] bool writes_cache() const { return mixer_->writes_cache(); }
-
-  // Runs the input norm and the token mixer. Returns what finish() takes as `mixed`.
-  [[nodiscard]] Tensor mix(const Step& step, Tensor hidden, std::span<const Tensor> angles) const {
-    return mixer_->mix(step, input_layernorm_(step.rows, hidden), angles);
-  }
-  [[nodiscard]] Tensor mix_output_rows(const Step& step, Tensor hidden,
-                                       std::span<const Tensor> angles) const {
-    return mixer_->mix_output_rows(step, input_layernorm_(step.rows, hidden), angles);
-  }
-
-  // Runs the output projection and the MLP, which treat each row alone. Updates `hidden` in place.
-  virtual void finish(const Rows& rows, Tensor hidden, Tensor mixed, Tensor side_inputs) const;
-
- protected:
-  [[nodiscard]] Tensor project(const Rows& rows, Tensor mixed) const {
-    return mixer_->project(rows, mixed);
-  }
-  [[nodiscard]] Tensor feed_forward(const Rows& rows, Tensor hidden) const {
-    return (*mlp_)(rows, mlp_norm_(rows, hidden));
-  }
-
- private:
-  RmsNorm input_layernorm_;
-  std::unique_ptr<TokenMixer> mixer_;
-  RmsNorm mlp_norm_;
-  std::unique_ptr<FeedForward> mlp_;
-};
-
-// A family's decoder, apart from its embedding, last norm and head, which all families name alike.
+// A family's decoder. make_decoder() declares the embedding, the last norm and the head.
 struct DecoderSpec {
   int vocab_size = 0;
   int hidden_size = 0;
+  int max_positions = 0;  // scaled RoPE may raise it
+  const char* embedding_name = "embed_tokens";
+  const char* norm_name = "norm";  // of the last norm, which `norm` describes
   NormConfig norm;
-  std::vector<RopeConfig> ropes;
+  std::vector<RopeConfig> ropes;  // none, one, or one for each kind of layer
   // If set, gives a factor for the query at a position, in the layers that ask for one.
   std::function<float(int position)> query_factor;
   std::vector<std::unique_ptr<DecoderLayer>> layers;
 
-  std::optional<float> embedding_scale;  // of tokens, and not of images
-  std::optional<float> logit_cap;        // logits become cap * tanh(logit / cap)
+  // Applied to the embeddings of tokens in this order, and not to those of images.
+  std::optional<float> embedding_norm_eps;  // of an RMS norm with no weight
+  std::optional<float> embedding_scale;
+  std::optional<Embedding> learned_positions;  // added; has max_positions rows
+
+  LogitTransform logit_transform;
   // If set, makes from the embeddings what every layer's finish() gets as `side_inputs`.
   std::function<Tensor(const Step& step, Tensor embedded)> side_inputs;
   bool has_bidirectional_images = false;  // as in Model

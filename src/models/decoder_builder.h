@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "layers/experts.h"
+#include "layers/mlp.h"
 #include "layers/self_attention.h"
 #include "models/decoder.h"
 #include "models/settings.h"
@@ -14,8 +15,19 @@ namespace graft {
 // What a family builds its decoder from.
 struct FamilyParts {
   Config config;      // the decoder's own
-  WeightScope scope;  // holds embed_tokens and layers
+  WeightScope scope;  // holds the embedding and the layers
   CachePlan* cache_plan;
+  std::optional<int> max_model_len;  // as the user set it
+};
+
+// The keys of config.json that some families spell differently.
+struct DecoderKeys {
+  const char* hidden_size = "hidden_size";
+  const char* num_hidden_layers = "num_hidden_layers";
+  const char* num_attention_heads = "num_attention_heads";
+  const char* max_position_embeddings = "max_position_embeddings";
+  const char* norm_eps = "rms_norm_eps";
+  const char* activation = "hidden_act";  // null: the family has no such key
 };
 
 // What transformers assumes, family by family, for a key that config.json leaves out.
@@ -29,9 +41,9 @@ struct DecoderDefaults {
   std::optional<int> head_dim;             // unset: hidden size over heads
   int max_position_embeddings = 0;
   double rms_norm_eps = 1e-6;
-  bool norms_add_one = false;
-  const char* activation_key = "hidden_act";
+  NormKind norm_kind = NormKind::kRms;
   const char* activation = "silu";
+  DecoderKeys keys;
 };
 
 // Reads the config settings that all families share, and builds the layers that most of them use.
@@ -39,26 +51,30 @@ struct DecoderDefaults {
 struct DecoderBuilder {
   DecoderBuilder(const FamilyParts& family, const DecoderDefaults& defaults);
 
-  [[nodiscard]] WeightScope layer(int index) const { return parts.scope / "layers" / index; }
+  [[nodiscard]] WeightScope layer(int index) const { return parts.scope / layers_name / index; }
 
   // Gives the attention's projections a bias if `attention_bias` says so.
-  void read_attention_bias();
+  void read_attention_bias(bool fallback = false);
   // Reads the config's one RoPE.
   void read_rope(const RopeDefaults& defaults = {});
+  // Reads RoPE 0 for the layers with full attention, and RoPE 1 for those that slide.
+  void read_full_and_sliding_ropes(const RopeDefaults& full, const RopeDefaults& sliding);
+  [[nodiscard]] RopeConfig rope_from(const Config& object, const RopeDefaults& defaults) const;
   // Sizes for experts, under the keys that a family uses.
   [[nodiscard]] ExpertsConfig experts(int num_experts, const char* picks_key,
                                       std::optional<int> default_picks, int width) const;
 
-  [[nodiscard]] std::unique_ptr<SelfAttention> self_attn(int index,
-                                                         const AttentionConfig& config) const;
+  // Starts a layer's attention from a copy of `attention`.
+  [[nodiscard]] AttentionBuilder self_attn(int index, const char* name = "self_attn") const;
   [[nodiscard]] std::unique_ptr<FeedForward> mlp(const WeightScope& scope, int width,
                                                  bool has_bias = false) const;
+  // The layer's "mlp", of intermediate_size.
+  [[nodiscard]] std::unique_ptr<FeedForward> mlp(int index, bool has_bias = false) const {
+    return mlp(layer(index) / "mlp", intermediate_size, has_bias);
+  }
 
-  // Appends an ordinary layer.
-  void add_layer(std::unique_ptr<TokenMixer> mixer, std::unique_ptr<FeedForward> feed_forward);
-  // Appends all layers as Llama has them. Those marked in `is_sliding` see only `window` tokens.
-  void add_dense_layers(bool mlp_bias = false, std::optional<int> window = {},
-                        const std::vector<bool>& is_sliding = {});
+  // Appends a layer of the shape `layer_form`.
+  void add_layer(LayerBlocks blocks);
 
   FamilyParts parts;
   DecoderSpec spec;
@@ -66,7 +82,14 @@ struct DecoderBuilder {
   int intermediate_size = 0;
   int max_position_embeddings;
   Activation activation;
-  AttentionConfig attention;  // what the layers' attention has in common
+
+  // These apply to the layers that are built after they are set.
+  const char* layers_name = "layers";
+  LayerForm layer_form;
+  MlpNames mlp_names;
+  AttentionConfig attention;
+  bool qkv_bias = false;
+  bool o_bias = false;
 };
 
 // Reads the keys that shape the heads. `defaults` has a value for each.

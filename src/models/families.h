@@ -15,5 +15,18 @@ DecoderSpec make_qwen3_5_moe(const FamilyParts& parts);
 DecoderSpec make_llama4(const FamilyParts& parts);
 DecoderSpec make_gemma3(const FamilyParts& parts);
 DecoderSpec make_gemma4(const FamilyParts& parts);
+DecoderSpec make_mixtral(const FamilyParts& parts);
+DecoderSpec make_ministral3(const FamilyParts& parts);
+DecoderSpec make_gemma2(const FamilyParts& parts);
+DecoderSpec make_gemma4_unified(const FamilyParts& parts);
+DecoderSpec make_gpt_oss(const FamilyParts& parts);
+DecoderSpec make_gpt2(const FamilyParts& parts);
+DecoderSpec make_phi3(const FamilyParts& parts);
+DecoderSpec make_glm4_moe(const FamilyParts& parts);
+DecoderSpec make_granite(const FamilyParts& parts);
+DecoderSpec make_granite_moe(const FamilyParts& parts);
+DecoderSpec make_olmo3(const FamilyParts& parts);
+DecoderSpec make_smollm3(const FamilyParts& parts);
+DecoderSpec make_muse_glimmer(const FamilyParts& parts);
 
 }  // namespace graft

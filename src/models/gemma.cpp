@@ -2,41 +2,74 @@
 
 #include <cmath>
 
+#include "models/families.h"
+
 namespace graft {
+namespace {
+
+void set_up_gemma_2_or_3(DecoderBuilder& decoder) {
+  const Config& config = decoder.parts.config;
+  if (config.get("use_bidirectional_attention", false)) {
+    config.fail("use_bidirectional_attention",
+                "is true, as in an embedding model, which cannot generate. Use a causal model.");
+  }
+  set_up_gemma(decoder);
+  decoder.attention.scale =
+      1 / std::sqrt(find_positive(config, "query_pre_attn_scalar").value_or(256.0F));
+}
+
+}  // namespace
 
 void set_up_gemma(DecoderBuilder& decoder) {
   decoder.read_attention_bias();
-  decoder.attention.qk_norm = AttentionConfig::QkNorm::kBeforeRope;
+  decoder.layer_form.use_sandwich_norms();
   decoder.spec.embedding_scale = static_cast<float>(std::sqrt(decoder.spec.hidden_size));
-  decoder.spec.logit_cap = find_positive(decoder.parts.config, "final_logit_softcapping");
+  decoder.spec.logit_transform.cap = find_positive(decoder.parts.config, "final_logit_softcapping");
 }
 
-Config rope_object_for(const Config& config, const char* layer_type, const char* fallback) {
-  if (const auto all = config.child("rope_parameters")) {
-    if (const auto object = all->child(layer_type)) return *object;
-    if (all->contains("rope_type") || all->contains("rope_theta")) {
-      config.fail("rope_parameters",
-                  "is not keyed by layer type, so it is unclear which layers it is for. Put its "
-                  "values under full_attention and sliding_attention.");
-    }
+DecoderSpec make_gemma2(const FamilyParts& parts) {
+  const Config& config = parts.config;
+  DecoderDefaults defaults = kGemmaDefaults;
+  defaults.vocab_size = 256000;
+  defaults.max_position_embeddings = 8192;
+  DecoderBuilder decoder(parts, defaults);
+  set_up_gemma_2_or_3(decoder);
+  decoder.read_rope();
+  // A cap is off only if its key is null.
+  const auto read_cap = [&](const char* key, double fallback) {
+    return config.contains(key) ? find_positive(config, key) : read_positive(config, key, fallback);
+  };
+  decoder.spec.logit_transform.cap = read_cap("final_logit_softcapping", 30);
+  decoder.attention.score_cap = read_cap("attn_logit_softcapping", 50);
+  const auto windows = read_windows(config, read_window_size(config, "sliding_window", 4096),
+                                    all_but_every(2, decoder.num_layers));
+  for (int index = 0; index < decoder.num_layers; ++index) {
+    decoder.attention.attention_window = windows[index];
+    decoder.add_layer({decoder.self_attn(index).rotate().build(), decoder.mlp(index)});
   }
-  return Config::parse(fallback, config.file_name());
+  return std::move(decoder.spec);
 }
 
-GemmaLayer::GemmaLayer(const DecoderBuilder& decoder, int index, std::unique_ptr<TokenMixer> mixer,
-                       std::unique_ptr<FeedForward> mlp)
-    : DecoderLayer(decoder.layer(index), decoder.spec.hidden_size, decoder.spec.norm,
-                   std::move(mixer), std::move(mlp), "pre_feedforward_layernorm"),
-      post_attention_layernorm_(decoder.layer(index) / "post_attention_layernorm",
-                                decoder.spec.hidden_size, decoder.spec.norm),
-      post_feedforward_layernorm_(decoder.layer(index) / "post_feedforward_layernorm",
-                                  decoder.spec.hidden_size, decoder.spec.norm) {}
+DecoderSpec make_gemma3(const FamilyParts& parts) {
+  const Config& config = parts.config;
+  DecoderBuilder decoder(parts, kGemmaDefaults);
+  set_up_gemma_2_or_3(decoder);
+  decoder.spec.has_bidirectional_images = decoder.attention.has_bidirectional_images = true;
+  decoder.read_full_and_sliding_ropes({.theta = 1e6}, {.theta_key = "rope_local_base_freq"});
+  // max_position_embeddings already counts the scaling.
+  for (RopeConfig& rope : decoder.spec.ropes) rope.max_positions = decoder.max_position_embeddings;
 
-void GemmaLayer::finish(const Rows& rows, Tensor hidden, Tensor mixed,
-                        Tensor /*side_inputs*/) const {
-  rows.backend->add_to(hidden, post_attention_layernorm_(rows, project(rows, mixed)));
-  const Tensor mlp = join_mlp(rows, hidden, feed_forward(rows, hidden));
-  rows.backend->add_to(hidden, post_feedforward_layernorm_(rows, mlp));
+  const int pattern = read_size(config, "sliding_window_pattern", 6, kMaxCount);
+  const auto is_sliding =
+      read_layer_types(config, "sliding_attention", all_but_every(pattern, decoder.num_layers));
+  for (int index = 0; index < decoder.num_layers; ++index) {
+    AttentionBuilder attention = decoder.self_attn(index).normalize_heads(decoder.spec.norm);
+    if (is_sliding[index]) {
+      attention.config.attention_window.window = read_window_size(config, "sliding_window", 4096);
+    }
+    decoder.add_layer({attention.rotate(is_sliding[index] ? 1 : 0).build(), decoder.mlp(index)});
+  }
+  return std::move(decoder.spec);
 }
 
 }  // namespace graft

@@ -48,8 +48,9 @@ std::vector<HeadShape> read_layer_heads(const DecoderBuilder& decoder,
 
 // Whether the tokens of an image attend to each other bidirectionally, which only sliding layers
 // allow.
-bool reads_images_whole(const Config& config) {
+bool reads_images_whole(const Config& config, bool fallback) {
   const char* key = "use_bidirectional_attention";
+  if (!config.contains(key)) return fallback;
   if (config.is_blank(key)) return false;
   const auto scope = config.require<std::string>(key);
   if (scope == "vision") return true;
@@ -75,19 +76,44 @@ RopeConfig read_rope(const DecoderBuilder& decoder, bool is_sliding, int head_di
                           {.theta = is_sliding ? 1e4 : 1e6});
 }
 
-}  // namespace
+// The defaults in which the 12B model's class differs from the others'.
+struct Gemma4Defaults {
+  int max_position_embeddings = 131072;
+  int sliding_window = 512;
+  int hidden_size_per_layer_input = 256;
+  bool reads_images_whole = false;
+};
 
-DecoderSpec make_gemma4(const FamilyParts& parts) {
+int read_per_layer_size(const Config& config, int fallback) {
+  const char* key = "hidden_size_per_layer_input";
+  return config.contains(key) && !config.has(key) ? 0 : read_count(config, key, fallback);
+}
+
+std::unique_ptr<SelfAttention> make_gemma4_attention(const DecoderBuilder& decoder, int index,
+                                                     const AttentionConfig& config, int rope,
+                                                     bool values_come_from_k_proj) {
+  AttentionBuilder attention = decoder.self_attn(index);
+  attention.config = config;
+  if (values_come_from_k_proj && !config.borrowed) {
+    attention.qkv.k = attention.projection("k_proj", config.heads.kv_size()).columns();
+    attention.qkv.v = attention.qkv.k;
+  }
+  attention.ops.values = {normalize_with(PlainRmsNorm(
+      attention.scope.table->backend(), config.heads.head_dim, decoder.spec.norm.eps))};
+  return attention.normalize_heads(decoder.spec.norm).rotate(rope).build();
+}
+
+DecoderSpec build_gemma4(const FamilyParts& parts, const Gemma4Defaults& own) {
   const Config& config = parts.config;
   DecoderDefaults defaults = kGemmaDefaults;
   defaults.vocab_size = 262144;
   defaults.num_hidden_layers = 30;
-  defaults.norms_add_one = false;
+  defaults.max_position_embeddings = own.max_position_embeddings;
+  defaults.norm_kind = NormKind::kRms;
   DecoderBuilder decoder(parts, defaults);
   set_up_gemma(decoder);
-  decoder.spec.has_bidirectional_images = reads_images_whole(config);
+  decoder.spec.has_bidirectional_images = reads_images_whole(config, own.reads_images_whole);
   decoder.attention.scale = 1.0F;
-  decoder.attention.normalizes_values = true;
 
   auto is_sliding =
       read_layer_types(config, "sliding_attention", all_but_every(6, decoder.num_layers));
@@ -95,21 +121,20 @@ DecoderSpec make_gemma4(const FamilyParts& parts) {
   const bool k_eq_v = config.get("attention_k_eq_v", false);
   const auto heads = read_layer_heads(decoder, is_sliding, k_eq_v);
   const auto experts = read_experts(decoder);
+  if (experts) decoder.layer_form.mlp.input = nullptr;
   const int first_borrower =
       decoder.num_layers - std::max(0, config.get("num_kv_shared_layers", 0));
   const int borrower_mlp_factor = config.get("use_double_wide_mlp", false) ? 2 : 1;
-  const char* per_layer_key = "hidden_size_per_layer_input";
-  const int per_layer_size =
-      config.contains(per_layer_key) && config.find<int>(per_layer_key).value_or(0) == 0
-          ? 0
-          : read_size(config, per_layer_key, 256, kMaxCount);
+  const int per_layer_size = read_per_layer_size(config, own.hidden_size_per_layer_input);
   if (per_layer_size > 0) decoder.spec.side_inputs = PerLayerInputs(decoder, per_layer_size);
 
   // The config shared by full layers (index 0) and by sliding layers (index 1). Its `borrowed` is
   // the cache of the latest such layer that has its own.
   std::array<std::optional<AttentionConfig>, 2> kinds;
+  std::array<int, 2> ropes{};
   for (int index = 0; index < decoder.num_layers; ++index) {
-    std::optional<AttentionConfig>& kind = kinds[is_sliding[index] ? 1 : 0];
+    const int type = is_sliding[index] ? 1 : 0;
+    std::optional<AttentionConfig>& kind = kinds[type];
     const bool borrows = index >= first_borrower;
     if (!kind) {
       if (borrows) {
@@ -118,11 +143,11 @@ DecoderSpec make_gemma4(const FamilyParts& parts) {
       }
       kind = decoder.attention;
       kind->heads = heads[index];
-      kind->rope = static_cast<int>(decoder.spec.ropes.size());
+      ropes[type] = static_cast<int>(decoder.spec.ropes.size());
       decoder.spec.ropes.push_back(read_rope(decoder, is_sliding[index], heads[index].head_dim));
-      kind->values_come_from_k_proj = k_eq_v && !is_sliding[index];
       if (is_sliding[index]) {
-        kind->attention_window.window = read_size(config, "sliding_window", 512, kMaxPositions);
+        kind->attention_window.window =
+            read_size(config, "sliding_window", own.sliding_window, kMaxPositions);
         kind->has_bidirectional_images = decoder.spec.has_bidirectional_images;
       }
     }
@@ -130,14 +155,30 @@ DecoderSpec make_gemma4(const FamilyParts& parts) {
       config.fail("per_layer_config", "gives layers of one type different heads. Correct it.");
     }
     if (!borrows) kind->borrowed.reset();
-    auto mixer = decoder.self_attn(index, *kind);
+    auto mixer =
+        make_gemma4_attention(decoder, index, *kind, ropes[type], k_eq_v && !is_sliding[index]);
     kind->borrowed = mixer->cache_slot();
     const int width = decoder.intermediate_size * (borrows ? borrower_mlp_factor : 1);
+    auto mlp = decoder.mlp(decoder.layer(index) / "mlp", width);
+    if (experts) {
+      mlp = std::make_unique<MlpBesideExperts>(decoder.layer(index), std::move(mlp), *experts,
+                                               decoder.spec.norm);
+    }
     decoder.spec.layers.push_back(std::make_unique<Gemma4Layer>(
-        decoder, index, std::move(mixer), decoder.mlp(decoder.layer(index) / "mlp", width), experts,
-        per_layer_size));
+        decoder, index, LayerBlocks{std::move(mixer), std::move(mlp)}, per_layer_size));
   }
   return std::move(decoder.spec);
+}
+
+}  // namespace
+
+DecoderSpec make_gemma4(const FamilyParts& parts) { return build_gemma4(parts, {}); }
+
+DecoderSpec make_gemma4_unified(const FamilyParts& parts) {
+  return build_gemma4(parts, {.max_position_embeddings = 262144,
+                              .sliding_window = 1024,
+                              .hidden_size_per_layer_input = 0,
+                              .reads_images_whole = true});
 }
 
 }  // namespace graft

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 namespace graft {
 namespace {
@@ -67,21 +68,24 @@ Tensor PerLayerGate::operator()(const Rows& rows, Tensor hidden, Tensor all_inpu
   return post_per_layer_input_norm_(rows, per_layer_projection_(rows, gate));
 }
 
-SideExperts::SideExperts(const WeightScope& layer, const ExpertsConfig& config,
-                         const NormConfig& norm)
-    : config_(config),
-      router_norm_(layer.table->backend(), config.hidden_size, norm.eps),
-      router_scale_(layer / "router.scale", {config.hidden_size}),
-      per_expert_scale_(layer / "router.per_expert_scale", {config.num_experts}),
+MlpBesideExperts::MlpBesideExperts(const WeightScope& layer, std::unique_ptr<FeedForward> mlp,
+                                   const ExpertsConfig& config, const NormConfig& norm)
+    : mlp_(std::move(mlp)),
+      router_norm_(layer.table->backend(), config.form.hidden_size, norm.eps),
+      router_scale_(layer / "router.scale", {config.form.hidden_size}),
       router_(layer / "router.proj", config),
-      experts_(layer / "experts", config),
-      pre_norm_(layer / "pre_feedforward_layernorm_2", config.hidden_size, norm),
-      post_mlp_norm_(layer / "post_feedforward_layernorm_1", config.hidden_size, norm),
-      post_experts_norm_(layer / "post_feedforward_layernorm_2", config.hidden_size, norm) {
-  layer.table->add_fold({&pre_norm_.module(), experts_.readers()});
+      experts_(layer / "experts", config,
+               {.expert_scales =
+                    Parameter(layer / "router.per_expert_scale", {config.form.num_experts})}),
+      pre_mlp_norm_(layer / "pre_feedforward_layernorm", config.form.hidden_size, norm),
+      pre_experts_norm_(layer / "pre_feedforward_layernorm_2", config.form.hidden_size, norm),
+      post_mlp_norm_(layer / "post_feedforward_layernorm_1", config.form.hidden_size, norm),
+      post_experts_norm_(layer / "post_feedforward_layernorm_2", config.form.hidden_size, norm) {
+  layer.table->add_fold({&pre_mlp_norm_.module(), mlp_->readers()});
+  layer.table->add_fold({&pre_experts_norm_.module(), experts_.readers()});
 }
 
-Tensor SideExperts::router_logits(const Rows& rows, Tensor hidden) const {
+Tensor MlpBesideExperts::router_logits(const Rows& rows, Tensor hidden) const {
   Backend& backend = *rows.backend;
   const Tensor x = router_norm_(rows, hidden);
   router_scale_.scale(rows, x);
@@ -89,25 +93,23 @@ Tensor SideExperts::router_logits(const Rows& rows, Tensor hidden) const {
   return router_(rows, x);
 }
 
-Tensor SideExperts::operator()(const Rows& rows, Tensor hidden, Tensor mlp) const {
+Tensor MlpBesideExperts::operator()(const Rows& rows, Tensor hidden) const {
+  const Tensor sum = post_mlp_norm_(rows, (*mlp_)(rows, pre_mlp_norm_(rows, hidden)));
   const Tensor logits = router_logits(rows, hidden);
-  const Tensor sum = post_mlp_norm_(rows, mlp);
-  const Tensor routed = experts_(rows, pre_norm_(rows, hidden), logits, &per_expert_scale_);
+  const Tensor routed = experts_(rows, pre_experts_norm_(rows, hidden), logits);
   rows.backend->add_to(sum, post_experts_norm_(rows, routed));
   return sum;
 }
 
-Gemma4Layer::Gemma4Layer(const DecoderBuilder& decoder, int index,
-                         std::unique_ptr<TokenMixer> mixer, std::unique_ptr<FeedForward> mlp,
-                         const std::optional<ExpertsConfig>& experts, int per_layer_size)
-    : GemmaLayer(decoder, index, std::move(mixer), std::move(mlp)),
+Gemma4Layer::Gemma4Layer(const DecoderBuilder& decoder, int index, LayerBlocks blocks,
+                         int per_layer_size)
+    : DecoderLayer(decoder.layer(index), decoder.layer_form, std::move(blocks)),
       layer_scalar_(decoder.layer(index) / "layer_scalar", {1}) {
-  if (experts) experts_.emplace(decoder.layer(index), *experts, decoder.spec.norm);
   if (per_layer_size > 0) per_layer_gate_.emplace(decoder, index, per_layer_size);
 }
 
 void Gemma4Layer::finish(const Rows& rows, Tensor hidden, Tensor mixed, Tensor side_inputs) const {
-  GemmaLayer::finish(rows, hidden, mixed, side_inputs);
+  DecoderLayer::finish(rows, hidden, mixed, side_inputs);
   if (per_layer_gate_) rows.backend->add_to(hidden, (*per_layer_gate_)(rows, hidden, side_inputs));
   layer_scalar_.scale(rows, hidden);
 }

@@ -39,40 +39,36 @@ class PerLayerGate {
   RmsNorm post_per_layer_input_norm_;
 };
 
-// Experts that run beside the dense MLP.
-class SideExperts {
+// A dense MLP and experts side by side. It takes the hidden state as it is, since each side and the
+// router normalize it in their own way.
+class MlpBesideExperts final : public FeedForward {
  public:
-  SideExperts(const WeightScope& layer, const ExpertsConfig& config, const NormConfig& norm);
+  MlpBesideExperts(const WeightScope& layer, std::unique_ptr<FeedForward> mlp,
+                   const ExpertsConfig& config, const NormConfig& norm);
 
-  // Returns norm(mlp) + norm(the experts' output for `hidden`).
-  Tensor operator()(const Rows& rows, Tensor hidden, Tensor mlp) const;
+  [[nodiscard]] std::vector<const Module*> readers() const override { return {}; }
+
+  Tensor operator()(const Rows& rows, Tensor hidden) const override;
 
  private:
   [[nodiscard]] Tensor router_logits(const Rows& rows, Tensor hidden) const;
 
-  ExpertsConfig config_;
+  std::unique_ptr<FeedForward> mlp_;
   PlainRmsNorm router_norm_;
-  Parameter router_scale_, per_expert_scale_;
+  Parameter router_scale_;
   Router router_;
   Experts experts_;
-  RmsNorm pre_norm_, post_mlp_norm_, post_experts_norm_;
+  RmsNorm pre_mlp_norm_, pre_experts_norm_, post_mlp_norm_, post_experts_norm_;
 };
 
-class Gemma4Layer final : public GemmaLayer {
+class Gemma4Layer final : public DecoderLayer {
  public:
   // `per_layer_size` is 0 if the model has no such inputs.
-  Gemma4Layer(const DecoderBuilder& decoder, int index, std::unique_ptr<TokenMixer> mixer,
-              std::unique_ptr<FeedForward> mlp, const std::optional<ExpertsConfig>& experts,
-              int per_layer_size);
+  Gemma4Layer(const DecoderBuilder& decoder, int index, LayerBlocks blocks, int per_layer_size);
 
   void finish(const Rows& rows, Tensor hidden, Tensor mixed, Tensor side_inputs) const override;
 
  private:
-  [[nodiscard]] Tensor join_mlp(const Rows& rows, Tensor hidden, Tensor mlp) const override {
-    return experts_ ? (*experts_)(rows, hidden, mlp) : mlp;
-  }
-
-  std::optional<SideExperts> experts_;
   std::optional<PerLayerGate> per_layer_gate_;
   Parameter layer_scalar_;
 };

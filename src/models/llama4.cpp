@@ -1,23 +1,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "layers/sparse_mlp.h"
 #include "models/families.h"
+#include "models/mixtures.h"
 
 namespace graft {
 namespace {
-
-// Despite its name, no_rope_layers has a 1 for each layer that has RoPE.
-std::vector<bool> read_rope_layers(const Config& config, int num_layers) {
-  if (config.is_blank("no_rope_layers")) {
-    return all_but_every(read_size(config, "no_rope_layer_interval", 4, kMaxCount), num_layers);
-  }
-  auto flags = config.require<std::vector<int>>("no_rope_layers");
-  // A model with layers removed may still list all of the original layers.
-  if (std::ssize(flags) > num_layers) flags.resize(num_layers);
-  require_one_for_each_layer(config, "no_rope_layers", flags.size(), num_layers);
-  return {flags.begin(), flags.end()};
-}
 
 std::vector<bool> read_dense_layers(const Config& config, int num_layers) {
   const auto sparse = config.find<std::vector<int>>("moe_layers");
@@ -59,34 +47,36 @@ DecoderSpec make_llama4(const FamilyParts& parts) {
   decoder.read_rope({.theta = 5e5});
   decoder.read_attention_bias();
   decoder.spec.query_factor = read_query_factor(config);
-  AttentionConfig unrotated = decoder.attention;
-  unrotated.rope.reset();
-  unrotated.scales_queries = decoder.spec.query_factor != nullptr;
-  decoder.attention.pairs_neighbours = true;
-  if (config.get("use_qk_norm", true)) {
-    decoder.attention.qk_norm = AttentionConfig::QkNorm::kPlainAfterRope;
-  }
+  const bool has_head_norms = config.get("use_qk_norm", true);
+  const HeadOp head_norm = normalize_with(PlainRmsNorm(
+      parts.scope.table->backend(), decoder.attention.heads.head_dim, decoder.spec.norm.eps));
   const auto has_rope = read_rope_layers(config, decoder.num_layers);
   const auto chunk = read_window_size(config, "attention_chunk_size", 8192);
   const auto is_chunked = read_layer_types(config, chunk ? "chunked_attention" : "", has_rope);
 
   ExpertsConfig experts = decoder.experts(read_size(config, "num_local_experts", 16, kMaxCount),
                                           "num_experts_per_tok", 1, decoder.intermediate_size);
-  experts.score = RouterScore::kSigmoid;
-  experts.weighs_inputs = true;
-  experts.fused_is_transposed = true;
-  const SparseMlp::Shared shared{decoder.intermediate_size};
+  experts.router.score = RouterScore::kSigmoid;
+  experts.router.weighs_inputs = true;
+  experts.form.order = FusedOrder::kInputsFirst;
   const auto is_dense = read_dense_layers(config, decoder.num_layers);
   const int dense_size = read_size(config, "intermediate_size_mlp", 16384, kMaxWidth);
 
   for (int index = 0; index < decoder.num_layers; ++index) {
-    AttentionConfig attention = has_rope[index] ? decoder.attention : unrotated;
-    if (is_chunked[index]) attention.attention_window.chunk = chunk;
+    AttentionBuilder attention = decoder.self_attn(index);
+    if (is_chunked[index]) attention.config.attention_window.chunk = chunk;
+    if (has_rope[index]) {
+      attention.rotate(0, true);
+      if (has_head_norms) attention.apply(head_norm);
+    } else if (decoder.spec.query_factor) {
+      attention.scale_queries();
+    }
     const WeightScope mlp = decoder.layer(index) / "feed_forward";
-    auto mixer = decoder.self_attn(index, attention);
-    decoder.add_layer(std::move(mixer), is_dense[index] ? decoder.mlp(mlp, dense_size)
-                                                        : std::make_unique<SparseMlp>(
-                                                              mlp, "router", experts, shared));
+    decoder.add_layer({attention.build(),
+                       is_dense[index] ? decoder.mlp(mlp, dense_size)
+                                       : make_mixture(mlp, "router", experts,
+                                                      decoder.mlp(mlp / "shared_expert",
+                                                                  decoder.intermediate_size))});
   }
   return std::move(decoder.spec);
 }

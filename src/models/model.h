@@ -3,7 +3,9 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "cache/kv_cache.h"
 #include "checkpoint/config.h"
@@ -24,6 +26,8 @@ class Model {
 
   [[nodiscard]] virtual int vocab_size() const = 0;
   [[nodiscard]] virtual int max_positions() const = 0;
+  // Sentences for the log.
+  [[nodiscard]] virtual std::vector<std::string> warnings() const = 0;
 
   // Null if the model takes no images, or was asked not to.
   [[nodiscard]] virtual const Vision* vision() const = 0;
@@ -46,7 +50,8 @@ struct ModelParts {
   CachePlan& cache_plan;
   std::filesystem::path folder;
   bool language_model_only = false;
-  std::string mm_processor_kwargs;  // JSON text, or empty
+  std::string mm_processor_kwargs;   // JSON text, or empty
+  std::optional<int> max_model_len;  // as the user set it
 };
 
 using ModelFactory = std::function<std::unique_ptr<Model>(const ModelParts& parts)>;

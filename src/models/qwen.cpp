@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "layers/sparse_mlp.h"
 #include "models/families.h"
+#include "models/mixtures.h"
 
 namespace graft {
 namespace {
@@ -16,15 +16,20 @@ std::optional<int> read_window(const Config& config) {
   return read_window_size(config, "sliding_window", 4096);
 }
 
-DecoderSpec finish_dense(DecoderBuilder& decoder) {
+DecoderSpec finish_dense(DecoderBuilder& decoder, bool has_head_norms) {
   const Config& config = decoder.parts.config;
   const auto window = read_window(config);
   const int num_full = window ? config.get("max_window_layers", 28) : decoder.num_layers;
   std::vector<bool> is_sliding(decoder.num_layers);
   for (int index = 0; index < decoder.num_layers; ++index) is_sliding[index] = index >= num_full;
   decoder.read_rope();
-  decoder.add_dense_layers(false, window,
-                           read_layer_types(config, window ? "sliding_attention" : "", is_sliding));
+  const auto windows = read_windows(config, window, is_sliding);
+  for (int index = 0; index < decoder.num_layers; ++index) {
+    decoder.attention.attention_window = windows[index];
+    AttentionBuilder attention = decoder.self_attn(index);
+    if (has_head_norms) attention.normalize_heads(decoder.spec.norm);
+    decoder.add_layer({attention.rotate().build(), decoder.mlp(index)});
+  }
   return std::move(decoder.spec);
 }
 
@@ -32,8 +37,8 @@ DecoderSpec finish_dense(DecoderBuilder& decoder) {
 
 DecoderSpec make_qwen2(const FamilyParts& parts) {
   DecoderBuilder decoder(parts, kQwen2Defaults);
-  decoder.attention.qkv_bias = true;
-  return finish_dense(decoder);
+  decoder.qkv_bias = true;
+  return finish_dense(decoder, false);
 }
 
 DecoderSpec make_qwen3(const FamilyParts& parts) {
@@ -41,8 +46,7 @@ DecoderSpec make_qwen3(const FamilyParts& parts) {
   defaults.head_dim = 128;
   DecoderBuilder decoder(parts, defaults);
   decoder.read_attention_bias();
-  decoder.attention.qk_norm = AttentionConfig::QkNorm::kBeforeRope;
-  return finish_dense(decoder);
+  return finish_dense(decoder, true);
 }
 
 DecoderSpec make_qwen3_moe(const FamilyParts& parts) {
@@ -55,26 +59,23 @@ DecoderSpec make_qwen3_moe(const FamilyParts& parts) {
                                  .max_position_embeddings = 32768});
   decoder.read_rope();
   decoder.read_attention_bias();
-  decoder.attention.qk_norm = AttentionConfig::QkNorm::kBeforeRope;
   decoder.attention.attention_window.window = read_window(config);
 
   const char* count_key = config.has("num_local_experts") ? "num_local_experts" : "num_experts";
   ExpertsConfig experts =
       decoder.experts(read_size(config, count_key, 128, kMaxCount), "num_experts_per_tok", 8,
                       read_size(config, "moe_intermediate_size", 768, kMaxWidth));
-  if (!config.get("norm_topk_prob", false)) experts.score = RouterScore::kSoftmax;
+  if (!config.get("norm_topk_prob", false)) experts.router.score = RouterScore::kSoftmax;
   const auto is_dense =
       all_but_every(read_size(config, "decoder_sparse_step", 1, kMaxCount), decoder.num_layers);
   const auto mlp_only =
       config.find<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
 
   for (int index = 0; index < decoder.num_layers; ++index) {
-    const WeightScope mlp = decoder.layer(index) / "mlp";
-    auto mixer = decoder.self_attn(index, decoder.attention);
-    decoder.add_layer(std::move(mixer),
-                      is_dense[index] || std::ranges::count(mlp_only, index) > 0
-                          ? decoder.mlp(mlp, decoder.intermediate_size)
-                          : std::make_unique<SparseMlp>(mlp, "gate", experts, SparseMlp::Shared()));
+    const bool has_experts = !is_dense[index] && std::ranges::count(mlp_only, index) == 0;
+    decoder.add_layer({decoder.self_attn(index).normalize_heads(decoder.spec.norm).rotate().build(),
+                       has_experts ? make_mixture(decoder.layer(index) / "mlp", "gate", experts)
+                                   : decoder.mlp(index)});
   }
   return std::move(decoder.spec);
 }

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
 #include "layers/gated_delta_net.h"
-#include "layers/sparse_mlp.h"
 #include "models/families.h"
+#include "models/mixtures.h"
 
 namespace graft {
 namespace {
@@ -13,7 +13,7 @@ constexpr DecoderDefaults kDenseDefaults = {.vocab_size = 248320,
                                             .num_key_value_heads = 4,
                                             .head_dim = 256,
                                             .max_position_embeddings = 32768,
-                                            .norms_add_one = true};
+                                            .norm_kind = NormKind::kRmsPlusOne};
 
 DeltaNetConfig read_delta_net(const DecoderBuilder& decoder) {
   constexpr int kMost = 1 << 10;
@@ -43,6 +43,16 @@ std::vector<int> read_rope_axes(const Config& config, int num_frequencies) {
   return axes;
 }
 
+// q_proj gives each head's query, and then a gate for that head's output.
+std::unique_ptr<TokenMixer> make_gated_attention(const DecoderBuilder& decoder, int index) {
+  AttentionBuilder attention = decoder.self_attn(index);
+  const int size = attention.config.heads.head_dim;
+  const Linear q_proj = attention.projection("q_proj", 2 * attention.config.heads.query_size());
+  attention.qkv.q = q_proj.columns(0, size, 2 * size);
+  attention.qkv.gate = q_proj.columns(size, size, 2 * size);
+  return attention.normalize_heads(decoder.spec.norm).rotate().build();
+}
+
 template <class MakeMlp>
 DecoderSpec finish(DecoderBuilder& decoder, const MakeMlp& make_mlp) {
   const Config& config = decoder.parts.config;
@@ -50,8 +60,6 @@ DecoderSpec finish(DecoderBuilder& decoder, const MakeMlp& make_mlp) {
   RopeConfig& rope = decoder.spec.ropes.front();
   rope.axes = read_rope_axes(config, static_cast<int>(rope.frequencies.size()));
   decoder.read_attention_bias();
-  decoder.attention.qk_norm = AttentionConfig::QkNorm::kBeforeRope;
-  decoder.attention.has_output_gate = true;
 
   const DeltaNetConfig delta_net = read_delta_net(decoder);
   const int interval = read_size(config, "full_attention_interval", 4, kMaxCount);
@@ -63,9 +71,9 @@ DecoderSpec finish(DecoderBuilder& decoder, const MakeMlp& make_mlp) {
       mixer = std::make_unique<GatedDeltaNet>(decoder.layer(index) / "linear_attn", delta_net,
                                               *decoder.parts.cache_plan);
     } else {
-      mixer = decoder.self_attn(index, decoder.attention);
+      mixer = make_gated_attention(decoder, index);
     }
-    decoder.add_layer(std::move(mixer), make_mlp(decoder.layer(index) / "mlp"));
+    decoder.add_layer({std::move(mixer), make_mlp(decoder.layer(index) / "mlp")});
   }
   decoder.parts.scope.table->skip_tree("mtp", "the draft head changes no answer");
   return std::move(decoder.spec);
@@ -90,10 +98,9 @@ DecoderSpec make_qwen3_5_moe(const FamilyParts& parts) {
   const ExpertsConfig experts =
       decoder.experts(read_size(config, "num_experts", 256, kMaxCount), "num_experts_per_tok", 8,
                       read_size(config, "moe_intermediate_size", 512, kMaxWidth));
-  const SparseMlp::Shared shared{
-      read_size(config, "shared_expert_intermediate_size", 512, kMaxWidth), true};
+  const int shared_width = read_size(config, "shared_expert_intermediate_size", 512, kMaxWidth);
   return finish(decoder, [&](const WeightScope& mlp) {
-    return std::make_unique<SparseMlp>(mlp, "gate", experts, shared);
+    return make_qwen_mixture(decoder, mlp, experts, shared_width);
   });
 }
 

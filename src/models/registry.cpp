@@ -28,6 +28,19 @@ constexpr std::array kFamilies = {
     Family{"llama4_text", make_llama4},
     Family{"gemma3_text", make_gemma3, true},
     Family{"gemma4_text", make_gemma4, true},
+    Family{"mixtral", make_mixtral},
+    Family{"ministral3", make_ministral3},
+    Family{"gemma2", make_gemma2, true},
+    Family{"gemma4_unified_text", make_gemma4_unified, true},
+    Family{"gpt_oss", make_gpt_oss},
+    Family{"gpt2", make_gpt2, true},
+    Family{"phi3", make_phi3},
+    Family{"glm4_moe", make_glm4_moe},
+    Family{"granite", make_granite},
+    Family{"granitemoe", make_granite_moe},
+    Family{"olmo3", make_olmo3},
+    Family{"smollm3", make_smollm3, true},
+    Family{"muse_glimmer_text", make_muse_glimmer},
 };
 
 // A multimodal model: a decoder of one of the families above, and a vision tower.
@@ -35,7 +48,8 @@ struct Wrapper {
   std::string_view model_type;
   // The first is the default. If there are more, the nested config's model_type chooses.
   std::vector<std::string_view> decoders;
-  std::unique_ptr<Vision> (*make_vision)(const VisionParts& parts);
+  std::unique_ptr<Vision> (*make_vision)(
+      const VisionParts& parts);  // null: graft runs only its text
   std::vector<std::string> vision_trees;
   bool is_tied_by_default = false;
   std::vector<std::string> audio_trees;
@@ -61,6 +75,21 @@ const std::vector<Wrapper>& wrappers() {
        {"vision_tower", "embed_vision"},
        true,
        {"audio_tower", "embed_audio"}},
+      {"gemma4_unified",
+       {"gemma4_unified_text"},
+       nullptr,
+       {"vision_embedder", "embed_vision"},
+       true,
+       {"embed_audio"}},
+      {"mistral3",
+       {"mistral", "ministral3"},
+       nullptr,
+       {"vision_tower", "multi_modal_projector"},
+       true},
+      {"muse_glimmer",
+       {"muse_glimmer_text"},
+       nullptr,
+       {"vision_tower", "vision_adapter", "vision_projection"}},
   };
   return kWrappers;
 }
@@ -91,9 +120,12 @@ const Family& decoder_of(const Wrapper& wrapper, const Config& nested) {
 
 // The decoder's name prefix depends on the transformers class that saved it, not on the family.
 WeightScope find_decoder(ModuleTable& modules) {
-  for (const char* name : {"model.language_model", "language_model.model", "language_model", ""}) {
+  for (const char* name : {"model.language_model", "language_model.model", "language_model",
+                           "backbone", "transformer", ""}) {
     WeightScope scope{&modules, name};
-    if (modules.ledger().has_module((scope / "embed_tokens").name)) return scope;
+    for (const char* child : {"embed_tokens", "layers", "h"}) {
+      if (modules.ledger().has_module((scope / child).name)) return scope;
+    }
   }
   return {&modules, "model"};
 }
@@ -109,6 +141,12 @@ std::unique_ptr<Vision> build_vision(const Wrapper& wrapper, const ModelParts& p
     return modules.ledger().has_module(tree) || modules.ledger().has_module("model." + tree);
   });
   if (has_tower && !parts.language_model_only) {
+    if (wrapper.make_vision == nullptr) {
+      parts.config.fail("vision_config",
+                        "describes a vision tower that graft does not run. Serve the text alone "
+                        "with --language-model-only.",
+                        Fault::kUnsupported);
+    }
     return wrapper.make_vision(
         {parts.config, modules, parts.folder, parts.mm_processor_kwargs, hidden_size});
   }
@@ -122,7 +160,7 @@ std::unique_ptr<Model> build(const Family& family, const Wrapper* wrapper,
                              const ModelParts& parts) {
   const Config config = wrapper != nullptr ? decoder_config_of(parts.config) : parts.config;
   const WeightScope scope = find_decoder(parts.modules);
-  DecoderSpec spec = family.make({config, scope, &parts.cache_plan});
+  DecoderSpec spec = family.make({config, scope, &parts.cache_plan, parts.max_model_len});
   // A stored head is always used, so tying matters only without one. Either config level may tie.
   const char* tie = "tie_word_embeddings";
   const bool is_tied = config.find<bool>(tie).value_or(false) ||

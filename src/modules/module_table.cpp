@@ -92,6 +92,13 @@ const Module& ModuleTable::add_linear(const std::string& name, int rows, int col
   return module;
 }
 
+const Module& ModuleTable::add_conv1d(const std::string& name, int rows, int cols) {
+  Module& module = add(name, Module::Kind::kLinear, rows, cols);
+  module.is_transposed = true;
+  module.bias = take_vector(name + ".bias", {rows});
+  return module;
+}
+
 const Module& ModuleTable::add_norm(const std::string& name, int size, NormForm form) {
   Module& module = add(name, Module::Kind::kNorm, size, 0);
   module.adds_one = form.adds_one;
@@ -100,8 +107,18 @@ const Module& ModuleTable::add_norm(const std::string& name, int size, NormForm 
   return module;
 }
 
-const Module& ModuleTable::add_embedding(const std::string& name, int num_tokens, int width) {
-  return add(name, Module::Kind::kEmbedding, num_tokens, width);
+const Module& ModuleTable::add_embedding(const std::string& name, int num_tokens, int width,
+                                         bool is_normalized) {
+  Module& module = add(name, Module::Kind::kEmbedding, num_tokens, width);
+  module.is_normalized = is_normalized;
+  return module;
+}
+
+const Module& ModuleTable::add_position_embedding(const std::string& name, int num_positions,
+                                                  int width) {
+  Module& module = add(name, Module::Kind::kEmbedding, num_positions, width);
+  module.is_positional = true;
+  return module;
 }
 
 const Module& ModuleTable::add_head(const std::string& name, const Module& embedding,
@@ -142,28 +159,39 @@ const Module& ModuleTable::add_transposed(const std::string& name, int rows, int
   return module;
 }
 
-const ExpertLayer& ModuleTable::add_experts(const std::string& name, int num_experts,
-                                            int hidden_size, int intermediate_size,
-                                            bool fused_is_transposed) {
+const ExpertLayer& ModuleTable::add_experts(const std::string& name, const ExpertsForm& form) {
   ExpertLayer& layer = expert_layers_.emplace_back();
   layer.id = static_cast<int>(expert_layers_.size()) - 1;
+  layer.form = form;
   experts_by_name_[common_name(name)] = &layer;
-  std::vector<ExpertModules>& experts = layer.experts;
-  for (int index = 0; index < num_experts; ++index) {
+  for (int index = 0; index < form.num_experts; ++index) {
     const auto add_projection = [&](std::string_view projection, int rows, int cols) {
       Module& module =
           add(fmt::format("{}.{}.{}", name, index, projection), Module::Kind::kLinear, rows, cols);
-      module.num_experts = num_experts;
-      module.is_transposed = fused_is_transposed;
-      skip_if_zero(module.name + ".bias");
+      module.num_experts = form.num_experts;
+      module.gate_up = form.gate_up;
+      module.is_transposed = form.order != FusedOrder::kOutputsFirst;
+      if (form.has_bias) {
+        module.bias = backend_.make_vector(reader_.read_expert_bias(spec_of(module)));
+      } else {
+        skip_if_zero(module.name + ".bias");
+        skip_if_zero(fmt::format("{}.{}.{}.bias", name, index, numbered_projection(projection)));
+      }
       return &module;
     };
-    experts.push_back({add_projection("gate_proj", intermediate_size, hidden_size),
-                       add_projection("up_proj", intermediate_size, hidden_size),
-                       add_projection("down_proj", hidden_size, intermediate_size)});
-    add_fold({experts.back().up, {experts.back().down}});
+    const bool is_gated = form.gate_up != GateUp::kNoGate;
+    const int width = form.intermediate_size;
+    layer.experts.push_back(
+        {add_projection(is_gated ? "gate_proj" : "up_proj", width, form.hidden_size),
+         is_gated ? add_projection("up_proj", width, form.hidden_size) : nullptr,
+         add_projection("down_proj", form.hidden_size, width)});
   }
   return layer;
+}
+
+void ModuleTable::add_fold(Fold fold) {
+  modules_[fold.source->id].first_folded_row = fold.first_row;
+  folds_.push_back(std::move(fold));
 }
 
 std::unique_ptr<ExpertBank> ModuleTable::make_bank(
@@ -171,7 +199,8 @@ std::unique_ptr<ExpertBank> ModuleTable::make_bank(
   std::vector<Expert> experts;
   experts.reserve(layer.experts.size());
   for (const auto& [gate, up, down] : layer.experts) {
-    experts.push_back({project(*gate), project(*up), project(*down)});
+    experts.push_back(
+        {project(*gate), up != nullptr ? project(*up) : Projection(), project(*down)});
   }
   return backend_.make_expert_bank(std::move(experts));
 }
@@ -194,6 +223,7 @@ ModuleSpec ModuleTable::spec_of(const Module& module) const {
           .cols = module.cols,
           .is_bare = module.is_bare,
           .num_experts = module.num_experts,
+          .gate_up = module.gate_up,
           .is_transposed = module.is_transposed,
           // No tool quantizes a convolution or a bare matrix.
           .stays_dense = !module.shape.empty() ||
@@ -217,6 +247,7 @@ void ModuleTable::release(const Module& module) const {
 std::vector<float> ModuleTable::read_vector(const Module& module, const char* parameter) const {
   require_unchanged();
   const bool is_weight = std::string_view(parameter) == "weight";
+  if (module.num_experts > 0 && module.bias) return reader_.read_expert_bias(spec_of(module));
   const StoredTensor* tensor = ledger_.find(
       module.is_bare && is_weight ? module.name : fmt::format("{}.{}", module.name, parameter));
   return tensor == nullptr ? std::vector<float>()
@@ -228,14 +259,21 @@ const Module* ModuleTable::find(std::string_view name) const {
   return found == by_name_.end() ? nullptr : found->second;
 }
 
-const std::vector<ExpertModules>* ModuleTable::find_experts(std::string_view name) const {
+const ExpertLayer* ModuleTable::find_experts(std::string_view name) const {
   const auto found = experts_by_name_.find(common_name(name));
-  return found == experts_by_name_.end() ? nullptr : &found->second->experts;
+  return found == experts_by_name_.end() ? nullptr : found->second;
 }
 
 const std::string* ModuleTable::reason_to_skip(std::string_view name) const {
   const auto found = find_enclosing(skipped_trees_, common_name(name));
   return found == skipped_trees_.end() ? nullptr : &found->second;
+}
+
+WeightScope WeightScope::first_of(std::initializer_list<const char*> children) const {
+  for (const char* child : children) {
+    if (table->ledger().has_module((*this / child).name)) return *this / child;
+  }
+  return *this / *children.begin();
 }
 
 }  // namespace graft

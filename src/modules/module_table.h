@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <initializer_list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -27,6 +28,23 @@ struct NormForm {
   bool has_bias = false;
 };
 
+// The order of the axes of a tensor that fuses a layer's experts, after the first.
+enum class FusedOrder : std::uint8_t {
+  kOutputsFirst,
+  kInputsFirst,
+  kDeclaredInputsFirst,  // and transformers tells PEFT so, which changes how PEFT lays out a LoRA
+};
+
+// The shape of a layer's experts, and how a checkpoint may fuse them.
+struct ExpertsForm {
+  int num_experts = 0;
+  int hidden_size = 0;
+  int intermediate_size = 0;
+  GateUp gate_up = GateUp::kHalves;
+  FusedOrder order = FusedOrder::kOutputsFirst;
+  bool has_bias = false;
+};
+
 // The parameters of one checkpoint module, in its logical shape.
 struct Module {
   enum class Kind : std::uint8_t { kLinear, kEmbedding, kHead, kNorm, kParameter };
@@ -41,14 +59,21 @@ struct Module {
   // For a head, whether the config ties it to the embedding, be it stored or not.
   bool is_tied_in_config = false;
   bool adds_one = false;  // as in NormForm
-  // These three are as in ModuleSpec.
+  // For an embedding: whether positions index it, and whether its rows are normalized after lookup.
+  bool is_positional = false;
+  bool is_normalized = false;
+  // These four are as in ModuleSpec.
   bool is_bare = false;
   bool is_transposed = false;
   int num_experts = 0;
+  GateUp gate_up = GateUp::kHalves;
   Shape shape;  // of a bare tensor or a convolution's weight, as stored; otherwise empty
   std::string format;
+  // If positive, the module is fused, and a fold rescales its outputs from this one on.
+  int first_folded_row = 0;
 
   [[nodiscard]] bool is_matrix() const { return cols > 0; }
+  [[nodiscard]] bool is_conv1d() const { return is_transposed && !is_bare && num_experts == 0; }
 
   std::unique_ptr<Weight> weight;         // linear layers and heads
   std::unique_ptr<EmbeddingTable> table;  // embeddings
@@ -56,6 +81,7 @@ struct Module {
   std::unique_ptr<Vector> bias;           // null if there is none
 };
 
+// As in Expert: with no gating, `gate` is the one that checkpoints call up_proj, and `up` is null.
 struct ExpertModules {
   const Module* gate = nullptr;
   const Module* up = nullptr;
@@ -65,6 +91,7 @@ struct ExpertModules {
 // The routed experts of one layer.
 struct ExpertLayer {
   int id = 0;  // counts up from 0
+  ExpertsForm form;
   std::vector<ExpertModules> experts;
   std::unique_ptr<ExpertBank> bank;  // the model's own, once its matrices are loaded
 };
@@ -78,10 +105,13 @@ struct Fold {
   std::vector<const Module*> targets;
   // The head size, if the targets read each head of the source several times in a row, as in GQA.
   int head_dim = 1;
+  // The first of the source's outputs that are rescaled, as v is the last part of a qkv_proj.
+  int first_row = 0;
 
-  // The output of the source that a target's column reads.
+  [[nodiscard]] int num_channels() const { return source->rows - first_row; }
+  // The channel that a target's column reads.
   [[nodiscard]] int channel_of(int col) const {
-    const int repeats = targets.front()->cols / source->rows;
+    const int repeats = targets.front()->cols / num_channels();
     return col / head_dim / repeats * head_dim + col % head_dim;
   }
 };
@@ -97,8 +127,12 @@ class ModuleTable {
 
   // The weight may be a convolution's, [rows, ...], whose other axes multiply to `cols`.
   const Module& add_linear(const std::string& name, int rows, int cols, bool has_bias);
+  // transformers' Conv1D: a linear layer with a bias, whose unquantized weight is [cols, rows].
+  const Module& add_conv1d(const std::string& name, int rows, int cols);
   const Module& add_norm(const std::string& name, int size, NormForm form = {});
-  const Module& add_embedding(const std::string& name, int num_tokens, int width);
+  const Module& add_embedding(const std::string& name, int num_tokens, int width,
+                              bool is_normalized = false);
+  const Module& add_position_embedding(const std::string& name, int num_positions, int width);
   // A stored head is always used. With none stored, `may_tie` shares the embedding.
   const Module& add_head(const std::string& name, const Module& embedding, bool may_tie);
 
@@ -109,10 +143,8 @@ class ModuleTable {
   const Module& add_table(const std::string& name, const Shape& shape);
   const Module& add_transposed(const std::string& name, int rows, int cols);
 
-  // Linear modules "<name>.<index>.{gate,up,down}_proj", however they are stored, and the fold from
-  // each up to its down.
-  const ExpertLayer& add_experts(const std::string& name, int num_experts, int hidden_size,
-                                 int intermediate_size, bool fused_is_transposed);
+  // Linear modules "<name>.<index>.{gate,up,down}_proj", however they are stored.
+  const ExpertLayer& add_experts(const std::string& name, const ExpertsForm& form);
 
   // Ignores the tensors at and under `prefix`, in the checkpoint and in adapters, under any of the
   // prefix's spellings_of(). `reason` is a clause that completes "skipped because ...".
@@ -120,7 +152,7 @@ class ModuleTable {
   // Exempts the modules at and under `prefix` from load-time quantization.
   void keep_dense(const std::string& prefix) { dense_trees_.insert(prefix); }
 
-  void add_fold(Fold fold) { folds_.push_back(std::move(fold)); }
+  void add_fold(Fold fold);
 
   // Throws OptionError as soon as the weights outgrow `budget_bytes`.
   void load_matrices(ThreadPool& pool, std::size_t budget_bytes);
@@ -130,7 +162,7 @@ class ModuleTable {
   [[nodiscard]] const std::vector<Fold>& folds() const { return folds_; }
   // These three accept any of a name's spellings_of(), and return null if there is no match.
   [[nodiscard]] const Module* find(std::string_view name) const;
-  [[nodiscard]] const std::vector<ExpertModules>* find_experts(std::string_view name) const;
+  [[nodiscard]] const ExpertLayer* find_experts(std::string_view name) const;
   [[nodiscard]] const std::string* reason_to_skip(std::string_view name) const;
   // Once add_head() has been called: the head, and the embedding that it was given.
   [[nodiscard]] const Module& head() const { return *head_; }
@@ -200,6 +232,8 @@ struct WeightScope {
     return {table, name.empty() ? child : name + "." + child};
   }
   WeightScope operator/(int index) const { return *this / std::to_string(index); }
+  // The first of a child's spellings that the checkpoint has, or else the first of all.
+  [[nodiscard]] WeightScope first_of(std::initializer_list<const char*> children) const;
 };
 
 }  // namespace graft

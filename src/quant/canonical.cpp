@@ -46,13 +46,29 @@ void decode(const Fp8Form& form, int rows, int row, std::span<float> out) {
 
 // From [groups, rows] to [groups, count].
 template <class T>
-void keep_rows(std::vector<T>& values, int rows, int first, int count) {
+void keep_rows(std::vector<T>& values, int rows, int first, int count, int step) {
   std::vector<T> kept;
   kept.reserve(values.size() / rows * count);
   for (std::size_t start = first; start < values.size(); start += rows) {
-    kept.insert(kept.end(), values.data() + start, values.data() + start + count);
+    for (int i = 0; i < count; ++i) kept.push_back(values[start + product(i, step)]);
   }
   values = std::move(kept);
+}
+
+// A view if the rows are consecutive, and otherwise a copy.
+StoredTensor dense_rows(const StoredTensor& matrix, int first, int count, int step) {
+  StoredTensor rows = slice(matrix, first, count);
+  if (step == 1 || !matrix.has_values) return rows;
+  std::vector<std::byte> bytes;
+  bytes.reserve(rows.bytes.size());
+  const std::size_t row_bytes = rows.bytes.size() / count;
+  for (int i = 0; i < count; ++i) {
+    const auto row = matrix.bytes.subspan((first + product(i, step)) * row_bytes, row_bytes);
+    bytes.insert(bytes.end(), row.begin(), row.end());
+  }
+  rows.file = FileBytes::adopt(matrix.file->name(), std::move(bytes));
+  rows.bytes = rows.file->bytes();
+  return rows;
 }
 
 }  // namespace
@@ -102,19 +118,20 @@ void release_file_pages(const CanonicalWeight& weight, int begin, int end) {
   }
 }
 
-CanonicalWeight rows_of(CanonicalWeight weight, int first, int count) {
+CanonicalWeight rows_of(CanonicalWeight weight, int first, int count, int step) {
   if (count == weight.rows) return weight;
   std::visit(
       [&]<class Form>(Form& form) {
         if constexpr (std::is_same_v<Form, DenseForm>) {
-          form.tensor = slice(form.tensor, first, count);
+          form.tensor = dense_rows(form.tensor, first, count, step);
         } else {
           if (form.codes.data == nullptr) return;  // read from headers alone
           form.codes.data += product(first, form.codes.row_stride_bytes);
-          keep_rows(form.scales.values, weight.rows, first, count);
+          form.codes.row_stride_bytes *= step;
+          keep_rows(form.scales.values, weight.rows, first, count, step);
         }
         if constexpr (std::is_same_v<Form, AffineIntForm>) {
-          keep_rows(form.zeros, weight.rows, first, count);
+          keep_rows(form.zeros, weight.rows, first, count, step);
         }
       },
       weight.form);

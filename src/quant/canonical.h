@@ -94,8 +94,8 @@ CanonicalWeight dense_weight(const StoredTensor& tensor);
 // A dense F32 weight that owns a copy of `values`, [rows, cols].
 CanonicalWeight dense_weight(int rows, int cols, std::span<const float> values);
 
-// Rows [first, first + count) of a weight, sharing its codes.
-CanonicalWeight rows_of(CanonicalWeight weight, int first, int count);
+// `count` rows of a weight, `step` apart from `first` on, sharing its codes.
+CanonicalWeight rows_of(CanonicalWeight weight, int first, int count, int step = 1);
 
 // The definition of every form: writes the `cols` values of one row.
 void dequantize_row(const CanonicalWeight& weight, int row, std::span<float> out);

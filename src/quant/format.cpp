@@ -20,7 +20,7 @@ constexpr std::string_view kGptqFile = "quantize_config.json";
 constexpr std::array<std::string_view, 4> kSideFiles = {
     kModelOptFile, kGptqFile, "quant_config.json", "quantization_config.json"};
 
-constexpr std::array<Method, 10> kMethods = {{
+constexpr std::array<Method, 11> kMethods = {{
     {"auto-round", auto_round_format, ""},
     {"auto_round", auto_round_format, ""},
     {"intel/auto-round", auto_round_format, ""},
@@ -31,6 +31,7 @@ constexpr std::array<Method, 10> kMethods = {{
     {"fp8", fp8_format, ""},
     {"gptq", gptq_format, kGptqFile},
     {"modelopt", modelopt_format, kModelOptFile},
+    {"mxfp4", mxfp4_format, ""},
 }};
 
 std::optional<Config> find_inline(const Config& config) {
@@ -83,9 +84,8 @@ std::optional<Format> detect_format(const std::filesystem::path& folder, const C
     return method.make({*main, Config::read_if_present(folder / method.side_file)});
   }
   refuse(*main, "quant_method",
-         name == "mxfp4" ? "packs the experts of gpt-oss, a family that graft does not run"
-                         : "is not among the methods that graft reads (awq, gptq, auto-round, "
-                           "compressed-tensors, fp8, fbgemm_fp8, modelopt and bitsandbytes)");
+         "is not among the methods that graft reads (awq, gptq, auto-round, compressed-tensors, "
+         "fp8, fbgemm_fp8, modelopt, mxfp4 and bitsandbytes)");
 }
 
 void refuse(const Config& config, std::string_view key, std::string_view reason) {

@@ -62,8 +62,8 @@ std::vector<Piece> pieces_under(const Ledger& ledger, const std::string& module)
 // bare parameter, so each tool names its companions differently: `rest` may be "_scale_inv",
 // "_weight_scale", "_packed", ".absmax" or ".qweight".
 std::string suffix_of_fused(std::string_view rest) {
-  constexpr std::array<std::string_view, 8> kWhole = {"weight",  "input_", "activation_", "output_",
-                                                      "qweight", "qzeros", "scales",      "g_idx"};
+  constexpr std::array<std::string_view, 9> kWhole = {
+      "weight", "bias", "input_", "activation_", "output_", "qweight", "qzeros", "scales", "g_idx"};
   const std::string_view word = rest.substr(rest.empty() ? 0 : 1);
   const bool is_whole =
       std::ranges::any_of(kWhole, [&](std::string_view start) { return word.starts_with(start); });
@@ -77,17 +77,21 @@ struct Expert {
         group(parent_of(parent_of(spec.name))),
         index(std::stoi(std::string(leaf_of(parent_of(spec.name))))),
         projection(leaf_of(spec.name)),
-        num_parts(projection == "down_proj" ? 1 : 2),
-        part(projection == "up_proj" ? 1 : 0) {}
+        num_parts(projection == "down_proj" || spec.gate_up == GateUp::kNoGate ? 1 : 2),
+        part(num_parts == 2 && projection == "up_proj" ? 1 : 0) {}
 
   [[nodiscard]] std::string_view fused_name() const {
-    return num_parts == 1 ? "down_proj" : "gate_up_proj";
+    return num_parts == 1 ? projection : "gate_up_proj";
   }
-  // This projection's view of a stored module that is either gate and up concatenated, or down.
+  [[nodiscard]] bool is_interleaved() const {
+    return num_parts == 2 && module.gate_up == GateUp::kInterleaved;
+  }
+  // This projection's view of a stored module that holds gate and up together, or just itself.
   [[nodiscard]] ModuleView within(std::string name, std::vector<Piece> pieces) const {
-    return {{std::move(name), module.role, num_parts * module.rows, module.cols},
-            part * module.rows,
-            std::move(pieces)};
+    return {.spec = {std::move(name), module.role, num_parts * module.rows, module.cols},
+            .first_row = is_interleaved() ? part : part * module.rows,
+            .pieces = std::move(pieces),
+            .row_step = is_interleaved() ? 2 : 1};
   }
 
   const ModuleSpec& module;
@@ -113,8 +117,8 @@ void narrow_to_expert(Piece& piece, const Expert& expert) {
   expected[0] = num_experts;
   piece.whole->require_shape(expected);
   piece.view = slice(piece.view, expert.index);
-  const bool has_one_for_each_part =
-      piece.suffix != "weight_shape" && shape == Shape{num_experts, expert.num_parts};
+  const bool has_one_for_each_part = piece.suffix != "weight_shape" && piece.suffix != "bias" &&
+                                     shape == Shape{num_experts, expert.num_parts};
   if (has_one_for_each_part) piece.view = slice(piece.view, expert.part);
 }
 
@@ -147,25 +151,35 @@ bool was_joined(const ModuleView& pair) {
   });
 }
 
-std::optional<ModuleView> view_of_fused(const Expert& expert, const std::string& group,
+bool is_bias(const Piece& piece) { return piece.suffix == "bias"; }
+
+bool is_plain_weight(const std::vector<Piece>& pieces) {
+  const auto weight = std::ranges::find_if_not(pieces, is_bias);
+  return std::ranges::count_if(pieces, is_bias) + 1 == std::ssize(pieces) &&
+         is_plain_float(weight->whole->dtype);
+}
+
+// `name` begins the names of the tensors that hold this projection of every expert.
+std::optional<ModuleView> view_of_fused(const Expert& expert, const std::string& name,
                                         const Ledger& ledger, Fusing fusing) {
   const ModuleSpec& module = expert.module;
-  const std::string name = fmt::format("{}.{}", group, expert.fused_name());
   ModuleView found = expert.within(name, {});
   for (const StoredTensor* tensor : ledger.with_prefix(name)) {
     const std::string_view rest = std::string_view(tensor->name).substr(name.size());
     found.pieces.push_back({tensor, suffix_of_fused(rest), *tensor});
   }
-  if (found.pieces.empty()) return std::nullopt;
+  const auto weight = std::ranges::find_if_not(found.pieces, is_bias);
+  if (weight == found.pieces.end()) return std::nullopt;
 
-  const StoredTensor& first = *found.pieces.front().whole;
-  const bool is_plain = found.pieces.size() == 1 && is_plain_float(first.dtype);
+  const bool is_plain = is_plain_weight(found.pieces);
+  // MXFP4's blocks run along the inputs, whatever the order of the plain tensor.
+  const bool is_transposed = module.is_transposed && weight->suffix != "weight_blocks";
   if (is_plain) {
     Shape shape = {module.num_experts, found.spec.rows, found.spec.cols};
-    if (module.is_transposed) std::swap(shape[1], shape[2]);
-    first.require_shape(shape);
-  } else if (module.is_transposed && fusing != Fusing::kEachExpert) {
-    first.fail(
+    if (is_transposed) std::swap(shape[1], shape[2]);
+    weight->whole->require_shape(shape);
+  } else if (is_transposed && fusing != Fusing::kEachExpert) {
+    weight->whole->fail(
         "is fused, transposed and quantized, which in this format leaves its scales along no axis "
         "that graft can rely on. Use a copy of the model whose experts are stored one by one.",
         Fault::kUnsupported);
@@ -175,10 +189,9 @@ std::optional<ModuleView> view_of_fused(const Expert& expert, const std::string&
   }
   for (Piece& piece : found.pieces) {
     narrow_to_expert(piece, expert);
-    if (module.is_transposed && piece.view.shape.size() == 2)
-      piece.columns = {0, piece.view.shape[1]};
+    if (is_transposed && piece.view.shape.size() == 2) piece.columns = {0, piece.view.shape[1]};
   }
-  if (expert.num_parts == 2 &&
+  if (expert.num_parts == 2 && !expert.is_interleaved() &&
       (is_plain || (fusing == Fusing::kEachProjection && was_joined(found)))) {
     narrow_to_part(found, expert);
   }
@@ -194,18 +207,37 @@ std::optional<ModuleView> view_of_expert(const Expert& expert, const Ledger& led
        {expert.group, fmt::format("{}.moe.experts", parent_of(expert.group))}) {
     for (const std::string& name :
          {fmt::format("{}.{}.{}", group, expert.index, expert.projection),
-          fmt::format("{}.{}.{}", group, expert.projection, expert.index)}) {
+          fmt::format("{}.{}.{}", group, expert.projection, expert.index),
+          fmt::format("{}.{}.{}", group, expert.index, numbered_projection(expert.projection))}) {
       if (auto pieces = pieces_under(ledger, name); !pieces.empty()) {
         return ModuleView{{name, module.role, module.rows, module.cols}, 0, std::move(pieces)};
       }
     }
-    const std::string pair = fmt::format("{}.{}.{}", group, expert.index, expert.fused_name());
-    if (auto pieces = pieces_under(ledger, pair); !pieces.empty()) {
-      return expert.within(pair, std::move(pieces));
+    // The second is Unsloth's.
+    for (const std::string& pair :
+         {fmt::format("{}.{}.{}", group, expert.index, expert.fused_name()),
+          fmt::format("{}.{}s.{}", group, expert.fused_name(), expert.index)}) {
+      if (auto pieces = pieces_under(ledger, pair); !pieces.empty()) {
+        return expert.within(pair, std::move(pieces));
+      }
     }
-    if (auto fused = view_of_fused(expert, group, ledger, fusing)) return fused;
+    const std::string all = fmt::format("{}.{}", group, expert.fused_name());
+    if (auto fused = view_of_fused(expert, all, ledger, fusing)) return fused;
   }
-  return std::nullopt;
+  // Granite keeps its fused experts beside the router.
+  const char* granite = expert.projection == "down_proj" ? "output_linear" : "input_linear";
+  return view_of_fused(expert, fmt::format("{}.{}", parent_of(expert.group), granite), ledger,
+                       fusing);
+}
+
+// Quantizers replace a Conv1D with a linear layer, so only a plain weight is transposed.
+std::optional<ModuleView> view_of_conv1d(const ModuleSpec& module, const Ledger& ledger) {
+  ModuleView found{module, 0, pieces_under(ledger, module.name)};
+  if (!is_plain_weight(found.pieces)) return std::nullopt;
+  Piece& weight = *std::ranges::find_if_not(found.pieces, is_bias);
+  weight.whole->require_shape({module.cols, module.rows});
+  weight.columns = {0, module.rows};
+  return found;
 }
 
 std::optional<ModuleView> view_of_bare(const ModuleSpec& module, const Ledger& ledger) {
@@ -246,7 +278,9 @@ std::vector<StoredTensor> ModuleView::tensors() const {
 std::optional<ModuleView> find_module_view(const ModuleSpec& module, const Ledger& ledger,
                                            Fusing fusing) {
   if (module.num_experts > 0) return view_of_expert(Expert(module), ledger, fusing);
-  return module.is_bare ? view_of_bare(module, ledger) : view_of_convolution(module, ledger);
+  if (module.is_bare) return view_of_bare(module, ledger);
+  return module.is_transposed ? view_of_conv1d(module, ledger)
+                              : view_of_convolution(module, ledger);
 }
 
 }  // namespace graft

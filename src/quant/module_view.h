@@ -10,7 +10,7 @@
 
 // Formats read a module from "<name>.weight", [outputs, inputs], and its companion tensors. A
 // module view presents in that form a module that is stored differently: a fused expert, a bare
-// tensor or a convolution.
+// tensor, a convolution or a Conv1D.
 
 namespace graft {
 
@@ -29,11 +29,13 @@ struct ModuleView {
     std::optional<Range> columns;
   };
 
-  // The matrix to read. The requested module is this matrix's rows from `first_row` on.
+  // The matrix to read. The requested module is this matrix's rows from `first_row` on,
+  // `row_step` apart.
   ModuleSpec spec;
   int first_row = 0;
   std::vector<Piece> pieces;
   Stack stack;
+  int row_step = 1;
 
   // The pieces as the tensors of `spec`. Only transposed ones are copied.
   [[nodiscard]] std::vector<StoredTensor> tensors() const;

@@ -63,6 +63,8 @@ constexpr auto kSpellings = std::to_array<std::pair<std::string_view, std::strin
     {"modelopt_mixed", "modelopt"},
     {"modelopt_fp4", "modelopt_fp4"},
     {"modelopt_mxfp8", "modelopt_mxfp8"},
+    {"mxfp4", "mxfp4"},
+    {"gpt_oss_mxfp4", "mxfp4"},
 });
 
 }  // namespace

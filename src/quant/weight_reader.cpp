@@ -14,9 +14,9 @@
 namespace graft {
 namespace {
 
-// Tensors that read() leaves alone: the layer takes its bias, and read_kv_scales() takes the rest.
-constexpr std::array<std::string_view, 6> kReadElsewhere = {"bias",    "q_scale", "k_scale",
-                                                            "v_scale", "k_bias",  "v_bias"};
+// Tensors that read() leaves alone: layers take the first two, and read_kv_scales() the rest.
+constexpr std::array<std::string_view, 7> kReadElsewhere = {
+    "bias", "e_score_correction_bias", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias"};
 constexpr std::array<std::string_view, 7> kActivationTensors = {
     "input_scale",      "input_zero_point", "input_global_scale", "input_scale_ub",
     "activation_scale", "output_scale",     "output_zero_point"};
@@ -101,6 +101,21 @@ class WeightReader::Impl {
     return {{spec.rows, spec.cols, std::move(rounded)}, std::string(rounding_->format)};
   }
 
+  [[nodiscard]] std::vector<float> read_expert_bias(const ModuleSpec& spec) const {
+    const ModuleView view = find_module_view(spec, ledger_, fusing()).value_or(ModuleView{spec});
+    const auto piece = std::ranges::find(view.pieces, "bias", &ModuleView::Piece::suffix);
+    const bool is_piece = piece != view.pieces.end();
+    const StoredTensor& whole =
+        ledger_.take(is_piece ? piece->whole->name : view.spec.name + ".bias");
+    const StoredTensor& own = is_piece ? piece->view : whole;
+    own.require_shape({view.spec.rows});
+    own.require_dtype({DType::kBF16, DType::kF16, DType::kF32});
+    const std::vector<float> all = own.to_floats();
+    std::vector<float> bias(spec.rows);
+    for (int row = 0; row < spec.rows; ++row) bias[row] = all[view.first_row + row * view.row_step];
+    return bias;
+  }
+
   void release(const ModuleSpec& spec) const {
     if (const std::optional<ModuleView> view = find_module_view(spec, ledger_, fusing())) {
       // A stack's pieces hold every expert, and the format has released this expert's slice.
@@ -146,7 +161,8 @@ class WeightReader::Impl {
         ledger_.take(piece.whole->name);
       }
     }
-    return {rows_of(std::move(whole.weight), view.first_row, rows), std::move(whole.format)};
+    return {rows_of(std::move(whole.weight), view.first_row, rows, view.row_step),
+            std::move(whole.format)};
   }
 
   CanonicalWeight read_declared(ModuleTensors& module) const {
@@ -190,6 +206,10 @@ bool WeightReader::may_be_rescaled() const {
 bool WeightReader::is_awq() const { return impl_->rescaling() == Format::Rescaling::kAwq; }
 
 ReadWeight WeightReader::read(const ModuleSpec& module) const { return impl_->read(module); }
+
+std::vector<float> WeightReader::read_expert_bias(const ModuleSpec& module) const {
+  return impl_->read_expert_bias(module);
+}
 
 void WeightReader::release(const ModuleSpec& module) const { impl_->release(module); }
 

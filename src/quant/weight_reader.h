@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -11,6 +12,13 @@
 #include "quant/canonical.h"
 
 namespace graft {
+
+// How a tensor that holds an expert's gate and up together orders their outputs.
+enum class GateUp : std::uint8_t {
+  kHalves,       // all of the gate's, then all of up's
+  kInterleaved,  // the gate's are the even ones
+  kNoGate,       // the experts have only up_proj and down_proj
+};
 
 // A module with a weight matrix, as the model's config describes it.
 struct ModuleSpec {
@@ -24,7 +32,8 @@ struct ModuleSpec {
   bool is_bare = false;
   // If positive, `name` is "<experts>.<index>.{gate,up,down}_proj", however the experts are stored.
   int num_experts = 0;
-  // Whether the bare tensor, or the experts if they are fused, are stored [inputs, outputs].
+  GateUp gate_up = GateUp::kHalves;
+  // Whether a plain weight is stored [inputs, outputs]. For experts, only a fused one is.
   bool is_transposed = false;
   // Whether the module is exempt from quantization at load.
   bool stays_dense = false;
@@ -62,6 +71,8 @@ class WeightReader {
   // Only Role::kLinear is quantized at load. May be called from several threads, and again for the
   // same module, with the same result.
   [[nodiscard]] ReadWeight read(const ModuleSpec& module) const;
+  // Takes the bias of an expert's projection, however the experts are stored.
+  [[nodiscard]] std::vector<float> read_expert_bias(const ModuleSpec& module) const;
   // Drops the module's tensors from this process's resident memory, after a read().
   void release(const ModuleSpec& module) const;
 

@@ -76,8 +76,9 @@ LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::si
       backend_(choose_backend(options, reader_, pool, settings, std::move(device_.backend))),
       modules_(ledger_, reader_, *backend_, settings.identity),
       cache_plan_(kv_type_of(options)),
-      model_(make_model_({config_, modules_, cache_plan_, options.model,
-                          options.language_model_only, options.mm_processor_kwargs})) {
+      model_(
+          make_model_({config_, modules_, cache_plan_, options.model, options.language_model_only,
+                       options.mm_processor_kwargs, options.max_model_len})) {
   lacks_tower_ = !options.language_model_only && model_->vision() == nullptr &&
                  config_.is_object("vision_config");
   if (settings.headers_only) return;
@@ -152,6 +153,7 @@ void LoadedModel::describe(EngineInfo& info) const {
         .push_back(fmt::format("{} of the folder's files of weights, such as '{}', are not read.",
                                unread.size(), printable(odd == unread.end() ? unread[0] : *odd)));
   }
+  std::ranges::copy(model_->warnings(), std::back_inserter(info.warnings));
   if (lacks_tower_) {
     info.warnings.emplace_back(
         "config.json describes a vision tower, but the weights have none, so images are refused. "

@@ -69,7 +69,7 @@ struct Sums {
 
 FoldSample::FoldSample(const Fold& fold, const CanonicalWeight& original,
                        const CanonicalWeight& served)
-    : num_channels_(fold.source->rows) {
+    : num_channels_(fold.num_channels()) {
   const GroupScales* groups = groups_of(served);
   const auto group_of = [&](int col) { return groups != nullptr ? groups->group_of(col) : 0; };
   std::vector<float> x(served.cols);

@@ -15,7 +15,7 @@ class FoldSample {
   FoldSample(const Fold& fold, const CanonicalWeight& original, const CanonicalWeight& served);
 
   struct Fit {
-    std::vector<float> scales;  // positive, one for each output of the fold's source
+    std::vector<float> scales;  // positive, one for each of the fold's channels
     bool is_noise = true;       // whether the scales equal 1 within their estimation error
   };
 

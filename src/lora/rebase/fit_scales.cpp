@@ -27,7 +27,10 @@ constexpr float kRounding = 0x1p-7F;
 // Unrelated weights leave a residual of 1.
 constexpr double kUnrelated = 0.8;
 
-int rows_to_fit(const Module& module) { return std::min(kFitRows, module.rows); }
+// Rows that another fold has rescaled are of no use.
+int rows_to_fit(const Module& module) {
+  return std::min(kFitRows, module.first_folded_row > 0 ? module.first_folded_row : module.rows);
+}
 
 // The original model that the checkpoint was quantized from, or an excerpt of it. The read_
 // functions return nothing if it has no module with the served module's name and shape.
@@ -56,7 +59,7 @@ class Original {
     const StoredTensor* weight = ledger_.find(spec->name + ".weight");
     // bitsandbytes can pack its codes into one column of floats.
     if (weight == nullptr || !is_plain_float(weight->dtype) || weight->shape.size() != 2 ||
-        weight->shape[1] == 1) {
+        weight->shape[1] == 1 || module.is_conv1d()) {
       CanonicalWeight rows = leading_rows(reader_.read(*spec).weight, rows_to_fit(module));
       reader_.release(*spec);
       return rows;
@@ -208,7 +211,11 @@ std::vector<OriginalPart> original_parts(const ModuleTable& model) {
     if (fold.source->kind == Module::Kind::kNorm)
       parts.push_back({fold.source->name, fold.source->rows});
     const Module& target = *fold.targets.front();
-    parts.push_back({target.name, rows_to_fit(target), target.is_transposed});
+    if (target.is_conv1d()) {
+      parts.push_back({target.name, target.cols});  // its outputs are spread over all of it
+    } else {
+      parts.push_back({target.name, rows_to_fit(target), target.is_transposed});
+    }
   }
   return parts;
 }

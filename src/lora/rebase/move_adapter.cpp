@@ -35,13 +35,17 @@ std::map<int, Rescaling> rescalings_by_module(const PeftAdapter& adapter, const 
     const auto found = scales.by_module.find(fold.source->name);
     if (found == scales.by_module.end() || found->second.empty()) continue;
     const std::vector<float>& s = found->second;
-    if (std::ssize(s) != fold.source->rows ||
+    if (std::ssize(s) != fold.num_channels() ||
         !std::ranges::all_of(s, [](float x) { return x > 0 && std::isfinite(x); })) {
       throw CheckpointError(
           fmt::format("The channel scales of '{}' must be {} positive numbers. Fit them again.",
-                      fold.source->name, fold.source->rows));
+                      fold.source->name, fold.num_channels()));
     }
-    if (adapter.changes.contains(fold.source->id)) all[fold.source->id].row_divisors = s;
+    if (adapter.changes.contains(fold.source->id)) {
+      std::vector<float>& divisors = all[fold.source->id].row_divisors;
+      divisors.assign(fold.first_row, 1.0F);
+      divisors.insert(divisors.end(), s.begin(), s.end());
+    }
     for (const Module* target : fold.targets) {
       if (!adapter.changes.contains(target->id)) continue;
       std::vector<float>& factors = all[target->id].column_factors;
@@ -160,6 +164,7 @@ void write_adapter(const PeftAdapter& adapter, const ModuleTable& model, bool is
   };
   for (const auto& [id, change] : adapter.changes) {
     for (const StoredTensor* tensor : change.tensors()) put(*tensor);
+    if (change.module->is_conv1d() && change.weight) put(transposed(*change.weight));
   }
   for (const FusedTensor& fused : adapter.fused) put(join(fused, adapter));
   // Folds never involve a convolution or a bare tensor, so these are written unchanged.

@@ -36,7 +36,7 @@ std::string with_transform(std::string_view location) {
 TEST(WeightReader, RefusesWhatItCannotReadByName) {
   const std::vector<std::array<std::string, 2>> cases = {
       {R"({"quant_method": "hqq"})", "'hqq'"},
-      {R"({"quant_method": "mxfp4"})", "gpt-oss"},
+      {R"({"quant_method": "hqq"})", "is not among the methods"},
       {R"({"bits": 4, "group_size": 64})", "MLX"},
       {R"({"quant_method": "awq", "version": "gemv_fast"})", "'gemv_fast'"},
       {R"({"quant_method": "awq", "version": "marlin"})", "'marlin'"},

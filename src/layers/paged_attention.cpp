@@ -1,0 +1,42 @@
+#include "layers/paged_attention.h"
+
+#include <cmath>
+#include <utility>
+
+namespace graft {
+namespace {
+
+CacheSlot declare_cache(const WeightScope& scope, const AttentionConfig& config, CachePlan& plan) {
+  KvLayout layout{config.heads.num_kv_heads, config.heads.head_dim};
+  if (auto scales =
+          scope.table->reader().read_kv_scales(scope.name, layout.num_kv_heads, plan.is_fp8())) {
+    layout.key_scales = std::move(scales->key);
+    layout.value_scales = std::move(scales->value);
+  }
+  return config.borrowed ? *config.borrowed : plan.add(std::move(layout), config.attention_window);
+}
+
+}  // namespace
+
+PagedAttention::PagedAttention(const WeightScope& scope, const AttentionConfig& config,
+                               CachePlan& plan, std::optional<Parameter> sinks)
+    : config_(config), cache_slot_(declare_cache(scope, config, plan)), sinks_(sinks) {}
+
+Tensor PagedAttention::operator()(const Step& step, Tensor q, Tensor k, Tensor v) const {
+  Backend& backend = *step.rows.backend;
+  AttentionOp op{
+      .q = q,
+      .k = k,
+      .v = v,
+      .out = backend.allocate(q.rows, config_.heads.query_size()),
+      .sequences = step.sequences[cache_slot_.group],
+      .scale = config_.scale.value_or(static_cast<float>(1.0 / std::sqrt(config_.heads.head_dim))),
+      .attention_window = config_.attention_window,
+      .has_bidirectional_images = config_.has_bidirectional_images};
+  // TMP op.score_cap = config_.score_cap;
+  // TMP if (sinks_ && q.rows > 0) op.sinks = sinks_->repeated(step.rows);
+  backend.attention(op, step.cache->store(cache_slot_.store));
+  return op.out;
+}
+
+}  // namespace graft
