@@ -32,9 +32,9 @@ Tensor PagedAttention::operator()(const Step& step, Tensor q, Tensor k, Tensor v
       .sequences = step.sequences[cache_slot_.group],
       .scale = config_.scale.value_or(static_cast<float>(1.0 / std::sqrt(config_.heads.head_dim))),
       .attention_window = config_.attention_window,
-      .has_bidirectional_images = config_.has_bidirectional_images};
-  // TMP op.score_cap = config_.score_cap;
-  // TMP if (sinks_ && q.rows > 0) op.sinks = sinks_->repeated(step.rows);
+      .has_bidirectional_images = config_.has_bidirectional_images,
+      .score_cap = config_.score_cap};
+  if (sinks_ && q.rows > 0) op.sinks = sinks_->repeated(step.rows);
   backend.attention(op, step.cache->store(cache_slot_.store));
   return op.out;
 }

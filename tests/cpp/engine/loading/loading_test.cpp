@@ -133,7 +133,8 @@ TEST_F(LoadingTest, AConfigThatCannotBeHonouredNamesItsKeyOrTensor) {
       {R"({"intermediate_size": 512})", "mlp.gate_proj.weight"},
       {R"({"attention_bias": true})", "q_proj.bias"},
       {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
-      {R"({"rope_scaling": {"rope_type": "longrope"}})", "longrope"},
+      {R"({"rope_scaling": {"rope_type": "xpos"}})", "xpos"},
+      {R"({"rope_scaling": {"rope_type": "longrope", "short_factor": [1]}})", "short_factor"},
       {R"({"rope_scaling": {"rope_type": "linear", "factor": 0}})", "rope_scaling.factor"},
       {R"({"model_type": "qwen2", "layer_types": ["full_attention"]})", "layer_types"},
   };
