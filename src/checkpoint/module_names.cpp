@@ -12,8 +12,10 @@ struct Respelling {
   std::string_view other;
 };
 
-constexpr std::array<Respelling, 4> kRespellings = {{
+constexpr std::array<Respelling, 6> kRespellings = {{
     {"vision_tower.", "vision_tower.vision_model."},
+    {"embed_vision", "vision_embedder"},
+    {"embed_vision.", "embed_vision.multimodal_embedder."},
     {".experts", ".moe.experts"},
     {".mlp.", ".block_sparse_moe."},
     {".router", ".router.layer"},

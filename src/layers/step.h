@@ -68,7 +68,7 @@ struct Step {
   std::vector<StateSpan> states;
   KvCache* cache = nullptr;
 
-  // The rows that hold tokens of images, and what takes the place of their embeddings.
+  // The rows that hold tokens of images, and their features (see image_features.h).
   std::vector<int> image_rows;
   Tensor image_features;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "layers/image_features.h"
 #include "vision/vision.h"
 
 namespace graft {
@@ -72,22 +73,22 @@ class Decoder final : public Model {
 
   [[nodiscard]] Tensor forward(const Step& step) const override {
     Stream stream = embed(step);
-    report(step, -1, stream);
+    close_layer(step, -1, stream);
     for (int index = 0; index < last_writer_; ++index) {
       run_layer(index, step, stream);
-      report(step, index, stream);
+      close_layer(step, index, stream);
     }
     // After the last layer that writes the cache has done so, only the output rows need computing.
     const DecoderLayer& last = *spec_.layers[last_writer_];
     const Tensor mixed = last.mix_output_rows(step, stream.hidden, stream.angles);
     stream.keep_output_rows(step);
     last.finish(step.output_rows, stream.hidden, mixed, stream.side_inputs);
-    report(step, last_writer_, stream);
+    close_layer(step, last_writer_, stream);
     if (last_writer_ + 1 < num_layers()) {
       const Step rest = step.only_output_rows();
       for (int index = last_writer_ + 1; index < num_layers(); ++index) {
         run_layer(index, rest, stream);
-        report(step, index, stream);
+        close_layer(step, index, stream);
       }
     }
     return norm_(step.output_rows, stream.hidden);
@@ -105,9 +106,7 @@ class Decoder final : public Model {
     Stream stream{embed_tokens_(step.rows, step.tokens)};
     if (spec_.embedding_scale) backend.scale(stream.hidden, *spec_.embedding_scale);
     if (spec_.learned_positions) add_positions(step, *spec_.learned_positions, stream.hidden);
-    if (!step.image_rows.empty()) {
-      backend.scatter_rows(step.image_features, step.image_rows, stream.hidden);
-    }
+    replace_image_embeddings(step, stream.hidden);
     if (spec_.side_inputs) stream.side_inputs = spec_.side_inputs(step, stream.hidden);
     for (const Rope& rope : ropes_) stream.angles.push_back(rope.angles(step));
     if (spec_.query_factor) stream.angles.push_back(query_factors(step));
@@ -130,7 +129,9 @@ class Decoder final : public Model {
                  stream.side_inputs);
   }
 
-  static void report(const Step& step, int index, const Stream& stream) {
+  // The embedding is layer -1.
+  static void close_layer(const Step& step, int index, const Stream& stream) {
+    if (index >= 0) add_deepstack_features(step, index, stream.hidden);
     if (step.after_layer) step.after_layer(index, stream.hidden);
   }
 

@@ -46,8 +46,7 @@ std::vector<HeadShape> read_layer_heads(const DecoderBuilder& decoder,
   return heads;
 }
 
-// Whether the tokens of an image attend to each other bidirectionally, which only sliding layers
-// allow.
+// Whether the tokens of an image attend to each other bidirectionally.
 bool reads_images_whole(const Config& config, bool fallback) {
   const char* key = "use_bidirectional_attention";
   if (!config.contains(key)) return fallback;
@@ -82,6 +81,7 @@ struct Gemma4Defaults {
   int sliding_window = 512;
   int hidden_size_per_layer_input = 256;
   bool reads_images_whole = false;
+  bool full_layers_read_images_whole = false;  // and not only the sliding ones
 };
 
 int read_per_layer_size(const Config& config, int fallback) {
@@ -148,8 +148,9 @@ DecoderSpec build_gemma4(const FamilyParts& parts, const Gemma4Defaults& own) {
       if (is_sliding[index]) {
         kind->attention_window.window =
             read_size(config, "sliding_window", own.sliding_window, kMaxPositions);
-        kind->has_bidirectional_images = decoder.spec.has_bidirectional_images;
       }
+      kind->has_bidirectional_images = decoder.spec.has_bidirectional_images &&
+                                       (is_sliding[index] || own.full_layers_read_images_whole);
     }
     if (heads[index] != kind->heads) {
       config.fail("per_layer_config", "gives layers of one type different heads. Correct it.");
@@ -178,7 +179,8 @@ DecoderSpec make_gemma4_unified(const FamilyParts& parts) {
   return build_gemma4(parts, {.max_position_embeddings = 262144,
                               .sliding_window = 1024,
                               .hidden_size_per_layer_input = 0,
-                              .reads_images_whole = true});
+                              .reads_images_whole = true,
+                              .full_layers_read_images_whole = true});
 }
 
 }  // namespace graft

@@ -3,6 +3,7 @@
 #include "layers/gated_delta_net.h"
 #include "models/families.h"
 #include "models/mixtures.h"
+#include "models/mrope.h"
 
 namespace graft {
 namespace {
@@ -31,18 +32,6 @@ DeltaNetConfig read_delta_net(const DecoderBuilder& decoder) {
           decoder.activation, decoder.spec.norm.eps};
 }
 
-// Interleaved M-RoPE: frequency i uses axis i % 3 (time, row, column) until that axis has its
-// mrope_section count of frequencies. The remaining frequencies use time.
-std::vector<int> read_rope_axes(const Config& config, int num_frequencies) {
-  const Config rope = find_rope_object(config);
-  const auto sections =
-      rope.find<std::vector<int>>("mrope_section").value_or(std::vector<int>{11, 11, 10});
-  if (sections.size() != 3) rope.fail("mrope_section", "must list three sizes. Correct it.");
-  std::vector<int> axes(num_frequencies);
-  for (int i = 0; i < num_frequencies; ++i) axes[i] = i / 3 < sections[i % 3] ? i % 3 : 0;
-  return axes;
-}
-
 // q_proj gives each head's query, and then a gate for that head's output.
 std::unique_ptr<TokenMixer> make_gated_attention(const DecoderBuilder& decoder, int index) {
   AttentionBuilder attention = decoder.self_attn(index);
@@ -58,7 +47,8 @@ DecoderSpec finish(DecoderBuilder& decoder, const MakeMlp& make_mlp) {
   const Config& config = decoder.parts.config;
   decoder.read_rope({.share = 0.25});
   RopeConfig& rope = decoder.spec.ropes.front();
-  rope.axes = read_rope_axes(config, static_cast<int>(rope.frequencies.size()));
+  rope.axes = read_interleaved_axes(find_rope_object(config),
+                                    static_cast<int>(rope.frequencies.size()), {11, 11, 10});
   decoder.read_attention_bias();
 
   const DeltaNetConfig delta_net = read_delta_net(decoder);

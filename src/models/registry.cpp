@@ -23,6 +23,10 @@ constexpr std::array kFamilies = {
     Family{"qwen2", make_qwen2},
     Family{"qwen3", make_qwen3},
     Family{"qwen3_moe", make_qwen3_moe},
+    Family{"qwen2_vl_text", make_qwen2_vl},
+    Family{"qwen2_5_vl_text", make_qwen2_vl},
+    Family{"qwen3_vl_text", make_qwen3_vl},
+    Family{"qwen3_vl_moe_text", make_qwen3_vl_moe, true},
     Family{"qwen3_5_text", make_qwen3_5},
     Family{"qwen3_5_moe_text", make_qwen3_5_moe},
     Family{"llama4_text", make_llama4},
@@ -59,6 +63,10 @@ const std::vector<Wrapper>& wrappers() {
   const std::vector<std::string_view> internvl = {"qwen2", "qwen3", "qwen3_moe", "llama",
                                                   "mistral"};
   static const std::vector<Wrapper> kWrappers = {
+      {"qwen2_vl", {"qwen2_vl_text"}, make_qwen2_vl_vision, {"visual"}},
+      {"qwen2_5_vl", {"qwen2_5_vl_text"}, make_qwen2_5_vl_vision, {"visual"}},
+      {"qwen3_vl", {"qwen3_vl_text"}, make_qwen3_vl_vision, {"visual"}},
+      {"qwen3_vl_moe", {"qwen3_vl_moe_text"}, make_qwen3_vl_vision, {"visual"}},
       {"qwen3_5", {"qwen3_5_text"}, make_qwen3_5_vision, {"visual"}},
       {"qwen3_5_moe", {"qwen3_5_moe_text"}, make_qwen3_5_vision, {"visual"}},
       {"llama4", {"llama4_text"}, make_llama4_vision, {"vision_model", "multi_modal_projector"}},
@@ -77,13 +85,13 @@ const std::vector<Wrapper>& wrappers() {
        {"audio_tower", "embed_audio"}},
       {"gemma4_unified",
        {"gemma4_unified_text"},
-       nullptr,
+       make_gemma4_unified_vision,
        {"vision_embedder", "embed_vision"},
        true,
        {"embed_audio"}},
       {"mistral3",
        {"mistral", "ministral3"},
-       nullptr,
+       make_mistral3_vision,
        {"vision_tower", "multi_modal_projector"},
        true},
       {"muse_glimmer",
@@ -132,7 +140,7 @@ WeightScope find_decoder(ModuleTable& modules) {
 
 // Null if there is no tower to run.
 std::unique_ptr<Vision> build_vision(const Wrapper& wrapper, const ModelParts& parts,
-                                     int hidden_size) {
+                                     const DecoderSpec& spec) {
   ModuleTable& modules = parts.modules;
   for (const std::string& tree : wrapper.audio_trees)
     modules.skip_tree(tree, "graft takes no audio");
@@ -147,8 +155,8 @@ std::unique_ptr<Vision> build_vision(const Wrapper& wrapper, const ModelParts& p
                         "with --language-model-only.",
                         Fault::kUnsupported);
     }
-    return wrapper.make_vision(
-        {parts.config, modules, parts.folder, parts.mm_processor_kwargs, hidden_size});
+    return wrapper.make_vision({parts.config, modules, parts.folder, parts.mm_processor_kwargs,
+                                spec.hidden_size, spec.norm.eps});
   }
   for (const std::string& tree : wrapper.vision_trees) {
     modules.skip_tree(tree, "only the language model is served");
@@ -166,7 +174,7 @@ std::unique_ptr<Model> build(const Family& family, const Wrapper* wrapper,
   const bool is_tied = config.find<bool>(tie).value_or(false) ||
                        parts.config.get(tie, wrapper != nullptr ? wrapper->is_tied_by_default
                                                                 : family.is_tied_by_default);
-  auto vision = wrapper != nullptr ? build_vision(*wrapper, parts, spec.hidden_size) : nullptr;
+  auto vision = wrapper != nullptr ? build_vision(*wrapper, parts, spec) : nullptr;
   return make_decoder(std::move(spec), scope, is_tied, std::move(vision));
 }
 

@@ -6,18 +6,50 @@
 #include "layers/whole_attention.h"
 
 namespace graft {
+namespace {
+
+std::unique_ptr<FeedForward> make_tower_mlp(const EncoderConfig& config, const WeightScope& scope) {
+  const int size = config.sizes.hidden_size;
+  const int width = config.sizes.intermediate_size;
+  const bool has_bias = config.has_other_biases;
+  if (config.names.gated_mlp == nullptr) {
+    return std::make_unique<UngatedMlp>(
+        Linear(scope / config.names.mlp_in, width, size, has_bias), config.activation,
+        Linear(scope / config.names.mlp_out, size, width, has_bias));
+  }
+  return std::make_unique<GatedMlp>(scope / config.names.gated_mlp, size, width, has_bias,
+                                    config.activation);
+}
+
+// The op needs each window's rows together, so they are gathered, and put back afterwards.
+Tensor attend_by_window(Backend& backend, const PatchWindows& windows, WholeAttentionOp op) {
+  for (Tensor* x : {&op.q, &op.k, &op.v}) {
+    const Tensor gathered = backend.allocate(x->rows, x->cols);
+    backend.gather_rows(*x, windows.order, gathered);
+    *x = gathered;
+  }
+  op.out = backend.allocate(op.q.rows, op.q.cols);
+  op.groups = windows.ranges;
+  backend.whole_attention(op);
+  backend.scatter_rows(op.out, windows.order, op.q);
+  return op.q;
+}
+
+}  // namespace
+
+Norm make_tower_norm(const EncoderConfig& config, const WeightScope& scope) {
+  return {scope,
+          config.sizes.hidden_size,
+          {config.norm_eps, config.has_rms_norms ? NormKind::kRms : NormKind::kLayerNorm}};
+}
 
 EncoderLayer::EncoderLayer(const EncoderConfig& config, const WeightScope& scope)
     : heads_(config.sizes.heads),
-      attention_norm_(make_norm(config, scope / config.names.attention_norm)),
+      attention_norm_(make_tower_norm(config, scope / config.names.attention_norm)),
       output_(scope / config.names.attention / config.names.output, heads_.query_size(),
-              heads_.query_size(), true),
-      mlp_norm_(make_norm(config, scope / config.names.mlp_norm)),
-      mlp_({scope / config.names.mlp_in, config.sizes.intermediate_size, config.sizes.hidden_size,
-            true},
-           config.activation,
-           {scope / config.names.mlp_out, config.sizes.hidden_size, config.sizes.intermediate_size,
-            true}) {
+              heads_.query_size(), config.has_other_biases),
+      mlp_norm_(make_tower_norm(config, scope / config.names.mlp_norm)),
+      mlp_(make_tower_mlp(config, scope)) {
   const int size = config.sizes.hidden_size;
   const WeightScope attention = scope / config.names.attention;
   if (config.names.fused_qkv != nullptr) {
@@ -47,12 +79,7 @@ void EncoderLayer::forward(const TilePass& pass, Tensor hidden, const PatchRope*
     const Arena::Scope temporaries(pass.backend->arena());
     add(attend(pass, attention_norm_(rows, hidden), rope), attention_scale_);
   }
-  add(mlp_(rows, mlp_norm_(rows, hidden)), mlp_scale_);
-}
-
-EncoderLayer::Norm EncoderLayer::make_norm(const EncoderConfig& config, const WeightScope& scope) {
-  if (config.has_rms_norms) return RmsNorm(scope, config.sizes.hidden_size, config.norm_eps);
-  return LayerNorm(scope, config.sizes.hidden_size, config.norm_eps);
+  add((*mlp_)(rows, mlp_norm_(rows, hidden)), mlp_scale_);
 }
 
 std::array<Tensor, 3> EncoderLayer::project_qkv(const Rows& rows, Tensor x) const {
@@ -69,6 +96,10 @@ Tensor EncoderLayer::attend(const TilePass& pass, Tensor x, const PatchRope* rop
   if (k_norm_) k = (*k_norm_)(rows, k);
   if (rope != nullptr) rope->rotate(pass, q, k);
   const float scale = 1 / std::sqrt(static_cast<float>(heads_.head_dim));
+  if (window_side_) {
+    const WholeAttentionOp op{.q = q, .k = k, .v = v, .head_dim = heads_.head_dim, .scale = scale};
+    return output_(rows, attend_by_window(*pass.backend, {pass.patch_grid(), *window_side_}, op));
+  }
   return output_(rows, attend_within(*pass.backend, q, k, v, heads_, x.rows, scale));
 }
 

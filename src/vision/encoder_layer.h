@@ -1,12 +1,13 @@
 #pragma once
 
 #include <array>
-#include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "layers/embedding.h"
 #include "layers/linear.h"
+#include "layers/mlp.h"
 #include "layers/norms.h"
 #include "layers/parameter.h"
 #include "vision/patches.h"
@@ -26,6 +27,8 @@ struct EncoderNames {
   // The LayerScale parameters of the attention and MLP branches, if the tower has them.
   const char* attention_scale = nullptr;
   const char* mlp_scale = nullptr;
+  // If set, holds gate_proj, up_proj and down_proj, in place of mlp_in and mlp_out.
+  const char* gated_mlp = nullptr;
 };
 
 struct EncoderConfig {
@@ -35,43 +38,29 @@ struct EncoderConfig {
   float norm_eps = 1e-6F;
   bool has_rms_norms = false;  // in place of LayerNorms
   bool has_qkv_bias = true;
+  bool has_other_biases = true;      // in the attention's output and in the MLP
   std::optional<float> qk_norm_eps;  // if set, q and k are RMS-normalized over all heads together
 };
 
-// second(activation(first(x)))
-class Mlp {
- public:
-  Mlp(Linear first, Activation activation, Linear second)
-      : first_(first), activation_(activation), second_(second) {}
-
-  Tensor operator()(const Rows& rows, Tensor x) const {
-    const Tensor inner = first_(rows, x);
-    rows.backend->activate(inner, activation_, {});
-    return second_(rows, inner);
-  }
-
- private:
-  Linear first_;
-  Activation activation_;
-  Linear second_;
-};
+Norm make_tower_norm(const EncoderConfig& config, const WeightScope& scope);
 
 // A vision transformer's layer: x += attention(norm x), then x += mlp(norm x).
 class EncoderLayer {
  public:
   EncoderLayer(const EncoderConfig& config, const WeightScope& scope);
 
+  // From now on a patch attends only within its square of `side` by `side` patches.
+  void attend_in_windows(int side) { window_side_ = side; }
+
   // `rope` is null in a tower that has none.
   void forward(const TilePass& pass, Tensor hidden, const PatchRope* rope = nullptr) const;
 
  private:
-  using Norm = std::function<Tensor(const Rows&, Tensor)>;
-
-  static Norm make_norm(const EncoderConfig& config, const WeightScope& scope);
   [[nodiscard]] std::array<Tensor, 3> project_qkv(const Rows& rows, Tensor x) const;
   [[nodiscard]] Tensor attend(const TilePass& pass, Tensor x, const PatchRope* rope) const;
 
   HeadShape heads_;
+  std::optional<int> window_side_;
   Norm attention_norm_;
   std::vector<Linear> qkv_;  // one or three
   std::optional<RmsNorm> q_norm_;
@@ -79,7 +68,7 @@ class EncoderLayer {
   Linear output_;
   std::optional<Parameter> attention_scale_;
   Norm mlp_norm_;
-  Mlp mlp_;
+  std::unique_ptr<FeedForward> mlp_;
   std::optional<Parameter> mlp_scale_;
 };
 

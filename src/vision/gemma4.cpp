@@ -1,8 +1,5 @@
-#include <algorithm>
-#include <array>
 #include <cmath>
 
-#include "graft/errors.h"
 #include "layers/activation.h"
 #include "layers/whole_attention.h"
 #include "vision/encoder_layer.h"
@@ -186,38 +183,7 @@ class Gemma4Vision final : public Vision {
   Linear projection_;
 };
 
-// The largest grid of at most `max_tokens` tokens that keeps the image's aspect ratio.
-Size gemma4_grid(Size image, int unit, int max_tokens) {
-  const double scale = std::sqrt(static_cast<double>(max_tokens) * unit * unit / image.area());
-  const Size grid{static_cast<int>(scale * image.width / unit),
-                  static_cast<int>(scale * image.height / unit)};
-  if (grid.height == 0) return {std::min(image.width / image.height, max_tokens), 1};
-  if (grid.width == 0) return {1, std::min(image.height / image.width, max_tokens)};
-  return grid;
-}
-
 }  // namespace
-
-TilePlan plan_gemma4(ProcessorSettings& settings, const PatchShape& shape, Size image) {
-  TilePlan plan = start_plan(settings, {.mean = {0}, .deviation = {1}, .normalizes = false});
-  for (auto& channel : plan.values) {
-    for (float& value : channel) value = 2 * (value - 0.5F);
-  }
-  require_resizing(settings);
-  settings.require_equal({"patch_size"}, shape.patch_size);
-  settings.require_equal({"pooling_kernel_size"}, shape.block_size);
-  const int max_tokens = settings.get({"max_soft_tokens"}, 280);
-  if (std::ranges::count(std::array{70, 140, 280, 560, 1120}, max_tokens) == 0) {
-    settings.fail({"max_soft_tokens"}, "must be 70, 140, 280, 560 or 1120. Choose one of those.");
-  }
-  const Size grid = gemma4_grid(image, shape.token_size(), max_tokens);
-  if (std::max(grid.width, grid.height) * shape.token_size() > shape.tile_size) {
-    throw RequestError("the image is too long for the tower's positions. Lower max_soft_tokens.");
-  }
-  plan.views = {{grid * shape.token_size()}};
-  plan.info = {"<|image>" + repeat("<|image|>", grid.area()) + "<image|>", grid.area()};
-  return plan;
-}
 
 std::unique_ptr<Vision> make_gemma4_vision(const VisionParts& parts) {
   const Config config = vision_config_of(parts.config);

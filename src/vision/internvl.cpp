@@ -75,7 +75,7 @@ class InternVlVision final : public Vision {
   std::optional<LayerNorm> final_norm_;
   bool lists_blocks_by_column_;
   LayerNorm projector_norm_;
-  Mlp projector_;
+  UngatedMlp projector_;
 };
 
 // Returns whether the key's value is `other`. It must be that or `usual`, which is the default.
@@ -91,22 +91,6 @@ bool is_other(const Config& config, const char* key, const std::string& usual,
 PatchShape read_shape(const Config& root, const Config& config, int default_tile_size) {
   return read_fixed_shape(config, default_tile_size, read_patch_size(config, 14),
                           read_block_ratio(root, "downsample_ratio"));
-}
-
-// Drops the layers after the selected one. The key is a Python index into the hidden states: the
-// embedding, then each layer's output.
-void keep_selected_layers(const Config& root, const char* key, InternVlConfig& tower) {
-  int& num_layers = tower.encoder.sizes.num_layers;
-  const int index = root.get(key, -1);
-  const int num_used = index < 0 ? num_layers + 1 + index : index;
-  if (num_used < 0 || num_used > num_layers) {
-    root.fail(key,
-              fmt::format("is {}, but the tower has {} layers. Correct it.", index, num_layers));
-  }
-  for (; num_layers > num_used; --num_layers) {
-    tower.layers.table->skip_tree((tower.layers / (num_layers - 1)).name,
-                                  fmt::format("{} picks an earlier layer", key));
-  }
 }
 
 // The tile grid with the closest aspect ratio. Ties go to the largest grid that the image's area
@@ -192,7 +176,7 @@ std::unique_ptr<Vision> make_internvl_chat_vision(const VisionParts& parts) {
       .projector_in = mlp1 / 1,
       .projector_out = mlp1 / 3};
   if (config.get("qk_normalization", true)) tower.encoder.qk_norm_eps = tower.encoder.norm_eps;
-  keep_selected_layers(parts.config, "select_layer", tower);
+  keep_selected_layers(parts.config, "select_layer", tower.layers, tower.encoder.sizes);
   return std::make_unique<InternVlVision>(
       parts, ImageTokens{"<image>", "<IMG_CONTEXT>", std::nullopt, "<image>"},
       Processor(plan_internvl_chat, read_shape(parts.config, config, 224),
@@ -230,7 +214,7 @@ std::unique_ptr<Vision> make_internvl_vision(const VisionParts& parts) {
       .projector_out = projector / "linear_2"};
   if (config.get("use_qk_norm", false)) tower.encoder.qk_norm_eps = 1e-6F;
   const int num_stored = tower.encoder.sizes.num_layers;
-  keep_selected_layers(parts.config, "vision_feature_layer", tower);
+  keep_selected_layers(parts.config, "vision_feature_layer", tower.layers, tower.encoder.sizes);
   if (tower.encoder.sizes.num_layers < num_stored) {
     parts.modules.skip_tree((weights / "layernorm").name,
                             "vision_feature_layer picks an earlier layer");

@@ -23,7 +23,7 @@ Processor make_llama4_processor(const VisionParts& parts, const Config& config) 
   return {plan_llama4, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
 }
 
-Mlp make_adapter(const Config& config, const WeightScope& scope, int inputs) {
+UngatedMlp make_adapter(const Config& config, const WeightScope& scope, int inputs) {
   const int size = read_square_size(config, "projector_output_dim", 4096);
   return {
       {scope / "fc1", size, inputs, false}, Activation::kGelu, {scope / "fc2", size, size, false}};
@@ -81,7 +81,7 @@ class Llama4Vision final : public Vision {
   PatchRope rope_;
   std::vector<EncoderLayer> layers_;
   LayerNorm layernorm_post_;
-  Mlp adapter_;
+  UngatedMlp adapter_;
   Linear projector_;
 };
 

@@ -113,6 +113,20 @@ Tensor stretch_to_patches(const TilePass& pass, Tensor table, int side) {
   return out;
 }
 
+PatchWindows::PatchWindows(Size grid, int side) {
+  for (int top = 0; top < grid.height; top += side) {
+    for (int left = 0; left < grid.width; left += side) {
+      const auto begin = static_cast<int>(order.size());
+      for (int row = top; row < std::min(top + side, grid.height); ++row) {
+        for (int column = left; column < std::min(left + side, grid.width); ++column) {
+          order.push_back(row * grid.width + column);
+        }
+      }
+      ranges.push_back({begin, static_cast<int>(order.size())});
+    }
+  }
+}
+
 PatchRope::PatchRope(const Config& config, double default_theta, int head_dim, Form form,
                      const Backend& backend)
     : head_dim_(head_dim), form_(form) {
@@ -124,9 +138,10 @@ PatchRope::PatchRope(const Config& config, double default_theta, int head_dim, F
   }
   const auto theta = static_cast<float>(read_theta(config, default_theta));
   std::vector<float> frequencies(head_dim / (form == Form::kWithinHalves ? 4 : 2));
-  for (std::size_t i = 0; i < frequencies.size(); ++i) {
-    frequencies[i] =
-        1 / std::pow(theta, static_cast<float>(4 * i % head_dim) / static_cast<float>(head_dim));
+  for (int i = 0; i < std::ssize(frequencies); ++i) {
+    const int stagger = form == Form::kStaggered && i >= head_dim / 4 ? 2 : 0;
+    const auto step = static_cast<float>(4 * i % head_dim + stagger);
+    frequencies[i] = 1 / std::pow(theta, step / static_cast<float>(head_dim));
   }
   frequencies_ = backend.make_vector(std::move(frequencies));
 }
@@ -151,6 +166,7 @@ void PatchRope::rotate(const TilePass& pass, Tensor q, Tensor k) const {
   };
   switch (form_) {
     case Form::kAcrossHalves:
+    case Form::kStaggered:
       return turn({kRowAxis, kColumnAxis}, 0);
     case Form::kNeighbours:
       return turn({kColumnAxis, kRowAxis}, 0);

@@ -29,6 +29,15 @@ Tensor pool_blocks(const TilePass& pass, Tensor patches);
 // Interpolates a side x side table of embeddings to the patch grid, bilinearly with align_corners.
 Tensor stretch_to_patches(const TilePass& pass, Tensor table, int side);
 
+// The patch grid, cut into squares from its top left corner. Those at the right and bottom edges
+// may be smaller.
+struct PatchWindows {
+  PatchWindows(Size grid, int side);
+
+  std::vector<int> order;          // patch indexes, window by window
+  std::vector<TokenRange> ranges;  // of `order`, one for each window
+};
+
 // 2D RoPE: half of the angles depend on a patch's row, and half on its column.
 class PatchRope {
  public:
@@ -36,6 +45,7 @@ class PatchRope {
     kAcrossHalves,  // channel i pairs with i + d/2; the row's angles come first
     kWithinHalves,  // i pairs with i + d/4; the column rotates the first half of a head
     kNeighbours,    // 2i pairs with 2i + 1; column angles come first; positions start at 1
+    kStaggered,     // as kAcrossHalves, but the axes take turns along one ladder of frequencies
   };
 
   // `config` is the tower's.
@@ -48,7 +58,7 @@ class PatchRope {
  private:
   int head_dim_;
   Form form_;
-  // One axis's frequencies, listed twice unless the form is kWithinHalves.
+  // The frequencies of both axes, or of one if the form is kWithinHalves.
   std::unique_ptr<Vector> frequencies_;
 };
 

@@ -51,12 +51,14 @@ struct TilePlan {
 using Planner = TilePlan (*)(ProcessorSettings& settings, const PatchShape& shape, Size image);
 
 // Each is defined beside its family's vision tower.
-TilePlan plan_qwen3_5(ProcessorSettings& settings, const PatchShape& shape, Size image);
+TilePlan plan_qwen(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_llama4(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_internvl_chat(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_internvl(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_gemma3(ProcessorSettings& settings, const PatchShape& shape, Size image);
 TilePlan plan_gemma4(ProcessorSettings& settings, const PatchShape& shape, Size image);
+TilePlan plan_gemma4_unified(ProcessorSettings& settings, const PatchShape& shape, Size image);
+TilePlan plan_mistral3(ProcessorSettings& settings, const PatchShape& shape, Size image);
 
 // What the planners share.
 

@@ -21,7 +21,7 @@ Config vision_config_of(const Config& root) {
 }
 
 TowerSizes read_tower_sizes(const Config& config, const TowerDefaults& defaults) {
-  const int hidden_size = read_square_size(config, "hidden_size", defaults.hidden_size);
+  const int hidden_size = read_square_size(config, defaults.size_key, defaults.hidden_size);
   const int num_heads = read_square_size(config, defaults.heads_key, defaults.num_heads, kMaxCount);
   if (hidden_size % num_heads != 0) {
     config.fail(defaults.heads_key,
@@ -29,7 +29,9 @@ TowerSizes read_tower_sizes(const Config& config, const TowerDefaults& defaults)
                             num_heads, hidden_size));
   }
   return {hidden_size,
-          read_square_size(config, "intermediate_size", defaults.intermediate_size),
+          defaults.intermediate_size
+              ? read_square_size(config, "intermediate_size", *defaults.intermediate_size)
+              : 0,
           read_square_size(config, defaults.layers_key, defaults.num_layers, kMaxCount),
           {num_heads, num_heads, hidden_size / num_heads}};
 }
@@ -69,6 +71,21 @@ PatchShape read_fixed_shape(const Config& config, int default_tile_size, int pat
                     tile_size, patch_size));
   }
   return {patch_size, block_size, tile_size};
+}
+
+void keep_selected_layers(const Config& root, const char* key, const WeightScope& layers,
+                          TowerSizes& sizes) {
+  int& num_layers = sizes.num_layers;
+  const int index = root.get(key, -1);
+  const int num_used = index < 0 ? num_layers + 1 + index : index;
+  if (num_used < 0 || num_used > num_layers) {
+    root.fail(key,
+              fmt::format("is {}, but the tower has {} layers. Correct it.", index, num_layers));
+  }
+  for (; num_layers > num_used; --num_layers) {
+    layers.table->skip_tree((layers / (num_layers - 1)).name,
+                            fmt::format("{} picks an earlier layer", key));
+  }
 }
 
 WeightScope claim_tree(ModuleTable& modules, std::initializer_list<std::string> names) {

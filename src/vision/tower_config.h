@@ -1,6 +1,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 
 #include "checkpoint/config_sizes.h"
@@ -11,14 +12,15 @@
 
 namespace graft {
 
-// A family's defaults for keys missing from vision_config, and its names for two of the keys.
+// A family's defaults for keys missing from vision_config, and its names for three of the keys.
 struct TowerDefaults {
   int hidden_size = 0;
-  int intermediate_size = 0;
+  std::optional<int> intermediate_size;  // unset: the family has no such key
   int num_layers = 0;
   int num_heads = 0;
   const char* layers_key = "num_hidden_layers";
   const char* heads_key = "num_attention_heads";
+  const char* size_key = "hidden_size";
 };
 
 struct TowerSizes {
@@ -43,6 +45,11 @@ int read_square_side(const Config& config, const char* key, int fallback);
 // For a tower whose tiles all have its image_size.
 PatchShape read_fixed_shape(const Config& config, int default_tile_size, int patch_size,
                             int block_size);
+
+// Drops the layers after the selected one. The key is a Python index into the hidden states: the
+// embedding, then each layer's output.
+void keep_selected_layers(const Config& root, const char* key, const WeightScope& layers,
+                          TowerSizes& sizes);
 
 // The first of `names` under which the checkpoint has tensors, with or without a "model." prefix.
 // Also exempts the modules under it from quantization at load.

@@ -1,5 +1,6 @@
 #include "vision/vision.h"
 
+#include <algorithm>
 #include <cassert>
 #include <utility>
 
@@ -17,7 +18,9 @@ TiledImage::TiledImage(Tiling tiling, const Digest& origin)
 
 std::shared_ptr<const TiledImage> Vision::prepare(const Pixels& pixels,
                                                   const std::string& mm_processor_kwargs) const {
-  return std::make_shared<const TiledImage>(processor_(pixels, mm_processor_kwargs), identity_);
+  Tiling tiling = processor_(pixels, mm_processor_kwargs);
+  check(tiling.info);
+  return std::make_shared<const TiledImage>(std::move(tiling), identity_);
 }
 
 std::shared_ptr<const TiledImage> Vision::own(const std::shared_ptr<const Image>& image) const {
@@ -37,26 +40,32 @@ void ImageEncoder::run_stage(Backend& backend) {
     backend.copy_columns(embedded, 0, hidden_->view());
   }
   if (layer_ < vision_->num_layers()) {
-    vision_->run_layer(layer_++, pass, hidden_->view());
-  } else {
-    finish_tile(pass);
-  }
-}
-
-void ImageEncoder::finish_tile(const TilePass& pass) {
-  const Tensor projected = vision_->project(pass, hidden_->view());
-  if (!features_) {
-    int num_tokens = 0;
-    for (const Bitmap& tile : image_->tiles()) {
-      num_tokens += (tile.size / pass.shape.token_size()).area();
+    vision_->run_layer(layer_, pass, hidden_->view());
+    const std::span<const int> tapped = vision_->tapped_layers();
+    if (const auto found = std::ranges::find(tapped, layer_++); found != tapped.end()) {
+      const auto tap = static_cast<int>(found - tapped.begin());
+      store_features(backend, 1 + tap, vision_->project_tap(tap, pass, hidden_->view()));
     }
-    features_ = pass.backend->allocate_owned(num_tokens, projected.cols);
+    return;
   }
-  const int first = std::exchange(num_tokens_done_, num_tokens_done_ + projected.rows);
-  pass.backend->copy_columns(projected, 0, features_->view().slice(first, num_tokens_done_));
+  store_features(backend, 0, vision_->project(pass, hidden_->view()));
+  num_tokens_done_ += pass.token_rows().count();
   hidden_.reset();
   layer_ = 0;
   ++tile_;
+}
+
+void ImageEncoder::store_features(Backend& backend, int level, Tensor projected) {
+  if (!features_) {
+    int num_tokens = 0;
+    for (const Bitmap& tile : image_->tiles()) {
+      num_tokens += (tile.size / vision_->shape().token_size()).area();
+    }
+    features_ = backend.allocate_owned(num_tokens, vision_->num_feature_levels() * projected.cols);
+  }
+  backend.place_columns(
+      projected, level * projected.cols,
+      features_->view().slice(num_tokens_done_, num_tokens_done_ + projected.rows));
 }
 
 }  // namespace graft

@@ -80,6 +80,23 @@ class Vision {
   virtual void run_layer(int index, const TilePass& pass, Tensor hidden) const = 0;
   [[nodiscard]] virtual Tensor project(const TilePass& pass, Tensor hidden) const = 0;
 
+  // DeepStack: the tower's layers, in ascending order, whose outputs also give features. The
+  // decoder adds those of the n-th tap to the image's rows after its own n-th layer.
+  [[nodiscard]] virtual std::span<const int> tapped_layers() const { return {}; }
+  // As project(), for the output of tapped_layers()[tap].
+  [[nodiscard]] virtual Tensor project_tap(int /*tap*/, const TilePass& /*pass*/,
+                                           Tensor /*hidden*/) const {
+    return {};
+  }
+  // A token's features are this many vectors side by side: project()'s, then each tap's.
+  [[nodiscard]] int num_feature_levels() const {
+    return 1 + static_cast<int>(tapped_layers().size());
+  }
+
+ protected:
+  // Throws RequestError if the model cannot take an image that its processor has made.
+  virtual void check(const ImageInfo& /*image*/) const {}
+
  private:
   ImageTokens tokens_;
   Processor processor_;
@@ -100,11 +117,11 @@ class ImageEncoder {
   // Queues ops, so call it only on the thread that runs steps. The caller submits them.
   void run_stage(Backend& backend);
 
-  // Once done: [info().num_tokens, the decoder's hidden size].
+  // Once done: [info().num_tokens, num_feature_levels() * the decoder's hidden size].
   std::unique_ptr<OwnedTensor> take_features() { return std::move(features_); }
 
  private:
-  void finish_tile(const TilePass& pass);
+  void store_features(Backend& backend, int level, Tensor projected);
 
   const Vision* vision_;
   std::shared_ptr<const TiledImage> image_;
@@ -122,16 +139,22 @@ struct VisionParts {
   ModuleTable& modules;
   std::filesystem::path folder;
   std::string mm_processor_kwargs;  // JSON text, or empty
-  int hidden_size = 0;              // the decoder's
+  int hidden_size = 0;              // the decoder's, as is norm_eps
+  float norm_eps = 0.0F;
 };
 
 // Each finds its tensors under any prefix that transformers loads. They throw CheckpointError, or
 // OptionError for mm_processor_kwargs.
+std::unique_ptr<Vision> make_qwen2_vl_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_qwen2_5_vl_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_qwen3_vl_vision(const VisionParts& parts);
 std::unique_ptr<Vision> make_qwen3_5_vision(const VisionParts& parts);
 std::unique_ptr<Vision> make_llama4_vision(const VisionParts& parts);
 std::unique_ptr<Vision> make_internvl_chat_vision(const VisionParts& parts);
 std::unique_ptr<Vision> make_internvl_vision(const VisionParts& parts);
 std::unique_ptr<Vision> make_gemma3_vision(const VisionParts& parts);
 std::unique_ptr<Vision> make_gemma4_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_gemma4_unified_vision(const VisionParts& parts);
+std::unique_ptr<Vision> make_mistral3_vision(const VisionParts& parts);
 
 }  // namespace graft

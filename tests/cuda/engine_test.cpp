@@ -63,6 +63,8 @@ INSTANTIATE_TEST_SUITE_P(
     ::testing::Values(Case{"llama", "llama-awq", "llama-r8", "auto"},
                       Case{"llama_in_float32", "llama-awq", "llama-r8", "float32"},
                       Case{"qwen3_5_moe", "qwen3.5-moe-gptq", "qwen3.5-moe-all", "auto"},
+                      Case{"qwen2_5_vl", "qwen2.5-vl", "qwen2.5-vl-all", "auto"},
+                      Case{"qwen3_vl", "qwen3-vl", "qwen3-vl-all", "auto"},
                       Case{"llama4", "llama4", "llama4-all", "auto"},
                       Case{"gemma4", "gemma4", "gemma4-all", "auto"},
                       Case{"gemma4_moe", "gemma4-moe", "gemma4-moe-all", "auto"}),

@@ -106,7 +106,9 @@ class DryRun {
   void run_step(int num_tokens) {
     const Arena::Scope scope(backend_.arena());
     allocate_for_adapters(num_tokens);
-    if (model_.vision() != nullptr) backend_.allocate(num_tokens, hidden_size_);  // features
+    if (const Vision* vision = model_.vision()) {
+      backend_.allocate(num_tokens, vision->num_feature_levels() * hidden_size_);
+    }
     const Tensor hidden = model_.forward(make_step(num_tokens));
     Rows rows{&backend_};
     rows.append(std::min(hidden.rows, kLogitRows), nullptr);
@@ -137,10 +139,15 @@ class DryRun {
     const Tensor hidden =
         backend_.allocate(pass.patch_grid().area() + num_class_rows, embedded.cols);
     allocate_for_adapters(std::min(hidden.rows, limits_.num_tokens));
-    if (vision.num_layers() > 0) vision.run_layer(0, pass, hidden);
+    if (vision.num_layers() > 1) {  // it may attend in windows, where the last layer does not
+      const Arena::Scope stage(backend_.arena());
+      vision.run_layer(0, pass, hidden);
+    }
+    if (vision.num_layers() > 0) vision.run_layer(vision.num_layers() - 1, pass, hidden);
     const Tensor features = vision.project(pass, hidden);
     image_bytes_ =
-        sizeof(float) * (product(hidden.rows, hidden.cols) + product(features.rows, features.cols));
+        sizeof(float) * (product(hidden.rows, hidden.cols) +
+                         product(features.rows, features.cols, vision.num_feature_levels()));
   }
 
   const Model& model_;

@@ -50,13 +50,17 @@ Processor make(Planner planner, const PatchShape& shape, const std::string& stor
   return {planner, shape, ProcessorSettings(Config::parse(stored, "stored.json")), kwargs};
 }
 
-TEST(Processor, GivesTransformersPixelsAndTextBitForBit) {
-  const std::map<std::string, Planner> planners = {{"qwen3.5", plan_qwen3_5},
+void expect_the_checksums_of(const char* name) {
+  const std::map<std::string, Planner> planners = {{"qwen3.5", plan_qwen},
                                                    {"llama4", plan_llama4},
                                                    {"internvl-hf", plan_internvl},
                                                    {"gemma3", plan_gemma3},
-                                                   {"gemma4", plan_gemma4}};
-  const Config file = Config::read(fixture("vision/processors.json"));
+                                                   {"gemma4", plan_gemma4},
+                                                   {"qwen2.5-vl", plan_qwen},
+                                                   {"qwen3-vl", plan_qwen},
+                                                   {"mistral3", plan_mistral3},
+                                                   {"gemma4-unified", plan_gemma4_unified}};
+  const Config file = Config::read(fixture(name));
   ASSERT_FALSE(file.json()["cases"].empty());
   for (const Json& setup : file.json()["cases"]) {
     const std::string kwargs = setup["kwargs"].dump();
@@ -73,10 +77,18 @@ TEST(Processor, GivesTransformersPixelsAndTextBitForBit) {
   }
 }
 
+TEST(Processor, GivesTransformersPixelsAndTextBitForBit) {
+  expect_the_checksums_of("vision/processors.json");
+}
+
+TEST(Processor, MatchesTransformersUnderPublishedSettings) {
+  expect_the_checksums_of("vision/published.json");
+}
+
 TEST(Processor, ARequestsSettingsBeatTheServersWhichBeatTheStored) {
   const auto num_tokens = [](const std::string& of_server, const std::string& of_request) {
     const auto processor =
-        make(plan_qwen3_5, {4, 2}, R"({"min_pixels": 64, "max_pixels": 1024})", of_server);
+        make(plan_qwen, {4, 2}, R"({"min_pixels": 64, "max_pixels": 1024})", of_server);
     return processor(Bitmap({64, 64}).view(), of_request).info.num_tokens;
   };
   EXPECT_EQ(num_tokens("", ""), 16);
@@ -107,9 +119,9 @@ TEST(Processor, BlamesABadSettingOnWhoeverGaveIt) {
   const PatchShape shape{4, 2, 1024};
   const Bitmap image({8, 8});
   for (const Case& bad :
-       std::vector<Case>{{plan_qwen3_5, R"({"patch_size": 14})", "patch_size"},
-                         {plan_qwen3_5, R"({"min_pixels": 2000000000})", "min_pixels"},
-                         {plan_qwen3_5, R"({"resample": 1})", "resample"},
+       std::vector<Case>{{plan_qwen, R"({"patch_size": 14})", "patch_size"},
+                         {plan_qwen, R"({"min_pixels": 2000000000})", "min_pixels"},
+                         {plan_qwen, R"({"resample": 1})", "resample"},
                          {plan_llama4, R"({"size": {"height": 32}})", "size.height"},
                          {plan_llama4, R"({"max_patches": 100000})", "max_patches"},
                          {plan_llama4, R"({"image_std": [1, 0, 1]})", "image_std"},
@@ -117,6 +129,8 @@ TEST(Processor, BlamesABadSettingOnWhoeverGaveIt) {
                          {plan_internvl_chat, R"({"force_image_size": 448})", "force_image_size"},
                          {plan_gemma3, R"({"do_resize": false})", "do_resize"},
                          {plan_gemma3, R"({"image_mean": [1, 2]})", "image_mean"},
+                         {plan_mistral3, R"({"size": {"longest_edge": 0}})", "size.longest_edge"},
+                         {plan_mistral3, R"({"do_center_crop": true})", "do_center_crop"},
                          {plan_gemma4, R"({"max_soft_tokens": 100})", "max_soft_tokens"},
                          {plan_gemma4, R"({"do_rescale": "yes"})", "do_rescale"}}) {
     EXPECT_THAT([&] { make(bad.planner, shape, bad.settings); },

@@ -277,6 +277,8 @@ def rescaled(model, folder):
         ("qwen3.5-dora-norms", "qwen3.5"),
         ("llama4-all", "llama4"),
         ("gemma3-all", "gemma3"),
+        ("qwen2.5-vl-all", "qwen2.5-vl"),
+        ("qwen3-vl-moe-all", "qwen3-vl-moe"),
     ],
 )
 def test_a_moved_adapter_and_its_export_do_what_peft_did_on_the_original(tmp_path, name, model):

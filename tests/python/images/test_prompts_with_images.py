@@ -83,6 +83,7 @@ def test_every_spelling_of_a_part_gives_one_answer(qwen):
         ("llama4", "<|image|>"),
         ("internvl-chat", "<image>"),
         ("gemma3", "<start_of_image>"),
+        ("mistral3", "[IMG]"),
     ],
 )
 def test_text_ids_and_expanded_ids_give_one_answer(model, marker):
