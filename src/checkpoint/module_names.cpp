@@ -1,5 +1,7 @@
 #include "checkpoint/module_names.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 
@@ -81,10 +83,15 @@ std::string common_name(std::string_view name) {
   // Gemma 4's tower wraps each projection, and some trainers unwrap it.
   if (leaf_of(name) == "linear") name = parent_of(name);
   std::string words = in_common_words(name);
-  if (leaf_of(parent_of(parent_of(words))) != "experts") return words;
+  const std::string_view group = parent_of(parent_of(words));
+  if (leaf_of(group) != "experts") return words;
+  // Unsloth keeps a list for each projection: "experts.down_projs.3" is "experts.3.down_proj".
+  if (const std::string_view list = leaf_of(parent_of(words)); list.ends_with("_projs")) {
+    return fmt::format("{}.{}.{}", group, leaf_of(words), list.substr(0, list.size() - 1));
+  }
   for (const std::string_view projection : {"gate_proj", "up_proj", "down_proj"}) {
     if (leaf_of(words) == numbered_projection(projection)) {
-      return std::string(parent_of(words)).append(".").append(projection);
+      return fmt::format("{}.{}", parent_of(words), projection);
     }
   }
   return words;

@@ -70,7 +70,10 @@ class Assigner {
       if (key.part == Part::kUnused) continue;
       require_one_adapter(tensor, key);
       resolve_bare(key);
-      if (set_aside(tensor, key) || take_for_experts(tensor, key)) continue;
+      if (set_aside(tensor, key) || take_for_experts(tensor, key) ||
+          take_for_gate_up(tensor, key)) {
+        continue;
+      }
       if (is_packing(key) || (key.parameter == "weight" && size_of(tensor.dtype) == 1)) {
         packed.insert(key.module);
       }
@@ -158,6 +161,20 @@ class Assigner {
     ModuleChange::Slot& slot = key.part == Part::kLoraA ? lora.a : lora.b;
     if (slot && !are_equal(*slot, tensor)) refuse_conflict(tensor, *slot);
     slot = tensor;
+    return true;
+  }
+
+  bool take_for_gate_up(const StoredTensor& tensor, const AdapterKey& key) {
+    if (key.part != Part::kLoraA && key.part != Part::kLoraB) return false;
+    const std::string name = common_name(key.module);
+    if (leaf_of(name) != "gate_up_proj") return false;
+    const ExpertLayer* layer = model_.find_experts(parent_of(parent_of(name)));
+    if (layer == nullptr) return false;
+    const Module* gate = model_.find(fmt::format("{}.gate_proj", parent_of(name)));
+    if (gate == nullptr) return false;
+    const auto expert = std::ranges::find(layer->experts, gate, &ExpertModules::gate);
+    split_gate_up_lora(tensor, *layer, static_cast<int>(expert - layer->experts.begin()),
+                       key.module, key.part == Part::kLoraA, adapter_);
     return true;
   }
 

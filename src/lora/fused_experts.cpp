@@ -50,7 +50,8 @@ std::vector<Share> shares_of(const FusedTensor& fused) {
       has_outputs && fused.is_gate_up && fused.layer->form.gate_up == GateUp::kInterleaved;
   std::vector<Share> shares;
   std::size_t first = 0;
-  for (const ExpertModules& expert : fused.layer->experts) {
+  const std::span<const ExpertModules> all = fused.layer->experts;
+  for (const ExpertModules& expert : fused.only_expert ? all.subspan(*fused.only_expert, 1) : all) {
     const Module* module = fused.is_gate_up ? expert.gate : expert.down;
     Share share{module,
                 has_outputs ? module->rows : fused.rank,
@@ -95,13 +96,14 @@ StoredTensor gather(const FusedTensor& fused, const Share& share) {
   return tensor;
 }
 
+// `path` is as in ModuleChange.
 void split(FusedTensor fused, const std::string& path, PeftAdapter& adapter) {
   fused.stored.require_dtype({DType::kBF16, DType::kF16, DType::kF32});
   for (const Share& share : shares_of(fused)) {
     ModuleChange& change = adapter.change_of(*share.module);
     if (const ModuleChange::Slot& other = change.*fused.slot) refuse_conflict(fused.stored, *other);
     change.*fused.slot = gather(fused, share);
-    change.path = fmt::format("{}.{}", path, parameter_name(*fused.layer, fused.is_gate_up));
+    change.path = path;
   }
   adapter.fused.push_back(std::move(fused));
 }
@@ -217,7 +219,8 @@ void split_fused_loras(const std::vector<FusedLora>& loras, std::string_view lay
     const Reading reading = read_wrapper(lora, adapter.config);
     if (!are_swapped) are_swapped = is_swapped_by_version(lora, adapter.config);
     const std::string_view parameter = parameter_name(*lora.layer, reading.is_gate_up);
-    const int rank = adapter.config.rank_of(fmt::format("{}.{}", lora.path, parameter));
+    const std::string path = fmt::format("{}.{}", lora.path, parameter);
+    const int rank = adapter.config.rank_of(path);
     const std::size_t num_experts = lora.layer->experts.size();
     const std::size_t total_rank = product(num_experts, rank);
     const StoredTensor& a = lora.a.value();
@@ -242,8 +245,8 @@ void split_fused_loras(const std::vector<FusedLora>& loras, std::string_view lay
       std::swap(of_a.row, of_a.col);
       std::swap(of_b.row, of_b.col);
     }
-    split({a, lora.layer, reading.is_gate_up, slot_of_a, of_a, rank}, lora.path, adapter);
-    split({b, lora.layer, reading.is_gate_up, slot_of_b, of_b, rank}, lora.path, adapter);
+    split({a, lora.layer, reading.is_gate_up, slot_of_a, of_a, rank}, path, adapter);
+    split({b, lora.layer, reading.is_gate_up, slot_of_b, of_b, rank}, path, adapter);
   }
 }
 
@@ -268,8 +271,25 @@ bool split_fused_parameter(const StoredTensor& tensor, const ExpertLayer& layer,
   tensor.require_shape(shape, "Check that the adapter was trained on this model.");
   split(
       {tensor, &layer, is_gate_up, is_bias ? &ModuleChange::bias : &ModuleChange::weight, strides},
-      path, adapter);
+      fmt::format("{}.{}", path, parameter), adapter);
   return true;
+}
+
+void split_gate_up_lora(const StoredTensor& tensor, const ExpertLayer& layer, int expert,
+                        const std::string& path, bool is_a, PeftAdapter& adapter) {
+  const int rank = adapter.config.rank_of(path);
+  const auto [outputs, inputs] = sizes_of(layer, true);
+  tensor.require_shape(is_a ? Shape{rank, inputs} : Shape{outputs, rank},
+                       "Check that the adapter was trained on this model, and that 'r' and "
+                       "'rank_pattern' in its config are right.");
+  split({tensor,
+         &layer,
+         true,
+         is_a ? &ModuleChange::lora_a : &ModuleChange::lora_b,
+         {0, product(tensor.shape[1]), 1},
+         rank,
+         expert},
+        path, adapter);
 }
 
 StoredTensor join(const FusedTensor& fused, const PeftAdapter& adapter) {

@@ -36,6 +36,10 @@ bool split_fused_parameter(const StoredTensor& tensor, const ExpertLayer& layer,
                            const std::string& path, std::string_view parameter,
                            PeftAdapter& adapter);
 
+// Splits A or B of a LoRA on a module that holds one expert's gate and up.
+void split_gate_up_lora(const StoredTensor& tensor, const ExpertLayer& layer, int expert,
+                        const std::string& path, bool is_a, PeftAdapter& adapter);
+
 // Reassembles the file's fused tensor from the experts' current, possibly rebased, slices.
 StoredTensor join(const FusedTensor& fused, const PeftAdapter& adapter);
 

@@ -64,7 +64,8 @@ struct FusedTensor {
   bool is_gate_up = false;  // if not, it is for down
   ModuleChange::Slot ModuleChange::*slot = nullptr;
   Strides strides;
-  int rank = 1;  // of a LoRA; a bias counts as one column
+  int rank = 1;                    // of a LoRA; a bias counts as one column
+  std::optional<int> only_expert;  // set if it holds just this expert's gate and up
 };
 
 // An adapter's files, checked against a model, with every variant of LoRA in its plain form.

@@ -39,6 +39,8 @@ struct Format {
   bool has_fp8_kv_scales = true;
   Rescaling rescaling = Rescaling::kPossible;
   Fusing fusing = Fusing::kEachExpert;
+  // Whether the format covers only experts, so that --quantization may round the other layers.
+  bool is_only_for_experts = false;
 };
 
 // A quantization config, and the producer's own file beside it if there are both.

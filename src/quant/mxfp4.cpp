@@ -31,7 +31,8 @@ Format mxfp4_format(const FormatConfig& /*config*/) {
   return {.names = {"mxfp4"},
           .companions = {"weight_blocks"},
           .read = read_mxfp4_module,
-          .rescaling = Format::Rescaling::kNever};
+          .rescaling = Format::Rescaling::kNever,
+          .is_only_for_experts = true};
 }
 
 }  // namespace graft

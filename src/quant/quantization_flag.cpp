@@ -75,7 +75,7 @@ const Rounding* resolve_quantization_flag(std::string_view flag,
   if (name.empty() || name == "none") return nullptr;
   const auto* rounding = std::ranges::find(kRoundings, name, &Rounding::flag);
   bool is_known = rounding != kRoundings.end();
-  if (is_known && !format) return rounding;
+  if (is_known && (!format || format->is_only_for_experts)) return rounding;
 
   for (const auto& [spelling, implied] : kSpellings) {
     if (spelling != name) continue;

@@ -92,7 +92,8 @@ class WeightReader::Impl {
   [[nodiscard]] ReadWeight read(const ModuleSpec& spec) const {
     const std::optional<ModuleView> view = find_module_view(spec, ledger_, fusing());
     ReadWeight stored = view ? read_view(*view, spec.rows) : read_from(ledger_, spec);
-    if (rounding_ == nullptr || spec.role != ModuleSpec::Role::kLinear || spec.stays_dense) {
+    if (rounding_ == nullptr || spec.role != ModuleSpec::Role::kLinear || spec.stays_dense ||
+        !stored.weight.is_dense()) {
       return stored;
     }
     const StoredTensor& dense = std::get<DenseForm>(stored.weight.form).tensor;
