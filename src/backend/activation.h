@@ -12,6 +12,7 @@ enum class Activation : std::uint8_t {
   kTanh,
   kQuickGelu,    // x * sigmoid(1.702 x)
   kReluSquared,  // max(x, 0)^2
+  kIdentity,     // for a plain product with a multiplier
 };
 
 }  // namespace graft

@@ -171,10 +171,11 @@ class Backend {
   virtual void attention(const AttentionOp& op, KvStore& store) = 0;
   virtual void whole_attention(const WholeAttentionOp& op) = 0;
 
-  // Both recurrences run token by token, so the result is bit-identical however a sequence is split
+  // The recurrences run token by token, so the result is bit-identical however a sequence is split
   // into steps.
   virtual void convolve(const ConvOp& op, StateStore& store) = 0;
   virtual void delta_rule(const DeltaOp& op, StateStore& store) = 0;
+  virtual void selective_scan(const ScanOp& op, StateStore& store) = 0;
 
   // One result for each row of logits.
   virtual Pending<std::vector<Sampled>> sample(Tensor logits, std::span<const SampleOp> ops) = 0;

@@ -112,6 +112,9 @@ class ForwardingBackend : public Backend {
   void whole_attention(const WholeAttentionOp& op) override { inner_->whole_attention(op); }
   void convolve(const ConvOp& op, StateStore& store) override { inner_->convolve(op, store); }
   void delta_rule(const DeltaOp& op, StateStore& store) override { inner_->delta_rule(op, store); }
+  void selective_scan(const ScanOp& op, StateStore& store) override {
+    inner_->selective_scan(op, store);
+  }
   Pending<std::vector<Sampled>> sample(Tensor logits, std::span<const SampleOp> ops) override {
     return inner_->sample(logits, ops);
   }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <span>
 #include <vector>
@@ -292,13 +293,18 @@ struct StateSpan {
   std::vector<Snapshot> snapshots;  // slots that get intermediate states, in token order
 };
 
-// out[t, c] = sum over j of taps[c, j] * x[t - width + 1 + j, c]. A state is the last width - 1
-// rows of x.
+inline constexpr int kMaxConvWidth = 64;
+
+// out[t, c] = activation(bias[c] + sum over j of taps[c, j] * x[t - width + 1 + j, first_column +
+// c]). A state is the last width - 1 rows of those columns of x.
 struct ConvOp {
   Tensor x;
   const Vector* taps = nullptr;
-  Tensor out;  // the shape of x; must not overlap x
+  Tensor out;  // [tokens, channels]; must not overlap x
   std::span<const StateSpan> sequences;
+  const Vector* bias = nullptr;  // may be null
+  std::optional<Activation> activation;
+  int first_column = 0;
 };
 
 struct DeltaShape {
@@ -327,6 +333,38 @@ struct DeltaOp {
   Tensor out;  // [tokens, value_size]
   std::span<const StateSpan> sequences;
   int first_head = 0;  // the entry of `a_log` and `dt_bias` that belongs to the first value head
+};
+
+struct ScanShape {
+  int num_heads = 0;
+  int head_dim = 0;
+  int num_groups = 0;  // of consecutive heads that share B and C; divides num_heads
+  int state_dim = 0;
+
+  [[nodiscard]] int x_size() const { return num_heads * head_dim; }
+  [[nodiscard]] int b_size() const { return num_groups * state_dim; }
+  [[nodiscard]] int xbc_size() const { return x_size() + 2 * b_size(); }
+  // The floats of a state: [heads, state_dim, head_dim], in an order of the backend's own.
+  [[nodiscard]] int state_size() const { return x_size() * state_dim; }
+};
+
+// Mamba-2's selective scan. For each token and head, with
+// step = clamp(softplus(dt + dt_bias), min_step, max_step):
+//   S = exp(-exp(a_log) * step) * S + B (step * x)';  out = S'C + d * x.
+struct ScanOp {
+  ScanShape shape;
+  Tensor xbc;                     // [tokens, xbc_size]: x, then B, then C
+  Tensor dt;                      // [tokens, heads]
+  const Vector* a_log = nullptr;  // one value for each head, as are the next two
+  const Vector* dt_bias = nullptr;
+  const Vector* d = nullptr;
+  // The op computes as many heads as `out` has room for, starting at `first_head`. The states hold
+  // only those.
+  Tensor out;
+  std::span<const StateSpan> sequences;
+  float min_step = 0;
+  float max_step = std::numeric_limits<float>::infinity();
+  int first_head = 0;
 };
 
 struct LogprobsMode {

@@ -131,6 +131,11 @@ class CountingBackend final : public ForwardingBackend {
     work_.state_bytes += static_cast<double>(product(op.shape.state_size(), sizeof(float)));
   }
 
+  void selective_scan(const ScanOp& op, StateStore& /*store*/) override {
+    work_.float32 += 3.0 * op.shape.state_size();  // to decay, to update and to read out
+    work_.state_bytes += static_cast<double>(product(op.shape.state_size(), sizeof(float)));
+  }
+
  private:
   void count(const Weight* weight, double TokenWork::*bytes) {
     if (weight != nullptr) static_cast<const CountedWeight*>(weight)->add_to(work_, bytes);

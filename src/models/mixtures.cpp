@@ -24,6 +24,18 @@ std::unique_ptr<FeedForward> make_qwen_mixture(const DecoderBuilder& decoder,
   return std::make_unique<SparseMlp>(router, experts, std::move(shared), gate);
 }
 
+std::vector<bool> read_sparse_layers(const DecoderBuilder& decoder) {
+  const Config& config = decoder.parts.config;
+  auto is_sparse =
+      all_but_every(read_size(config, "decoder_sparse_step", 1, kMaxCount), decoder.num_layers);
+  is_sparse.flip();
+  for (const int index :
+       config.find<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>())) {
+    if (index >= 0 && index < decoder.num_layers) is_sparse[index] = false;
+  }
+  return is_sparse;
+}
+
 ExpertsConfig read_grouped_routing(const DecoderBuilder& decoder,
                                    const GroupedRoutingDefaults& defaults) {
   const Config& config = decoder.parts.config;

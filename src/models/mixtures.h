@@ -19,6 +19,9 @@ std::unique_ptr<FeedForward> make_qwen_mixture(const DecoderBuilder& decoder,
                                                const WeightScope& scope,
                                                const ExpertsConfig& config, int shared_width);
 
+// For each layer, whether Qwen's decoder_sparse_step and mlp_only_layers give it experts.
+std::vector<bool> read_sparse_layers(const DecoderBuilder& decoder);
+
 // What transformers assumes for the keys of DeepSeek-V3's routing.
 struct GroupedRoutingDefaults {
   int n_routed_experts = 0;

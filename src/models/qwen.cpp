@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "models/families.h"
 #include "models/mixtures.h"
 
@@ -66,16 +64,13 @@ DecoderSpec make_qwen3_moe(const FamilyParts& parts) {
       decoder.experts(read_size(config, count_key, 128, kMaxCount), "num_experts_per_tok", 8,
                       read_size(config, "moe_intermediate_size", 768, kMaxWidth));
   if (!config.get("norm_topk_prob", false)) experts.router.score = RouterScore::kSoftmax;
-  const auto is_dense =
-      all_but_every(read_size(config, "decoder_sparse_step", 1, kMaxCount), decoder.num_layers);
-  const auto mlp_only =
-      config.find<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
+  const auto is_sparse = read_sparse_layers(decoder);
 
   for (int index = 0; index < decoder.num_layers; ++index) {
-    const bool has_experts = !is_dense[index] && std::ranges::count(mlp_only, index) == 0;
     decoder.add_layer({decoder.self_attn(index).normalize_heads(decoder.spec.norm).rotate().build(),
-                       has_experts ? make_mixture(decoder.layer(index) / "mlp", "gate", experts)
-                                   : decoder.mlp(index)});
+                       is_sparse[index]
+                           ? make_mixture(decoder.layer(index) / "mlp", "gate", experts)
+                           : decoder.mlp(index)});
   }
   return std::move(decoder.spec);
 }

@@ -1,6 +1,7 @@
+#include "models/qwen3_5.h"
+
 #include <fmt/format.h>
 
-#include "layers/gated_delta_net.h"
 #include "models/families.h"
 #include "models/mixtures.h"
 #include "models/mrope.h"
@@ -28,8 +29,11 @@ DeltaNetConfig read_delta_net(const DecoderBuilder& decoder) {
                 fmt::format("is {}, which does not divide the {} value heads. Correct it.",
                             shape.num_key_heads, shape.num_value_heads));
   }
-  return {decoder.spec.hidden_size, shape, read_size(config, "linear_conv_kernel_dim", 4, 64),
-          decoder.activation, decoder.spec.norm.eps};
+  return {
+      decoder.spec.hidden_size,
+      shape,
+      {read_size(config, "linear_conv_kernel_dim", 4, kMaxConvWidth), false, decoder.activation},
+      decoder.spec.norm.eps};
 }
 
 // q_proj gives each head's query, and then a gate for that head's output.
@@ -42,15 +46,32 @@ std::unique_ptr<TokenMixer> make_gated_attention(const DecoderBuilder& decoder, 
   return attention.normalize_heads(decoder.spec.norm).rotate().build();
 }
 
-template <class MakeMlp>
-DecoderSpec finish(DecoderBuilder& decoder, const MakeMlp& make_mlp) {
-  const Config& config = decoder.parts.config;
+DeltaColumns declare_separate_inputs(const WeightScope& scope, const DeltaNetConfig& config) {
+  const auto projection = [&](const char* name, int outputs) {
+    return Linear(scope / name, outputs, config.hidden_size, false).columns();
+  };
+  const DeltaShape& shape = config.shape;
+  return {{projection("in_proj_qkv", shape.qkv_size())},
+          projection("in_proj_z", shape.value_size()),
+          projection("in_proj_b", shape.num_value_heads),
+          projection("in_proj_a", shape.num_value_heads)};
+}
+
+DecoderSpec finish_qwen3_5(DecoderBuilder& decoder, const MlpOfLayer& make_mlp) {
   decoder.read_rope({.share = 0.25});
   RopeConfig& rope = decoder.spec.ropes.front();
-  rope.axes = read_interleaved_axes(find_rope_object(config),
+  rope.axes = read_interleaved_axes(find_rope_object(decoder.parts.config),
                                     static_cast<int>(rope.frequencies.size()), {11, 11, 10});
-  decoder.read_attention_bias();
+  add_delta_net_layers(decoder, declare_separate_inputs, make_mlp);
+  return std::move(decoder.spec);
+}
 
+}  // namespace
+
+void add_delta_net_layers(DecoderBuilder& decoder, DeclareDeltaInputs declare_inputs,
+                          const MlpOfLayer& make_mlp) {
+  const Config& config = decoder.parts.config;
+  decoder.read_attention_bias();
   const DeltaNetConfig delta_net = read_delta_net(decoder);
   const int interval = read_size(config, "full_attention_interval", 4, kMaxCount);
   const auto is_linear =
@@ -58,23 +79,20 @@ DecoderSpec finish(DecoderBuilder& decoder, const MakeMlp& make_mlp) {
   for (int index = 0; index < decoder.num_layers; ++index) {
     std::unique_ptr<TokenMixer> mixer;
     if (is_linear[index]) {
-      mixer = std::make_unique<GatedDeltaNet>(decoder.layer(index) / "linear_attn", delta_net,
+      const WeightScope scope = decoder.layer(index) / "linear_attn";
+      mixer = std::make_unique<GatedDeltaNet>(scope, delta_net, declare_inputs(scope, delta_net),
                                               *decoder.parts.cache_plan);
     } else {
       mixer = make_gated_attention(decoder, index);
     }
-    decoder.add_layer({std::move(mixer), make_mlp(decoder.layer(index) / "mlp")});
+    decoder.add_layer({std::move(mixer), make_mlp(index)});
   }
   decoder.parts.scope.table->skip_tree("mtp", "the draft head changes no answer");
-  return std::move(decoder.spec);
 }
-
-}  // namespace
 
 DecoderSpec make_qwen3_5(const FamilyParts& parts) {
   DecoderBuilder decoder(parts, kDenseDefaults);
-  return finish(
-      decoder, [&](const WeightScope& mlp) { return decoder.mlp(mlp, decoder.intermediate_size); });
+  return finish_qwen3_5(decoder, [&](int index) { return decoder.mlp(index); });
 }
 
 DecoderSpec make_qwen3_5_moe(const FamilyParts& parts) {
@@ -89,8 +107,8 @@ DecoderSpec make_qwen3_5_moe(const FamilyParts& parts) {
       decoder.experts(read_size(config, "num_experts", 256, kMaxCount), "num_experts_per_tok", 8,
                       read_size(config, "moe_intermediate_size", 512, kMaxWidth));
   const int shared_width = read_size(config, "shared_expert_intermediate_size", 512, kMaxWidth);
-  return finish(decoder, [&](const WeightScope& mlp) {
-    return make_qwen_mixture(decoder, mlp, experts, shared_width);
+  return finish_qwen3_5(decoder, [&](int index) {
+    return make_qwen_mixture(decoder, decoder.layer(index) / "mlp", experts, shared_width);
   });
 }
 

@@ -42,6 +42,11 @@ constexpr std::array kFamilies = {
     Family{"glm4_moe", make_glm4_moe},
     Family{"granite", make_granite},
     Family{"granitemoe", make_granite_moe},
+    Family{"granitemoehybrid", make_granite_hybrid},
+    Family{"nemotron_h", make_nemotron_h},
+    Family{"lfm2", make_lfm2, true},
+    Family{"lfm2_moe", make_lfm2_moe, true},
+    Family{"qwen3_next", make_qwen3_next},
     Family{"olmo3", make_olmo3},
     Family{"smollm3", make_smollm3, true},
     Family{"muse_glimmer_text", make_muse_glimmer},
@@ -175,7 +180,8 @@ std::unique_ptr<Model> build(const Family& family, const Wrapper* wrapper,
                        parts.config.get(tie, wrapper != nullptr ? wrapper->is_tied_by_default
                                                                 : family.is_tied_by_default);
   auto vision = wrapper != nullptr ? build_vision(*wrapper, parts, spec) : nullptr;
-  return make_decoder(std::move(spec), scope, is_tied, std::move(vision));
+  const bool may_tie = spec.is_tied.value_or(is_tied);
+  return make_decoder(std::move(spec), scope, may_tie, std::move(vision));
 }
 
 }  // namespace

@@ -46,17 +46,31 @@ std::optional<int> read_window_size(const Config& config, const char* key,
   return read_size(config, key, fallback, kMaxPositions);
 }
 
+const char* layer_types_key(const Config& config) {
+  return first_key_of(config, {"layer_types", "layers_block_type"});
+}
+
+std::optional<std::vector<std::string>> find_layer_types(const Config& config) {
+  auto types = config.find<std::vector<std::string>>(layer_types_key(config));
+  if (!types) return std::nullopt;
+  for (std::string& type : *types) {
+    if (type == "mamba") type = "linear_attention";
+    if (type == "attention") type = "full_attention";
+  }
+  return types;
+}
+
 std::vector<bool> read_layer_types(const Config& config, std::string_view other,
                                    std::vector<bool> fallback) {
-  const auto types = config.find<std::vector<std::string>>("layer_types");
+  const auto types = find_layer_types(config);
   if (!types) return fallback;
-  require_one_for_each_layer(config, "layer_types", types->size(),
+  require_one_for_each_layer(config, layer_types_key(config), types->size(),
                              static_cast<int>(fallback.size()));
   std::vector<bool> is_other;
   for (const std::string& type : *types) {
     is_other.push_back(type != "full_attention");
     if (!is_other.back() || (!other.empty() && type == other)) continue;
-    config.fail("layer_types",
+    config.fail(layer_types_key(config),
                 fmt::format("lists '{}', but this family has only {}. Correct it.", printable(type),
                             other.empty() ? "full_attention while its window is switched off"
                                           : fmt::format("full_attention and {}", other)));

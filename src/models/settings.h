@@ -2,6 +2,7 @@
 
 #include <initializer_list>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -28,6 +29,11 @@ void require_value(const Config& config, const char* key, std::string_view only)
 // A length that is `fallback` if the key is absent, and off if it is null.
 std::optional<int> read_window_size(const Config& config, const char* key,
                                     std::optional<int> fallback = {});
+
+// The entries of `layer_types` or `layers_block_type`, with the older "mamba" and "attention"
+// turned into linear_attention and full_attention.
+std::optional<std::vector<std::string>> find_layer_types(const Config& config);
+const char* layer_types_key(const Config& config);
 
 // For each layer, whether `layer_types` lists it as `other` rather than full_attention. Without
 // that key, returns `fallback`, which has an entry for each layer. An empty `other` allows only

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "support.h"
+#include "support/scan_cases.h"
 
 namespace graft::test {
 namespace {
@@ -172,6 +173,22 @@ TEST_P(RecurrentTest, DecodingStepsRecurWhateverTheirSlotsAndSnapshots) {
 TEST_P(RecurrentTest, KeysTooWideForTheKernelsAreRefused) {
   Recurrence problem({1, 1, 257, 1}, random_);
   EXPECT_THROW(problem.start(*gpu_).run({{0, 1}}), cuda::DeviceError);
+}
+
+TEST_P(RecurrentTest, TheScanFollowsItsDefinition) {
+  expect_scan_follows_its_definition(*gpu_, random_);
+}
+
+TEST_P(RecurrentTest, TheScanGivesTheSameBitsHoweverItIsCut) {
+  expect_scan_ignores_how_it_is_cut(*gpu_, random_);
+}
+
+TEST_P(RecurrentTest, AConvolutionTakesSomeColumnsABiasAndAnActivation) {
+  expect_convolution_with_bias_and_activation(*gpu_, 133, random_);
+}
+
+TEST_P(RecurrentTest, AScanStateTooWideForTheKernelsIsRefused) {
+  EXPECT_THROW(ScanProblem(*gpu_, {1, 1, 1, 257}, random_).run({{0, 1}}), cuda::DeviceError);
 }
 
 GRAFT_ON_PATHS(RecurrentTest, cuda::Path::kPlain);

@@ -11,7 +11,7 @@ namespace {
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(ThreadPool& threads, const cpu::KernelTable& kernels, bool int8_rounding)
-      : HostBackend(threads, {kernels.max, kernels.exp_sum}, kernels.delta_rule),
+      : HostBackend(threads, {kernels.max, kernels.exp_sum}, kernels.recurrent),
         kernels_(kernels),
         int8_rounding_(int8_rounding) {}
 

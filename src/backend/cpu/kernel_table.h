@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backend/activation.h"
-#include "backend/host/delta_task.h"
+#include "backend/host/recurrent_tasks.h"
 
 // The boundary between portable code and the kernels, which are compiled once for each instruction
 // set. Only plain data crosses it: if both sides instantiated the same function, the linker could
@@ -158,7 +158,7 @@ struct KernelTable {
   void (*int8_matmul)(const MatmulTask& task);
   void (*float_matmul)(const MatmulTask& task);
   void (*attend)(const AttentionTask& task);
-  DeltaKernel delta_rule;
+  RecurrentKernels recurrent;
   std::int64_t (*run_peak)(Multiplier multiplier, int rounds);
 
   void (*round_to_int8)(const float* x, int count, int block_size, Int8Slab* out,

@@ -120,6 +120,7 @@ class CudaBackend final : public Backend {
                                                              int num_slots) const override;
   void convolve(const ConvOp& op, StateStore& store) override;
   void delta_rule(const DeltaOp& op, StateStore& store) override;
+  void selective_scan(const ScanOp& op, StateStore& store) override;
 
   // In sampler.cpp.
   Pending<std::vector<Sampled>> sample(Tensor logits, std::span<const SampleOp> ops) override;

@@ -12,23 +12,36 @@
 namespace graft::cuda {
 namespace {
 
-struct DeltaRuleKernel {
+struct RecurrenceKernels {
   int padded_dim;
-  std::string_view name;
+  std::string_view delta_rule;
+  std::string_view selective_scan;
 };
 
-constexpr std::array kDeltaRuleKernels = {DeltaRuleKernel{32, "delta_rule_32"},
-                                          DeltaRuleKernel{128, "delta_rule_128"},
-                                          DeltaRuleKernel{256, "delta_rule_256"}};
+constexpr std::array kRecurrenceKernels = {
+    RecurrenceKernels{32, "delta_rule_32", "selective_scan_32"},
+    RecurrenceKernels{128, "delta_rule_128", "selective_scan_128"},
+    RecurrenceKernels{256, "delta_rule_256", "selective_scan_256"}};
 
-const DeltaRuleKernel& find_delta_rule_kernel(int key_dim) {
-  for (const DeltaRuleKernel& kernel : kDeltaRuleKernels) {
-    if (key_dim <= kernel.padded_dim) return kernel;
+// `what` completes "This model's ... of N channels".
+const RecurrenceKernels& find_recurrence_kernels(int key_dim, std::string_view what) {
+  for (const RecurrenceKernels& kernels : kRecurrenceKernels) {
+    if (key_dim <= kernels.padded_dim) return kernels;
   }
   throw DeviceError(
-      fmt::format("This model's linear attention has keys of {} channels, but the GPU's kernels "
-                  "take at most {}. Run it with --device cpu.",
-                  key_dim, kDeltaRuleKernels.back().padded_dim));
+      fmt::format("This model's {} of {} channels, but the GPU's kernels take at most {}. Run it "
+                  "with --device cpu.",
+                  what, key_dim, kRecurrenceKernels.back().padded_dim));
+}
+
+LaunchShape warp_for_each_vector(const RecurrenceArgs& args) {
+  return {{ceil_div(args.num_rows * 2 * args.num_key_heads, kRecurrentWarps)}, kRecurrentThreads};
+}
+
+LaunchShape warp_for_each_strip(const RecurrenceArgs& args, std::span<const StateSpan> sequences) {
+  return {{static_cast<int>(sequences.size()), args.num_value_heads,
+           ceil_div(args.value_dim, kStripChannels * kRecurrentWarps)},
+          kRecurrentThreads};
 }
 
 class DeviceStateStore final : public StateStore {
@@ -105,46 +118,89 @@ std::unique_ptr<StateStore> CudaBackend::make_state_store(int num_floats, int nu
 }
 
 void CudaBackend::convolve(const ConvOp& op, StateStore& store) {
-  if (op.x.cols == 0) return;
-  const auto width = static_cast<int>(op.taps->size_bytes() / sizeof(float)) / op.x.cols;
+  const int channels = op.out.cols;
+  if (channels == 0) return;
+  const auto width = static_cast<int>(op.taps->size_bytes() / sizeof(float)) / channels;
   const auto [pieces, num_pieces] = put_conv_pieces(*this, op.sequences, width);
   stream_.launch("convolve",
-                 {{num_pieces, ceil_div(op.x.cols, kRecurrentThreads)}, kRecurrentThreads},
-                 ConvolveArgs{.x = op.x.data,
+                 {{num_pieces, ceil_div(channels, kRecurrentThreads)}, kRecurrentThreads},
+                 ConvolveArgs{.x = op.x.data + op.first_column,
                               .taps = values_of(op.taps),
+                              .bias = values_of(op.bias),
                               .out = op.out.data,
                               .pieces = pieces,
                               .states = static_cast<DeviceStateStore&>(store).slots(),
-                              .num_channels = op.x.cols,
+                              .x_stride = op.x.cols,
+                              .num_channels = channels,
                               .width = width});
+  if (op.activation) activate(op.out, *op.activation, {});
 }
 
 void CudaBackend::delta_rule(const DeltaOp& op, StateStore& store) {
   const DeltaShape& shape = op.shape;
-  const DeltaRuleKernel& kernel = find_delta_rule_kernel(shape.key_dim);
-  const int num_vectors = op.qkv.rows * 2 * shape.num_key_heads;
+  const auto& kernels = find_recurrence_kernels(shape.key_dim, "linear attention has keys");
+  const int rows = op.qkv.rows;
   const Arena::Scope scope(arena());
-  const DeltaArgs args{.qkv = op.qkv.data,
-                       .a = op.a.data,
-                       .b = op.b.data,
-                       .a_log = values_of(op.a_log) + op.first_head,
-                       .dt_bias = values_of(op.dt_bias) + op.first_head,
-                       .out = op.out.data,
-                       .unit_vectors = allocate(num_vectors, kernel.padded_dim).data,
-                       .gates = allocate(op.qkv.rows, 2 * shape.num_value_heads).data,
-                       .sequences = put_state_sequences(*this, op.sequences),
-                       .states = static_cast<DeviceStateStore&>(store).slots(),
-                       .num_rows = op.qkv.rows,
-                       .num_key_heads = shape.num_key_heads,
-                       .num_value_heads = shape.num_value_heads,
-                       .key_dim = shape.key_dim,
-                       .padded_dim = kernel.padded_dim,
-                       .value_dim = shape.value_dim};
-  stream_.launch("prepare_delta", {{ceil_div(num_vectors, kRecurrentWarps)}, kRecurrentThreads},
-                 args);
-  const Grid strips{static_cast<int>(op.sequences.size()), shape.num_value_heads,
-                    ceil_div(shape.value_dim, kStripChannels * kRecurrentWarps)};
-  stream_.launch(kernel.name, {strips, kRecurrentThreads}, args);
+  const RecurrenceArgs args{
+      .vectors = allocate(rows * 2 * shape.num_key_heads, kernels.padded_dim).data,
+      .gates = allocate(rows, 2 * shape.num_value_heads).data,
+      .values = op.qkv.data + product(2, shape.key_size()),
+      .d = nullptr,
+      .out = op.out.data,
+      .sequences = put_state_sequences(*this, op.sequences),
+      .states = static_cast<DeviceStateStore&>(store).slots(),
+      .value_stride = op.qkv.cols,
+      .num_rows = rows,
+      .num_key_heads = shape.num_key_heads,
+      .num_value_heads = shape.num_value_heads,
+      .first_head = 0,
+      .heads_per_key = shape.num_value_heads / shape.num_key_heads,
+      .key_dim = shape.key_dim,
+      .padded_dim = kernels.padded_dim,
+      .value_dim = shape.value_dim};
+  stream_.launch("prepare_delta", warp_for_each_vector(args),
+                 PrepareDeltaArgs{.recurrence = args,
+                                  .qkv = op.qkv.data,
+                                  .a = op.a.data,
+                                  .b = op.b.data,
+                                  .a_log = values_of(op.a_log) + op.first_head,
+                                  .dt_bias = values_of(op.dt_bias) + op.first_head});
+  stream_.launch(kernels.delta_rule, warp_for_each_strip(args, op.sequences), args);
+}
+
+void CudaBackend::selective_scan(const ScanOp& op, StateStore& store) {
+  const ScanShape& shape = op.shape;
+  const auto& kernels = find_recurrence_kernels(shape.state_dim, "Mamba layers have states");
+  const int rows = op.xbc.rows;
+  const int heads = op.out.cols / shape.head_dim;
+  const Arena::Scope scope(arena());
+  const RecurrenceArgs args{
+      .vectors = allocate(rows * 2 * shape.num_groups, kernels.padded_dim).data,
+      .gates = allocate(rows, 2 * heads).data,
+      .values = op.xbc.data + product(op.first_head, shape.head_dim),
+      .d = values_of(op.d) + op.first_head,
+      .out = op.out.data,
+      .sequences = put_state_sequences(*this, op.sequences),
+      .states = static_cast<DeviceStateStore&>(store).slots(),
+      .value_stride = op.xbc.cols,
+      .num_rows = rows,
+      .num_key_heads = shape.num_groups,
+      .num_value_heads = heads,
+      .first_head = op.first_head,
+      .heads_per_key = shape.num_heads / shape.num_groups,
+      .key_dim = shape.state_dim,
+      .padded_dim = kernels.padded_dim,
+      .value_dim = shape.head_dim};
+  stream_.launch("prepare_scan", warp_for_each_vector(args),
+                 PrepareScanArgs{.recurrence = args,
+                                 .bc = op.xbc.data + shape.x_size(),
+                                 .dt = op.dt.data + op.first_head,
+                                 .a_log = values_of(op.a_log) + op.first_head,
+                                 .dt_bias = values_of(op.dt_bias) + op.first_head,
+                                 .dt_stride = op.dt.cols,
+                                 .min_step = op.min_step,
+                                 .max_step = op.max_step});
+  stream_.launch(kernels.selective_scan, warp_for_each_strip(args, op.sequences), args);
 }
 
 }  // namespace graft::cuda

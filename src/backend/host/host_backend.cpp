@@ -7,7 +7,6 @@
 
 #include "backend/host/embedding_table.h"
 #include "backend/host/paged_groups.h"
-#include "backend/host/recurrent.h"
 
 namespace graft {
 namespace {
@@ -17,6 +16,7 @@ struct HostVector final : Vector {
   [[nodiscard]] std::size_t size_bytes() const override { return values.size() * sizeof(float); }
 
   std::vector<float> values;
+  mutable std::vector<float> transposed;  // empty until transposed_values_of() is called
 };
 
 class HostTensor final : public OwnedTensor {
@@ -57,6 +57,18 @@ std::span<const float> values_of(const Vector& vector) {
   return static_cast<const HostVector&>(vector).values;
 }
 
+std::span<const float> transposed_values_of(const Vector& vector, int rows) {
+  const auto& host = static_cast<const HostVector&>(vector);
+  if (host.transposed.empty()) {
+    const std::size_t cols = host.values.size() / rows;
+    host.transposed.resize(host.values.size());
+    for (std::size_t i = 0; i < host.values.size(); ++i) {
+      host.transposed[i % cols * rows + i / cols] = host.values[i];
+    }
+  }
+  return host.transposed;
+}
+
 void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<float> sums) {
   first += segment.first_output;
   if (segment.gain != nullptr) {
@@ -69,8 +81,8 @@ void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<floa
   }
 }
 
-HostBackend::HostBackend(ThreadPool& pool, LogitsMath math, DeltaKernel delta_kernel)
-    : pool_(pool), samplers_(pool.num_threads(), Sampler(math)), delta_kernel_(delta_kernel) {}
+HostBackend::HostBackend(ThreadPool& pool, LogitsMath math, const RecurrentKernels& recurrent)
+    : pool_(pool), samplers_(pool.num_threads(), Sampler(math)), recurrent_(recurrent) {}
 
 std::unique_ptr<EmbeddingTable> HostBackend::make_embedding_table(
     const CanonicalWeight& weight) const {
@@ -79,10 +91,6 @@ std::unique_ptr<EmbeddingTable> HostBackend::make_embedding_table(
 
 std::unique_ptr<Vector> HostBackend::make_vector(std::vector<float> values) const {
   return std::make_unique<HostVector>(std::move(values));
-}
-
-std::unique_ptr<StateStore> HostBackend::make_state_store(int num_floats, int num_slots) const {
-  return std::make_unique<HostStateStore>(num_floats, num_slots);
 }
 
 std::unique_ptr<OwnedTensor> HostBackend::allocate_owned(int rows, int cols) {
@@ -216,36 +224,6 @@ void HostBackend::whole_attention(const WholeAttentionOp& op) {
   const PagedGroups groups(op.groups);
   const auto store = make_kv_store({op.k.cols / op.head_dim, op.head_dim}, groups.num_blocks());
   attention(groups.as_paged(op), *store);
-}
-
-void HostBackend::convolve(const ConvOp& op, StateStore& store) {
-  static_cast<HostStateStore&>(store).convolve(op, values_of(*op.taps), pool_, arena_);
-}
-
-void HostBackend::delta_rule(const DeltaOp& op, StateStore& store) {
-  const Arena::Scope scope(arena_);
-  const DeltaShape& shape = op.shape;
-  const Tensor decays = allocate(op.a.rows, op.a.cols);
-  const Tensor strengths = allocate(op.b.rows, op.b.cols);
-  const auto a_log = values_of(*op.a_log).subspan(op.first_head);
-  const auto dt_bias = values_of(*op.dt_bias).subspan(op.first_head);
-  for_each_row(op.qkv, [&](int row) {
-    for (int head = 0; head < 2 * shape.num_key_heads; ++head) {
-      float* x = op.qkv.row(row) + product(head, shape.key_dim);
-      float factor = 1 / std::sqrt(dot(x, x, shape.key_dim) + 1e-6F);
-      if (head < shape.num_key_heads) factor /= std::sqrt(static_cast<float>(shape.key_dim));
-      for (int i = 0; i < shape.key_dim; ++i) x[i] *= factor;
-    }
-    for (int head = 0; head < shape.num_value_heads; ++head) {
-      const float a = op.a.row(row)[head] + dt_bias[head];
-      const float softplus = a > 20 ? a : std::log1p(std::exp(a));
-      const float exponent = -std::exp(a_log[head]) * softplus;
-      // Flush decays below e^-40 to 0: they erase the state anyway, and would create subnormals.
-      decays.row(row)[head] = exponent < -40 ? 0 : std::exp(exponent);
-      strengths.row(row)[head] = 1 / (1 + std::exp(-op.b.row(row)[head]));
-    }
-  });
-  static_cast<HostStateStore&>(store).delta_rule(op, decays, strengths, delta_kernel_, pool_);
 }
 
 Pending<std::vector<Sampled>> HostBackend::sample(Tensor logits, std::span<const SampleOp> ops) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/host/delta_task.h"
+#include "backend/host/recurrent_tasks.h"
 #include "backend/host/sampler.h"
 #include "base/thread_pool.h"
 
@@ -58,11 +58,12 @@ class HostBackend : public Backend {
   void experts(const ExpertsOp& op) final;
   void whole_attention(const WholeAttentionOp& op) final;
   void convolve(const ConvOp& op, StateStore& store) final;
-  void delta_rule(const DeltaOp& op, StateStore& store) override;
+  void delta_rule(const DeltaOp& op, StateStore& store) final;
+  void selective_scan(const ScanOp& op, StateStore& store) final;
   Pending<std::vector<Sampled>> sample(Tensor logits, std::span<const SampleOp> ops) final;
 
  protected:
-  HostBackend(ThreadPool& pool, LogitsMath math, DeltaKernel delta_kernel);
+  HostBackend(ThreadPool& pool, LogitsMath math, const RecurrentKernels& recurrent);
 
   ThreadPool& pool() { return pool_; }
 
@@ -93,7 +94,7 @@ class HostBackend : public Backend {
   std::vector<TokenId> token_slots_ = std::vector<TokenId>(kNumTokenSlots);
   Arena arena_;
   std::vector<Sampler> samplers_;  // one for each thread
-  DeltaKernel delta_kernel_;
+  RecurrentKernels recurrent_;
 };
 
 // Keeps several partial sums, which is more accurate than one, and lets compilers vectorize.
@@ -107,6 +108,9 @@ inline bool holds(Tensor whole, Tensor part) {
 
 // The values of a vector that a HostBackend made.
 std::span<const float> values_of(const Vector& vector);
+// The transpose of a vector that holds a matrix of `rows` rows. The vector keeps it from the first
+// call on, so only the thread that runs the ops may call this, and always with the same `rows`.
+std::span<const float> transposed_values_of(const Vector& vector, int rows);
 
 // sums = gain * sums + bias, where sums[0] is output `first` of the segment.
 void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<float> sums);

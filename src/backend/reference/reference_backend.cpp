@@ -38,8 +38,37 @@ float apply(Activation activation, float x) {
       return x / (1 + std::exp(-1.702F * x));
     case Activation::kReluSquared:
       return x < 0 ? 0 : x * x;
+    case Activation::kIdentity:
+      return x;
     default:
       return std::tanh(x);
+  }
+}
+
+void run_convolution(const ConvTask& task) {
+  for (int c = 0; c < task.num_channels; ++c) {
+    float sum = task.bias == nullptr ? 0 : task.bias[c];
+    for (int tap = 0; tap < task.width; ++tap) {
+      sum += task.taps[tap * task.tap_stride + c] * task.inputs[tap][c];
+    }
+    task.out[c] = task.activation == nullptr ? sum : apply(*task.activation, sum);
+  }
+}
+
+// The state is [head_dim, state_dim].
+void run_scan(const ScanTask& task) {
+  if (task.from != task.to) std::copy_n(task.from, product(task.head_dim, task.state_dim), task.to);
+  const Tensor state{task.to, task.head_dim, task.state_dim};
+  for (int token = 0; token < task.num_tokens; ++token) {
+    const std::ptrdiff_t xbc = token * task.xbc_stride;
+    const float decay = task.decays[token * task.gate_stride];
+    const float step = task.steps[token * task.gate_stride];
+    for (int channel = 0; channel < task.head_dim; ++channel) {
+      float* row = state.row(channel);
+      const float x = task.x[xbc + channel];
+      for (int i = 0; i < state.cols; ++i) row[i] = row[i] * decay + task.b[xbc + i] * (step * x);
+      task.out[token * task.out_stride + channel] = dot(row, task.c + xbc, state.cols) + task.d * x;
+    }
   }
 }
 
@@ -154,7 +183,8 @@ void attend(const AttentionOp& op, const ReferenceKvStore& store, const Sequence
 class ReferenceBackend final : public HostBackend {
  public:
   explicit ReferenceBackend(ThreadPool& threads)
-      : HostBackend(threads, reference_logits_math(), run_delta_rule) {}
+      : HostBackend(threads, reference_logits_math(), {run_convolution, run_delta_rule, run_scan}) {
+  }
 
   [[nodiscard]] std::string_view name() const override { return "reference"; }
 

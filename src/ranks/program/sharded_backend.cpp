@@ -249,6 +249,18 @@ class ShardedBackend final : public ForwardingBackend {
     finish(gather);
   }
 
+  void selective_scan(const ScanOp& op, StateStore& store) override {
+    const Arena::Scope scope(arena());
+    const auto heads_of = [&](int rank) { return part_of(op.shape.num_heads, rank, num_ranks_); };
+    const Gather gather =
+        begin_gather({split(op.out, [&](int rank) { return heads_of(rank) * op.shape.head_dim; })});
+    ScanOp own = op;
+    own.out = gather.own();
+    own.first_head = heads_of(rank_).first;
+    if (own.out.cols > 0) inner().selective_scan(own, store);
+    finish(gather);
+  }
+
  private:
   [[nodiscard]] KvLayout own_layout(KvLayout layout) const {
     const Share heads = share_of_kv_heads(layout.num_kv_heads, rank_, num_ranks_);

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "support/backends.h"
+#include "support/scan_cases.h"
 
 namespace graft::test {
 namespace {
@@ -105,6 +106,21 @@ TEST_P(RecurrentTest, WhatASlotHeldBeforeDoesNotShow) {
   EXPECT_TRUE(std::isnan(problem.run({0, 2}).at(0, 0)));
   problem.poison(false);
   EXPECT_TRUE(same_rows(problem.run({0, 2}), clean, 0, 2));
+}
+
+TEST_P(RecurrentTest, TheScanFollowsItsDefinition) {
+  expect_scan_follows_its_definition(*reference_, random_);
+  expect_scan_follows_its_definition(*tuned_, random_);
+}
+
+TEST_P(RecurrentTest, TheScanGivesTheSameBitsHoweverItIsCut) {
+  expect_scan_ignores_how_it_is_cut(*reference_, random_);
+  expect_scan_ignores_how_it_is_cut(*tuned_, random_);
+}
+
+TEST_P(RecurrentTest, AConvolutionTakesSomeColumnsABiasAndAnActivation) {
+  expect_convolution_with_bias_and_activation(*reference_, 21, random_);
+  expect_convolution_with_bias_and_activation(*tuned_, 1045, random_);
 }
 
 GRAFT_ON_EVERY_INSTRUCTION_SET(RecurrentTest);

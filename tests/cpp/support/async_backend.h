@@ -125,6 +125,9 @@ class AsyncBackend final : public ForwardingBackend {
   void delta_rule(const DeltaOp& op, StateStore& store) override {
     queue("delta_rule").delta_rule(op, store);
   }
+  void selective_scan(const ScanOp& op, StateStore& store) override {
+    queue("selective_scan").selective_scan(op, store);
+  }
 
  private:
   [[nodiscard]] int open_submission() const {

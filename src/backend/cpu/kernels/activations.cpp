@@ -53,6 +53,8 @@ void activate(Activation activation, float* x, const float* multiplier, int coun
       return with([](F32 v) { return times_sigmoid(v, 1.702F * v); });
     case Activation::kReluSquared:
       return with([](F32 v) { return v < 0.0F ? splat(0.0F) : v * v; });
+    case Activation::kIdentity:
+      return with([](F32 v) { return v; });
   }
 }
 

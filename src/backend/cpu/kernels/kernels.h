@@ -36,6 +36,15 @@ void attend(const AttentionTask& task);
 //           that passes from one token to the next, so a sequence may be cut anywhere.
 void delta_rule(const DeltaTask& task);
 
+// Mamba-2's selective scan for one head.
+//
+// Accuracy: as delta_rule. A token goes through the same operations whichever tokens share its pass
+//           over the state.
+void selective_scan(const ScanTask& task);
+
+// One token of a depthwise convolution: the bias, one multiply-add for each tap, the activation.
+void convolve(const ConvTask& task);
+
 // Runs the matmuls' inner step without streaming from memory, to measure their peak throughput.
 // Returns the number of multiply-adds done.
 std::int64_t run_peak(Multiplier multiplier, int rounds);

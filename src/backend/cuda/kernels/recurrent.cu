@@ -1,7 +1,7 @@
 #include "backend/cuda/kernels/device.cuh"
 #include "backend/cuda/kernels/recurrent.h"
 
-// The convolution and gated delta rule of linear attention. A token goes through the same
+// The short convolution, the gated delta rule and the selective scan. A token goes through the same
 // operations however its sequence is chunked, and states are stored in float32, so chunking does
 // not change any bit of the results.
 
@@ -12,19 +12,53 @@ namespace {
 // * i + j.
 constexpr int kKeyLanes = kWarpSize / kStripChannels;
 
-// The offset of a key channel within a vector of DeltaArgs::unit_vectors. The permutation lets a
+// The offset of a key channel within a vector of RecurrenceArgs::vectors. The permutation lets a
 // lane load four of its channels as one float4.
 GRAFT_DEVICE int offset_of_key(int key) {
   const int i = key / kKeyLanes;
   return (i / 4 * kKeyLanes + key % kKeyLanes) * 4 + i % 4;
 }
 
-GRAFT_DEVICE float2 gates_of(const DeltaArgs& args, std::int64_t index, int head) {
-  const float a = args.a[index] + args.dt_bias[head];
-  const float softplus = a > 20 ? a : log1pf(expf(a));
-  const float exponent = -expf(args.a_log[head]) * softplus;
-  return {exponent < -40 ? 0.0F : expf(exponent), 1 / (1 + expf(-args.b[index]))};
+GRAFT_DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
+GRAFT_DEVICE float decay_of(float a_log, float step) {
+  const float exponent = -expf(a_log) * step;
+  return exponent < -40 ? 0.0F : expf(exponent);
 }
+
+// The work of one warp of prepare_delta or prepare_scan: one vector, and some of its row's gates.
+struct Preparation {
+  GRAFT_DEVICE explicit Preparation(const RecurrenceArgs& all)
+      : args(all),
+        lane(threadIdx.x % kWarpSize),
+        index(blockIdx.x * kRecurrentWarps + threadIdx.x / kWarpSize),
+        row(index / (2 * all.num_key_heads)),
+        vector(index % (2 * all.num_key_heads)) {}
+
+  GRAFT_DEVICE void write_vector(const float* x, float factor) const {
+    float* padded = args.vectors + std::int64_t{index} * args.padded_dim;
+#pragma unroll 1
+    for (int i = lane; i < args.padded_dim; i += kWarpSize) {
+      padded[offset_of_key(i)] = i < args.key_dim ? x[i] * factor : 0.0F;
+    }
+  }
+
+  template <class GatesOf>
+  GRAFT_DEVICE void write_gates(const GatesOf& gates_of) const {
+    float2* gates = reinterpret_cast<float2*>(args.gates) + row * args.num_value_heads;
+#pragma unroll 1
+    for (int head = vector * kWarpSize + lane; head < args.num_value_heads;
+         head += 2 * args.num_key_heads * kWarpSize) {
+      gates[head] = gates_of(head);
+    }
+  }
+
+  const RecurrenceArgs& args;
+  int lane;
+  int index;
+  std::int64_t row;
+  int vector;  // within the row
+};
 
 // A lane's share of a vector of kDim key channels.
 template <int kDim>
@@ -59,15 +93,17 @@ struct KeyShare {
 };
 
 template <int kDim>
-struct DeltaToken {
+struct RecurrenceToken {
   KeyShare<kDim> query;
   KeyShare<kDim> key;
   float value;
   float2 gates;
 };
 
-template <int kDim>
-GRAFT_DEVICE void run_delta_rule(const DeltaArgs& args) {
+enum class Rule { kDelta, kScan };
+
+template <Rule kRule, int kDim>
+GRAFT_DEVICE void run_recurrence(const RecurrenceArgs& args) {
   constexpr int kCount = KeyShare<kDim>::kCount;
   const int head = blockIdx.y;
   const int strip = (blockIdx.z * kRecurrentWarps + threadIdx.x / kWarpSize) * kStripChannels;
@@ -92,14 +128,14 @@ GRAFT_DEVICE void run_delta_rule(const DeltaArgs& args) {
   }
   __syncwarp();  // lanes that repeat a channel must read it before its owner overwrites it
 
-  const int key_head = head / (args.num_value_heads / args.num_key_heads);
-  const float* queries = args.unit_vectors + key_head * kDim;
-  const float* values = args.qkv + 2 * args.num_key_heads * args.key_dim + first_column + channel;
+  const float* queries = args.vectors + (args.first_head + head) / args.heads_per_key * kDim;
+  const float* values = args.values + first_column + channel;
+  const float d = kRule == Rule::kScan ? args.d[head] : 0.0F;
   const auto load_token = [&](std::int64_t row) {
-    DeltaToken<kDim> token;
+    RecurrenceToken<kDim> token;
     token.query.load(queries + 2 * row * args.num_key_heads * kDim, key_lane);
     token.key.load(queries + (2 * row + 1) * args.num_key_heads * kDim, key_lane);
-    token.value = __ldg(values + row * args.qkv_size());
+    token.value = __ldg(values + row * args.value_stride);
     token.gates =
         __ldg(reinterpret_cast<const float2*>(args.gates) + row * args.num_value_heads + head);
     return token;
@@ -109,23 +145,26 @@ GRAFT_DEVICE void run_delta_rule(const DeltaArgs& args) {
   constexpr bool kLoadsAhead = kDim <= 128;
   const int end_row = sequence.first_row + sequence.stops[sequence.num_stops - 1].num_tokens;
   int row = sequence.first_row;
-  DeltaToken<kDim> next{};
+  RecurrenceToken<kDim> next{};
   if (kLoadsAhead && row < end_row) next = load_token(row);
 #pragma unroll 1
   for (int index = 0; index < sequence.num_stops; ++index) {
     const StateStop stop = sequence.stops[index];
 #pragma unroll 1
     for (; row < sequence.first_row + stop.num_tokens; ++row) {
-      const DeltaToken<kDim> token = kLoadsAhead ? next : load_token(row);
+      const RecurrenceToken<kDim> token = kLoadsAhead ? next : load_token(row);
       if (kLoadsAhead && row + 1 < end_row) next = load_token(row + 1);
 #pragma unroll
       for (float& entry : state.values) entry *= token.gates.x;
-      const float change = (token.value - state.dot(token.key)) * token.gates.y;
+      float change = token.value;
+      if constexpr (kRule == Rule::kDelta) change -= state.dot(token.key);
+      change *= token.gates.y;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         state.values[i] = fmaf(token.key.values[i], change, state.values[i]);
       }
-      const float result = state.dot(token.query);
+      float result = state.dot(token.query);
+      if constexpr (kRule == Rule::kScan) result = fmaf(d, token.value, result);
       if (has_channel && key_lane == 0) {
         args.out[std::int64_t{row} * args.num_value_heads * args.value_dim + first_column +
                  channel] = result;
@@ -147,18 +186,19 @@ GRAFT_KERNEL(kRecurrentThreads) convolve(const ConvolveArgs args) {
   const ConvPiece piece = args.pieces[blockIdx.x];
   const StateSequence& sequence = piece.sequence;
   const int history = args.width - 1;
-  const float* x = args.x + std::int64_t{sequence.first_row} * args.num_channels + channel;
+  const float* x = args.x + std::int64_t{sequence.first_row} * args.x_stride + channel;
   const float* state = args.states[max(sequence.from, 0)] + channel;
   // A negative token precedes this step's rows, and is read from the convolution state.
   const auto input = [&](int token) {
-    if (token >= 0) return __ldg(x + std::int64_t{token} * args.num_channels);
+    if (token >= 0) return __ldg(x + std::int64_t{token} * args.x_stride);
     return sequence.from < 0 ? 0.0F : state[(history + token) * args.num_channels];
   };
 
   const float* taps = args.taps + channel * args.width;
+  const float bias = args.bias == nullptr ? 0.0F : args.bias[channel];
 #pragma unroll 1
   for (int token = piece.begin; token < piece.end; ++token) {
-    float sum = 0.0F;
+    float sum = bias;
 #pragma unroll 4
     for (int tap = 0; tap < args.width; ++tap) {
       sum = fmaf(__ldg(taps + tap), input(token - history + tap), sum);
@@ -179,39 +219,58 @@ GRAFT_KERNEL(kRecurrentThreads) convolve(const ConvolveArgs args) {
   }
 }
 
-GRAFT_KERNEL(kRecurrentThreads) prepare_delta(const DeltaArgs args) {
-  const int lane = threadIdx.x % kWarpSize;
-  const int index = blockIdx.x * kRecurrentWarps + threadIdx.x / kWarpSize;
-  const std::int64_t row = index / (2 * args.num_key_heads);
-  const int head = index % (2 * args.num_key_heads);
-  if (row >= args.num_rows) return;
+GRAFT_KERNEL(kRecurrentThreads) prepare_delta(const PrepareDeltaArgs args) {
+  const RecurrenceArgs& all = args.recurrence;
+  const Preparation warp(all);
+  if (warp.row >= all.num_rows) return;
 
-  const float* x = args.qkv + row * args.qkv_size() + head * args.key_dim;
+  const float* x = args.qkv + warp.row * all.value_stride + warp.vector * all.key_dim;
   float squares = 0.0F;
-  for (int i = lane; i < args.key_dim; i += kWarpSize) squares = fmaf(x[i], x[i], squares);
+  for (int i = warp.lane; i < all.key_dim; i += kWarpSize) squares = fmaf(x[i], x[i], squares);
   float factor = 1 / sqrtf(warp_sum(squares) + 1e-6F);
-  if (head < args.num_key_heads) factor /= sqrtf(static_cast<float>(args.key_dim));
-  float* unit = args.unit_vectors + std::int64_t{index} * args.padded_dim;
-#pragma unroll 1
-  for (int i = lane; i < args.padded_dim; i += kWarpSize) {
-    unit[offset_of_key(i)] = i < args.key_dim ? x[i] * factor : 0.0F;
-  }
+  if (warp.vector < all.num_key_heads) factor /= sqrtf(static_cast<float>(all.key_dim));
+  warp.write_vector(x, factor);
+  warp.write_gates([&](int head) {
+    const std::int64_t gate = warp.row * all.num_value_heads + head;
+    return float2{decay_of(args.a_log[head], softplus(args.a[gate] + args.dt_bias[head])),
+                  1 / (1 + expf(-args.b[gate]))};
+  });
+}
 
-#pragma unroll 1
-  for (int i = head * kWarpSize + lane; i < args.num_value_heads;
-       i += 2 * args.num_key_heads * kWarpSize) {
-    const std::int64_t gate = row * args.num_value_heads + i;
-    reinterpret_cast<float2*>(args.gates)[gate] = gates_of(args, gate, i);
-  }
+GRAFT_KERNEL(kRecurrentThreads) prepare_scan(const PrepareScanArgs args) {
+  const RecurrenceArgs& all = args.recurrence;
+  const Preparation warp(all);
+  if (warp.row >= all.num_rows) return;
+
+  // The input has B first, and the vectors have C first.
+  const int source = (warp.vector + all.num_key_heads) % (2 * all.num_key_heads);
+  warp.write_vector(args.bc + warp.row * all.value_stride + source * all.key_dim, 1.0F);
+  warp.write_gates([&](int head) {
+    float step = softplus(args.dt[warp.row * args.dt_stride + head] + args.dt_bias[head]);
+    if (step < args.min_step) step = args.min_step;
+    if (step > args.max_step) step = args.max_step;
+    return float2{decay_of(args.a_log[head], step), step};
+  });
 }
 
 // Without the second launch bound, ptxas may spill registers to fit more blocks on an SM.
-GRAFT_KERNEL(kRecurrentThreads, 3) delta_rule_32(const DeltaArgs args) { run_delta_rule<32>(args); }
-GRAFT_KERNEL(kRecurrentThreads, 3) delta_rule_128(const DeltaArgs args) {
-  run_delta_rule<128>(args);
+GRAFT_KERNEL(kRecurrentThreads, 3) delta_rule_32(const RecurrenceArgs args) {
+  run_recurrence<Rule::kDelta, 32>(args);
 }
-GRAFT_KERNEL(kRecurrentThreads, 2) delta_rule_256(const DeltaArgs args) {
-  run_delta_rule<256>(args);
+GRAFT_KERNEL(kRecurrentThreads, 3) delta_rule_128(const RecurrenceArgs args) {
+  run_recurrence<Rule::kDelta, 128>(args);
+}
+GRAFT_KERNEL(kRecurrentThreads, 2) delta_rule_256(const RecurrenceArgs args) {
+  run_recurrence<Rule::kDelta, 256>(args);
+}
+GRAFT_KERNEL(kRecurrentThreads, 3) selective_scan_32(const RecurrenceArgs args) {
+  run_recurrence<Rule::kScan, 32>(args);
+}
+GRAFT_KERNEL(kRecurrentThreads, 3) selective_scan_128(const RecurrenceArgs args) {
+  run_recurrence<Rule::kScan, 128>(args);
+}
+GRAFT_KERNEL(kRecurrentThreads, 2) selective_scan_256(const RecurrenceArgs args) {
+  run_recurrence<Rule::kScan, 256>(args);
 }
 
 }  // namespace graft::cuda

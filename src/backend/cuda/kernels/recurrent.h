@@ -41,9 +41,11 @@ struct ConvPiece {
 struct ConvolveArgs {
   const float* x;
   const float* taps;
+  const float* bias;  // may be null
   float* out;
   const ConvPiece* pieces;
   StateSlots states;
+  int x_stride;
   int num_channels;
   int width;
 };
@@ -52,31 +54,50 @@ struct ConvolveArgs {
 // channels. In a slot, a head is stored as consecutive strips, each [key_dim, strip width].
 inline constexpr int kStripChannels = 4;
 
-// Arguments of prepare_delta and of delta_rule_N, where N is `padded_dim`. prepare_delta runs one
-// warp per row and head of q and k. The grid of delta_rule_N is
-// [sequence, value head, strips / kRecurrentWarps].
-struct DeltaArgs {
+// Arguments of delta_rule_N and selective_scan_N, where N is `padded_dim`. Their grid is
+// [sequence, value head, strips / kRecurrentWarps]. For the scan, the queries are C, the keys are
+// B, the values are x, and a key head is a group.
+struct RecurrenceArgs {
+  // These two are written by prepare_delta or prepare_scan.
+  float* vectors;  // [row, query then key, key head, padded_dim], in the order that lanes load them
+  float* gates;    // [row, value head, decay then beta or step]
+  const float* values;  // of the first value head
+  const float* d;       // the scan's, from the first value head on
+  float* out;
+  const StateSequence* sequences;
+  StateSlots states;
+  int value_stride;
+  int num_rows;
+  int num_key_heads;
+  int num_value_heads;
+  // Value head h reads key head (first_head + h) / heads_per_key.
+  int first_head;
+  int heads_per_key;
+  int key_dim;
+  int padded_dim;
+  int value_dim;
+};
+
+// The kernels prepare_delta and prepare_scan run one warp for each of RecurrenceArgs::vectors.
+// `a_log` and `dt_bias` start at the first value head, as does `dt`.
+struct PrepareDeltaArgs {
+  RecurrenceArgs recurrence;
   const float* qkv;
   const float* a;
   const float* b;
   const float* a_log;
   const float* dt_bias;
-  float* out;
-  // Written by prepare_delta and read by delta_rule_N.
-  float* unit_vectors;  // [row, q then k, key head, padded_dim], in the order that lanes load them
-  float* gates;         // [row, value head, decay then beta]
-  const StateSequence* sequences;
-  StateSlots states;
-  int num_rows;
-  int num_key_heads;
-  int num_value_heads;
-  int key_dim;
-  int padded_dim;
-  int value_dim;
+};
 
-  [[nodiscard]] constexpr int qkv_size() const {
-    return 2 * num_key_heads * key_dim + num_value_heads * value_dim;
-  }
+struct PrepareScanArgs {
+  RecurrenceArgs recurrence;
+  const float* bc;  // B, then C
+  const float* dt;
+  const float* a_log;
+  const float* dt_bias;
+  int dt_stride;
+  float min_step;
+  float max_step;
 };
 
 }  // namespace graft::cuda

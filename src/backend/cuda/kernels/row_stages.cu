@@ -16,7 +16,7 @@ GRAFT_DEVICE void activate(Strip& strip, Activation activation) {
     strip.update([](float x) { return tanhf(x); });
   } else if (activation == Activation::kReluSquared) {
     strip.update([](float x) { return x < 0 ? 0 : x * x; });
-  } else {
+  } else if (activation != Activation::kIdentity) {
     const float slope = activation == Activation::kQuickGelu ? 1.702F : 1.0F;
     const bool is_sigmoid = activation == Activation::kSigmoid;
     strip.update([=](float x) { return (is_sigmoid ? 1 : x) / (1 + expf(-slope * x)); });
