@@ -1,6 +1,7 @@
 """Paths, servers and small helpers that the tests share."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import re
@@ -67,6 +68,12 @@ def tokenizer_folder(case, folder):
     """Lays out a case of tests/fixtures/tokenizers."""
     copied = {name: (TOKENIZERS / source).read_bytes() for name, source in case["copy"].items()}
     return write_files(folder, copied | case["write"])
+
+
+def published_template(name):
+    """A published model's chat template, from the copies in TRL, which `./run test` installs."""
+    path = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    return Path(path).read_text(encoding="utf-8")
 
 
 def reference_cases(name):

@@ -15,6 +15,7 @@ from graft.checkpoint.layout import (
     files_in,
 )
 from graft.errors import AdapterError, CheckpointError
+from graft.parsers.detection import CheckpointFormats, detect_formats
 from graft.text.chat_template import ChatTemplate, has_chat_template, load_chat_template
 from graft.text.tokenizer import Tokenizer
 
@@ -24,6 +25,12 @@ class TextAssets:
     folder: Path
     tokenizer: Tokenizer
     chat_template: ChatTemplate
+    formats: CheckpointFormats
+
+
+def formats_of(tokenizer: Tokenizer, template: ChatTemplate) -> CheckpointFormats:
+    response_template = tokenizer.settings.get("response_template")
+    return detect_formats(template.all_sources, response_template, tokenizer.special_ids_by_text)
 
 
 class TextAssetCache:
@@ -54,7 +61,7 @@ class TextAssetCache:
             digest += _digest(files_in(folder, TEMPLATES))
         except (CheckpointError, OSError) as error:
             raise AdapterError(str(error)) from error
-        return TextAssets(folder, tokenizer, template), digest
+        return TextAssets(folder, tokenizer, template, formats_of(tokenizer, template)), digest
 
     def warnings_of(self, assets: TextAssets) -> list[str]:
         """Warns if the adapter's tokenizer was saved with a training setting that appends EOS."""

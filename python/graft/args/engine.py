@@ -29,7 +29,7 @@ from graft.args.vllm_flags import VllmFlags
 from graft.base.environment import is_switched_on
 from graft.errors import OptionError, brief
 from graft.images.limits import ImageLimits
-from graft.parsers import REASONING_FORMATS
+from graft.parsers.detection import REASONING_PARSERS
 
 # The options that include/graft/engine_options.inc declares, each with its help.
 _HELP = _core.OPTION_HELP
@@ -151,7 +151,9 @@ class EngineArgs(VllmFlags):
         "processed_logits",
     )
     reasoning_parser: str | None = option(
-        str, "The markers around the model's reasoning.", choices=tuple(REASONING_FORMATS)
+        str,
+        "The markers around the model's reasoning. Default: auto, which goes by the checkpoint.",
+        choices=REASONING_PARSERS,
     )
     expert_lora_layout: str | None = option(
         str,

@@ -1,13 +1,24 @@
 """Turns one choice's text into events: reasoning, content and tool calls."""
 
-from graft.parsers import CallBroken, Content, Event, Reasoning, ReplyParser
+from typing import Protocol
+
+from graft.parsers import CallBroken, Content, Event, Reasoning
+
+
+class Parser(Protocol):
+    @property
+    def num_calls(self) -> int: ...
+
+    def push(self, text: str) -> list[Event]: ...
+
+    def finish(self) -> list[Event]: ...
 
 
 class ReplyReader:
     """The events add up to the same reply however the text is cut into pieces."""
 
     def __init__(
-        self, parser: ReplyParser | None, *, with_reasoning: bool, is_single_call: bool
+        self, parser: Parser | None, *, with_reasoning: bool, is_single_call: bool
     ) -> None:
         """Without a parser, all text is content. `is_single_call` keeps only the first call."""
         self._parser = parser

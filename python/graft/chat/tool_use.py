@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from graft.base.files import Json
 from graft.errors import InvalidRequestError, brief
 from graft.parsers import REQUIRED_FORMAT, TOOL_FORMATS, ToolFormat, named_format
+from graft.parsers.detection import AUTO, NO_PARSER
 from graft.parsers.json_calls import NAME_CHARACTERS
 from graft.structured import calls
 from graft.structured.params import StructuredOutputsParams
@@ -20,8 +21,8 @@ class ToolChoice:
     """The tools that a reply may call, and whether it must call one."""
 
     tools: list[Json]
-    # The model's syntax for calls, as a key of TOOL_FORMATS. None if the server's flags do not
-    # allow this kind of choice.
+    # The model's syntax for calls, as a value of --tool-call-parser. None if the flags do not allow
+    # this kind of choice.
     parser: str | None
     is_required: bool = False
     required_name: str | None = None  # with is_required: the one tool to call
@@ -29,6 +30,20 @@ class ToolChoice:
     # Whether the turn's structured output applies only to a text answer, and so leaves calls
     # possible. Otherwise it governs the whole reply.
     constrains_only_answers: bool = False
+
+    @classmethod
+    def of(
+        cls, given: str | Json | None, tools: list[Json] | None, parser: str | None
+    ) -> "ToolChoice | None":
+        """Reads a `tool_choice` of OpenAI's form. None if the reply is to have no calls."""
+        given = given or "auto"
+        if given == "none" or (given == "auto" and not tools):
+            return None
+        if not tools:
+            raise invalid_tool_choice("needs tools")
+        name = None if given in ("auto", "required") else _function_name(given)
+        parser = None if parser == NO_PARSER else parser or AUTO
+        return cls(tools, parser, is_required=given != "auto", required_name=name)
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,7 @@ class ToolUse:
 def plan_tool_use(
     choice: ToolChoice | None, constraint: StructuredOutputsParams | None, tokenizer: "Tokenizer"
 ) -> ToolUse:
-    """Combines the tool choice with the turn's own structured output."""
+    """Combines the tool choice, whose parser is not AUTO, with the turn's structured output."""
     if choice is None:
         return ToolUse(constraint)
     functions = _functions(choice.tools)
@@ -60,12 +75,12 @@ def plan_tool_use(
             raise invalid_tool_choice(cause)
         return _required(choice, functions)
 
-    specials, syntax = tokenizer.special_ids_by_text, TOOL_FORMATS[choice.parser]
+    specials, syntax = tokenizer.special_ids_by_text, TOOL_FORMATS.get(choice.parser)
     if constraint is None:
         return ToolUse(calls.strict_calls(choice.parser, functions, specials), syntax)
     if choice.constrains_only_answers and not constraint.structural_tag:
         either = calls.calls_or_answer(choice.parser, functions, specials, constraint)
-        return ToolUse(either, syntax.only_at_start())
+        return ToolUse(either, syntax and syntax.only_at_start())
     return ToolUse(constraint)
 
 
@@ -75,10 +90,24 @@ def invalid_tool_choice(cause: str) -> InvalidRequestError:
 
 def _required(choice: ToolChoice, functions: dict[str, Json]) -> ToolUse:
     name = choice.required_name
+    # A model that calls by sending a message of JSON is held to its own way.
+    if (syntax := TOOL_FORMATS.get(choice.parser or "")) and not syntax.read:
+        allowed = {name: functions[name]} if name else functions
+        return ToolUse(calls.required_message(str(choice.parser), allowed), syntax)
     if name is None:
         is_single = not choice.allows_parallel_calls
         return ToolUse(calls.required_calls(functions, is_single=is_single), REQUIRED_FORMAT)
     return ToolUse(calls.named_call(functions[name]), named_format(name))
+
+
+def _function_name(choice: str | Json) -> str:
+    match choice:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise invalid_tool_choice(
+        'must be "none", "auto", "required" or {"type": "function", "function": {"name": '
+        f"...}}}}, not {brief(choice)}"
+    )
 
 
 def _functions(tools: list[Json]) -> dict[str, Json]:

@@ -11,9 +11,11 @@ from typing import Literal
 
 from graft import _core
 from graft.chat.conversation import Conversation
+from graft.chat.reply_format import choose_reply_format
 from graft.chat.reply_reader import ReplyReader
-from graft.chat.tool_use import ToolChoice, plan_tool_use
-from graft.parsers import ReplyParser
+from graft.chat.tool_use import ToolChoice
+from graft.errors import InvalidRequestError, brief
+from graft.parsers.reasoning_formats import HARMONY
 from graft.runtime.generation import Choice, Generation
 from graft.runtime.model import Model
 from graft.runtime.prompts import PromptOptions, make_prompt
@@ -40,31 +42,50 @@ class ChatGeneration:
         """`sampling` is turn.params prepared for `model`, if several turns are to share that."""
         self._turn = turn
         params = turn.params
-        self._tool_use = plan_tool_use(turn.tool_choice, params.structured_outputs, model.tokenizer)
-        if self._tool_use.constraint is not params.structured_outputs:
+        self._format = reply = choose_reply_format(
+            model,
+            turn.tool_choice,
+            params.structured_outputs,
+            splits_reasoning=turn.reasoning != "inline",
+        )
+        if reply.tool_use.constraint is not params.structured_outputs:
             params, sampling = copy.copy(params), None
-            params.structured_outputs = self._tool_use.constraint
-        self._reasoning = None if turn.reasoning == "inline" else model.reasoning
+            params.structured_outputs = reply.tool_use.constraint
+        if sampling and sampling.rules and reply.reasoning:
+            sampling = None
         self._readers: dict[Choice, ReplyReader] = {}
 
+        if reply.reasoning is HARMONY:
+            _check_effort((turn.conversation.template_variables or {}).get("reasoning_effort"))
         self.prompt_text = turn.conversation.render(model)
-        sampling = sampling or Sampling(model, params)
+        sampling = sampling or Sampling(model, params, reply.reasoning)
         prompt = make_prompt(model, self.prompt_text, turn.prompt_options, turn.images)
-        formats = (self._reasoning, self._tool_use.format)
-        markers = [marker for one in formats if one for marker in one.markers]
-        self.generation = Generation(sampling, prompt, turn.priority, markers)
+        self.generation = Generation(sampling, prompt, turn.priority, reply.markers)
+
+    def new_call_id(self, name: str, index: int) -> str:
+        """An id for the reply's call number `index`, of the kind that the chat template needs."""
+        earlier = sum(len(one.get("tool_calls") or ()) for one in self._turn.conversation.messages)
+        return self._format.new_call_id(name, earlier + index)
 
     def reader(self, choice: Choice) -> ReplyReader:
         """The reader of one choice's text. It is the same object at each call."""
         if choice not in self._readers:
-            tool_choice, parser = self._turn.tool_choice, None
-            if self._reasoning or self._tool_use.format:
-                prompt = self.generation.prompt_ending if self._reasoning else ""
-                tools = tool_choice.tools if tool_choice and self._tool_use.format else []
-                parser = ReplyParser(self._reasoning, self._tool_use.format, prompt, tools)
+            tool_choice, generation = self._turn.tool_choice, self.generation
+            parser = self._format.new_parser(
+                lambda: generation.prompt_ending, lambda: choice.withheld_end_token
+            )
             self._readers[choice] = ReplyReader(
                 parser,
                 with_reasoning=self._turn.reasoning == "separate",
                 is_single_call=tool_choice is not None and not tool_choice.allows_parallel_calls,
             )
         return self._readers[choice]
+
+
+def _check_effort(effort: object) -> None:
+    """Harmony's template prints any word, but the model knows only three."""
+    if effort not in (None, "low", "medium", "high"):
+        raise InvalidRequestError(
+            f"reasoning_effort must be low, medium or high for this model, not {brief(effort)}.",
+            "reasoning_effort",
+        )

@@ -13,7 +13,7 @@ OTHER_TRAINED_WEIGHTS = (
     "mm_projector.bin",
     "new_embeddings.safetensors",
 )
-VOCABULARY = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model")
+VOCABULARY = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
 TOKEN_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 MODEL_CONFIG = "config.json"  # where a classifier's labels are

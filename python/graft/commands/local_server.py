@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from graft.args.engine import EngineArgs
+from graft.chat.reply_format import check_tool_parser
 from graft.runtime.async_engine import AsyncEngine
 from graft.runtime.loading import load_model
 from graft.server.args import ServerArgs
@@ -55,6 +56,7 @@ def load(args: argparse.Namespace) -> "Context":
     server_args = ServerArgs.from_cli_args(args)
     engine_args = EngineArgs.from_cli_args(args)
     model = load_model(engine_args, lambda: importlib.import_module("graft.server.app"))
+    check_tool_parser(model, server_args.tool_call_parser)
     add_adapters(model, server_args)
     return Context(model, AsyncEngine(model.engine), server_args)
 

@@ -8,7 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from graft.args.engine import EngineArgs
+from graft.base.files import Json
 from graft.chat.conversation import Conversation
+from graft.chat.reply_format import check_tool_parser
+from graft.chat.tool_use import ToolChoice
 from graft.chat.turn import ChatGeneration, ChatTurn
 from graft.errors import EngineStoppedError, InvalidRequestError
 from graft.library import calls
@@ -17,6 +20,7 @@ from graft.library.interrupts import deferred_interrupts
 from graft.library.lora_registry import LoRARegistry
 from graft.library.progress import Progress, UseTqdm
 from graft.library.tokenizers import ModelTokenizer, is_batch
+from graft.parsers import Reply
 from graft.runtime.classification import Classification
 from graft.runtime.dispatcher import Dispatcher
 from graft.runtime.generation import Choice, Generation
@@ -88,10 +92,19 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template_content_format: str = "auto",
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        parse_reply: bool = False,
+        tool_choice: str | dict[str, Any] | None = None,
+        tool_call_parser: str | None = None,
     ) -> list[RequestOutput]:
-        """As generate(), for one conversation or a list of them."""
+        """As generate(), for one conversation or a list of them.
 
+        With `parse_reply`, each output's `reply` has its reasoning, content and tool calls, as the
+        server gives them. `tool_choice` and `tool_call_parser`, also as in the server, imply it.
+        """
         each: Any = messages if is_batch(messages) else [messages]
+        parses = parse_reply or tool_choice is not None or tool_call_parser is not None
+        choice = self._tool_choice(tool_choice, tools, tool_call_parser) if parses else None
+        chats: dict[int, ChatGeneration] = {}
 
         def prepare(sampling: Sampling, index: int) -> Generation:
             model, params = sampling.model, sampling.params
@@ -109,10 +122,17 @@ class LLM:
                 params,
                 calls.prompt_options(model, params, add_special_tokens=False),
                 model.images.of_messages(each[index], mm_processor_kwargs),
+                tool_choice=choice,
+                reasoning="separate" if parses else "inline",
             )
-            return ChatGeneration(model, turn, sampling).generation
+            chats[index] = ChatGeneration(model, turn, sampling)
+            return chats[index].generation
 
-        return self._generate(prepare, len(each), sampling_params, lora_request, use_tqdm)
+        outputs = self._generate(prepare, len(each), sampling_params, lora_request, use_tqdm)
+        for index, chat in chats.items() if parses else ():
+            for one, sample in zip(chat.generation.choices, outputs[index].outputs, strict=True):
+                sample.reply = Reply.of(chat.reader(one).read(sample.text, is_last=True))
+        return outputs
 
     def classify(
         self,
@@ -226,6 +246,15 @@ class LLM:
                         raise EngineStoppedError(failure)
             finally:
                 self._dispatcher.abort_all()
+
+    def _tool_choice(
+        self,
+        given: str | Json | None,
+        tools: Sequence[Mapping[str, Any]] | None,
+        parser: str | None,
+    ) -> ToolChoice | None:
+        check_tool_parser(self._model, parser)
+        return ToolChoice.of(given, [dict(tool) for tool in tools or ()], parser)
 
     def _output(self, generation: Generation, lora: LoRARequest | None) -> RequestOutput:
         samples = [choice.take() for choice in generation.choices]

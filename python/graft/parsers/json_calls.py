@@ -11,13 +11,6 @@ _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 _OTHER_KEYS = ('"name"', '"type"', '"id"')
 
 
-def read_hermes(scanner: Scanner, writer: Writer) -> Reading[None]:
-    """<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>"""
-    yield from scanner.expect("<tool_call>")
-    yield from read_object_or_list(scanner, writer)
-    yield from scanner.accept("</tool_call>")
-
-
 def read_llama(scanner: Scanner, writer: Writer) -> Reading[None]:
     """{"name": "f", "parameters": {"a": 1}}; ..., with or without a marker before it."""
     marker = yield from scanner.accept("<|python_tag|>", "<|python_start|>")

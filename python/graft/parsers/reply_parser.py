@@ -26,7 +26,8 @@ class ReplyParser:
         self._openers = tool_format.openers if tool_format else ()
         self._scanner = Scanner()
         self._writer = Writer(self._scanner, tools)
-        self._reading = self._read(bool(reasoning and reasoning.phase_after(prompt) == "open"))
+        self._phase = reasoning.phase_after(prompt) if reasoning else "closed"
+        self._reading = self._read()
 
     @property
     def num_calls(self) -> int:
@@ -42,20 +43,33 @@ class ReplyParser:
         self._scanner.is_complete = True
         return self.push("")
 
-    def _read(self, starts_in_reasoning: bool) -> Reading[None]:
-        scanner, reasoning, content = self._scanner, self._reasoning, self._writer.content
-        if reasoning and ((yield from scanner.accept(reasoning.start)) or starts_in_reasoning):
+    def _read(self) -> Reading[None]:
+        scanner, reasoning = self._scanner, self._reasoning
+        if reasoning and ((yield from scanner.accept(reasoning.start)) or self._phase == "open"):
             yield from self._read_reasoning(reasoning)
-        leading = self._tool_format.leading_openers if self._tool_format else ()
-        while (yield from scanner.peek(*leading)) and (yield from self._read_calls(content)):
-            pass
-        markers = reasoning.markers if reasoning and reasoning.may_follow_content else ()
-        while marker := (yield from scanner.until((*markers, *self._openers), content)):
-            if marker not in markers:
-                yield from self._read_calls(content)
-            elif reasoning and (yield from scanner.expect(marker)) == reasoning.start:
+        markers = reasoning.answer_tags if reasoning else ()
+        if reasoning and reasoning.may_follow_content:
+            markers = reasoning.markers
+        marker = yield from self._read_content(self._tool_format, markers)
+        while reasoning and marker:
+            if (yield from scanner.expect(marker)) == reasoning.start:
                 yield from self._read_reasoning(reasoning)
+            marker = yield from self._read_content(self._tool_format, markers, is_at_start=False)
         self._writer.finish()
+
+    def _read_content(
+        self, tool_format: ToolFormat | None, ends: tuple[str, ...], is_at_start: bool = True
+    ) -> Reading[str | None]:
+        """Reads content and calls up to one of `ends`, and returns that marker unconsumed."""
+        scanner, content = self._scanner, self._writer.content
+        leading = tool_format.leading_openers if tool_format and is_at_start else ()
+        while (yield from scanner.peek(*leading)):
+            if not (yield from self._read_calls(tool_format, content)):
+                break
+        openers = tool_format.openers if tool_format else ()
+        while (marker := (yield from scanner.until((*ends, *openers), content))) in openers:
+            yield from self._read_calls(tool_format, content)
+        return marker
 
     def _read_reasoning(self, reasoning: ReasoningFormat) -> Reading[None]:
         scanner, sink = self._scanner, self._writer.reasoning
@@ -74,7 +88,7 @@ class ReplyParser:
             return
         scanner.unread(rest)
         while (yield from scanner.until(openers, sink)):
-            if (yield from self._read_calls(sink)):
+            if (yield from self._read_calls(self._tool_format, sink)):
                 break
 
     def _ends_with_calls(self, text: str) -> bool:
@@ -83,12 +97,13 @@ class ReplyParser:
         kinds = [type(event) for event in parser.push(text) + parser.finish()]
         return CallStart in kinds and Content not in kinds[kinds.index(CallStart) :]
 
-    def _read_calls(self, otherwise: Sink) -> Reading[bool]:
+    def _read_calls(self, tool_format: ToolFormat | None, otherwise: Sink) -> Reading[bool]:
         """Reads calls, starting at an opener. Malformed text goes to `otherwise` verbatim."""
-        assert self._tool_format
+        assert tool_format
+        assert tool_format.read
         self._scanner.take_consumed()
         try:
-            yield from self._tool_format.read(self._scanner, self._writer)
+            yield from tool_format.read(self._scanner, self._writer)
         except MalformedError:
             self._writer.abandon_call()
             otherwise(self._scanner.take_consumed())

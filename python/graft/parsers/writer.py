@@ -37,6 +37,11 @@ class Writer:
             self._has_content, self._held_space = True, ""
         self._held_space += text[len(body) :]
 
+    def break_line(self) -> None:
+        """Separates later content, if any comes, from earlier content."""
+        if self._has_content:
+            self._held_space += "\n"
+
     def start_call(self, name: str) -> None:
         self._index += 1
         self._is_in_call = True

@@ -1,5 +1,7 @@
-"""The calls of Qwen3-Coder and Qwen3.5, whose values are plain text between tags."""
+"""The calls of Qwen3-Coder, GLM and Muse Glimmer, whose values are plain text between tags."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from graft.parsers.json_calls import NAME_CHARACTERS
@@ -10,7 +12,7 @@ from graft.parsers.writer import Writer
 # The line breaks around a value belong to the tags. Models sometimes leave out the closing one.
 _VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
 _TYPE_BY_INITIAL = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
-_ANY_TYPE = frozenset({"string", "number", *_TYPE_BY_INITIAL.values()})
+ANY_TYPE = frozenset({"string", "number", *_TYPE_BY_INITIAL.values()})
 
 
 def read_qwen_xml(scanner: Scanner, writer: Writer) -> Reading[None]:
@@ -22,7 +24,7 @@ def read_qwen_xml(scanner: Scanner, writer: Writer) -> Reading[None]:
     root = writer.schemas.get(name)
     writer.start_call(name)
     writer.arguments("{")
-    properties = _member(root, "properties")
+    properties = member(root, "properties")
     unwritten = set(properties) if isinstance(properties, dict) else None
     separator = ""
     while (yield from scanner.expect("<parameter=", "</function>")) == "<parameter=":
@@ -31,28 +33,81 @@ def read_qwen_xml(scanner: Scanner, writer: Writer) -> Reading[None]:
         writer.arguments(f'{separator}"{escaped(key)}": ')
         separator = ", "
         unwritten = unwritten and unwritten - {key}
-        types = allowed_types(_member(properties, key), root)
-        yield from _read_parameter(scanner, writer, types, unwritten)
+        yield from scanner.accept("\n", skip_space=False)
+        yield from _read_value(writer, root, key, partial(_read_text, scanner, unwritten))
     writer.arguments("}")
     writer.end_call()
     yield from scanner.accept("</tool_call>")
 
 
-def _read_parameter(
-    scanner: Scanner, writer: Writer, types: set[str], next_keys: set[str] | None
+def read_glm(scanner: Scanner, writer: Writer) -> Reading[None]:
+    """<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"""
+    yield from scanner.expect("<tool_call>")
+    name = yield from scanner.word(NAME_CHARACTERS)
+    tags = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</tool_call>")
+    yield from _read_pairs(scanner, writer, name, tags)
+
+
+def read_muse(scanner: Scanner, writer: Writer) -> Reading[None]:
+    """<atem:invoke name="f"><atem:parameter name="a">1</atem:parameter></atem:invoke>, repeated."""
+    invoke = '<atem:invoke name="'
+    tags = ('<atem:parameter name="', '"', ">", "</atem:parameter>", "</atem:invoke>")
+    yield from scanner.expect("<atem:function_calls>")
+    yield from scanner.expect(invoke)
+    while True:
+        name = yield from scanner.word(NAME_CHARACTERS)
+        yield from scanner.expect('">')
+        yield from _read_pairs(scanner, writer, name, tags)
+        if (yield from scanner.accept(invoke, "</atem:function_calls>")) != invoke:
+            return
+
+
+def _read_pairs(
+    scanner: Scanner, writer: Writer, name: str, tags: tuple[str, ...]
 ) -> Reading[None]:
-    yield from scanner.accept("\n", skip_space=False)
+    """Reads the arguments of a call to `name`, and the tag that ends the call."""
+    key_begin, key_end, value_begin, value_end, call_end = tags
+
+    def read_text(sink: Sink) -> Reading[None]:
+        while (yield from scanner.until((value_end,), sink)):
+            yield from scanner.expect(value_end)
+            if (yield from scanner.peek(key_begin, call_end)):
+                return
+            sink(value_end)
+        raise MalformedError
+
+    if not (yield from scanner.peek(key_begin, call_end)):
+        raise MalformedError
+    writer.start_call(name)
+    writer.arguments("{")
+    separator = ""
+    while (yield from scanner.expect(key_begin, call_end)) == key_begin:
+        key = (yield from scanner.word('[^<>"\n]')).rstrip()
+        yield from scanner.expect(key_end)
+        yield from scanner.expect(value_begin)
+        writer.arguments(f'{separator}"{escaped(key)}": ')
+        separator = ", "
+        yield from _read_value(writer, writer.schemas.get(name), key, read_text)
+    writer.arguments("}")
+    writer.end_call()
+
+
+def _read_value(
+    writer: Writer, root: object, key: str, read_text: Callable[[Sink], Reading[None]]
+) -> Reading[None]:
+    """Writes a parameter's text as the type that its schema gives. Strings are streamed."""
+    types = allowed_types(member(member(root, "properties"), key), root)
     if types <= {"string"}:
         writer.arguments('"')
-        yield from _read_text(scanner, lambda text: writer.arguments(escaped(text)), next_keys)
+        yield from read_text(lambda text: writer.arguments(escaped(text)))
         writer.arguments('"')
     else:
         pieces: list[str] = []
-        yield from _read_text(scanner, pieces.append, next_keys)
-        writer.arguments(_typed("".join(pieces), types))
+        yield from read_text(pieces.append)
+        writer.arguments(typed("".join(pieces), types))
 
 
-def _read_text(scanner: Scanner, sink: Sink, next_keys: set[str] | None) -> Reading[None]:
+def _read_text(scanner: Scanner, next_keys: set[str] | None, sink: Sink) -> Reading[None]:
     """Reads a value. Values are unescaped, so a tag ends one only if a valid next part follows.
 
     `next_keys` are the parameters that may still come, or None if any may.
@@ -75,7 +130,7 @@ def _starts_next_part(scanner: Scanner, tag: str, next_keys: set[str] | None) ->
     return next_keys is None or bool((yield from scanner.peek(*(f"{k}>" for k in next_keys))))
 
 
-def _typed(text: str, types: set[str]) -> str:
+def typed(text: str, types: set[str]) -> str:
     """`text` as JSON of one of `types` if it parses as one, and otherwise as a JSON string."""
     value = as_json(text, JSON) or as_json(text, PYTHON)
     if value and value[0] != '"' and _TYPE_BY_INITIAL.get(value[0], "number") in types:
@@ -102,17 +157,17 @@ def allowed_types(schema: Any, root: Any) -> set[str]:  # noqa: ANN401
         else:
             choices = _listed(schema.get("enum", schema.get("const")))
             is_text = choices and all(isinstance(choice, str) for choice in choices)
-            types |= {"string"} if is_text else _ANY_TYPE
+            types |= {"string"} if is_text else ANY_TYPE
     return types
 
 
 def referenced(root: object, reference: str) -> object:
     for key in reference.split("/")[1:]:
-        root = _member(root, key)
+        root = member(root, key)
     return root
 
 
-def _member(value: object, key: str) -> object:
+def member(value: object, key: str) -> object:
     return value.get(key) if isinstance(value, dict) else None
 
 

@@ -51,8 +51,8 @@ class Generation:
         self.num_unfinished = params.n
         # The phase at the end of the prompt. It is computed only if there are rules.
         self.reasoning_phase: Phase = "closed"
-        if self.rules and model.reasoning:
-            self.reasoning_phase = model.reasoning.phase_after(self.prompt_ending)
+        if self.rules and self.rules.reasoning:
+            self.reasoning_phase = self.rules.reasoning.phase_after(self.prompt_ending)
         # The first output of choice 0, which is the only one that carries prompt logprobs.
         self._prefill: _core.Output | None = None
         detokenizer = Detokenizer(
@@ -194,6 +194,7 @@ class Choice:
         self.num_tokens = 0
         self.finish_reason: str | None = None
         self.stats = RequestStateStats(arrival_time=generation.arrival_time)
+        self.withheld_end_token = ""  # the token that ended the choice, if its text leaves it out
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0
         self._detokenizer = detokenizer
@@ -304,6 +305,8 @@ class Choice:
             self._stop_reason = token_id
         if params.include_stop_str_in_output and params.detokenize:
             self._add_text(self._detokenizer.push(token_id))
+        elif params.detokenize:
+            self.withheld_end_token = self.generation.model.tokenizer.token_text(token_id)
 
     def _add_text(self, text: str) -> None:
         may_stop = self.num_tokens > self.generation.params.min_tokens

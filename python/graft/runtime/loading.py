@@ -21,6 +21,7 @@ from graft.args.engine import EngineArgs
 from graft.checkpoint.generation_config import load_sampling_defaults
 from graft.checkpoint.hub import Hub
 from graft.images.loader import ImageLoader
+from graft.parsers.detection import BY_TEMPLATE
 from graft.runtime.model import Model
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         engine=engine,
         tokenizer=text_assets.base.tokenizer,
         chat_template=text_assets.base.chat_template,
+        formats=text_assets.base.formats,
         adapters=adapters,
         defaults=defaults,
         vocab_size=info.vocab_size,
@@ -98,7 +100,7 @@ def _start_engine(options: _core.EngineOptions) -> _core.Engine:
 
 
 def load_text_assets(args: EngineArgs, hub: Hub) -> "TextAssetCache":
-    from graft.adapters.text_assets import TextAssetCache, TextAssets
+    from graft.adapters.text_assets import TextAssetCache, TextAssets, formats_of
     from graft.text.chat_template import load_chat_template
     from graft.text.tokenizer import Tokenizer
 
@@ -107,4 +109,7 @@ def load_text_assets(args: EngineArgs, hub: Hub) -> "TextAssetCache":
     tokenizer = Tokenizer(folder)
     override = None if args.chat_template is None else os.fspath(args.chat_template)
     template = load_chat_template(folder, tokenizer.special_tokens_map, override)
-    return TextAssetCache(TextAssets(folder.absolute(), tokenizer, template), override)
+    formats = formats_of(tokenizer, template)
+    if args.reasoning_parser == BY_TEMPLATE:
+        formats.require_template("reasoning_parser", "reasoning")
+    return TextAssetCache(TextAssets(folder.absolute(), tokenizer, template, formats), override)

@@ -13,6 +13,7 @@ from graft.args.engine import EngineArgs
 from graft.checkpoint.generation_config import SamplingDefaults
 from graft.images.loader import ImageLoader
 from graft.parsers import REASONING_FORMATS, ReasoningFormat
+from graft.parsers.detection import AUTO, BY_TEMPLATE, CheckpointFormats
 
 if TYPE_CHECKING:
     from graft.text.chat_template import ChatTemplate
@@ -24,6 +25,7 @@ class Model:
     engine: _core.Engine
     tokenizer: "Tokenizer"
     chat_template: "ChatTemplate"
+    formats: CheckpointFormats
     adapters: AdapterStore
     defaults: SamplingDefaults
     vocab_size: int
@@ -39,6 +41,9 @@ class Model:
 
     @property
     def reasoning(self) -> ReasoningFormat | None:
+        """The format that the flag names, or else the checkpoint's."""
+        if self.args.reasoning_parser in (None, AUTO, BY_TEMPLATE):
+            return self.formats.reasoning
         return REASONING_FORMATS.get(self.args.reasoning_parser or "")
 
     def with_adapter(self, lease: Lease) -> "Model":
@@ -48,6 +53,7 @@ class Model:
             self,
             tokenizer=adapter.text.tokenizer,
             chat_template=adapter.text.chat_template,
+            formats=adapter.text.formats,
             vocab_size=adapter.handle.vocab_size,
             lease=lease,
             labels=adapter.labels,

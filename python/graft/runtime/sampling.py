@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from graft import _core
 from graft.errors import InvalidRequestError, brief
+from graft.parsers import ReasoningFormat
+from graft.parsers.detection import AUTO
 from graft.runtime.model import Model
 from graft.text.stop_strings import StopStrings
 from graft.types.sampling_params import INT32_MAX, SamplingParams
@@ -25,23 +27,34 @@ _FIELDS_PASSED_ON = (
 class Sampling:
     """SamplingParams prepared for one model, and shared by any number of prompts and choices."""
 
-    def __init__(self, model: Model, params: SamplingParams) -> None:
+    def __init__(
+        self, model: Model, params: SamplingParams, reasoning: ReasoningFormat | None = None
+    ) -> None:
+        """`reasoning` is the format in which a parser will split the reasoning from the answer."""
         self.model = model
         self.params = params
         for_engine = _engine_params(model, params)
         self.shared = _core.SharedSampling(for_engine)
         self.stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
-        self.rules = _rules(model, params, for_engine)
+        self.rules = _rules(model, params, for_engine, reasoning)
         # The number of extra logprobs per generated token, and per prompt token.
         self.num_candidates = (for_engine.logprobs or 0) + len(params.logprob_token_ids or ())
         self.num_prompt_candidates = for_engine.prompt_logprobs or 0
 
 
-def _rules(model: Model, params: SamplingParams, sampling: _core.SamplingParams) -> "Rules | None":
+def _rules(
+    model: Model,
+    params: SamplingParams,
+    sampling: _core.SamplingParams,
+    reasoning: ReasoningFormat | None,
+) -> "Rules | None":
     if not params.structured_outputs and params.thinking_token_budget is None:
         return None
     from graft.structured.rules import Rules  # llguidance is loaded on first use
 
+    # Text that is not split must fit its grammar as a whole, unless the user asked for reasoning.
+    if model.args.reasoning_parser not in (None, AUTO) or params.thinking_token_budget is not None:
+        reasoning = reasoning or model.reasoning
     return Rules(
         params.structured_outputs,
         sampling,
@@ -49,7 +62,7 @@ def _rules(model: Model, params: SamplingParams, sampling: _core.SamplingParams)
         vocab_size=model.vocab_size,
         eos_token_ids=model.engine.info.eos_token_ids,
         min_tokens=params.min_tokens,
-        reasoning=model.reasoning,
+        reasoning=reasoning,
         thinking_token_budget=params.thinking_token_budget,
     )
 

@@ -28,7 +28,7 @@ from graft.args.fields import (
 )
 from graft.base.environment import is_switched_on, whole_number
 from graft.errors import OptionError, brief
-from graft.parsers import TOOL_FORMATS
+from graft.parsers.detection import NO_PARSER, TOOL_PARSERS
 
 logger = logging.getLogger(__name__)
 
@@ -139,9 +139,13 @@ class ServerArgs(Options):
     )
     trust_request_chat_template: bool = switch("Let requests bring their own template.")
     response_role: str = option(str, "Role of replies. Default: assistant.", default="assistant")
-    enable_auto_tool_choice: bool = switch("Let the model choose whether to call a tool.")
+    enable_auto_tool_choice: bool = switch(
+        "Let the model choose whether to call a tool, if --tool-call-parser names a parser."
+    )
     tool_call_parser: str | None = option(
-        str, "How the model writes tool calls.", choices=tuple(TOOL_FORMATS)
+        str,
+        "How the model writes tool calls. Default: auto, which goes by the checkpoint.",
+        choices=TOOL_PARSERS,
     )
     exclude_tools_when_tool_choice_none: bool = switch(
         "Keep tools out of the prompt when tool_choice is none."
@@ -188,8 +192,10 @@ class ServerArgs(Options):
             raise OptionError(
                 f"--lora-modules: {name!r} names two models. Give each adapter its own name."
             )
-        if self.enable_auto_tool_choice and not self.tool_call_parser:
-            raise OptionError("--enable-auto-tool-choice needs --tool-call-parser. Add it.")
+        if self.enable_auto_tool_choice and self.tool_call_parser == NO_PARSER:
+            raise OptionError(
+                "--enable-auto-tool-choice needs another --tool-call-parser than none."
+            )
         # A secret that was mounted from a file often ends in a line break.
         keys = self.api_key or filter(None, [os.environ.get("VLLM_API_KEY")])
         self.api_key = [key.strip() for key in keys]

@@ -7,6 +7,7 @@ import resource
 
 from graft.args.engine import EngineArgs
 from graft.base import heap
+from graft.chat.reply_format import check_tool_parser
 from graft.runtime.loading import load_model
 from graft.runtime.model import Model
 from graft.server.args import ServerArgs
@@ -25,6 +26,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
                 engine_args, lambda: importlib.import_module("graft.server.http_server")
             )
             gc.freeze()  # otherwise the next collection would scan every imported object
+        check_tool_parser(model, args.tool_call_parser)
         add_adapters(model, args)
 
         from graft.server.http_server import run_http_server

@@ -7,35 +7,23 @@ from collections.abc import Container, Mapping
 
 from graft.base.files import Json
 from graft.errors import InvalidRequestError, brief
+from graft.parsers.detection import BY_TEMPLATE
+from graft.parsers.reasoning_formats import BODY_START, MESSAGE_FORMATS
 from graft.parsers.values import GEMMA_QUOTE
 from graft.parsers.xml_calls import allowed_types, referenced
 from graft.structured import lark
+from graft.structured.call_forms import LLAMA_FORMS, Form, forms_of
 from graft.structured.params import StructuredOutputsParams
 from graft.structured.schemas import ANNOTATIONS, parts_of, simplified
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _ANY_TEXT = {"type": "any_text"}
 _ANNOTATIONS = ANNOTATIONS | {"type"}
-
-# (trigger, text between the trigger and the arguments, closing text). NAME stands for the tool's
-# name.
-_Form = tuple[str, str, str]
-_LLAMA_FORMS = [
-    ('{"name":', ' "NAME", "parameters": ', "}"),
-    ('{"type": "function"', ', "name": "NAME", "parameters": ', "}"),
-    ("<|python_tag|>", '{"name": "NAME", "parameters": ', "}"),
-]
-_JSON_FORMS = {
-    "hermes": [("<tool_call>", '\n{"name": "NAME", "arguments": ', "}\n</tool_call>")],
-    "llama3_json": _LLAMA_FORMS,
-    "llama4_json": _LLAMA_FORMS,
-    "mistral": [("[TOOL_CALLS]", '[{"name": "NAME", "arguments": ', "}]")],
+# The markers around calls that are written in Python, which no schema can constrain.
+_PYTHONIC_MARKERS = {
+    "lfm2": ("<|tool_call_start|>[", "<|tool_call_end|>"),
+    "olmo3": ("<function_calls>", "</function_calls>"),
 }
-_NEWER_MISTRAL_FORMS = [("[TOOL_CALLS]", "NAME[ARGS]", "")]
-_XML_FORMS = [
-    ("<tool_call>", "\n<function=NAME>\n", "</function>\n</tool_call>"),
-    ("<function=", "NAME>\n", "</function>"),
-]
 
 
 def named_call(function: Json) -> StructuredOutputsParams:
@@ -55,16 +43,24 @@ def required_calls(functions: Mapping[str, Json], *, is_single: bool) -> Structu
     return StructuredOutputsParams(grammar="\n".join(rules), param="tools")
 
 
+def required_message(parser: str, functions: Mapping[str, Json]) -> StructuredOutputsParams:
+    """Constrains the reply to a message that calls one of `functions`, and fits its schema."""
+    strict = {name: function | {"strict": True} for name, function in functions.items()}
+    return StructuredOutputsParams(**_messages(parser, strict, None), param="tools")
+
+
 def strict_calls(
     parser: str, functions: Mapping[str, Json], special_tokens: Container[str]
 ) -> StructuredOutputsParams | None:
     """Allows free text, with calls in the model family's format. None if no tool is strict."""
     if not _has_strict(functions):
         return None
-    if not (forms := _forms_of(parser, special_tokens)):
+    if parser in MESSAGE_FORMATS:
+        return StructuredOutputsParams(**_messages(parser, functions, _ANY_TEXT), param="tools")
+    if not (forms := forms_of(parser, special_tokens)):
         raise _never_strict(parser)
     tags = _tags(forms, functions)
-    triggered = {"type": "triggered_tags", "triggers": [form[0] for form in forms], "tags": tags}
+    triggered = {"type": "triggered_tags", "triggers": [one.trigger for one in forms], "tags": tags}
     return StructuredOutputsParams(structural_tag={"format": triggered}, param="tools")
 
 
@@ -75,45 +71,74 @@ def calls_or_answer(
     answer: StructuredOutputsParams,
 ) -> StructuredOutputsParams:
     """Constrains the reply to calls in the model family's format, or to `answer`'s JSON."""
-    forms = _forms_of(parser, special_tokens)
-    if forms is _LLAMA_FORMS:
-        call = _llama_call(functions)
-    elif forms:
-        call = _any_of(*_tags(forms, functions))
-    elif _has_strict(functions):
-        raise _never_strict(parser)
+    text = _json({"type": "object"} if answer.json is None else answer.json)
+    if parser in MESSAGE_FORMATS:
+        fields = _messages(parser, functions, text)
     else:
-        call = _gemma_call(functions) if parser == "gemma4" else _pythonic_calls(functions)
-    gap = {"type": "optional", "content": _any_of(_text("\n"), _text("; "))}
-    calls = _sequence(call, {"type": "star", "content": _sequence(gap, call)})
-    schema = {"type": "object"} if answer.json is None else answer.json
-    either = _any_of(calls, _json(schema))
+        call = _call(parser, functions, special_tokens)
+        gap = {"type": "optional", "content": _any_of(_text("\n"), _text("; "))}
+        fields = {"structural_tag": {"format": _any_of(_repeated(call, gap), text)}}
     # Without forced tokens, a call is tokenized as it would be without the answer's schema.
-    return dataclasses.replace(
-        answer, json=None, json_object=None, structural_tag={"format": either}, forces_tokens=False
-    )
+    return dataclasses.replace(answer, json=None, json_object=None, forces_tokens=False, **fields)
+
+
+def _call(parser: str, functions: Mapping[str, Json], special_tokens: Container[str]) -> Json:
+    forms = forms_of(parser, special_tokens)
+    if forms is LLAMA_FORMS:
+        return _llama_call(functions)
+    if forms:
+        return _any_of(*_tags(forms, functions))
+    if _has_strict(functions):
+        raise _never_strict(parser)
+    if parser == BY_TEMPLATE:
+        raise InvalidRequestError(
+            "response_format cannot be combined with calls that only the checkpoint's "
+            'response_template describes. Leave it out, or set tool_choice to "none".',
+            "response_format",
+        )
+    if parser in _PYTHONIC_MARKERS:
+        begin, end = _PYTHONIC_MARKERS[parser]
+        return _any_of(*(_tag(f"{begin}{name}(", _ANY_TEXT, end) for name in functions))
+    return _gemma_call(functions) if parser == "gemma4" else _pythonic_calls(functions)
+
+
+def _messages(parser: str, functions: Mapping[str, Json], answer: Json | None) -> Json:
+    """The fields of a constraint to messages with calls, or to one whose body is `answer`."""
+    (form,) = forms_of(parser, ())
+    options = [_calls(form, functions)]
+    header = form.head.partition(BODY_START)[0] + BODY_START
+    headers = [header.replace("NAME", name) for name in functions]
+    if answer:
+        headers.append(MESSAGE_FORMATS[parser].answer_header)
+        options.append(_sequence(_text(headers[-1]), answer))
+    return {"structural_tag": {"format": _any_of(*options)}, "headers": tuple(headers)}
 
 
 def _has_strict(functions: Mapping[str, Json]) -> bool:
     return any(function.get("strict") for function in functions.values())
 
 
-def _forms_of(parser: str, special_tokens: Container[str]) -> list[_Form]:
-    """The parser's call formats. Empty if no schema can be enforced in its notation."""
-    if parser in ("qwen3_coder", "qwen3_xml"):
-        return _XML_FORMS
-    if parser == "mistral" and "[ARGS]" in special_tokens:
-        return _NEWER_MISTRAL_FORMS
-    return _JSON_FORMS.get(parser, [])
+def _tags(forms: list[Form], functions: Mapping[str, Json]) -> list[Json]:
+    tags = []
+    for form in forms:
+        if form.separator is None:
+            tags += [_call_tag(form, form.trigger, *function) for function in functions.items()]
+        else:
+            tags.append(_tag(form.trigger + form.lead, _calls(form, functions), form.end))
+    return tags
 
 
-def _tags(forms: list[_Form], functions: Mapping[str, Json]) -> list[Json]:
-    arguments = _xml_format if forms is _XML_FORMS else _json_format
-    return [
-        _tag(trigger + head.replace("NAME", name), arguments(function), end)
-        for trigger, head, end in forms
-        for name, function in functions.items()
-    ]
+def _calls(form: Form, functions: Mapping[str, Json]) -> Json:
+    call = _any_of(*(_call_tag(form, "", *function) for function in functions.items()))
+    return call if form.separator is None else _repeated(call, _text(form.separator))
+
+
+def _call_tag(form: Form, trigger: str, name: str, function: Json) -> Json:
+    content = _xml_format(function, *form.argument) if form.argument else _json_format(function)
+    head, is_numbered, rest = form.head.partition("NUMBER")
+    if is_numbered:
+        content = _sequence({"type": "regex", "pattern": "[0-9]{1,6}"}, _text(rest), content)
+    return _tag(trigger + head.replace("NAME", name), content, form.tail)
 
 
 def _llama_call(functions: Mapping[str, Json]) -> Json:
@@ -162,6 +187,10 @@ def _sequence(*elements: Json) -> Json:
     return {"type": "sequence", "elements": list(elements)}
 
 
+def _repeated(element: Json, separator: Json) -> Json:
+    return _sequence(element, {"type": "star", "content": _sequence(separator, element)})
+
+
 def _any_of(*elements: Json) -> Json:
     return {"type": "or", "elements": list(elements)}
 
@@ -175,7 +204,7 @@ def _json_format(function: Json) -> Json:
     return _json(schema)
 
 
-def _xml_format(function: Json) -> Json:
+def _xml_format(function: Json, before: str, after: str) -> Json:
     if not function.get("strict"):
         return _ANY_TEXT
     schema = _schema(function)
@@ -187,7 +216,7 @@ def _xml_format(function: Json) -> Json:
         raise _unenforceable(function["name"])
     elements = [_text("")]
     for key, value in properties.items():
-        tag = _tag(f"<parameter={key}>\n", _xml_value(key, value, definitions), "\n</parameter>\n")
+        tag = _tag(before.replace("NAME", key), _xml_value(key, value, definitions), after)
         elements.append(tag if key in required else {"type": "optional", "content": tag})
     return _sequence(*elements)
 

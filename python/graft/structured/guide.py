@@ -24,7 +24,8 @@ class Guide:
     def __init__(self, rules: Rules, phase: Phase) -> None:
         """`phase` is the state of the reasoning at the end of the prompt."""
         self.rules = rules
-        self._thinking = rules.new_thinking(phase)
+        self._preamble = rules.new_preamble(phase)
+        self._thinking = None if self._preamble else rules.new_thinking(phase)
         self._matcher: LLMatcher | None = None
         self._num_tokens = 0
         self._has_ended = False  # with ignore_eos, a choice continues after its end token
@@ -56,7 +57,11 @@ class Guide:
     def _push(self, token_id: int) -> None:
         self._num_tokens += 1
         token_ids = [token_id]
-        if thinking := self._open_thinking():
+        if self._preamble:
+            if (header := self._preamble.push(token_id)) is None:
+                return
+            self._preamble, token_ids = None, header
+        elif thinking := self._open_thinking():
             was_open, answer = thinking.phase == "open", thinking.push(token_id)
             if answer is None:
                 return
@@ -69,6 +74,9 @@ class Guide:
 
     def _next_tokens(self) -> int:
         rules, thinking = self.rules, self._open_thinking()
+        if self._preamble:
+            listed = self._preamble.next_tokens()
+            return sum(1 << i for i in listed) if listed else rules.everything & ~rules.eos
         if not thinking:
             return self._answer_tokens()
         if (forced := thinking.forced_token()) is not None:

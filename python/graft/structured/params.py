@@ -47,6 +47,8 @@ class StructuredOutputsParams:
     param: str = field(default="structured_outputs", kw_only=True, repr=False, compare=False)
     # Whether text that a structural tag fully determines must use its canonical tokenization.
     forces_tokens: bool = field(default=True, kw_only=True, repr=False)
+    # The headers of messages with which a structural tag can start, if it describes them itself.
+    headers: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
     constraint: Constraint = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

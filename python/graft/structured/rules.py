@@ -7,9 +7,10 @@ from llguidance import LLMatcher
 from graft import _core
 from graft.errors import InvalidRequestError
 from graft.parsers import ReasoningFormat
-from graft.parsers.reasoning_formats import Phase
+from graft.parsers.reasoning_formats import MessageFormat, Phase
 from graft.structured.compiler import Compiled, compile_constraint
 from graft.structured.params import StructuredOutputsParams
+from graft.structured.preamble import Preamble
 from graft.structured.thinking import Thinking
 from graft.text.tokenizer import Tokenizer
 
@@ -38,8 +39,9 @@ class Rules:
         self.vocab_size = vocab_size
         self.min_tokens = min_tokens
         self._budget = thinking_token_budget
-        self._reasoning = reasoning
-        if self._budget is not None and not self._reasoning:
+        self.reasoning = reasoning
+        self._headers = structure.headers if structure else ()
+        if self._budget is not None and not self.reasoning:
             raise InvalidRequestError(
                 "thinking_token_budget needs to know where reasoning ends. Set --reasoning-parser.",
                 "thinking_token_budget",
@@ -68,11 +70,19 @@ class Rules:
             raise InvalidRequestError(self.failure(result), self.param)
         return result
 
+    def new_preamble(self, phase: Phase) -> Preamble | None:
+        """Takes the place of Thinking where a grammar constrains one message of a series."""
+        if not self.grammar or not isinstance(self.reasoning, MessageFormat):
+            return None
+        if phase == "closed" and not self._headers:
+            return None
+        return Preamble(self.reasoning, phase, self.tokenizer, self._budget, self._headers)
+
     def new_thinking(self, phase: Phase) -> Thinking | None:
-        if not self._reasoning or phase == "closed":
+        if not self.reasoning or phase == "closed":
             return None
         return Thinking(
-            self._reasoning,
+            self.reasoning,
             phase,
             self.tokenizer,
             self._budget,

@@ -25,7 +25,7 @@ class Thinking:
         self._tokenizer = tokenizer
         self._budget = budget
         self._has_grammar = has_grammar
-        self._start = reasoning.start.encode()
+        self._start = reasoning.start.lstrip().encode()
         ends = [reasoning.end, None if has_grammar else reasoning.call_opener]
         self._ends = [end.encode() for end in ends if end]
         self._start_ids = tokenizer.encode_within_text(reasoning.start)

@@ -11,6 +11,7 @@ import jinja2
 from graft import _core
 from graft.base.files import Json, read_optional_json, read_text
 from graft.errors import CheckpointError, InvalidRequestError, OptionError, brief
+from graft.text.assistant_turns import AssistantTurns
 from graft.text.jinja import compile_template
 from graft.text.messages import content_text, count_images, developer_as_system, normalize_message
 from graft.text.omissions import warn_of_omissions
@@ -27,6 +28,7 @@ _OWN_ARGUMENTS = (
 )
 # Marks where the final message ends. The space shows whether the template trims content.
 _END_MARK = "GRAFT_END_OF_FINAL_MESSAGE "
+_NO_EXTRAS = {"tools": None, "documents": None}
 _PROBE_TEXTS = ("graft-probe-one", "graft-probe-two")
 _PROBE_CONTENTS = {
     "string": "\n".join(_PROBE_TEXTS),
@@ -50,10 +52,15 @@ class ChatTemplate:
         self._sources = sources
         self._special_tokens = special_tokens
         self._probes: dict[tuple[str, str, str], str] = {}
+        self._assistant_turns: dict[str, AssistantTurns] = {}
 
     @property
     def default_source(self) -> str | None:
         return self._sources.get("default")
+
+    @property
+    def all_sources(self) -> str:
+        return "\n".join(self._sources.values())
 
     def overridden(self, name_or_source: str) -> "ChatTemplate":
         source = self._sources.get(name_or_source, name_or_source)
@@ -95,6 +102,7 @@ class ChatTemplate:
                 message["content"] = _parts(message["content"])
         if continue_final_message:
             _mark_end(conversation[-1])
+        conversation = [self._adapted(source, message) for message in conversation]
         context = {"tools": tools, "documents": documents, **(variables or {})}
         try:
             text = self._run(source, conversation, add_generation_prompt, context)
@@ -128,6 +136,14 @@ class ChatTemplate:
     def _run(self, source: str, messages: list[Json], generation_prompt: bool, rest: Json) -> str:
         own = {"messages": messages, "add_generation_prompt": generation_prompt}
         return compile_template(source).render({**self._special_tokens, **rest, **own})
+
+    def _adapted(self, source: str, message: Json) -> Json:
+        if source not in self._assistant_turns:
+            self._assistant_turns[source] = AssistantTurns(
+                lambda messages: self._run(source, messages, False, _NO_EXTRAS)
+            )
+        is_assistant = message["role"] == "assistant"
+        return self._assistant_turns[source].adapted(message) if is_assistant else message
 
     def _readable_content(
         self, source: str, message: Json, tokens: _core.ImageTokens | None
@@ -167,7 +183,7 @@ class ChatTemplate:
                 for other in _PROBE_ROLES[role]
             ]
             try:
-                text = self._run(source, messages, False, {"tools": None, "documents": None})
+                text = self._run(source, messages, False, _NO_EXTRAS)
             except Exception:
                 text = ""
             self._probes[key] = text

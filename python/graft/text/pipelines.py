@@ -11,11 +11,13 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from graft.base.files import damaged, read_json, read_text, read_utf8
 from graft.errors import CheckpointError
 from graft.text import sentencepiece
+from graft.text.tiktoken_model import read_tiktoken_model
 from graft.text.tokenizer_config import (
     DEFAULT_SPECIAL_TOKENS,
     GEMMA,
     GENERIC,
     GPT2,
+    KIMI,
     LLAMA,
     QWEN2,
     QWEN3_5,
@@ -49,6 +51,8 @@ def load_pipeline(config: TokenizerConfig) -> Pipeline:
     folder = config.folder
     if (folder / "tokenizer.json").exists():
         return _from_tokenizer_json(config)
+    if (folder / "tiktoken.model").exists() and config.tokenizer_class == KIMI:
+        return Pipeline(*read_tiktoken_model(folder / "tiktoken.model"))
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
     has_sentencepiece = (folder / "tokenizer.model").exists()
     if has_merges and config.tokenizer_class in (GPT2, *_WORDS):

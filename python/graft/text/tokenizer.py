@@ -6,16 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graft.base import heap
+from graft.text.byte_level import BYTE_OF_CHARACTER
 from graft.text.pipelines import Pipeline, load_pipeline
 from graft.text.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)
-}
 
 
 class Tokenizer:
@@ -102,8 +97,8 @@ class Tokenizer:
             token = self._backend.id_to_token(token_id) or ""
             if match := _BYTE_TOKEN.fullmatch(token):
                 return bytes.fromhex(match[1])
-            if all(character in _BYTE_OF_CHARACTER for character in token):
-                return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+            if all(character in BYTE_OF_CHARACTER for character in token):
+                return bytes(BYTE_OF_CHARACTER[character] for character in token)
         return text.encode()
 
     @functools.cached_property

@@ -13,6 +13,7 @@ QWEN2 = "Qwen2Tokenizer"
 QWEN3_5 = "Qwen3_5Tokenizer"
 GPT2 = "GPT2Tokenizer"
 GEMMA = "GemmaTokenizer"
+KIMI = "TikTokenTokenizer"
 # The generic class, which uses the tokenizer's files unchanged.
 GENERIC = "TokenizersBackend"
 
@@ -31,15 +32,18 @@ TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 # For these model types, transformers ignores the tokenizer class that the checkpoint declares.
 _FORCED_CLASSES = {
-    "mistral": GENERIC,
+    **dict.fromkeys(("mistral", "mistral3", "ministral", "ministral3", "mixtral"), GENERIC),
+    **dict.fromkeys(("granite", "granitemoe", "granitemoehybrid", "granitemoeshared"), GENERIC),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "olmo3", "phi3"), GENERIC),
     "qwen2": QWEN2,
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN3_5),
 }
 _DEFAULT_CLASSES = {
     "gpt2": GPT2,
     "qwen3_5_text": QWEN3_5,
-    **dict.fromkeys(("gemma3", "gemma3_text"), GEMMA),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), GEMMA),
     **dict.fromkeys(("internvl", "qwen2_moe", "qwen3", "qwen3_moe"), QWEN2),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"), QWEN2),
 }
 
 

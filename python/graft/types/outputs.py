@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from graft.parsers import Reply
 from graft.types.lora_request import LoRARequest
 
 
@@ -28,6 +29,7 @@ class CompletionOutput:
     finish_reason: str | None = None  # stop, length, repetition, abort or error
     # The stop string or token id that matched; None for the tokenizer's own end of sequence.
     stop_reason: int | str | None = None
+    reply: Reply | None = None  # the text's reasoning, content and tool calls, with parse_reply
 
     def finished(self) -> bool:
         return self.finish_reason is not None

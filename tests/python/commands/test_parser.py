@@ -149,7 +149,7 @@ def test_flags_for_vllms_runtime_are_accepted_and_listed():
         ("--convert embed", "convert must be auto, none or classify"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--structured-outputs-config.reasoning_parser nobody", "qwen3"),
-        ("--enable-auto-tool-choice", "--tool-call-parser"),
+        ("--enable-auto-tool-choice --tool-call-parser none", "--tool-call-parser"),
         ("--tool-call-parser nobody", "hermes"),
         ("--limit-mm-per-prompt.image", "needs a value"),
         ("--max-model-len lots", "--max-model-len: 'lots'"),

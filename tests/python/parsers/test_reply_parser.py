@@ -16,6 +16,7 @@ from graft.parsers import (
     ReplyParser,
     named_format,
 )
+from graft.parsers.reasoning_formats import GRANITE_3_3
 
 PROPERTIES = {
     "city": {"type": "string"},
@@ -58,6 +59,12 @@ def as_xml(name, arguments):
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
 
 
+def as_glm(name, arguments):
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+    body = "".join(f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in texts.items())
+    return f"<tool_call>{name}{body}</tool_call>"
+
+
 def as_python(name, arguments):
     return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
 
@@ -67,6 +74,12 @@ def as_objects(key, **more):
 
 
 PYTHONIC = f"[{', '.join(as_python(*call) for call in CALLS)}]"
+LISTED = f"[{', '.join(as_objects('arguments'))}]"
+KIMI = "".join(
+    f"<|tool_call_begin|>functions.{name}:{i}<|tool_call_argument_begin|>{json.dumps(arguments)}"
+    "<|tool_call_end|>"
+    for i, (name, arguments) in enumerate(CALLS)
+)
 WRITTEN = [
     ("hermes", "\n".join(f"<tool_call>\n{one}\n</tool_call>" for one in as_objects("arguments"))),
     ("llama3_json", "; ".join(as_objects("parameters"))),
@@ -80,6 +93,15 @@ WRITTEN = [
     ("qwen3_coder", "\n".join(as_xml(*call) for call in CALLS)),
     ("gemma4", "".join(f"<|tool_call>call:{n}{as_gemma(a)}<tool_call|>" for n, a in CALLS)),
     ("required", f"[{', '.join(as_objects('parameters'))}]"),
+    ("granite", f"<|tool_call|>{LISTED}"),
+    ("granite", f"<tool_call>{LISTED}"),
+    ("nemotron_json", f"<TOOLCALL>{LISTED}</TOOLCALL>"),
+    ("phi4_mini_json", f"functools{LISTED}"),
+    ("phi4_mini_json", f"<|tool_call|>{LISTED}<|/tool_call|>"),
+    ("kimi_k2", f"<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>"),
+    ("glm47", "".join(as_glm(*call) for call in CALLS)),
+    ("lfm2", f"<|tool_call_start|>{PYTHONIC}<|tool_call_end|>"),
+    ("olmo3", "<function_calls>{}\n{}</function_calls>".format(*(as_python(*c) for c in CALLS))),
 ]
 HERMES_NOW = '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
 
@@ -352,7 +374,15 @@ def test_damaged_replies_give_one_result_however_they_are_cut(tool, text):
 
 
 def test_call_ids_suit_the_template():
-    assert TOOL_FORMATS["hermes"].new_call_id().startswith("chatcmpl-tool-")
-    mistral_id = TOOL_FORMATS["mistral"].new_call_id()
+    assert TOOL_FORMATS["hermes"].new_call_id("f", 0).startswith("chatcmpl-tool-")
+    mistral_id = TOOL_FORMATS["mistral"].new_call_id("f", 0)
     assert mistral_id.isalnum()
     assert len(mistral_id) == 9
+
+
+def test_granites_ways_to_reason():
+    text = "Here is my thought process: Hm. Here is my response: No."
+    assert parse(text, None, "granite") == (" Hm. ", " No.", [])
+    parser = ReplyParser(GRANITE_3_3, None)
+    events = parser.push("<think>Hm.</think><response>No.</response>") + parser.finish()
+    assert Reply.of(events) == Reply("Hm.", "No.", [])

@@ -30,6 +30,7 @@ STARTS = [
     ("llama3_json", '{"name": "f", "parameters": {"city": "a"'),
     ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {"city": "a"'),
     ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=city>\na\n</parameter>\n"),
+    ("glm47", "<tool_call>f<arg_key>city</arg_key><arg_value>a</arg_value>"),
 ]
 
 
@@ -54,7 +55,7 @@ def test_any_way_through_the_grammar_is_a_valid_call(llm, parser, start, has_ans
         jsonschema.validate(json.loads(call.arguments), SCHEMA)
 
 
-@pytest.mark.parametrize("parser", ["qwen3_coder", "pythonic", "gemma4"])
+@pytest.mark.parametrize("parser", ["qwen3_coder", "pythonic", "gemma4", "glm45", "lfm2", "olmo3"])
 def test_strict_is_refused_where_it_cannot_be_enforced(parser):
     function = {
         "name": "f",
@@ -72,6 +73,14 @@ CALLS = {
     "qwen3_coder": "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>",
     "pythonic": '[f(a="x")]',
     "gemma4": '<|tool_call>call:f{a:<|"|>x<|"|>}<tool_call|>',
+    "glm45": "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>x</arg_value>\n</tool_call>",
+    "granite": '<|tool_call|>[{"name": "f", "arguments": {"a": "x"}}]',
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:12"
+    '<|tool_call_argument_begin|>{"a": "x"}<|tool_call_end|><|tool_calls_section_end|>',
+    "lfm2": '<|tool_call_start|>[f(a="x")]<|tool_call_end|>',
+    "nemotron_json": '<TOOLCALL>[{"name": "f", "arguments": {"a": "x"}}]</TOOLCALL>',
+    "olmo3": '<function_calls>f(a="x")</function_calls>',
+    "phi4_mini_json": 'functools[{"name": "f", "arguments": {"a": "x"}}]',
 }
 ANSWERS = [
     '{"name": "Ada"}',

@@ -5,10 +5,9 @@ import hashlib
 import importlib.metadata
 import json
 from datetime import datetime
-from pathlib import Path
 
 import pytest
-from support import TOKENIZERS, read_json
+from support import TOKENIZERS, published_template, read_json
 
 from graft import InvalidRequestError
 from graft.text.chat_template import ChatTemplate
@@ -16,11 +15,8 @@ from graft.text.chat_template import ChatTemplate
 EXPECTED = read_json(TOKENIZERS / "expected-published.json")
 
 
-@pytest.fixture(scope="module")
-def folder():
-    trl = importlib.metadata.distribution("trl")  # `./run test` installs it
-    assert trl.version == EXPECTED["trl"]
-    return Path(trl.locate_file("trl/chat_templates"))
+def test_the_templates_are_those_of_the_fixture():
+    assert importlib.metadata.version("trl") == EXPECTED["trl"]
 
 
 def as_clients_send(messages):
@@ -36,7 +32,8 @@ def as_clients_send(messages):
 def digest(template, case):
     arguments = dict(case)
     messages = as_clients_send(arguments.pop("conversation"))
-    variables = {key: arguments.pop(key) for key in ["enable_thinking"] if key in arguments}
+    names = ("enable_thinking", "thinking", "reasoning_effort")
+    variables = {name: arguments.pop(name) for name in names if name in arguments}
     variables["strftime_now"] = datetime.fromisoformat(EXPECTED["date"]).strftime
     try:
         prompt = template.render(messages, variables=variables, **arguments)
@@ -46,8 +43,22 @@ def digest(template, case):
 
 
 @pytest.mark.parametrize("name", EXPECTED["digests"])
-def test_equals_transformers(name, folder):
-    source = (folder / f"{name}.jinja").read_text(encoding="utf-8")
+def test_equals_transformers(name):
+    source = published_template(name)
     template = ChatTemplate({"default": source}, EXPECTED["special_tokens"])
     got = {key: digest(template, case) for key, case in EXPECTED["cases"].items()}
     assert got == dict(zip(EXPECTED["cases"], EXPECTED["digests"][name], strict=True))
+
+
+def test_reasoning_is_a_part_for_a_template_that_reads_only_that():
+    """As Ministral 3's does."""
+    source = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ '[THINK]' + part.thinking + '[/THINK]' if part.type == "
+        "'thinking' else part.text }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    messages = [
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": "No.", "reasoning": "Hm."},
+    ]
+    assert ChatTemplate({"default": source}, {}).render(messages) == "Rain?[THINK]Hm.[/THINK]No."

@@ -65,6 +65,8 @@ def test_files_as_editors_save_them(name, way, tmp_path):
         ("spm-llama", {"tokenizer_config.json": {"legacy": "no"}}, "legacy holds 'no'"),
         ("spm-llama", {"tokenizer.model": b"IQ== 0\nIg== 1\n"}, "not a SentencePiece model"),
         ("spm-llama", {"tokenizer.model": LFS_POINTER}, "git lfs pull"),
+        ("tiktoken-kimi", {"tiktoken.model": LFS_POINTER}, "git lfs pull"),
+        ("tiktoken-kimi", {"tiktoken.model": "IQ== 0\n"}, "must have every byte"),
         ("merges-gpt2", {"merges.txt": "#version: 0.2\n\nq zz\n"}, "merges.txt: line 3"),
         ("merges-gpt2", {"merges.txt": "#version: 0.2\n"}, "merges.txt: has no merges"),
         ("merges-gpt2", {"tokenizer_config.json": {}}, "tokenizer_class GPT2Tokenizer, "),

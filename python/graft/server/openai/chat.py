@@ -2,7 +2,6 @@
 
 from graft.base.files import Json
 from graft.chat.turn import ChatGeneration
-from graft.parsers import REQUIRED_FORMAT, TOOL_FORMATS
 from graft.runtime.generation import Choice, Delta
 from graft.server.openai.bound_request import BoundRequest
 from graft.server.openai.chat_decoder import decode_chat_turn
@@ -30,10 +29,6 @@ class ChatExchange(GenerationExchange):
         self._is_call_required = tools is not None and tools.is_required
         # As in OpenAI's API, a call of the function that the request named is an ordinary stop.
         self._reason_with_calls = "stop" if tools and tools.required_name else "tool_calls"
-        # Required calls also get ids in the model family's format, since its chat template sees
-        # them in later turns.
-        family = TOOL_FORMATS.get(args.tool_call_parser or "", REQUIRED_FORMAT)
-        self._new_call_id = family.new_call_id
         last = normalize_message(request.messages[-1], "the last message")
         self._role = args.response_role if request.add_generation_prompt else last["role"]
         is_echoed = request.echo and last["role"] == self._role
@@ -44,7 +39,7 @@ class ChatExchange(GenerationExchange):
 
     def _whole_choice(self, choice: Choice, delta: Delta) -> Json:
         events = self._chat.reader(choice).read(delta.text, is_last=True)
-        message = encode_message(events, self._new_call_id)
+        message = encode_message(events, self._chat.new_call_id)
         if self._echoed or self._is_call_required:
             message["content"] = self._echoed + (message["content"] or "")
         message = {"role": self._role} | message | _NULL_IN_MESSAGE
@@ -53,7 +48,7 @@ class ChatExchange(GenerationExchange):
     def _chunks(self, choice: Choice, delta: Delta, is_first: bool) -> list[Json]:
         is_last = delta.finish_reason is not None
         events = self._chat.reader(choice).read(delta.text, is_last=is_last)
-        fields = encode_delta(events, self._new_call_id)
+        fields = encode_delta(events, self._chat.new_call_id)
         if is_first and self._echoed:
             fields["content"] = self._echoed + fields.get("content", "")
         piece = self._piece(choice, delta) | {"delta": fields}

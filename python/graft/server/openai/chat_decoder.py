@@ -1,9 +1,10 @@
 """Decodes a request to /v1/chat/completions into a ChatTurn."""
 
-from graft.base.files import Json
-from graft.chat.tool_use import ToolChoice, invalid_tool_choice
+import dataclasses
+
+from graft.chat.tool_use import ToolChoice
 from graft.chat.turn import ChatTurn
-from graft.errors import brief
+from graft.parsers.detection import AUTO
 from graft.server.args import ServerArgs
 from graft.server.openai.bound_request import BoundRequest
 from graft.server.openai.conversation import decode_conversation
@@ -36,27 +37,13 @@ def decode_chat_turn(bound: BoundRequest[ChatRequest]) -> ChatTurn:
 def _tool_choice(
     request: ChatRequest, args: ServerArgs, *, constrains_only_answers: bool
 ) -> ToolChoice | None:
-    choice = request.tool_choice or "auto"
-    if choice == "none" or (choice == "auto" and not request.tools):
+    choice = ToolChoice.of(request.tool_choice, request.tools, args.tool_call_parser)
+    if choice is None:
         return None
-    if not request.tools:
-        raise invalid_tool_choice("needs tools")
-    is_required = choice != "auto"
-    return ToolChoice(
-        request.tools,
-        args.tool_call_parser if is_required or args.enable_auto_tool_choice else None,
-        is_required=is_required,
-        required_name=None if choice in ("auto", "required") else _function_name(choice),
+    is_allowed = choice.is_required or args.enable_auto_tool_choice or choice.parser == AUTO
+    return dataclasses.replace(
+        choice,
+        parser=choice.parser if is_allowed else None,
         allows_parallel_calls=request.parallel_tool_calls,
         constrains_only_answers=constrains_only_answers,
-    )
-
-
-def _function_name(choice: str | Json) -> str:
-    match choice:
-        case {"function": {"name": str(name)}}:
-            return name
-    raise invalid_tool_choice(
-        'must be "none", "auto", "required" or {"type": "function", "function": {"name": '
-        f"...}}}}, not {brief(choice)}"
     )

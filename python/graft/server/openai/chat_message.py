@@ -6,17 +6,18 @@ from graft.base.files import Json
 from graft.parsers import CallArguments, CallStart, Content, Event, Reasoning, Reply
 
 
-def encode_message(events: Iterable[Event], new_call_id: Callable[[], str]) -> Json:
+def encode_message(events: Iterable[Event], new_call_id: Callable[[str, int], str]) -> Json:
     reply = Reply.of(events)
     message: Json = {"content": reply.content, "reasoning": reply.reasoning}
     if reply.tool_calls:
         message["tool_calls"] = [
-            _call(new_call_id(), c.name, c.arguments) for c in reply.tool_calls
+            _call(new_call_id(call.name, index), call.name, call.arguments)
+            for index, call in enumerate(reply.tool_calls)
         ]
     return message
 
 
-def encode_delta(events: Iterable[Event], new_call_id: Callable[[], str]) -> Json:
+def encode_delta(events: Iterable[Event], new_call_id: Callable[[str, int], str]) -> Json:
     delta: Json = {}
     calls: dict[int, Json] = {}
     for event in events:
@@ -26,7 +27,7 @@ def encode_delta(events: Iterable[Event], new_call_id: Callable[[], str]) -> Jso
             case Reasoning(piece):
                 delta["reasoning"] = delta.get("reasoning", "") + piece
             case CallStart(index, name):
-                calls[index] = {"index": index} | _call(new_call_id(), name, "")
+                calls[index] = {"index": index} | _call(new_call_id(name, index), name, "")
             case CallArguments(index, piece):
                 call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
                 call["function"]["arguments"] += piece

@@ -1,5 +1,6 @@
 """Decodes a request's messages and template fields into a Conversation."""
 
+from graft.base.files import Json
 from graft.chat.conversation import Conversation
 from graft.errors import InvalidRequestError
 from graft.server.args import ServerArgs
@@ -15,8 +16,7 @@ def decode_conversation(
             "the server with --trust-request-chat-template.",
             "chat_template",
         )
-    effort = request.reasoning_effort
-    implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    implied = _effort_variables(request.reasoning_effort) if request.reasoning_effort else {}
     defaults = args.default_chat_template_kwargs or {}
     return Conversation(
         request.messages or [],
@@ -28,3 +28,10 @@ def decode_conversation(
         template_variables=defaults | implied | request.chat_template_kwargs,
         content_format=args.chat_template_content_format,
     )
+
+
+def _effort_variables(effort: str) -> Json:
+    """The effort under each name that templates have for it."""
+    switches: Json = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    strength = "low" if effort == "none" else effort
+    return switches | {"reasoning_effort": effort, "reasoning_strength": strength}

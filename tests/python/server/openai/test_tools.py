@@ -1,14 +1,14 @@
 """Tool calls and reasoning through the openai client. A script stands in for a trained model."""
 
+import contextlib
 import enum
 import json
 
 import openai
 import pydantic
 import pytest
+from scripted import MESSAGES, ask, calls_of, follow
 from support import LLAMA, Server, edited_copy
-
-from graft.structured.guide import Guide
 
 TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -17,7 +17,6 @@ TEMPLATE = (
 )
 CLOSED = "<think></think>"
 END_OF_THOUGHT, EOS = 382, 383
-MESSAGES = [{"role": "user", "content": "Rain?"}]
 
 
 class Unit(enum.Enum):
@@ -61,48 +60,9 @@ def served(tmp_path_factory):
 
 
 @pytest.fixture
-def script(served, monkeypatch):
-    """Makes the model write a text, and go its own way from the first token that is refused."""
-
-    def follow(text):
-        wanted, real = [*served.model.tokenizer.encode(text, False), EOS], Guide.mask_after
-
-        def mask_after(guide, token_ids):
-            mask = real(guide, token_ids) or b"\xff" * 48
-            rest = vars(guide).setdefault("rest", list(wanted))
-            if rest and int.from_bytes(mask, "little") >> rest[0] & 1:
-                return (1 << rest.pop(0)).to_bytes(48, "little")
-            rest.clear()
-            return mask
-
-        monkeypatch.setattr(Guide, "mask_after", mask_after)
-
-    return follow
-
-
-def ask(served, opening=None, **fields):
-    """The whole reply's choice, once the same request has streamed the same message."""
-    extra = {"thinking_token_budget": 500} | fields.pop("extra_body", {})  # so there is a guide
-    if opening is not None:
-        extra["chat_template_kwargs"] = {"opening": opening}
-    fields = {"model": "base", "messages": MESSAGES, "seed": 1, "extra_body": extra} | fields
-    (choice,) = served.client.chat.completions.create(**fields).choices
-    deltas, calls = [], {}
-    for chunk in served.client.chat.completions.create(**fields, stream=True):
-        deltas.append(chunk.choices[0].delta)
-        for call in deltas[-1].tool_calls or []:
-            assert bool(call.id) == bool(call.function.name) == (call.index not in calls)
-            calls.setdefault(call.index, [call.function.name, ""])[1] += call.function.arguments
-    for name in ("content", "reasoning"):
-        streamed = "".join(getattr(delta, name, None) or "" for delta in deltas)
-        assert streamed == (getattr(choice.message, name) or "")
-    assert [call for call in calls.values() if call[1].endswith("}")] == calls_of(choice)
-    assert chunk.choices[0].finish_reason == choice.finish_reason
-    return choice
-
-
-def calls_of(choice):
-    return [[c.function.name, c.function.arguments] for c in choice.message.tool_calls or []]
+def script(served):
+    with contextlib.ExitStack() as scripts:
+        yield lambda text: scripts.enter_context(follow(served, text))
 
 
 def test_auto_reads_reasoning_content_and_calls(served, script):

@@ -1,0 +1,59 @@
+"""Turns Kimi's tiktoken.model into a tokenizers pipeline.
+
+The file has only the vocabulary. The rule for words and the reserved tokens are in the checkpoint's
+own Python class, which graft does not run.
+"""
+
+import base64
+from pathlib import Path
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from graft.base.files import damaged, read_text
+from graft.text.byte_level import BYTE_OF_CHARACTER
+
+_NUM_RESERVED = 256
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_WORDS = (
+    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def read_tiktoken_model(path: Path) -> tuple[Tokenizer, dict[int, AddedToken]]:
+    """The pipeline, and the reserved tokens that follow the vocabulary."""
+    vocab = _read_ranks(path)
+    # tiktoken joins whichever neighbours make the token of lowest rank, so every way to cut a token
+    # into two others is a merge.
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(vocab, key=vocab.__getitem__)
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+    backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
+    to_words = pre_tokenizers.Split(Regex(_WORDS), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([to_words, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    reserved = range(len(vocab), len(vocab) + _NUM_RESERVED)
+    return backend, {i: AddedToken(f"<|reserved_token_{i}|>", normalized=False) for i in reserved}
+
+
+def _read_ranks(path: Path) -> dict[str, int]:
+    text = read_text(path)
+    characters = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
+    try:
+        ranks = {
+            base64.b64decode(token, validate=True).decode("latin-1").translate(characters): int(
+                rank
+            )
+            for token, rank in filter(None, map(str.split, text.splitlines()))
+        }
+    except ValueError as error:
+        raise damaged(path, text, "must have a base64 token and its rank on each line") from error
+    if sorted(ranks.values()) != list(range(len(ranks))) or BYTE_OF_CHARACTER.keys() - ranks.keys():
+        raise damaged(path, text, "must have every byte, and every rank from 0 once")
+    return ranks
