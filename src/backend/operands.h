@@ -359,7 +359,7 @@ struct ScanOp {
   const Vector* dt_bias = nullptr;
   const Vector* d = nullptr;
   // The op computes as many heads as `out` has room for, starting at `first_head`. The states hold
-  // only those.
+  // only those, so every op on one store must compute the same heads.
   Tensor out;
   std::span<const StateSpan> sequences;
   float min_step = 0;

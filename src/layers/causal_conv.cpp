@@ -1,5 +1,7 @@
 #include "layers/causal_conv.h"
 
+#include <algorithm>
+
 #include "layers/state_run.h"
 
 namespace graft {
@@ -9,7 +11,8 @@ CausalConv::CausalConv(const WeightScope& scope, int channels, const ConvConfig&
     : channels_(channels),
       activation_(config.activation),
       weight_(scope / "weight", {channels, 1, config.width}),
-      store_(plan.add_state((config.width - 1) * channels)) {
+      // A width of 1 keeps nothing, but a model with only empty states would get no StateSpans.
+      store_(plan.add_state(std::max(1, (config.width - 1) * channels))) {
   if (config.has_bias) bias_.emplace(scope / "bias", Shape{channels});
 }
 

@@ -104,7 +104,9 @@ inline void expect_scan_follows_its_definition(Backend& backend, Random& random)
 inline void expect_scan_ignores_how_it_is_cut(Backend& backend, Random& random) {
   constexpr int kRows = ScanProblem::kRows;
   constexpr ScanShape kShape{4, 85, 2, 9};
+  Random twin = random;
   ScanProblem problem(backend, kShape, random);
+  ScanProblem other_rank(backend, kShape, twin);
   const auto whole = problem.run({{0, kRows, {}, 0, {{3, 1}, {8, 2}, {kRows, 3}}}});
   const auto rows = [&](int begin, int end) {
     return std::vector(whole.begin() + begin * kShape.x_size(),
@@ -123,13 +125,11 @@ inline void expect_scan_ignores_how_it_is_cut(Backend& backend, Random& random) 
   EXPECT_EQ(problem.run({{0, 2, {}, 1}}), clean);
 
   // A rank's heads may start inside a group.
-  const auto all_heads = problem.run({{0, kRows}});
   std::vector<float> later_heads;
-  for (std::size_t i = 0; i < all_heads.size(); ++i) {
-    if (static_cast<int>(i) % kShape.x_size() >= kShape.head_dim)
-      later_heads.push_back(all_heads[i]);
+  for (int i = 0; i < std::ssize(whole); ++i) {
+    if (i % kShape.x_size() >= kShape.head_dim) later_heads.push_back(whole[i]);
   }
-  EXPECT_EQ(problem.run({{0, kRows}}, 1), later_heads);
+  EXPECT_EQ(other_rank.run({{0, kRows}}, 1), later_heads);
 }
 
 inline void expect_convolution_with_bias_and_activation(Backend& backend, int channels,

@@ -11,6 +11,7 @@ namespace {
 // A pass holds an input and a sum for each of its tokens and vectors, and a row of the strip.
 constexpr int kPassTokens = 2;
 constexpr int kScanVectors = kAccumulators / (2 * kPassTokens + 2);
+constexpr int kStateAheadFloats = 1024;  // the prefetch distance
 
 // A strip is kVectors pieces of `lanes` columns each.
 template <int kTokens, int kVectors>
@@ -63,7 +64,7 @@ GRAFT_INLINE void run_pass(const ScanTask& task, int first_token, int column, in
     if constexpr (kTokens == 1) {
       GRAFT_UNROLL
       for (int v = 0; v < kVectors; v += kLineBytes / kVectorBytes) {
-        __builtin_prefetch(from + 4 * kPrefetchBytes / sizeof(float) + v * kLanes);
+        __builtin_prefetch(from + kStateAheadFloats + v * kLanes);
       }
     }
   }
