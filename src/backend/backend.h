@@ -52,6 +52,10 @@ class Backend {
 
   [[nodiscard]] virtual std::unique_ptr<Weight> make_weight(const CanonicalWeight& weight,
                                                             WeightUse use) const = 0;
+  // Latent attention's up-projection, or a LoRA factor of it. Only latent_attention() takes it.
+  [[nodiscard]] virtual std::unique_ptr<Weight> make_split_weight(const CanonicalWeight& weight,
+                                                                  const LatentShape& shape,
+                                                                  WeightUse use) const;
   [[nodiscard]] virtual std::unique_ptr<EmbeddingTable> make_embedding_table(
       const CanonicalWeight& weight) const = 0;
   [[nodiscard]] virtual std::unique_ptr<Vector> make_vector(std::vector<float> values) const = 0;
@@ -95,6 +99,10 @@ class Backend {
   // out[i] = sum over j, in order, of weights[i, j] * x[rows[i, j]]. Both lists are [out.rows, n].
   virtual void mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights,
                         Tensor out) = 0;
+
+  // Reorders rows from [num_groups, n] to [n, num_groups]: out[j * num_groups + g, i] = x[g * n +
+  // j, i]. `out` may be wider than x, and its other columns stay as they are.
+  virtual void transpose_rows(Tensor x, int num_groups, Tensor out) = 0;
 
   // out[t, i] = x[t, first + i]
   virtual void copy_columns(Tensor x, int first, Tensor out) = 0;
@@ -170,6 +178,8 @@ class Backend {
   // sequence may read blocks that another fills in the same step.
   virtual void attention(const AttentionOp& op, KvStore& store) = 0;
   virtual void whole_attention(const WholeAttentionOp& op) = 0;
+  // `store` is a latent cache with one KV head. The default is composed of the other ops.
+  virtual void latent_attention(const LatentAttentionOp& op, KvStore& store);
 
   // The recurrences run token by token, so the result is bit-identical however a sequence is split
   // into steps.

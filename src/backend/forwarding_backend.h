@@ -8,6 +8,7 @@
 namespace graft {
 
 // Hands every call to another backend. A wrapper derives from it and overrides what it changes.
+// Latent attention keeps Backend's defaults, so that the ops it is composed of reach the wrapper.
 class ForwardingBackend : public Backend {
  public:
   explicit ForwardingBackend(std::unique_ptr<Backend> inner) : inner_(std::move(inner)) {}
@@ -65,6 +66,9 @@ class ForwardingBackend : public Backend {
   }
   void copy_columns(Tensor x, int first, Tensor out) override {
     inner_->copy_columns(x, first, out);
+  }
+  void transpose_rows(Tensor x, int num_groups, Tensor out) override {
+    inner_->transpose_rows(x, num_groups, out);
   }
   void place_columns(Tensor x, int first, Tensor out) override {
     inner_->place_columns(x, first, out);

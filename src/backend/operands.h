@@ -77,7 +77,13 @@ class KvStore : public Resource {
 class StateStore : public Resource {};
 
 // What a weight is for, which decides how a backend may quantize and shard it.
-enum class WeightUse : std::uint8_t { kLayer, kHead, kAdapterA, kAdapterB };
+enum class WeightUse : std::uint8_t {
+  kLayer,
+  kHead,
+  kAdapterA,
+  kAdapterB,
+  kDequantized,  // a layer's float32 values that were stored in 8 bits or fewer
+};
 
 // Time, row and column. For text all three are equal.
 using Position = std::array<int, 3>;
@@ -206,6 +212,11 @@ struct KvLayout {
   // The scales that the FP8 types divide by: empty for 1, one for all heads, or one per head.
   std::vector<float> key_scales;
   std::vector<float> value_scales;
+  // If not 0, this is a latent cache: a token's value is this many leading channels of its key, and
+  // is not stored again. It is less than head_dim.
+  int latent_dim = 0;
+
+  [[nodiscard]] int value_dim() const { return latent_dim > 0 ? latent_dim : head_dim; }
 };
 
 // How far back a layer's tokens attend. At most one member is set; neither means full attention.
@@ -242,10 +253,10 @@ struct SequenceSpan {
 };
 
 struct AttentionOp {
-  Tensor q;  // [tokens, heads * head_dim]; with no rows if k and v are only to be stored
-  Tensor k;  // [tokens, kv_heads * head_dim], as is v; with no rows if the store has them already
-  Tensor v;
-  Tensor out;  // as q
+  Tensor q;    // [tokens, heads * head_dim]; with no rows if k and v are only to be stored
+  Tensor k;    // [tokens, kv_heads * head_dim], as is v; with no rows if the store has them already
+  Tensor v;    // ignored by a latent cache
+  Tensor out;  // [tokens, heads * value_dim]
   std::span<const SequenceSpan> sequences;
   float scale = 1.0F;
   AttentionWindow attention_window;
@@ -265,6 +276,39 @@ struct AttentionOp {
     }
     return keys;
   }
+};
+
+// The rows of latent attention's up-projection: for each head, those of its key and then its value.
+struct LatentShape {
+  int num_heads = 0;
+  int key_dim = 0;  // without the rotated channels
+  int value_dim = 0;
+
+  [[nodiscard]] int head_rows() const { return key_dim + value_dim; }
+};
+
+// Rows [begin, end) use `projection`.
+struct ProjectionSegment {
+  int begin = 0;
+  int end = 0;
+  Projection projection;
+};
+
+// Causal multi-head latent attention (MLA). The up-projection turns a token's latent into each
+// head's key and value, and every head's key ends with the same rotated channels. A sequence's
+// latents all pass through the up-projection of the row that attends to them.
+struct LatentAttentionOp {
+  LatentShape shape;
+  // [tokens, heads * key_dim]; with no rows if the latents are only to be stored. The op may
+  // overwrite it.
+  Tensor q;
+  Tensor rotated_q;  // [tokens, heads * rotated channels]
+  Tensor latents;    // [tokens, latent_dim + rotated channels]; with no rows if already stored
+  Tensor out;        // [tokens, heads * value_dim]
+  // The up-projections, with weights from make_split_weight(). In order, covering q's rows once.
+  std::span<const ProjectionSegment> segments;
+  std::span<const SequenceSpan> sequences;
+  float scale = 1.0F;
 };
 
 // Attention with no mask and no cache: a token sees all of its group, such as an image or a tile.

@@ -122,7 +122,7 @@ class CountingBackend final : public ForwardingBackend {
       layers =
           work_.attention.insert(layers, {op.attention_window.window, op.attention_window.chunk});
     }
-    layers->multiply_adds += 2 * op.q.cols;  // with the key, and with the value
+    layers->multiply_adds += op.q.cols + op.out.cols;  // with the key, and with the value
     layers->cache_bytes += static_cast<double>(store.size_bytes()) / kBlockSize;
   }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cstring>
 #include <limits>
 
 namespace graft {
@@ -71,6 +72,18 @@ StoredTensor dense_rows(const StoredTensor& matrix, int first, int count, int st
   return rows;
 }
 
+template <class Element>
+std::vector<std::byte> transposed_bytes(const std::byte* in, int rows, int cols) {
+  std::vector<std::byte> out(product(rows, cols, sizeof(Element)));
+  std::byte* next = out.data();
+  for (int col = 0; col < cols; ++col) {
+    for (int row = 0; row < rows; ++row, next += sizeof(Element)) {
+      std::memcpy(next, in + (product(row, cols) + col) * sizeof(Element), sizeof(Element));
+    }
+  }
+  return out;
+}
+
 }  // namespace
 
 CanonicalWeight dense_weight(const StoredTensor& tensor) {
@@ -90,6 +103,24 @@ CanonicalWeight dense_weight(int rows, int cols, std::span<const float> values) 
   const auto bytes = std::as_bytes(values);
   auto copy = FileBytes::adopt("memory", {bytes.begin(), bytes.end()});
   return {rows, cols, DenseForm{{"computed", DType::kF32, {rows, cols}, copy->bytes(), copy}}};
+}
+
+CanonicalWeight transpose_of(const CanonicalWeight& weight) {
+  if (!weight.is_dense()) {
+    std::vector<float> values(product(weight.rows, weight.cols));
+    for (int row = 0; row < weight.rows; ++row) {
+      dequantize_row(weight, row, std::span(values).subspan(product(row, weight.cols)));
+    }
+    return transpose_of(dense_weight(weight.rows, weight.cols, values));
+  }
+  StoredTensor tensor = std::get<DenseForm>(weight.form).tensor;
+  const auto transpose =
+      tensor.dtype == DType::kF32 ? transposed_bytes<float> : transposed_bytes<std::uint16_t>;
+  tensor.file =
+      FileBytes::adopt("memory", transpose(tensor.bytes.data(), weight.rows, weight.cols));
+  tensor.bytes = tensor.file->bytes();
+  tensor.shape = {weight.cols, weight.rows};
+  return {weight.cols, weight.rows, DenseForm{std::move(tensor)}};
 }
 
 void dequantize_row(const CanonicalWeight& weight, int row, std::span<float> out) {

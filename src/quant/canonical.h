@@ -97,6 +97,9 @@ CanonicalWeight dense_weight(int rows, int cols, std::span<const float> values);
 // `count` rows of a weight, `step` apart from `first` on, sharing its codes.
 CanonicalWeight rows_of(CanonicalWeight weight, int first, int count, int step = 1);
 
+// A dense weight that owns its values. They keep a dense weight's type, and are otherwise F32.
+CanonicalWeight transpose_of(const CanonicalWeight& weight);
+
 // The definition of every form: writes the `cols` values of one row.
 void dequantize_row(const CanonicalWeight& weight, int row, std::span<float> out);
 

@@ -16,7 +16,7 @@ struct Layer {
         k(on, rows, of.kv_cols(), std::span(of.k).first(product(rows, of.kv_cols()))),
         v(on, rows, of.kv_cols(), std::span(of.v).first(product(rows, of.kv_cols()))),
         angles(on, rows, 8, std::span(of.v).last(product(rows, 8))),
-        out(on, rows, of.q_cols()),
+        out(on, rows, of.out_cols()),
         store(of.make_store(on)) {}
 
   void rotate() const {
@@ -154,9 +154,10 @@ using TiledAttentionTest = CudaTest;
 
 TEST_P(TiledAttentionTest, NoAccessHasABankConflictAndCopiesUseWholeSectors) {
   if (!is_simulated()) GTEST_SKIP() << "only the simulator counts";
-  for (const int head_dim : {32, 64, 96, 128, 256, 512}) {
+  for (const int head_dim : {32, 64, 96, 128, 256, 512, 576}) {
     for (const KvType type : {KvType::kAuto, KvType::kFp8E4M3}) {
-      const AttentionProblem problem({4, 1, head_dim, {}, type}, 128, random_);
+      const int latent_dim = head_dim > 512 ? 512 : 0;
+      const AttentionProblem problem({4, 1, head_dim, {}, type, latent_dim}, 128, random_);
       const Layer layer(*gpu_, problem, 8);
       layer.store_all();
       const auto report =
@@ -170,7 +171,8 @@ TEST_P(TiledAttentionTest, NoAccessHasABankConflictAndCopiesUseWholeSectors) {
       }
       // The cache is read once. A warp loads only half a sector of a page's scales, so the scales
       // are counted twice.
-      const std::size_t scale_bytes = type == KvType::kAuto ? 0 : product(2, 128, sizeof(float));
+      const std::size_t scale_bytes =
+          type == KvType::kAuto ? 0 : product(latent_dim > 0 ? 1 : 2, 128, sizeof(float));
       EXPECT_EQ(sector_bytes, layer.store->size_bytes() + scale_bytes) << problem.heads;
     }
   }

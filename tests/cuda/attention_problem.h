@@ -15,6 +15,7 @@ struct Heads {
   int head_dim = 0;
   AttentionWindow attention_window;
   KvType type = KvType::kAuto;
+  int latent_dim = 0;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Heads& heads) {
@@ -34,7 +35,8 @@ struct AttentionProblem {
                shape.head_dim,
                shape.type,
                {0.25F},
-               random_floats(shape.num_kv_heads, random)},
+               random_floats(shape.num_kv_heads, random),
+               shape.latent_dim},
         scale(3 / std::sqrt(static_cast<float>(shape.head_dim))),
         q(random_floats(product(length, q_cols()), random)),
         k(random_floats(product(length, kv_cols()), random)),
@@ -49,6 +51,7 @@ struct AttentionProblem {
   }
 
   [[nodiscard]] int q_cols() const { return heads.num_heads * heads.head_dim; }
+  [[nodiscard]] int out_cols() const { return heads.num_heads * layout.value_dim(); }
   [[nodiscard]] int kv_cols() const { return heads.num_kv_heads * heads.head_dim; }
 
   [[nodiscard]] std::unique_ptr<KvStore> make_store(const Backend& backend) const {
@@ -78,7 +81,7 @@ struct AttentionProblem {
     const Operand values = gather(v, kv_cols(), kStores);
     const Operand logits =
         sinks.empty() ? Operand(backend, 0, 1) : gather(sinks, heads.num_heads, kAttends);
-    const Operand out(backend, queries.tensor().rows, q_cols());
+    const Operand out(backend, queries.tensor().rows, out_cols());
     backend.attention({queries.tensor(), keys.tensor(), values.tensor(), out.tensor(), spans, scale,
                        heads.attention_window, !images.empty(), score_cap, logits.tensor()},
                       store);
@@ -104,7 +107,7 @@ struct AttentionProblem {
 
   [[nodiscard]] std::span<const float> rows(const std::vector<float>& results, int begin,
                                             int end) const {
-    return std::span(results).subspan(product(begin, q_cols()), product(end - begin, q_cols()));
+    return std::span(results).subspan(product(begin, out_cols()), product(end - begin, out_cols()));
   }
 
   Heads heads;

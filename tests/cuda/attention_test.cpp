@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "attention_problem.h"
+#include "support/latent_problem.h"
 
 namespace graft::test {
 namespace {
@@ -245,6 +246,41 @@ TEST_P(AttentionTest, WholeAttentionMatchesTheReferenceAtAnyAlignment) {
   const auto aligned = run(*gpu_, 0);
   EXPECT_TRUE(all_near(aligned, run(*reference_, 0), tolerance()));
   EXPECT_TRUE(same_bits(run(*gpu_, 1), aligned));
+}
+
+TEST_P(AttentionTest, ALatentCacheMatchesTheReferenceAndKeepsItsBitsWhenKeysAreSplit) {
+  for (const Heads& heads :
+       {Heads{2, 1, 576, {40}, KvType::kAuto, 512}, Heads{2, 1, 544, {20}, KvType::kFp8E4M3, 496},
+        Heads{3, 1, 48, {}, KvType::kAuto, 32}, Heads{2, 1, 13, {20}, KvType::kInt8, 9}}) {
+    const Problem problem(heads, 514, random_);
+    tuning().split_kv = false;
+    const auto whole = problem.run(*gpu_, 511);
+    EXPECT_TRUE(all_near(whole, problem.run(*reference_, 511), tolerance())) << heads;
+    tuning().split_kv = true;
+    EXPECT_TRUE(same_bits(problem.run(*gpu_, 511, 2), whole)) << heads;
+  }
+  // More heads than a thread block has rows.
+  EXPECT_TRUE(matches_reference(Problem({40, 1, 576, {}, KvType::kAuto, 512}, 18, random_), 17));
+}
+
+TEST_P(AttentionTest, ALatentThatIsNotFiniteSpoilsOnlyTheRowsThatSeeIt) {
+  for (const KvType type : {KvType::kAuto, KvType::kFp8E4M3}) {
+    Problem problem({1, 1, 24, {}, type, 16}, 6, random_);
+    const auto clean = problem.run(*gpu_);
+    problem.k[product(4, 24)] = INFINITY;
+    const auto spoiled = problem.run(*gpu_);
+    EXPECT_TRUE(same_bits(problem.rows(spoiled, 0, 4), problem.rows(clean, 0, 4)));
+    EXPECT_THAT(std::vector(spoiled.begin() + 4 * 16, spoiled.end()), Each(IsNan()));
+  }
+}
+
+TEST_P(AttentionTest, AbsorbedLatentAttentionEqualsTheExpandedFormWithEveryAdapter) {
+  for (const Form form : {Form::kBf16, Form::kInt4, Form::kFp8}) {
+    const LatentProblem problem({2, 10, 20}, 64, 8, 5, form, random_, {32, form == Form::kInt4});
+    const auto whole = problem.run(*gpu_, 5);
+    EXPECT_LT(problem.error_of(whole), tolerance()) << name_of(form);
+    EXPECT_TRUE(same_bits(problem.run(*gpu_, 4), whole)) << name_of(form);
+  }
 }
 
 GRAFT_ON_PATHS(AttentionTest, cuda::Path::kPlain, cuda::Path::kMma);

@@ -98,7 +98,8 @@ struct MatmulTask {
 inline constexpr std::size_t kMatmulScratchBytes = std::size_t{64} << 10;
 
 // One head's share of a cache block is: keys [head_dim, 16 tokens], values [16 tokens, padded_dim],
-// and for the 8-bit encodings float scales [16 tokens] for the keys and again for the values.
+// and for the 8-bit encodings float scales [16 tokens] for the keys and again for the values. A
+// latent cache leaves out the values, which are the keys' first channels.
 enum class KvEncoding : std::uint8_t { kF16, kE4M3, kE5M2, kInt8 };
 inline constexpr int kKvBlockTokens = 16;
 inline constexpr int kSpanTokens = 128;
@@ -109,7 +110,9 @@ inline constexpr int kBandBlocks = 16;
 struct KvHeadLayout {
   KvEncoding encoding;
   int head_dim;
-  int padded_dim;  // a multiple of 16
+  int value_dim;       // less than head_dim in a latent cache
+  int padded_dim;      // value_dim, rounded up to a multiple of 16
+  int padded_key_dim;  // likewise head_dim
   std::size_t values_offset;
   std::size_t scales_offset;
   std::size_t size_bytes;
@@ -121,9 +124,9 @@ struct AttentionTask {
   const KvHeadLayout* layout;
   const std::byte* cache;  // this head in block 0
   const std::int32_t* block_table;
-  const float* q;  // [tokens, heads, head_dim], with `token_stride` from one token to the next
-  float* out;      // likewise
-  std::ptrdiff_t token_stride;
+  const float* q;               // [tokens, heads, head_dim]
+  float* out;                   // [tokens, heads, value_dim]
+  std::ptrdiff_t token_stride;  // in heads: from one token to the next in q, out and sinks
   int num_tokens;
   int num_heads;
   // Token t sees keys [begins[t], ends[t]). Neither bound decreases from one token to the next.
@@ -131,9 +134,10 @@ struct AttentionTask {
   const std::int32_t* ends;
   float scale;
   float score_cap;     // 0 for none
-  const float* sinks;  // null, or [tokens, heads] with `sinks_stride` from one token to the next
-  std::ptrdiff_t sinks_stride;
-  float* scratch;  // 2 * (padded_dim + 1) floats for each token and head
+  const float* sinks;  // null, or [tokens, heads]
+  float* scratch;      // padded_key_dim + padded_dim + 2 floats for each token and head
+  // Null unless the cache is latent. Scratch for a span's values, [kSpanTokens, padded_dim].
+  std::byte* latent_values;
 
   // Keys are processed in spans of kSpanTokens. A kWhole task handles every span that the tokens
   // see. To split the keys among threads, several kSpans tasks each write a range of spans to

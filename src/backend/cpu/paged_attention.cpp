@@ -27,14 +27,27 @@ KvEncoding encoding_of(KvType type) {
 KvHeadLayout head_layout_of(const KvLayout& layout) {
   const bool is_f16 = layout.type == KvType::kAuto;
   const std::size_t channel_bytes = product(kBlockSize, is_f16 ? 2 : 1);
-  KvHeadLayout head{encoding_of(layout.type), layout.head_dim,
+  KvHeadLayout head{encoding_of(layout.type), layout.head_dim, layout.value_dim(),
+                    round_up(layout.value_dim(), kPanelRows),
                     round_up(layout.head_dim, kPanelRows)};
-  head.values_offset = round_up(head.head_dim * channel_bytes, kLineBytes);
-  head.scales_offset = head.values_offset + head.padded_dim * channel_bytes;
+  if (layout.latent_dim > 0) {
+    head.scales_offset = head.padded_key_dim * channel_bytes;
+  } else {
+    head.values_offset = round_up(head.head_dim * channel_bytes, kLineBytes);
+    head.scales_offset = head.values_offset + head.padded_dim * channel_bytes;
+  }
   const std::size_t scale_bytes = is_f16 ? 0 : product(2, kBlockSize, sizeof(float));
   head.size_bytes = head.scales_offset + scale_bytes;
   head.band_bytes = product(head.size_bytes, kBandBlocks, layout.num_kv_heads);
   return head;
+}
+
+// The query heads in one task. A large group, as in latent attention, is cut into several tasks, so
+// that threads can share it and its sums stay in the CPU cache.
+int heads_per_task(int group_size) {
+  constexpr int kMostHeads = 32;
+  while (group_size > kMostHeads && group_size % 2 == 0) group_size /= 2;
+  return group_size;
 }
 
 }  // namespace
@@ -62,31 +75,34 @@ void PagedKvStore::copy_block(BlockId from, BlockId to) {
 void PagedKvStore::write(const AttentionOp& op, const Run& run, int head,
                          const KernelTable& kernels, std::uint16_t* halves) {
   const std::size_t dim = layout_.head_dim;
+  const bool is_latent = layout_.latent_dim > 0;
   std::byte* block = locate(run.sequence->block_table[run.first_index / kBlockSize], head);
   for (int token = 0; token < run.num_tokens; ++token) {
     const int slot = run.first_index % kBlockSize + token;
     const std::span key(op.k.row(run.first_row + token) + head * dim, dim);
-    const std::span value(op.v.row(run.first_row + token) + head * dim, dim);
+    const auto value = is_latent ? std::span<float>()
+                                 : std::span(op.v.row(run.first_row + token) + head * dim, dim);
     const std::size_t value_index = product(slot, head_layout_.padded_dim);
     if (layout_.type == KvType::kAuto) {
       auto* keys = reinterpret_cast<std::uint16_t*>(block);
       auto* values = reinterpret_cast<std::uint16_t*>(block + head_layout_.values_offset);
       kernels.round_to_f16(key.data(), layout_.head_dim, halves);
       for (std::size_t i = 0; i < dim; ++i) keys[i * kBlockSize + slot] = halves[i];
-      kernels.round_to_f16(value.data(), layout_.head_dim, values + value_index);
+      if (!is_latent) kernels.round_to_f16(value.data(), layout_.head_dim, values + value_index);
     } else {
       auto* codes = reinterpret_cast<std::uint8_t*>(block);
       auto* scales = reinterpret_cast<float*>(block + head_layout_.scales_offset);
       scales[slot] = round_kv(layout_.type, scale_of_head(layout_.key_scales, head), key,
                               codes + slot, kBlockSize);
       scales[kBlockSize + slot] =
-          round_kv(layout_.type, scale_of_head(layout_.value_scales, head), value,
-                   codes + head_layout_.values_offset + value_index, 1);
+          is_latent ? scales[slot]
+                    : round_kv(layout_.type, scale_of_head(layout_.value_scales, head), value,
+                               codes + head_layout_.values_offset + value_index, 1);
     }
   }
 }
 
-void PagedKvStore::attend_run(const AttentionOp& op, const Run& run, int head,
+void PagedKvStore::attend_run(const AttentionOp& op, const Run& run, int first_head,
                               const KernelTable& kernels, AttentionTask task) const {
   std::array<std::int32_t, kBlockSize> begins{};
   std::array<std::int32_t, kBlockSize> ends{};
@@ -95,21 +111,19 @@ void PagedKvStore::attend_run(const AttentionOp& op, const Run& run, int head,
     begins[token] = keys.begin;
     ends[token] = keys.end;
   }
-  const int group_cols = op.q.cols / layout_.num_kv_heads;
+  const int num_heads = op.q.cols / layout_.head_dim;
   task.layout = &head_layout_;
-  task.cache = locate(0, head);
+  task.cache = locate(0, first_head / (num_heads / layout_.num_kv_heads));
   task.block_table = run.sequence->block_table.data();
-  task.q = op.q.row(run.first_row) + product(head, group_cols);
-  task.out = op.out.row(run.first_row) + product(head, group_cols);
-  task.token_stride = op.q.cols;
+  task.q = op.q.row(run.first_row) + product(first_head, layout_.head_dim);
+  task.out = op.out.row(run.first_row) + product(first_head, layout_.value_dim());
+  task.token_stride = num_heads;
   task.num_tokens = run.num_tokens;
-  task.num_heads = group_cols / layout_.head_dim;
   task.begins = begins.data();
   task.ends = ends.data();
   task.scale = op.scale;
   task.score_cap = op.score_cap.value_or(0.0F);
-  if (op.sinks.rows > 0) task.sinks = op.sinks.row(run.first_row) + product(head, task.num_heads);
-  task.sinks_stride = op.sinks.cols;
+  if (op.sinks.rows > 0) task.sinks = op.sinks.row(run.first_row) + first_head;
   kernels.attend(task);
 }
 
@@ -117,17 +131,23 @@ void PagedKvStore::attend(const AttentionOp& op, const KernelTable& kernels, Thr
                           Arena& arena) {
   using Part = AttentionTask::Part;
   const Arena::Scope scope(arena);
-  const int num_heads = layout_.num_kv_heads;
-  const AttentionSplit split = split_attention(op, num_heads, pool.num_threads());
-  const int group = op.q.cols / (num_heads * layout_.head_dim);
+  const int num_query_heads = op.q.cols / layout_.head_dim;
+  const int group = heads_per_task(num_query_heads / layout_.num_kv_heads);
+  const int num_groups = group > 0 ? num_query_heads / group : layout_.num_kv_heads;
+  const AttentionSplit split = split_attention(op, num_groups, pool.num_threads());
+  // Each thread's scratch starts with room for a latent cache's values.
+  const std::size_t latent_bytes =
+      layout_.latent_dim > 0 ? product(kSpanTokens, head_layout_.padded_dim, sizeof(std::uint16_t))
+                             : 0;
+  const int row_floats = head_layout_.padded_key_dim + head_layout_.padded_dim + 2;
   std::vector<std::byte*> scratch(pool.num_threads());
   for (std::byte*& memory : scratch) {
     memory = arena.allocate_bytes(
-        product(kBlockSize, group, 2, head_layout_.padded_dim + 1, sizeof(float)));
+        latent_bytes + product(kBlockSize, std::max(group, 1), row_floats, sizeof(float)));
   }
 
   pool.run(op.k.rows > 0 ? static_cast<int>(split.runs.size()) : 0, [&](int run, int thread) {
-    for (int head = 0; head < num_heads; ++head) {
+    for (int head = 0; head < layout_.num_kv_heads; ++head) {
       write(op, split.runs[run], head, kernels, reinterpret_cast<std::uint16_t*>(scratch[thread]));
     }
   });
@@ -138,29 +158,31 @@ void PagedKvStore::attend(const AttentionOp& op, const KernelTable& kernels, Thr
   };
   std::vector<float*> partials(split.runs.size());  // null unless the run is shared
   for (const int run : split.shared_runs) {
-    partials[run] = arena.allocate<float>(partial_floats(split.runs[run]) * num_heads);
+    partials[run] = arena.allocate<float>(partial_floats(split.runs[run]) * num_groups);
   }
-  const auto compute = [&](const RunShare& share, Part part, int head, int thread) {
+  const auto compute = [&](const RunShare& share, Part part, int index, int thread) {
     const Run& run = split.runs[share.run];
     attend_run(
-        op, run, head, kernels,
-        {.scratch = reinterpret_cast<float*>(scratch[thread]),
+        op, run, index * group, kernels,
+        {.num_heads = group,
+         .scratch = reinterpret_cast<float*>(scratch[thread] + latent_bytes),
+         .latent_values = latent_bytes > 0 ? scratch[thread] : nullptr,
          .part = part,
          .first_span = share.first_span,
          .num_spans = share.num_spans,
          .partials =
-             part == Part::kWhole ? nullptr : partials[share.run] + head * partial_floats(run)});
+             part == Part::kWhole ? nullptr : partials[share.run] + index * partial_floats(run)});
   };
   // Order tasks by head, so that a long sequence's keys stay in the CPU cache across its runs.
   const auto num_shares = static_cast<int>(split.shares.size());
-  pool.run(num_shares * num_heads, [&](int task, int thread) {
+  pool.run(num_shares * num_groups, [&](int task, int thread) {
     const RunShare& share = split.shares[task % num_shares];
     const Part part = partials[share.run] == nullptr ? Part::kWhole : Part::kSpans;
     compute(share, part, task / num_shares, thread);
   });
-  pool.run(static_cast<int>(split.shared_runs.size()) * num_heads, [&](int task, int thread) {
-    const int run = split.shared_runs[task / num_heads];
-    compute({run, 0, split.runs[run].num_spans}, Part::kMerge, task % num_heads, thread);
+  pool.run(static_cast<int>(split.shared_runs.size()) * num_groups, [&](int task, int thread) {
+    const int run = split.shared_runs[task / num_groups];
+    compute({run, 0, split.runs[run].num_spans}, Part::kMerge, task % num_groups, thread);
   });
 }
 

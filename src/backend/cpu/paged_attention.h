@@ -26,8 +26,9 @@ class PagedKvStore final : public KvStore {
   // Stores one head of the run's keys and values. `halves` is scratch for head_dim values.
   void write(const AttentionOp& op, const Run& run, int head, const KernelTable& kernels,
              std::uint16_t* halves);
-  // Completes `task` with the run's tokens and the head's cache, and runs it.
-  void attend_run(const AttentionOp& op, const Run& run, int head, const KernelTable& kernels,
+  // Completes `task` with the run's tokens and task.num_heads query heads from `first_head` on,
+  // which share a KV head, and runs it.
+  void attend_run(const AttentionOp& op, const Run& run, int first_head, const KernelTable& kernels,
                   AttentionTask task) const;
 
   KvLayout layout_;

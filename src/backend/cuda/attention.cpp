@@ -22,13 +22,15 @@ struct TiledKernel {
 constexpr std::array kTiledKernels = {
     TiledKernel{{32}, "attend_32"},   TiledKernel{{64}, "attend_64"},
     TiledKernel{{96}, "attend_96"},   TiledKernel{{128}, "attend_128"},
-    TiledKernel{{256}, "attend_256"}, TiledKernel{{512}, "attend_512"}};
+    TiledKernel{{256}, "attend_256"}, TiledKernel{{512}, "attend_512"},
+    TiledKernel{{576}, "attend_576"}};
 
 // Null if heads of this size take the plain kernel.
-const TiledKernel* find_tiled_kernel(Path path, int head_dim) {
-  if (path == Path::kPlain || head_dim % 8 != 0) return nullptr;
+const TiledKernel* find_tiled_kernel(Path path, const CacheView& cache) {
+  if (path == Path::kPlain || cache.head_dim % 8 != 0 || cache.value_dim() % 8 != 0) return nullptr;
   for (const TiledKernel& kernel : kTiledKernels) {
-    if (head_dim <= kernel.tiling.dim) return &kernel;
+    if (cache.head_dim <= kernel.tiling.dim && cache.value_dim() <= kernel.tiling.value_dim())
+      return &kernel;
   }
   return nullptr;
 }
@@ -48,7 +50,8 @@ CacheEncoding cache_encoding_of(KvType type, Path path) {
 
 // The view's `data` is left null.
 CacheView cache_view_of(const KvLayout& layout, Path path) {
-  return {nullptr, cache_encoding_of(layout.type, path), layout.num_kv_heads, layout.head_dim};
+  return {nullptr, cache_encoding_of(layout.type, path), layout.num_kv_heads, layout.head_dim,
+          layout.latent_dim};
 }
 
 // A paged KV cache, in a KvStore or temporarily in the arena.
@@ -123,7 +126,7 @@ void store_and_attend(CudaBackend& backend, const AttentionOp& op, const PagedCa
   }
   if (op.q.rows == 0) return;
 
-  const TiledKernel* tiled = find_tiled_kernel(backend.path(), view.head_dim);
+  const TiledKernel* tiled = find_tiled_kernel(backend.path(), view);
   const AttentionPlan plan =
       plan_attention(backend, op, view, tiled == nullptr ? 0 : tiled->tiling.max_rows());
   const int num_heads = op.q.cols / view.head_dim;

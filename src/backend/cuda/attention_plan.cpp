@@ -130,7 +130,7 @@ class KeySplitter {
   [[nodiscard]] std::size_t partial_floats_of(const AttentionTask& task) const {
     const int num_parts = count_parts(task);
     if (num_parts == 1) return 0;
-    return product(cache_.num_heads, num_parts, task.num_rows, partial_floats(cache_.head_dim));
+    return product(cache_.num_heads, num_parts, task.num_rows, partial_floats(cache_.value_dim()));
   }
 
   [[nodiscard]] bool fits_scratch() const {
@@ -167,7 +167,7 @@ AttentionPlan plan_attention(CudaBackend& backend, const AttentionOp& op, const 
   std::vector<std::int32_t> key = {op.q.rows,
                                    group_size,
                                    cache.num_heads,
-                                   cache.head_dim,
+                                   cache.value_dim(),
                                    max_rows,
                                    op.attention_window.window.value_or(0),
                                    op.attention_window.chunk.value_or(0),

@@ -95,6 +95,7 @@ class CudaBackend final : public Backend {
   void scatter_rows(Tensor x, std::span<const int> rows, Tensor out) override;
   void mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights,
                 Tensor out) override;
+  void transpose_rows(Tensor x, int num_groups, Tensor out) override;
   void copy_columns(Tensor x, int first, Tensor out) override;
   void place_columns(Tensor x, int first, Tensor out) override;
   void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) override;

@@ -156,6 +156,11 @@ void CudaBackend::mix_rows(Tensor x, std::span<const int> rows, std::span<const 
                   static_cast<int>(rows.size() / out.rows), out);
 }
 
+void CudaBackend::transpose_rows(Tensor x, int num_groups, Tensor out) {
+  stream_.launch("transpose_rows", block_for_each_strip(x.rows, x.cols),
+                 TransposeRowsArgs{x.data, out.data, x.cols, out.cols, num_groups});
+}
+
 void CudaBackend::copy_columns(Tensor x, int first, Tensor out) {
   launch_row_copy(stream_, {x.data + first, x.cols}, {out.data, out.cols}, out.rows, out.cols);
 }

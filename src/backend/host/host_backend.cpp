@@ -130,6 +130,13 @@ void HostBackend::mix_rows(Tensor x, std::span<const int> rows, std::span<const 
   });
 }
 
+void HostBackend::transpose_rows(Tensor x, int num_groups, Tensor out) {
+  const int group_rows = x.rows / num_groups;
+  for_each_row(x, [&](int row) {
+    std::copy_n(x.row(row), x.cols, out.row(row % group_rows * num_groups + row / group_rows));
+  });
+}
+
 void HostBackend::copy_columns(Tensor x, int first, Tensor out) {
   for_each_row(out, [&](int row) { std::copy_n(x.row(row) + first, out.cols, out.row(row)); });
 }

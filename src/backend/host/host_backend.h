@@ -38,6 +38,7 @@ class HostBackend : public Backend {
   void scatter_rows(Tensor x, std::span<const int> rows, Tensor out) final;
   void mix_rows(Tensor x, std::span<const int> rows, std::span<const float> weights,
                 Tensor out) final;
+  void transpose_rows(Tensor x, int num_groups, Tensor out) final;
   void copy_columns(Tensor x, int first, Tensor out) final;
   void place_columns(Tensor x, int first, Tensor out) final;
   void scatter_columns(Tensor x, std::span<const int> cols, Tensor out) final;

@@ -98,8 +98,13 @@ struct ReferenceWeight final : Weight {
   CanonicalWeight canonical;
 };
 
+// The floats that one head of one token takes.
+int entry_floats(const KvLayout& layout) {
+  return (layout.latent_dim > 0 ? 1 : 2) * layout.head_dim;
+}
+
 std::size_t block_bytes(const KvLayout& layout) {
-  return product(kBlockSize, layout.num_kv_heads, 2, layout.head_dim, sizeof(float));
+  return product(kBlockSize, layout.num_kv_heads, entry_floats(layout), sizeof(float));
 }
 
 // [block, token, head, key then value], in float32.
@@ -120,10 +125,10 @@ class ReferenceKvStore final : public KvStore {
   [[nodiscard]] float* key(const SequenceSpan& sequence, int index, int head) const {
     const std::size_t slot =
         product(sequence.block_table[index / kBlockSize], kBlockSize) + index % kBlockSize;
-    return memory_.as<float>() + (slot * layout_.num_kv_heads + head) * 2 * layout_.head_dim;
+    return memory_.as<float>() + (slot * layout_.num_kv_heads + head) * entry_floats(layout_);
   }
   [[nodiscard]] float* value(const SequenceSpan& sequence, int index, int head) const {
-    return key(sequence, index, head) + layout_.head_dim;
+    return key(sequence, index, head) + entry_floats(layout_) - layout_.head_dim;
   }
 
   void write(const AttentionOp& op, const SequenceSpan& sequence, int token) const {
@@ -133,6 +138,7 @@ class ReferenceKvStore final : public KvStore {
       const std::size_t offset = product(head, layout_.head_dim);
       store(op.k.row(row) + offset, scale_of_head(layout_.key_scales, head),
             key(sequence, index, head));
+      if (layout_.latent_dim > 0) continue;
       store(op.v.row(row) + offset, scale_of_head(layout_.value_scales, head),
             value(sequence, index, head));
     }
@@ -157,10 +163,11 @@ class ReferenceKvStore final : public KvStore {
 void attend(const AttentionOp& op, const ReferenceKvStore& store, const SequenceSpan& sequence,
             int token, int head) {
   const int head_dim = store.layout().head_dim;
+  const int value_dim = store.layout().value_dim();
   const int kv_head = head / (op.q.cols / head_dim / store.layout().num_kv_heads);
   const auto [begin, end] = op.visible_keys(sequence, sequence.first_index + token);
   const float* query = op.q.row(sequence.first_row + token) + product(head, head_dim);
-  float* out = op.out.row(sequence.first_row + token) + product(head, head_dim);
+  float* out = op.out.row(sequence.first_row + token) + product(head, value_dim);
 
   const int count = end - begin;
   std::vector<float> scores(count);
@@ -172,11 +179,11 @@ void attend(const AttentionOp& op, const ReferenceKvStore& store, const Sequence
   const auto size = static_cast<int>(scores.size());
   const float best = max_or_nan(scores.data(), size);
   const auto total = static_cast<float>(exp_sum(scores.data(), size, best, 1.0F, scores.data()));
-  std::fill_n(out, head_dim, 0.0F);
+  std::fill_n(out, value_dim, 0.0F);
   for (int i = 0; i < count; ++i) {
     const float* value = store.value(sequence, begin + i, kv_head);
     const float share = scores[i] / total;
-    for (int channel = 0; channel < head_dim; ++channel) out[channel] += share * value[channel];
+    for (int channel = 0; channel < value_dim; ++channel) out[channel] += share * value[channel];
   }
 }
 

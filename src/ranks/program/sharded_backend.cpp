@@ -6,6 +6,7 @@
 
 #include "backend/forwarding_backend.h"
 #include "backend/host/host_backend.h"
+#include "backend/latent_attention.h"
 #include "quant/canonical.h"
 #include "ranks/program/shares.h"
 
@@ -116,6 +117,13 @@ class ShardedBackend final : public ForwardingBackend {
     return sharded;
   }
 
+  [[nodiscard]] std::unique_ptr<Weight> make_split_weight(const CanonicalWeight& weight,
+                                                          const LatentShape& shape,
+                                                          WeightUse use) const override {
+    const Share heads = part_of(shape.num_heads, rank_, num_ranks_);
+    return std::make_unique<SplitWeight>(inner(), weight, shape, use, heads.first, heads.count);
+  }
+
   [[nodiscard]] std::unique_ptr<ExpertBank> make_expert_bank(
       std::vector<Expert> experts) const override {
     auto bank = std::make_unique<ShardedBank>();
@@ -214,6 +222,18 @@ class ShardedBackend final : public ForwardingBackend {
       own.sinks = columns(op.sinks, heads);
       inner().attention(own, *store.own);
     });
+  }
+
+  // Every rank caches all of the latents, and attends with some of the heads.
+  void latent_attention(const LatentAttentionOp& op, KvStore& store) override {
+    const Arena::Scope scope(arena());
+    const Gather gather = begin_gather({split(op.out, [&](int rank) {
+      return part_of(op.shape.num_heads, rank, num_ranks_) * op.shape.value_dim;
+    })});
+    LatentAttentionOp own = op;
+    own.out = gather.own();
+    if (own.out.cols > 0) attend_to_latents(inner(), own, *static_cast<ShardedKvStore&>(store).own);
+    finish(gather);
   }
 
   void whole_attention(const WholeAttentionOp& op) override {

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "support/backends.h"
+#include "support/latent_problem.h"
 
 namespace graft::test {
 namespace {
@@ -44,7 +45,7 @@ struct Problem {
   }
 
   Matrix run(Backend& backend, KvStore& store, int chunk_tokens, int first = 0) {
-    Matrix out(q.rows, q.cols);
+    Matrix out(q.rows, heads.num_heads * layout.value_dim());
     for (int begin = first; begin < q.rows; begin += chunk_tokens) {
       const int end = std::min(q.rows, begin + chunk_tokens);
       const std::array sequences = {SequenceSpan{0, end - begin, begin, blocks, images}};
@@ -201,6 +202,51 @@ TEST_P(AttentionTest, AnEightBitCacheErrsByAtMostHalfAStep) {
     const float error = largest_difference(problem.run(*tuned_, 20), problem.v);
     EXPECT_LE(error, half_step);
     EXPECT_GT(error, half_step / 8);
+  }
+}
+
+TEST_P(AttentionTest, ALatentCacheReadsItsValuesFromItsKeys) {
+  for (const KvType type : kKvTypes) {
+    Problem ordinary({2, 1, 29, {}}, type, 140, random_);
+    ordinary.v = ordinary.k;
+    ordinary.layout.value_scales = ordinary.layout.key_scales;
+    Matrix wide = ordinary.run(*tuned_, 140);
+    Matrix expected(140, 2 * 21);
+    tuned_->copy_columns(wide.tensor().split_rows(29), 0, expected.tensor().split_rows(21));
+
+    Problem latent = ordinary;
+    latent.layout.latent_dim = 21;
+    std::ranges::fill(latent.v.values, NAN);
+    EXPECT_TRUE(same_bits(latent.run(*tuned_, 37).tensor(), expected.tensor()));
+    EXPECT_LT(largest_difference(latent.run(*reference_, 140), expected), 1e-5);
+  }
+  EXPECT_EQ(tuned_->kv_block_bytes({.num_kv_heads = 1, .head_dim = 576, .latent_dim = 512}),
+            kBlockSize * 576 * 2);
+}
+
+TEST_P(AttentionTest, ThreadsShareALargeGroupOfHeadsAndItsKeys) {
+  Problem problem({66, 1, 12, {}}, KvType::kAuto, 390, random_);
+  problem.layout.latent_dim = 8;
+  problem.sinks = Matrix(390, 66, random_);
+  const auto last_tokens = [&](Backend& backend) {
+    const auto store = problem.make_store(backend);
+    const std::array before = {SequenceSpan{0, 387, 0, problem.blocks}};
+    backend.attention({.k = problem.k.tensor().slice(0, 387), .sequences = before}, *store);
+    return problem.run(backend, *store, 3, 387);
+  };
+  Matrix shared = last_tokens(*tuned_);
+  EXPECT_LT(largest_difference(shared, last_tokens(*reference_)), 1e-5);
+  EXPECT_TRUE(same_bits(shared.tensor(), last_tokens(*tuned_alone_).tensor()));
+}
+
+TEST_P(AttentionTest, AbsorbedLatentAttentionEqualsTheExpandedFormWithEveryWeightAndAdapter) {
+  for (const Form form : kAllForms) {
+    const LatentProblem problem({3, 10, 20}, 48, 6, 18, form, random_, {16, form == Form::kInt4});
+    EXPECT_LT(problem.error_of(problem.run(*reference_, 18)), 1e-5) << name_of(form);
+    // Rounding to 8 bits moves an operand by 2^-8 of its block's largest value, at most.
+    const std::vector<float> whole = problem.run(*tuned_, 18);
+    EXPECT_LT(problem.error_of(whole), 4 * 0x1p-8) << name_of(form);
+    EXPECT_EQ(problem.run(*tuned_alone_, form == Form::kInt4 ? 1 : 7), whole) << name_of(form);
   }
 }
 

@@ -52,8 +52,8 @@ class AsyncBackend final : public ForwardingBackend {
     queue("embed").embed(table, tokens, out);
   }
   void attention(const AttentionOp& op, KvStore& store) override {
-    if (device_.spoiled_submission == open_submission() && op.v.rows > 0) {
-      inner().scale(op.v, std::numeric_limits<float>::quiet_NaN());
+    if (device_.spoiled_submission == open_submission() && op.k.rows > 0) {
+      inner().scale(op.v.rows > 0 ? op.v : op.k, std::numeric_limits<float>::quiet_NaN());
     }
     queue("attention").attention(op, store);
   }
@@ -76,6 +76,9 @@ class AsyncBackend final : public ForwardingBackend {
   }
   void scatter_rows(Tensor x, std::span<const int> rows, Tensor out) override {
     queue("scatter_rows").scatter_rows(x, rows, out);
+  }
+  void transpose_rows(Tensor x, int num_groups, Tensor out) override {
+    queue("transpose_rows").transpose_rows(x, num_groups, out);
   }
   void copy_columns(Tensor x, int first, Tensor out) override {
     queue("copy_columns").copy_columns(x, first, out);

@@ -29,6 +29,7 @@ struct Cache {
 struct Span {
   const KvHeadLayout* layout;
   const std::byte* blocks[kSpanTokens / kKvBlockTokens];
+  const std::byte* values[kSpanTokens / kKvBlockTokens];
   const std::byte* upcoming[kSpanTokens / kKvBlockTokens];  // the next span's, to prefetch
   int first_index;
   int begin;
@@ -122,7 +123,7 @@ template <class C, int kRows, int kPanels>
       prefetch(keys[v],
                static_cast<std::ptrdiff_t>(layout.values_offset) + channel * kChannelBytes);
     }
-    accumulate<C>(sums, queries + channel, layout.padded_dim, keys, channel * kChannelBytes);
+    accumulate<C>(sums, queries + channel, layout.padded_key_dim, keys, channel * kChannelBytes);
   } while (++channel < layout.head_dim);
   GRAFT_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -213,8 +214,7 @@ template <class C, int kRows, int kPanels>
     const std::byte* values[kVectors];
     GRAFT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      values[v] = span.blocks[key / kKvBlockTokens] + layout.values_offset +
-                  (channel + v * kLanes) * C::kBytes;
+      values[v] = span.values[key / kKvBlockTokens] + (channel + v * kLanes) * C::kBytes;
     }
     const int end = smaller(span.end, (key / kKvBlockTokens + 1) * kKvBlockTokens);
     std::ptrdiff_t offset = key % kKvBlockTokens * token_bytes;
@@ -242,7 +242,7 @@ template <class C, int kRows>
 void attend_span(const AttentionTask& task, const Span& span, const Softmax& running, int row) {
   constexpr int kPanels = panels_for(kRows, kMaxTilePanels);
   const int dim = span.layout->padded_dim;
-  const float* queries = task.scratch + row * dim;
+  const float* queries = task.scratch + row * span.layout->padded_key_dim;
   alignas(kLineBytes) Scores scores[kRows];
   int block = span.first_block();
   for (; block + kPanels <= span.end_block(); block += kPanels) {
@@ -264,12 +264,12 @@ void attend_span(const AttentionTask& task, const Span& span, const Softmax& run
   }
 }
 
-// Calls work(row, offset of the row in q and in out) for each row.
+// Calls work(row, its index among the heads of q, out and sinks) for each row.
 template <class Work>
 GRAFT_INLINE void for_each_row(const AttentionTask& task, const Work& work) {
   for (int token = 0, row = 0; token < task.num_tokens; ++token) {
     for (int head = 0; head < task.num_heads; ++head) {
-      work(row++, token * task.token_stride + head * task.layout->head_dim);
+      work(row++, token * task.token_stride + head);
     }
   }
 }
@@ -283,13 +283,55 @@ Span span_of(const AttentionTask& task, int number) {
   const int begin = task.begins[0];
   const int end = task.ends[task.num_tokens - 1];
   const int first = (begin / kSpanTokens + number) * kSpanTokens;
-  Span span{&layout, {}, {}, first, larger(0, begin - first), smaller(kSpanTokens, end - first)};
+  Span span{
+      &layout, {}, {}, {}, first, larger(0, begin - first), smaller(kSpanTokens, end - first)};
   for (int block = span.first_block(); block < span.end_block(); ++block) {
     const int index = first + block * kKvBlockTokens;
     span.blocks[block] = block_of(index);
+    span.values[block] = span.blocks[block] + layout.values_offset;
     span.upcoming[block] = block_of(smaller(index + kSpanTokens, end - 1));
   }
   return span;
+}
+
+// Transposes 8 x 8 elements, in three rounds that each interleave rows i and i + 4.
+template <class Element>
+GRAFT_INLINE void transpose_square(const std::byte* in, std::ptrdiff_t in_stride, std::byte* out,
+                                   std::ptrdiff_t out_stride) {
+  using Row [[gnu::vector_size(8 * sizeof(Element))]] = Element;
+  Row rounds[4][8];
+  GRAFT_UNROLL
+  for (int i = 0; i < 8; ++i) rounds[0][i] = load<Row>(in + i * in_stride * sizeof(Element));
+  GRAFT_UNROLL
+  for (int round = 0; round < 3; ++round) {
+    GRAFT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const Row a = rounds[round][i];
+      const Row b = rounds[round][i + 4];
+      rounds[round + 1][2 * i] = Row{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+      rounds[round + 1][2 * i + 1] = Row{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+    }
+  }
+  GRAFT_UNROLL
+  for (int i = 0; i < 8; ++i) store(out + i * out_stride * sizeof(Element), rounds[3][i]);
+}
+
+// Copies a latent cache's values out of the span's keys, into the layout that add_values() reads.
+template <class Element>
+[[gnu::noinline]] void extract_values(Span& span, std::byte* scratch) {
+  const std::ptrdiff_t dim = span.layout->padded_dim;
+  for (int block = span.first_block(); block < span.end_block(); ++block) {
+    const std::byte* keys = span.blocks[block];
+    std::byte* values = scratch + block * kKvBlockTokens * dim * sizeof(Element);
+    for (std::ptrdiff_t token = 0; token < kKvBlockTokens; token += 8) {
+      for (std::ptrdiff_t channel = 0; channel < dim; channel += 8) {
+        transpose_square<Element>(keys + (channel * kKvBlockTokens + token) * sizeof(Element),
+                                  kKvBlockTokens,
+                                  values + (token * dim + channel) * sizeof(Element), dim);
+      }
+    }
+    span.values[block] = values;
+  }
 }
 
 void merge_partial(const Softmax& partial, const Softmax& running, int rows, int dim) {
@@ -303,27 +345,23 @@ void merge_partial(const Softmax& partial, const Softmax& running, int rows, int
   }
 }
 
-// A row's sink as a softmax weight, relative to the row's largest score.
-float sink_weight(const AttentionTask& task, int row, float maximum) {
-  if (task.sinks == nullptr) return 0.0F;
-  const float sink = task.sinks[row / task.num_heads * task.sinks_stride + row % task.num_heads];
-  return exp2(splat(sink * kLog2E - maximum))[0];
-}
-
 // task.scratch holds the queries, prescaled for exp2, followed by the running softmax.
 template <class C>
 void attend_with(const AttentionTask& task) {
   using Part = AttentionTask::Part;
   const int head_dim = task.layout->head_dim;
+  const int value_dim = task.layout->value_dim;
+  const int key_dim = task.layout->padded_key_dim;
   const int dim = task.layout->padded_dim;
   const int rows = task.num_tokens * task.num_heads;
   const float query_factor = task.scale * kLog2E * C::kFactor;
-  for_each_row(task, [&](int row, std::ptrdiff_t offset) {
+  for_each_row(task, [&](int row, std::ptrdiff_t index) {
     for_each_piece(head_dim, [&](Piece piece) {
-      piece.write(task.scratch + row * dim, piece.read(task.q + offset) * query_factor);
+      piece.write(task.scratch + row * key_dim,
+                  piece.read(task.q + index * head_dim) * query_factor);
     });
   });
-  const Softmax running(task.scratch + rows * dim, rows, dim);
+  const Softmax running(task.scratch + rows * key_dim, rows, dim);
   running.clear(rows, dim);
 
   for (int number = task.first_span; number < task.first_span + task.num_spans; ++number) {
@@ -337,17 +375,23 @@ void attend_with(const AttentionTask& task) {
     }
     // Merging a span into a cleared state is exact, so partials give the same bits as kWhole.
     if (task.part == Part::kSpans) target.clear(rows, dim);
-    const Span span = span_of(task, number);
+    Span span = span_of(task, number);
+    if (task.latent_values != nullptr) {
+      (C::kBytes == 1 ? extract_values<std::uint8_t>
+                      : extract_values<std::uint16_t>)(span, task.latent_values);
+    }
     for_each_token_tile<kMaxTileTokens>(
         rows, [&](auto count, int row) { attend_span<C, count.value>(task, span, target, row); });
   }
   if (task.part == Part::kSpans) return;
 
-  for_each_row(task, [&](int row, std::ptrdiff_t offset) {
-    const float factor =
-        C::kFactor / (running.sums[row] + sink_weight(task, row, running.maxima[row]));
-    for_each_piece(head_dim, [&](Piece piece) {
-      piece.write(task.out + offset, piece.read(running.values + row * dim) * factor);
+  for_each_row(task, [&](int row, std::ptrdiff_t index) {
+    float sum = running.sums[row];
+    if (task.sinks != nullptr)
+      sum += exp2(splat(task.sinks[index] * kLog2E - running.maxima[row]))[0];
+    const float factor = C::kFactor / sum;
+    for_each_piece(value_dim, [&](Piece piece) {
+      piece.write(task.out + index * value_dim, piece.read(running.values + row * dim) * factor);
     });
   });
 }

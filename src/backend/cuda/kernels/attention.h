@@ -22,8 +22,8 @@ inline constexpr int kPlainAttentionThreads = 32;
 // Arguments of attend_plain, which runs one single-warp thread block per token and query head.
 struct AttentionArgs {
   CacheView cache;
-  const float* q;  // [tokens, cache.num_heads, group_size, cache.head_dim], as is `out`
-  float* out;
+  const float* q;           // [tokens, cache.num_heads, group_size, cache.head_dim]
+  float* out;               // likewise, with cache.value_dim() channels
   const KeyRange* visible;  // for each token; empty if it is in no sequence
   int group_size;
   float scale;
@@ -40,12 +40,19 @@ inline constexpr int kSpanKeys = 512;
 inline constexpr int kShallowStages = 2;
 inline constexpr int kDeepStages = 4;
 
+inline constexpr int kMaxTiledValueDim = 512;
+
 // The sizes of the tensor-core kernel for heads of up to `dim` channels.
 struct AttentionTiling {
   int dim;
 
-  // A tile of keys or values takes at most 17 KiB.
-  [[nodiscard]] constexpr int tile_keys() const { return dim <= 128 ? 64 : 8192 / dim; }
+  // The kernel for larger heads takes only a latent cache, whose values it finds in the keys' tile.
+  [[nodiscard]] constexpr bool has_value_tiles() const { return dim <= kMaxTiledValueDim; }
+  [[nodiscard]] constexpr int value_dim() const {
+    return has_value_tiles() ? dim : kMaxTiledValueDim;
+  }
+  // A tile of keys or values takes at most 19 KiB.
+  [[nodiscard]] constexpr int tile_keys() const { return dim <= 128 ? 64 : 8192 / value_dim(); }
   // A warp has registers for 256 output channels, so two warps split the channels of a larger head.
   [[nodiscard]] constexpr int warps_per_row() const { return dim <= 256 ? 1 : 2; }
   [[nodiscard]] constexpr int max_rows() const { return 4 * kWarpRows / warps_per_row(); }
@@ -83,10 +90,10 @@ struct AttentionTask {
 
 // The size of a row's partial result: the weighted sum of values, the maximum score, the sum of the
 // softmax weights, and 2 floats of padding.
-constexpr int partial_floats(int head_dim) { return head_dim + 4; }
+constexpr int partial_floats(int value_dim) { return value_dim + 4; }
 
-// Arguments of attend_32 to attend_512, which run one thread block per task and KV head. head_dim
-// must be a multiple of 8, and `common.out` aligned to 16 bytes.
+// Arguments of attend_32 to attend_576, which run one thread block per task and KV head. head_dim
+// and value_dim() must be multiples of 8, and `common.out` aligned to 16 bytes.
 struct TiledAttentionArgs {
   AttentionArgs common;
   const AttentionTask* tasks;

@@ -40,7 +40,7 @@ GRAFT_DEVICE void attend_one_query(const AttentionArgs& args) {
   const int head = blockIdx.x / args.group_size % cache.num_heads;
   const KeyRange keys = args.visible[blockIdx.x / args.group_size / cache.num_heads];
   const float* query = args.q + std::size_t{blockIdx.x} * cache.head_dim;
-  float* out = args.out + std::size_t{blockIdx.x} * cache.head_dim;
+  float* out = args.out + std::size_t{blockIdx.x} * cache.value_dim();
 
   float largest = -infinity();
   float total = 0.0F;
@@ -73,7 +73,7 @@ GRAFT_DEVICE void attend_one_query(const AttentionArgs& args) {
     if (first + count == keys.end) {
       divisor = total + (args.sinks == nullptr ? 0.0F : expf(args.sinks[blockIdx.x] - largest));
     }
-    for (int i = lane; i < cache.head_dim; i += kWarpSize) {
+    for (int i = lane; i < cache.value_dim(); i += kWarpSize) {
       float sum = 0.0F;
 #pragma unroll 4
       for (int key = 0; key < count; ++key) {

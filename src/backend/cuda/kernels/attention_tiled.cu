@@ -77,6 +77,7 @@ struct Assignment {
   int head;
 
   [[nodiscard]] GRAFT_DEVICE int head_dim() const { return args.common.cache.head_dim; }
+  [[nodiscard]] GRAFT_DEVICE int value_dim() const { return args.common.cache.value_dim(); }
   [[nodiscard]] GRAFT_DEVICE int token_of(int row) const {
     return (task.first_row + row) / args.common.group_size;
   }
@@ -85,9 +86,11 @@ struct Assignment {
     const int other_heads = token_of(row) * (args.common.cache.num_heads - 1) + head;
     return other_heads * args.common.group_size + task.first_row + row;
   }
-  // The row's offset in q and in out, in floats.
-  [[nodiscard]] GRAFT_DEVICE std::int64_t offset_of(int row) const {
-    return std::int64_t{index_of(row)} * head_dim();
+  [[nodiscard]] GRAFT_DEVICE const float* query(int row) const {
+    return args.common.q + std::int64_t{index_of(row)} * head_dim();
+  }
+  [[nodiscard]] GRAFT_DEVICE float* out(int row) const {
+    return args.common.out + std::int64_t{index_of(row)} * value_dim();
   }
   // One over the softmax's denominator, given the row's state over all of its keys.
   [[nodiscard]] GRAFT_DEVICE float final_factor(int row, const Softmax& all) const {
@@ -97,7 +100,7 @@ struct Assignment {
   }
   [[nodiscard]] GRAFT_DEVICE float* partial(int part, int row) const {
     const int index = (head * task.num_parts + part) * task.num_rows + row;
-    return args.partials + task.first_partial + index * partial_floats(head_dim());
+    return args.partials + task.first_partial + index * partial_floats(value_dim());
   }
 };
 
@@ -112,7 +115,7 @@ GRAFT_DEVICE void load_queries(const Assignment& work, std::byte* queries, float
 #pragma unroll 1
   for (int first = 0; first < work.task.num_rows; first += kWarpRows) {
     const int row = first + threadIdx.x / kLanes;
-    const float* query = work.args.common.q + work.offset_of(row) + lane;
+    const float* query = work.query(row) + lane;
     const int num_channels = row < work.task.num_rows ? work.head_dim() : 0;
     float values[kDim / kLanes];
     int largest = 0;
@@ -219,13 +222,12 @@ class WarpRows {
       span_[r].total = reduce_neighbours<4>(span_[r].total, [](float a, float b) { return a + b; });
       const Blend blend = merged_[r].append(span_[r]);
       if (row(r) < task.num_rows) {
-        float* result = is_whole ? work_.args.common.out + work_.offset_of(row(r))
-                                 : work_.partial(task.part, row(r));
+        float* result = is_whole ? work_.out(row(r)) : work_.partial(task.part, row(r));
         merge_sums(r, result, is_first, blend,
                    is_whole && is_last ? work_.final_factor(row(r), merged_[r]) : 1.0F);
         if (!is_whole && first_channel() + first_column() == 0) {
-          *reinterpret_cast<float2*>(result + work_.head_dim()) = {merged_[r].largest,
-                                                                   merged_[r].total};
+          *reinterpret_cast<float2*>(result + work_.value_dim()) = {merged_[r].largest,
+                                                                    merged_[r].total};
         }
       }
     }
@@ -235,7 +237,7 @@ class WarpRows {
   static constexpr int kKeys = AttentionTiling{kDim}.tile_keys();
   static constexpr int kRowBytes = AttentionTiling{kDim}.row_bytes();
   static constexpr int kWarpsPerRow = AttentionTiling{kDim}.warps_per_row();
-  static constexpr int kChannels = kDim / kWarpsPerRow;
+  static constexpr int kChannels = AttentionTiling{kDim}.value_dim() / kWarpsPerRow;
 
   static GRAFT_DEVICE int lane() { return threadIdx.x % kWarpSize; }
   static GRAFT_DEVICE int first_row() { return threadIdx.x / kWarpSize / kWarpsPerRow * kWarpRows; }
@@ -292,7 +294,7 @@ class WarpRows {
 
   GRAFT_DEVICE void merge_sums(int r, float* result, bool is_first, Blend blend, float factor) {
     auto* pairs = reinterpret_cast<float2*>(result + first_channel() + first_column());
-    const int count = (work_.head_dim() - first_channel()) / 8;
+    const int count = (work_.value_dim() - first_channel()) / 8;
     const int num_earlier = is_first ? 0 : count;
     // Loads are batched so that their latencies overlap.
     constexpr int kBatch = kChannels % 64 == 0 ? 8 : 4;
@@ -324,7 +326,7 @@ class WarpRows {
 // channels of a row.
 GRAFT_DEVICE void merge_parts(const Assignment& work) {
   constexpr int kBatch = 8;  // parts whose loads are in flight together
-  const int num_quads = work.head_dim() / 4;
+  const int num_quads = work.value_dim() / 4;
 #pragma unroll 1
   for (int index = threadIdx.x; index < work.task.num_rows * num_quads;
        index += kAttentionThreads) {
@@ -340,7 +342,7 @@ GRAFT_DEVICE void merge_parts(const Assignment& work) {
       for (int i = 0; i < kBatch; ++i) {
         const float* partial = work.partial(min(first + i, work.task.num_parts - 1), row);
         part_sums[i] = __ldcg(reinterpret_cast<const float4*>(partial) + quad);
-        softmaxes[i] = __ldcg(reinterpret_cast<const float2*>(partial + work.head_dim()));
+        softmaxes[i] = __ldcg(reinterpret_cast<const float2*>(partial + work.value_dim()));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -352,7 +354,7 @@ GRAFT_DEVICE void merge_parts(const Assignment& work) {
       }
     }
     const float factor = work.final_factor(row, merged);
-    reinterpret_cast<float4*>(work.args.common.out + work.offset_of(row))[quad] = {
+    reinterpret_cast<float4*>(work.out(row))[quad] = {
         normalize(sums.x, factor), normalize(sums.y, factor), normalize(sums.z, factor),
         normalize(sums.w, factor)};
   }
@@ -384,7 +386,7 @@ GRAFT_DEVICE void attend(const TiledAttentionArgs& args) {
       typename WarpRows<kDim>::Weights weights{};
       const std::uint32_t keys = pipeline.next();
       if (rows.exist()) weights = rows.weigh_keys(shared_address(queries), factors, keys, first);
-      const std::uint32_t values = pipeline.next();
+      const std::uint32_t values = kTiling.has_value_tiles() ? pipeline.next() : keys;
       if (rows.exist()) rows.add_values(weights, values);
       first += kTiling.tile_keys();
     } while (first < span_end);
@@ -406,5 +408,6 @@ GRAFT_KERNEL(kAttentionThreads, 2) attend_96(const TiledAttentionArgs args) { at
 GRAFT_KERNEL(kAttentionThreads, 2) attend_128(const TiledAttentionArgs args) { attend<128>(args); }
 GRAFT_KERNEL(kAttentionThreads, 2) attend_256(const TiledAttentionArgs args) { attend<256>(args); }
 GRAFT_KERNEL(kAttentionThreads, 2) attend_512(const TiledAttentionArgs args) { attend<512>(args); }
+GRAFT_KERNEL(kAttentionThreads, 2) attend_576(const TiledAttentionArgs args) { attend<576>(args); }
 
 }  // namespace graft::cuda

@@ -15,9 +15,10 @@ GRAFT_DEVICE void copy_few_async(std::uint32_t to, const void* from, bool reads)
 }
 
 // Streams one KV head of a key range through shared memory, alternating between a tile of keys and
-// the tile of their values. Tiles start at multiples of tile_keys, and are returned as FP16
-// [tile_keys, kDim]. Tokens outside the range and channels beyond head_dim are zero-filled without
-// reading the cache or the block table. All threads of the block must call every function.
+// the tile of their values, if the tiling has those. Tiles start at multiples of tile_keys, and are
+// returned as FP16 [tile_keys, kDim]. Tokens outside the range and channels beyond head_dim are
+// zero-filled without reading the cache or the block table. All threads of the block must call
+// every function.
 //
 // Each thread copies part of one token of every page, in chunks of 8 channels. 8-bit codes take
 // half the space of FP16, so their stages are stored after tile 0, and next() decodes into tile 0.
@@ -54,6 +55,7 @@ class KvPipeline {
   static constexpr int kRowBytes = AttentionTiling{kDim}.row_bytes();
   static constexpr int kScalesOffset = AttentionTiling{kDim}.scales_offset();
   static constexpr int kStagesOffset = AttentionTiling{kDim}.stages_offset();
+  static constexpr int kSides = AttentionTiling{kDim}.has_value_tiles() ? 2 : 1;
   static constexpr int kPages = kKeys / kPageTokens;
   static constexpr int kChunks = kDim / 8;
   static constexpr int kLanes = kAttentionThreads / kPageTokens;  // threads per token
@@ -90,8 +92,8 @@ class KvPipeline {
   // Past the last tile this commits an empty cp.async group, so that next() can always wait with
   // the same group count.
   GRAFT_DEVICE void start_copy(int step) const {
-    const int first = first_key() + step / 2 * kKeys;
-    if (first < keys_.end) copy_tile(first, step % 2, stage_of(step));
+    const int first = first_key() + step / kSides * kKeys;
+    if (first < keys_.end) copy_tile(first, step % kSides, stage_of(step));
     commit_copies();
   }
 
@@ -134,8 +136,11 @@ class KvPipeline {
   GRAFT_DEVICE void decode(int stage) const {
 #pragma unroll 1
     for (int page = 0; page < kPages; ++page) {
-      const float factor = *scale(stage, page);
+      const float stored = *scale(stage, page);
       for_each_round([&](int first) {
+        // A token that is not finite has a NaN scale, which must not reach the latent channels.
+        const bool is_latent = (first + lane()) * 8 < cache_.latent_dim;
+        const float factor = is_latent ? fmaxf(stored, 0.0F) : stored;
         const uint2 words = *reinterpret_cast<const uint2*>(codes(stage, page, first));
         float low[4];
         float high[4];

@@ -60,12 +60,12 @@ class CacheEntry {
 
   [[nodiscard]] GRAFT_DEVICE bool fits() const { return fits_; }
 
-  // If !is_sound, every channel reads back as `substitute`, which is zero or NaN.
+  // If !is_sound, every channel but the latent ones reads back as `substitute`: zero or NaN.
   GRAFT_DEVICE void store(std::byte* page, int token, bool is_sound, float substitute) const {
     std::byte* row = page + token * cache_.row_bytes();
 #pragma unroll 1
     for (int i = lane_; i < cache_.head_dim; i += kWarpSize) {
-      const float value = is_sound ? values_[i] : substitute;
+      const float value = is_sound ? values_[i] : i < cache_.latent_dim ? 0.0F : substitute;
       if (cache_.encoding == CacheEncoding::kF32) {
         reinterpret_cast<float*>(row)[i] = value;
       } else if (cache_.encoding == CacheEncoding::kF16) {
@@ -94,9 +94,13 @@ GRAFT_DEVICE void store_head(const CacheWrite& write, const float* keys, int ind
   const int head = index % cache.num_heads;
   const std::int64_t offset = std::int64_t{index} * cache.head_dim;
   const CacheEntry key(write, keys + offset, head, kKeySide, lane);
+  const int block = slot / kPageTokens;
+  if (cache.latent_dim > 0) {
+    return key.store(cache.page(block, head, kKeySide), slot % kPageTokens, key.fits(),
+                     not_a_number());
+  }
   const CacheEntry value(write, write.values + offset, head, kValueSide, lane);
   const bool is_sound = key.fits() && value.fits();
-  const int block = slot / kPageTokens;
   key.store(cache.page(block, head, kKeySide), slot % kPageTokens, is_sound, not_a_number());
   value.store(cache.page(block, head, kValueSide), slot % kPageTokens, is_sound, 0.0F);
 }

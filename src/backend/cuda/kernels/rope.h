@@ -37,7 +37,7 @@ struct HeadRotation {
 
 struct CacheWrite {
   CacheView cache;
-  const float* values;        // shaped as the keys
+  const float* values;        // shaped as the keys; unused by a latent cache
   const std::int32_t* slots;  // for each row, block * kPageTokens + token, or -1 to skip it
   const float* fp8_scales;    // [head, side]
   float limit;                // magnitudes >= limit are treated as not finite

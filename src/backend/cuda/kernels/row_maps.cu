@@ -28,6 +28,15 @@ GRAFT_KERNEL(kMaxRowThreads, 1) map_rows(const MapRowsArgs args) {
   strip.store(row_of_block(args.out));
 }
 
+GRAFT_KERNEL(kMaxRowThreads, 1) transpose_rows(const TransposeRowsArgs args) {
+  const int row = static_cast<int>(blockIdx.x);
+  const int group_rows = static_cast<int>(gridDim.x) / args.num_groups;
+  Strip strip(blockIdx.y, args.cols);
+  strip.load(row_of(args.x, row, args.cols));
+  strip.store(
+      row_of(args.out, row % group_rows * args.num_groups + row / group_rows, args.out_cols));
+}
+
 GRAFT_KERNEL(kMaxRowThreads, 1) mix_rows(const MixRowsArgs args) {
   const int* rows = row_of(args.rows, blockIdx.x, args.count);
   const float* weights = row_of(args.weights, blockIdx.x, args.count);

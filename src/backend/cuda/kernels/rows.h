@@ -89,6 +89,15 @@ struct MapRowsArgs {
   float high = 0;
 };
 
+// The kernel transpose_rows, with gridDim.x rows.
+struct TransposeRowsArgs {
+  const float* x;
+  float* out;
+  int cols;
+  int out_cols;
+  int num_groups;
+};
+
 // The kernel mix_rows. `rows` and `weights` have `count` entries for each row of `out`.
 struct MixRowsArgs {
   const float* x;
