@@ -22,6 +22,7 @@ class CachePlan {
  public:
   explicit CachePlan(KvType type) : type_(type) {}
 
+  [[nodiscard]] KvType type() const { return type_; }
   [[nodiscard]] bool is_fp8() const {
     return type_ == KvType::kFp8E4M3 || type_ == KvType::kFp8E5M2;
   }

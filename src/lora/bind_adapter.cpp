@@ -94,8 +94,12 @@ class Binder {
     return resource;
   }
 
-  std::unique_ptr<Weight> make_weight(const StoredTensor& tensor, WeightUse purpose) {
-    return counted(backend_.make_weight(dense_weight(tensor), purpose));
+  std::unique_ptr<Weight> make_weight(const ModuleChange& change, const StoredTensor& tensor,
+                                      WeightUse purpose) {
+    const CanonicalWeight weight = dense_weight(tensor);
+    const std::optional<LatentShape>& split = change.module->split;
+    return counted(split ? backend_.make_split_weight(weight, *split, purpose)
+                         : backend_.make_weight(weight, purpose));
   }
 
   std::unique_ptr<EmbeddingTable> make_table(const StoredTensor& tensor) {
@@ -124,7 +128,7 @@ class Binder {
       out.table = make_table(saved);
     } else {
       const bool gives_tokens = module.kind == Module::Kind::kHead && !adapter_.is_classifier;
-      out.weight = make_weight(saved, gives_tokens ? WeightUse::kHead : WeightUse::kLayer);
+      out.weight = make_weight(change, saved, gives_tokens ? WeightUse::kHead : WeightUse::kLayer);
     }
   }
 
@@ -145,7 +149,7 @@ class Binder {
     if (change.is_embedding()) {
       out.token_table = make_table(rows);
     } else {
-      out.token_weight = make_weight(rows, WeightUse::kHead);
+      out.token_weight = make_weight(change, rows, WeightUse::kHead);
     }
   }
 
@@ -153,13 +157,15 @@ class Binder {
     const StoredTensor& a = use(change, "A", change.lora_a.value());
     digest_ = digest_.with_value(change.scale);
     ModuleOverride& out = override_of(change);
-    out.lora_b = make_weight(use(change, "B", change.lora_b.value()), WeightUse::kAdapterB);
+    out.lora_b = make_weight(change, use(change, "B", change.lora_b.value()), WeightUse::kAdapterB);
     if (change.is_embedding()) {
       out.lora_table = make_table(transposed(a, change.scale));
     } else {
       // The gate and up of a fused expert are bound one after the other, and share one A.
-      if (last_a_.first == nullptr || !is_same_view(a, *last_a_.first))
-        last_a_ = {&a, make_weight(a, WeightUse::kAdapterA)};
+      if (last_a_.first == nullptr || change.module->split || !is_same_view(a, *last_a_.first)) {
+        last_a_ = {change.module->split ? nullptr : &a,
+                   make_weight(change, a, WeightUse::kAdapterA)};
+      }
       out.lora_a = last_a_.second;
       out.scale = change.scale;
     }

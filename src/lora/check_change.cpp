@@ -155,6 +155,13 @@ void check_lora(ModuleChange& change, const PeftConfig& config, const ModuleTabl
                     is_in_tower ? "vision tower" : "embedding"),
         Fault::kUnsupported);
   }
+  if (change.module->split && !config.invocation_tokens().empty()) {
+    change.lora_a->fail(
+        "adapts latent attention's up-projection in an aLoRA. graft applies that matrix to all of "
+        "the cached tokens at once, so it cannot leave out those before the invocation. Train it "
+        "without kv_b_proj.",
+        Fault::kUnsupported);
+  }
   const int rank = config.rank_of(change.path);
   const int inputs = change.is_embedding() ? change.rows() : change.module->cols;
   const int outputs = change.is_embedding() ? change.module->cols : change.rows();

@@ -26,6 +26,7 @@ DecoderSpec make_gpt_oss(const FamilyParts& parts);
 DecoderSpec make_gpt2(const FamilyParts& parts);
 DecoderSpec make_phi3(const FamilyParts& parts);
 DecoderSpec make_glm4_moe(const FamilyParts& parts);
+DecoderSpec make_deepseek_v3(const FamilyParts& parts);
 DecoderSpec make_granite(const FamilyParts& parts);
 DecoderSpec make_granite_moe(const FamilyParts& parts);
 DecoderSpec make_granite_hybrid(const FamilyParts& parts);

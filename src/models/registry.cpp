@@ -40,6 +40,8 @@ constexpr std::array kFamilies = {
     Family{"gpt2", make_gpt2, true},
     Family{"phi3", make_phi3},
     Family{"glm4_moe", make_glm4_moe},
+    Family{"deepseek_v3", make_deepseek_v3},
+    Family{"kimi_k2", make_deepseek_v3},
     Family{"granite", make_granite},
     Family{"granitemoe", make_granite_moe},
     Family{"granitemoehybrid", make_granite_hybrid},

@@ -38,6 +38,8 @@ void ModuleTable::load_matrix(Module& module) {
     each.format = stored.format;
     if (each.kind == Module::Kind::kEmbedding) {
       each.table = backend_.make_embedding_table(stored.weight);
+    } else if (each.split) {
+      each.weight = backend_.make_split_weight(stored.weight, *each.split, WeightUse::kLayer);
     } else {
       const bool is_head = each.kind == Module::Kind::kHead;
       each.weight =

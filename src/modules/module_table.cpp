@@ -99,6 +99,13 @@ const Module& ModuleTable::add_conv1d(const std::string& name, int rows, int col
   return module;
 }
 
+const Module& ModuleTable::add_split_linear(const std::string& name, const LatentShape& shape,
+                                            int cols) {
+  Module& module = modules_[add_linear(name, shape.num_heads * shape.head_rows(), cols, false).id];
+  module.split = shape;
+  return module;
+}
+
 const Module& ModuleTable::add_norm(const std::string& name, int size, NormForm form) {
   Module& module = add(name, Module::Kind::kNorm, size, 0);
   module.adds_one = form.adds_one;

@@ -69,6 +69,8 @@ struct Module {
   GateUp gate_up = GateUp::kHalves;
   Shape shape;  // of a bare tensor or a convolution's weight, as stored; otherwise empty
   std::string format;
+  // Set for latent attention's up-projection, whose weights and LoRA factors are split by head.
+  std::optional<LatentShape> split;
   // If positive, the module is fused, and a fold rescales its outputs from this one on.
   int first_folded_row = 0;
 
@@ -129,6 +131,8 @@ class ModuleTable {
   const Module& add_linear(const std::string& name, int rows, int cols, bool has_bias);
   // transformers' Conv1D: a linear layer with a bias, whose unquantized weight is [cols, rows].
   const Module& add_conv1d(const std::string& name, int rows, int cols);
+  // Latent attention's up-projection. It has no bias, and only Backend::latent_attention runs it.
+  const Module& add_split_linear(const std::string& name, const LatentShape& shape, int cols);
   const Module& add_norm(const std::string& name, int size, NormForm form = {});
   const Module& add_embedding(const std::string& name, int num_tokens, int width,
                               bool is_normalized = false);
