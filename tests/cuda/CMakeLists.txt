@@ -54,5 +54,5 @@ if(NOT GRAFT_SANITIZE STREQUAL "thread")
   graft_test_on_gpu(families_on_hopper h100 Of/FamilyInvariance.*/gemma4
     Of/FamilyInvariance.*/llama4 Of/FamilyInvariance.Every*/internvl_fp8)
   graft_test_on_gpu(requests h100 EngineTest.* BusyEngineTest.* Constraints.* SharedPrefix.*
-    RecurrentStates.* Images.*)
+    Of/RecurrentStates.*/qwen35text Of/RecurrentStates.*/granitehybriddense Images.*)
 endif()

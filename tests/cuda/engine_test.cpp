@@ -67,7 +67,10 @@ INSTANTIATE_TEST_SUITE_P(
                       Case{"qwen3_vl", "qwen3-vl", "qwen3-vl-all", "auto"},
                       Case{"llama4", "llama4", "llama4-all", "auto"},
                       Case{"gemma4", "gemma4", "gemma4-all", "auto"},
-                      Case{"gemma4_moe", "gemma4-moe", "gemma4-moe-all", "auto"}),
+                      Case{"gemma4_moe", "gemma4-moe", "gemma4-moe-all", "auto"},
+                      Case{"gpt_oss", "gpt-oss-mxfp4", "gpt-oss-all", "auto"},
+                      Case{"deepseek_v3", "deepseek-v3", "deepseek-v3-all", "auto"},
+                      Case{"nemotron_h", "nemotron-h", "nemotron-h-all", "auto"}),
     [](const auto& one) { return one.param.name; });
 
 }  // namespace

@@ -31,6 +31,16 @@ const std::vector<Scene> kFamilyScenes = {
     {"gemma3", "fp8", {"gemma3-all"}},
     {"gemma4", "auto", {"gemma4-all"}},
     {"gemma4-moe", "auto", {"gemma4-moe-all"}},
+    {"gemma2", "fp8", {"gemma2-all"}},
+    {"gpt2", "auto", {"gpt2-all", "gpt2-dora"}},
+    {"phi3", "int8", {"phi3-all", "phi3-dora"}},
+    {"gpt-oss-mxfp4", "auto", {"gpt-oss-all"}},
+    {"glm4-moe", "auto", {"glm4-moe-all", "glm4-moe-fused"}},
+    {"deepseek-v3", "auto", {"deepseek-v3-all", "deepseek-v3-dora"}},
+    {"granite-hybrid", "auto", {"granite-hybrid-all", "granite-hybrid-dora"}},
+    {"lfm2", "auto", {"lfm2-all"}},
+    {"nemotron-h", "fp8", {"nemotron-h-all", "nemotron-h-fused"}},
+    {"qwen3-next", "auto", {"qwen3-next-all"}},
 };
 
 std::vector<std::string> backend_names() {
@@ -119,6 +129,12 @@ TEST_P(FamilyInvariance, EveryRequestEqualsItselfAloneWithNoCache) {
       RC_ASSERT(same_answer(warm, cold));
       num_cached_tokens += together[i].num_cached_tokens + warm.num_cached_tokens;
     }
+    // That traffic may evict every snapshot of a recurrent state before it is used.
+    const Job repeated{make_request(40, 2), jobs[0].adapter};
+    run_together(engine, {repeated});
+    const Output resumed = run_together(engine, {repeated}).front();
+    RC_ASSERT(same_answer(resumed, run_together(alone, {repeated}).front()));
+    num_cached_tokens += resumed.num_cached_tokens;
     RC_ASSERT(engine.stats().num_used_blocks == 0);
   });
   EXPECT_GT(num_cached_tokens, 0) << "the cases no longer reach the prefix cache";

@@ -8,10 +8,10 @@
 namespace graft::test {
 namespace {
 
-class RecurrentStates : public ::testing::Test {
+class RecurrentStates : public ::testing::TestWithParam<std::string> {
  protected:
   static EngineOptions one_at_a_time() {
-    EngineOptions options = options_for("qwen3.5-text");
+    EngineOptions options = options_for(GetParam());
     options.max_num_seqs = 1;
     return options;
   }
@@ -26,12 +26,12 @@ class RecurrentStates : public ::testing::Test {
   Engine engine_{one_at_a_time()};
 };
 
-TEST_F(RecurrentStates, AOneTokenPromptFindsNothingOfTheSlotsLastOwner) {
+TEST_P(RecurrentStates, AOneTokenPromptFindsNothingOfTheSlotsLastOwner) {
   run_checked(make_request(100, 20));
   run_checked(make_request(1, 20, 1));
 }
 
-TEST_F(RecurrentStates, ASecondTurnResumesFromASnapshotWhetherItExtendsOrEdits) {
+TEST_P(RecurrentStates, ASecondTurnResumesFromASnapshotWhetherItExtendsOrEdits) {
   Request request = make_request(60, 40);
   std::vector<TokenId>& prompt = request.prompt_token_ids;
   std::ranges::copy(run_checked(request).token_ids, std::back_inserter(prompt));
@@ -48,8 +48,8 @@ TEST_F(RecurrentStates, ASecondTurnResumesFromASnapshotWhetherItExtendsOrEdits) 
   EXPECT_EQ(run_checked(request).num_cached_tokens, 32);
 }
 
-TEST_F(RecurrentStates, ANanFailsAloneAndWhatItLeavesInSlotsAndBlocksIsNeverRead) {
-  const TempFolder folder("adapters/qwen3.5-text-all");
+TEST_P(RecurrentStates, ANanFailsAloneAndWhatItLeavesInSlotsAndBlocksIsNeverRead) {
+  const TempFolder folder("adapters/" + GetParam() + "-all");
   folder.patch_json("adapter_config.json", R"({"lora_alpha": 1e30})");
   Request bad = make_request(90, 4);
   bad.adapter = engine_.load_adapter(folder.path());
@@ -59,12 +59,20 @@ TEST_F(RecurrentStates, ANanFailsAloneAndWhatItLeavesInSlotsAndBlocksIsNeverRead
     EXPECT_EQ(failed.num_cached_tokens, 0);
     run_checked(make_request(length, 20));
   }
-  Engine batching(options_for("qwen3.5-text"));
+  Engine batching(options_for(GetParam()));
   bad.adapter = batching.load_adapter(folder.path());
   const auto outputs = batching.generate({bad, make_request(90, 4)});
   EXPECT_EQ(outputs[0].finish_reason, FinishReason::kError);
   EXPECT_TRUE(same_answer(outputs[1], run_checked(make_request(90, 4))));
 }
+
+INSTANTIATE_TEST_SUITE_P(Of, RecurrentStates,
+                         ::testing::Values("qwen3.5-text", "granite-hybrid-dense", "lfm2"),
+                         [](const auto& model) {
+                           std::string name = model.param;
+                           std::erase_if(name, [](char c) { return c == '.' || c == '-'; });
+                           return name;
+                         });
 
 class Images : public ::testing::Test {
  protected:

@@ -97,7 +97,13 @@ def test_a_sound_model_is_described(check):
     assert report["fast_path"]["first_departure"] is None
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe-gptq", "llama4", "gemma4-moe", "internvl-fp8"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen3.5-moe-gptq", "llama4", "gemma4-moe", "internvl-fp8"),
+        *("gpt2", "phi3", "gpt-oss-mxfp4", "deepseek-v3", "lfm2", "nemotron-h"),
+    ],
+)
 def test_other_families_pass(check, name):
     report = check(MODELS / name)
     assert report["verdict"] == "warning", report["findings"]
@@ -158,7 +164,7 @@ class TestFaultsThatHeadersShow:
         assert "groups of 32" in report["findings"][0]["message"]
 
     def test_a_family_that_graft_does_not_run(self, check, tmp_path, mode):
-        report = check(with_config(LLAMA, tmp_path, model_type="gpt2"), *mode)
+        report = check(with_config(LLAMA, tmp_path, model_type="bloom"), *mode)
         assert (found(report), report["checkpoint"]) == ([("unsupported", "model_type")], None)
 
     def test_a_wrong_tokenizer(self, check, mode):

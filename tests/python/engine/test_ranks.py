@@ -110,6 +110,17 @@ def test_every_family_has_the_same_bits_on_one_to_four_ranks(model, adapters, im
         ("llama-nvfp4", "llama-r8", {}),
         ("llama-odd", "llama-odd-r3", {"quantization": "int8"}),
         ("llama4-text", "llama4-text-all", {"quantization": "fp8"}),
+        ("gemma2", "gemma2-all", {}),
+        ("gpt2", "gpt2-dora", {"quantization": "int8"}),
+        ("muse-glimmer", "muse-glimmer-all", {}),
+        ("olmo3", "olmo3-all", {}),
+        ("phi3", "phi3-dora", {"quantization": "bitsandbytes"}),
+        ("gpt-oss-mxfp4", "gpt-oss-all", {}),
+        ("deepseek-v3", "deepseek-v3-all", {"quantization": "fp8"}),
+        ("granite-hybrid", "granite-hybrid-all", {"quantization": "int8"}),
+        ("lfm2", "lfm2-all", {}),
+        ("nemotron-h", "nemotron-h-all", {}),
+        ("qwen3-next", "qwen3-next-all", {}),
     ],
 )
 def test_formats_and_options_have_the_same_bits_on_three_ranks(model, adapter, options):

@@ -8,7 +8,7 @@ from repack import narrowed, read_tensors, repack
 from support import ADAPTERS, FIXTURES, MODELS, edited_copy, read_json
 
 from bench.models.tensor_files import write_tensors
-from graft import LLM, LoRARequest, SamplingParams
+from graft import LLM, CheckpointError, LoRARequest, SamplingParams
 
 EXPECTED = FIXTURES / "expected"
 # (largest, mean) error of a logprob. In float32 only the order of sums differs. The fast path
@@ -137,6 +137,7 @@ IN_MEMORY = {
         ("images/gemma3", IN_MEMORY),
         ("images/internvl-hf", IN_MEMORY),
         ("qwen3.5-text", {"model.": "model.language_model."}),
+        ("nemotron-h", {"backbone.": "model."}),
     ],
 )
 def test_tensors_may_have_the_prefixes_of_other_versions_of_transformers(file, prefixes, tmp_path):
@@ -147,7 +148,25 @@ def test_tensors_may_have_the_prefixes_of_other_versions_of_transformers(file, p
     check_with_tensors(file, lambda old: {renamed(key): old[key] for key in old}, tmp_path)
 
 
+def test_gpt2_as_published_has_no_prefix_and_stores_its_masks(tmp_path):
+    mask = np.tril(np.ones((1, 1, 256, 256), np.float32))
+    masks = {f"h.{layer}.attn.bias": mask for layer in range(2)}
+
+    def published(tensors):
+        return {key.removeprefix("transformer."): tensors[key] for key in tensors} | masks
+
+    check_with_tensors("gpt2", published, tmp_path)
+
+
+def test_a_tower_that_graft_does_not_run_is_refused_with_the_remedy(tmp_path):
+    tower = {"model.vision_tower.ln_pre.weight": np.ones(32, np.float32)}
+    with pytest.raises(CheckpointError, match="--language-model-only"):
+        check_with_tensors("muse-glimmer", lambda tensors: tensors | tower, tmp_path)
+    assert LLM(tmp_path, language_model_only=True).generate("a", use_tqdm=False)[0].finished
+
+
 SHARED_KV = "model.language_model.layers.3.self_attn"
+NEXT = "model.layers.2.self_attn"
 
 
 @pytest.mark.parametrize(
@@ -156,6 +175,13 @@ SHARED_KV = "model.language_model.layers.3.self_attn"
         ("qwen3.5", {"mtp.fc.weight": (64, 128), "mtp.norm.weight": (64,)}),
         ("gemma4", {f"{SHARED_KV}.k_proj.weight": (32, 64), f"{SHARED_KV}.k_norm.weight": (32,)}),
         ("gemma4", {"model.embed_audio.embedding_projection.weight": (64, 16)}),
+        # The layer after the last predicts a second token.
+        (
+            "deepseek-v3",
+            {"model.layers.2.eh_proj.weight": (64, 128), f"{NEXT}.q_a_proj.weight": (32, 64)},
+        ),
+        ("glm4-moe", {"model.layers.2.enorm.weight": (64,), f"{NEXT}.q_proj.weight": (64, 64)}),
+        ("qwen3-next", {"mtp.fc.weight": (64, 128), "mtp.norm.weight": (64,)}),
     ],
 )
 def test_tensors_that_publishers_store_and_transformers_ignores_change_nothing(

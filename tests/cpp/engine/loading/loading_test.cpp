@@ -59,6 +59,11 @@ TEST(Families, AConfigThatCannotBeHonouredNamesItsKey) {
       {"gemma4", R"({"text_config": {"vocab_size_per_layer_input": 8}})", "below vocab_size"},
       {"gemma4", R"({"text_config": {"per_layer_config": {"0": {"sliding_window": 4}}}})",
        "cannot differ by layer"},
+      {"gpt-oss", R"({"swiglu_alpha": 1.1})", "swiglu_alpha"},
+      {"glm4-moe", R"({"n_group": 4})", "n_group"},
+      {"glm4-moe", R"({"scoring_func": "softmax"})", "scoring_func"},
+      {"phi3", R"({"rope_parameters": {"long_factor": [1]}})", "long_factor"},
+      {"smollm3", R"({"no_rope_layers": [1]})", "no_rope_layers"},
       {"internvl-chat", R"({"llm_config": {"model_type": "internlm2"}})", "internlm2"},
   };
   for (const auto& [model, patch, words] : cases) {

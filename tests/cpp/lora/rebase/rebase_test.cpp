@@ -31,10 +31,19 @@ class RescaledModel : public TempFolder {
     const Config config = Config::read(fixture("models") / model / "config.json");
     const int heads = config.require<int>("num_attention_heads");
     const int head_dim = config.get("head_dim", config.require<int>("hidden_size") / heads);
+    const int kv_heads = config.require<int>("num_key_value_heads");
     for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+      if (config.require<std::string>("model_type") == "phi3") {
+        fold(layer, "input_layernorm", {"self_attn.qkv_proj"});
+        fold(layer, "self_attn.qkv_proj", {"self_attn.o_proj"}, head_dim, heads / kv_heads,
+             (heads + kv_heads) * head_dim);
+        fold(layer, "post_attention_layernorm", {"mlp.gate_up_proj"});
+        fold(layer, "mlp.gate_up_proj", {"mlp.down_proj"}, 1, 1,
+             config.require<int>("intermediate_size"));
+        continue;
+      }
       fold(layer, "input_layernorm", {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"});
-      fold(layer, "self_attn.v_proj", {"self_attn.o_proj"}, head_dim,
-           heads / config.require<int>("num_key_value_heads"));
+      fold(layer, "self_attn.v_proj", {"self_attn.o_proj"}, head_dim, heads / kv_heads);
       fold(layer, "post_attention_layernorm", {"mlp.gate_proj", "mlp.up_proj"});
       fold(layer, "mlp.up_proj", {"mlp.down_proj"});
     }
@@ -45,14 +54,17 @@ class RescaledModel : public TempFolder {
   std::map<std::string, std::vector<float>> scales;
 
  private:
+  // Divides the source's rows from `first_row` on, and multiplies the targets' columns.
   void fold(const std::string& layer, const std::string& source,
-            const std::vector<std::string>& targets, int head_dim = 1, int repeats = 1) {
+            const std::vector<std::string>& targets, int head_dim = 1, int repeats = 1,
+            std::size_t first_row = 0) {
     std::vector<float>& s = scales[layer + source];
-    s.resize(tensor_named(tensors_, layer + source + ".weight").shape[0]);
+    s.resize(tensor_named(tensors_, layer + source + ".weight").shape[0] - first_row);
     for (float& value : s) value = std::exp2(static_cast<float>(random_() % 4001) / 1000 - 2);
     for (const char* parameter : {".weight", ".bias"}) {
-      edit_values(tensors_, layer + source + parameter,
-                  [&](float value, auto row, auto) { return value / s[row]; });
+      edit_values(tensors_, layer + source + parameter, [&](float value, auto row, auto) {
+        return row < first_row ? value : value / s[row - first_row];
+      });
     }
     for (const std::string& target : targets) {
       edit_values(tensors_, layer + target + ".weight", [&](float value, auto, auto col) {
@@ -66,21 +78,17 @@ class RescaledModel : public TempFolder {
   std::mt19937 random_{1};
 };
 
-class MovedAdapter : public ::testing::TestWithParam<std::string> {};
-
-TEST_P(MovedAdapter, DoesWhatPeftDidOnTheOriginalAndSoDoesItsExport) {
-  const PeftCase one = peft_cases(GetParam()).front();
+void expect_moved_adapter_matches_peft(const PeftCase& one, const std::filesystem::path& folder) {
   const RescaledModel model(one.model);
   Engine engine(exact_options(model.path()));
   const ChannelScales scales = engine.fit_channel_scales(fixture("models") / one.model);
-  const auto moved = engine.load_adapter(one.folder(), &scales);
+  const auto moved = engine.load_adapter(folder, &scales);
   EXPECT_LT(distance_from_peft(engine, one, moved).largest, kExact);
-  const double as_stored =
-      distance_from_peft(engine, one, engine.load_adapter(one.folder())).largest;
+  const double as_stored = distance_from_peft(engine, one, engine.load_adapter(folder)).largest;
   EXPECT_EQ(moved->info().is_moved, as_stored > kExact) << as_stored;
 
   const TempFolder out;
-  engine.write_moved_adapter(one.folder(), scales, out.path(), "served");
+  engine.write_moved_adapter(folder, scales, out.path(), "served");
   EXPECT_EQ(engine.load_adapter(out.path())->info().digest, moved->info().digest);
   const AdapterInfo again = engine.load_adapter(out.path(), &scales)->info();
   EXPECT_FALSE(again.is_moved);
@@ -88,8 +96,30 @@ TEST_P(MovedAdapter, DoesWhatPeftDidOnTheOriginalAndSoDoesItsExport) {
   EXPECT_EQ(again.base_model_name, "served");
 }
 
+class MovedAdapter : public ::testing::TestWithParam<std::string> {};
+
+TEST_P(MovedAdapter, DoesWhatPeftDidOnTheOriginalAndSoDoesItsExport) {
+  const PeftCase one = peft_cases(GetParam()).front();
+  expect_moved_adapter_matches_peft(one, one.folder());
+}
+
 INSTANTIATE_TEST_SUITE_P(Fixture, MovedAdapter, ::testing::ValuesIn(peft_adapter_names()),
                          as_test_name);
+
+// Only v's rows of qkv_proj and up's rows of gate_up_proj have scales folded into them.
+TEST(Rebase, MovesAdaptersOnPartsOfFusedProjections) {
+  const Config file = Config::read(fixture("expected/phi3.json"));
+  for (const std::string adapter : {"phi3-all", "phi3-dora"}) {
+    SCOPED_TRACE(adapter);
+    const Json& cases = file.json()["cases"];
+    const auto entry = std::find_if(cases.begin(), cases.end(),
+                                    [&](const Json& each) { return each["adapter"] == adapter; });
+    ASSERT_NE(entry, cases.end());
+    const Request request{(*entry)["prompt"], {.max_tokens = 1, .prompt_logprobs = 0}};
+    expect_moved_adapter_matches_peft({adapter, "phi3", request, (*entry)["prompt_logprobs"]},
+                                      fixture("adapters") / adapter);
+  }
+}
 
 TEST(Rebase, BringsAnAdapterOnARealAwqCopyCloserToTheOriginal) {
   Engine engine(exact_options("llama-awq"));
