@@ -9,7 +9,8 @@ namespace {
 WeightUse use_of_transpose(const CanonicalWeight& weight, WeightUse use) {
   if (use == WeightUse::kAdapterA) return WeightUse::kAdapterB;
   if (use == WeightUse::kAdapterB) return WeightUse::kAdapterA;
-  return weight.is_dense() ? use : WeightUse::kDequantized;
+  const bool has_floats = weight.is_dense() || std::holds_alternative<Fp8Form>(weight.form);
+  return has_floats ? use : WeightUse::kDequantized;
 }
 
 const SplitWeight& as_split(const Weight* weight) {

@@ -82,7 +82,7 @@ enum class WeightUse : std::uint8_t {
   kHead,
   kAdapterA,
   kAdapterB,
-  kDequantized,  // a layer's float32 values that were stored in 8 bits or fewer
+  kDequantized,  // a layer's weight in float32, decoded from integer or codebook codes
 };
 
 // Time, row and column. For text all three are equal.

@@ -68,9 +68,10 @@ class CpuBackend final : public HostBackend {
                                                         WeightUse use) const {
     const auto* dense = std::get_if<DenseForm>(&weight.form);
     if (dense == nullptr) return cpu::pack_quantized(weight);
-    if (use == WeightUse::kHead && int8_rounding_) return cpu::pack_dense_as_int8(weight, kernels_);
+    const bool may_round = use == WeightUse::kHead || use == WeightUse::kDequantized;
+    if (may_round && int8_rounding_) return cpu::pack_dense_as_int8(weight, kernels_);
     const bool is_adapter = use == WeightUse::kAdapterA || use == WeightUse::kAdapterB;
-    if ((is_adapter || use == WeightUse::kDequantized) && dense->tensor.dtype == DType::kF32) {
+    if (is_adapter && dense->tensor.dtype == DType::kF32) {
       return cpu::pack_dense_as_bf16(weight, kernels_);
     }
     return cpu::pack_dense(weight);

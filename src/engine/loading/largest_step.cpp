@@ -37,6 +37,8 @@ std::size_t estimate_step_bytes(const LoadedModel& loaded, int num_tokens) {
   int hidden_size = 0;
   for (const Module& module : loaded.modules().all()) {
     if (module.kind == Module::Kind::kLinear) widest = std::max(widest, module.rows);
+    // Latent attention gives each head a query and an output as wide as the latent.
+    if (module.split) widest = std::max(widest, module.split->num_heads * module.cols);
     if (module.kind == Module::Kind::kHead) hidden_size = module.cols;
   }
   const std::size_t floats_per_token = product(4, widest) + product(12, hidden_size);
