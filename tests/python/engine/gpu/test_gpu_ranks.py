@@ -64,7 +64,11 @@ def with_nccl(tmp_path_factory):
     return {"LD_LIBRARY_PATH": f"{folder}{os.pathsep}{simulated()['LD_LIBRARY_PATH']}"}
 
 
-@pytest.mark.parametrize("case", [MOE, ("gemma3", "gemma3-all", "tiny.png")], ids=lambda c: c[0])
+@pytest.mark.parametrize(
+    "case",
+    [MOE, ("gemma3", "gemma3-all", "tiny.png"), ("deepseek-v3", "deepseek-v3-dora")],
+    ids=lambda c: c[0],
+)
 def test_three_gpus_that_gather_through_mpi_have_the_bits_of_one(case):
     shared = answer(*case, num_ranks=3, GRAFT_NCCL=0)
     assert has_line(shared["notes"], "host memory and MPI", "GRAFT_NCCL=0")
