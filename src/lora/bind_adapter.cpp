@@ -127,8 +127,8 @@ class Binder {
     if (change.is_embedding()) {
       out.table = make_table(saved);
     } else {
-      const bool gives_tokens = module.kind == Module::Kind::kHead && !adapter_.is_classifier;
-      out.weight = make_weight(change, saved, gives_tokens ? WeightUse::kHead : WeightUse::kLayer);
+      out.weight =
+          make_weight(change, saved, adapter_.is_classifier ? WeightUse::kLayer : module.use);
     }
   }
 
@@ -149,7 +149,7 @@ class Binder {
     if (change.is_embedding()) {
       out.token_table = make_table(rows);
     } else {
-      out.token_weight = make_weight(change, rows, WeightUse::kHead);
+      out.token_weight = make_weight(change, rows, change.module->use);
     }
   }
 

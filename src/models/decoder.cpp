@@ -9,9 +9,10 @@
 namespace graft {
 namespace {
 
-const Module& declare_head(ModuleTable& table, const Module& embedding, bool is_tied) {
+const Module& declare_head(ModuleTable& table, const Module& embedding, bool is_tied,
+                           WeightUse use) {
   const bool is_nested = table.ledger().has_module("language_model.lm_head");
-  return table.add_head(is_nested ? "language_model.lm_head" : "lm_head", embedding, is_tied);
+  return table.add_head(is_nested ? "language_model.lm_head" : "lm_head", embedding, is_tied, use);
 }
 
 void add_positions(const Step& step, const Embedding& table, Tensor hidden) {
@@ -41,7 +42,7 @@ class Decoder final : public Model {
         embed_tokens_(scope / spec_.embedding_name, spec_.vocab_size, spec_.hidden_size,
                       spec_.embedding_norm_eps),
         norm_(scope / spec_.norm_name, spec_.hidden_size, spec_.norm),
-        lm_head_(declare_head(*scope.table, embed_tokens_.module(), is_tied),
+        lm_head_(declare_head(*scope.table, embed_tokens_.module(), is_tied, spec_.head_use),
                  spec_.logit_transform),
         vision_(std::move(vision)) {
     for (const RopeConfig& rope : spec_.ropes) ropes_.emplace_back(rope, scope.table->backend());

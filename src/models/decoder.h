@@ -32,7 +32,8 @@ struct DecoderSpec {
   std::optional<float> embedding_scale;
   std::optional<Embedding> learned_positions;  // added; has max_positions rows
 
-  std::optional<bool> is_tied;  // if set, replaces the config's tie_word_embeddings
+  std::optional<bool> is_tied;            // if set, replaces the config's tie_word_embeddings
+  WeightUse head_use = WeightUse::kHead;  // with kLayer, no backend rounds the head to int8
   LogitTransform logit_transform;
   // If set, makes from the embeddings what every layer's finish() gets as `side_inputs`.
   std::function<Tensor(const Step& step, Tensor embedded)> side_inputs;

@@ -33,6 +33,8 @@ DecoderSpec make_gpt2(const FamilyParts& parts) {
   }
   decoder.spec.embedding_name = "wte";
   decoder.spec.norm_name = "ln_f";
+  // A few outputs of ln_f are hundreds of times the rest, and would magnify the head's rounding.
+  decoder.spec.head_use = WeightUse::kLayer;
   decoder.spec.learned_positions.emplace(parts.scope.table->add_position_embedding(
       (parts.scope / "wpe").name, decoder.max_position_embeddings, size));
   decoder.layers_name = "h";

@@ -41,9 +41,7 @@ void ModuleTable::load_matrix(Module& module) {
     } else if (each.split) {
       each.weight = backend_.make_split_weight(stored.weight, *each.split, WeightUse::kLayer);
     } else {
-      const bool is_head = each.kind == Module::Kind::kHead;
-      each.weight =
-          backend_.make_weight(stored.weight, is_head ? WeightUse::kHead : WeightUse::kLayer);
+      each.weight = backend_.make_weight(stored.weight, each.use);
     }
   };
   fill(module);

@@ -128,9 +128,10 @@ const Module& ModuleTable::add_position_embedding(const std::string& name, int n
   return module;
 }
 
-const Module& ModuleTable::add_head(const std::string& name, const Module& embedding,
-                                    bool may_tie) {
+const Module& ModuleTable::add_head(const std::string& name, const Module& embedding, bool may_tie,
+                                    WeightUse use) {
   Module& module = add(name, Module::Kind::kHead, embedding.rows, embedding.cols);
+  module.use = use;
   head_ = &module;
   token_embedding_ = &embedding;
   module.is_tied_in_config = may_tie;

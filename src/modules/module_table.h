@@ -58,7 +58,8 @@ struct Module {
   const Module* tied_to = nullptr;
   // For a head, whether the config ties it to the embedding, be it stored or not.
   bool is_tied_in_config = false;
-  bool adds_one = false;  // as in NormForm
+  WeightUse use = WeightUse::kLayer;  // of its matrix, and of one that an adapter puts in its place
+  bool adds_one = false;              // as in NormForm
   // For an embedding: whether positions index it, and whether its rows are normalized after lookup.
   bool is_positional = false;
   bool is_normalized = false;
@@ -138,7 +139,8 @@ class ModuleTable {
                               bool is_normalized = false);
   const Module& add_position_embedding(const std::string& name, int num_positions, int width);
   // A stored head is always used. With none stored, `may_tie` shares the embedding.
-  const Module& add_head(const std::string& name, const Module& embedding, bool may_tie);
+  const Module& add_head(const std::string& name, const Module& embedding, bool may_tie,
+                         WeightUse use);
 
   // These three take a tensor by its full name, with no ".weight" added. A parameter is small, must
   // be finite, and is flattened into Module::gain. A table's last axis is its row width. A
