@@ -1,20 +1,22 @@
 """Writes the random models as Hugging Face checkpoints, and adapters as PEFT folders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.models.coded import Coded, Coding, Shape
 from bench.models.llama import EMBEDDING, GROUP_SIZE, Llama
 from bench.models.packing import awq, awq_config
-from bench.models.qwen import Coded, Shape
 from bench.models.random_values import Floats
-from bench.models.tensor_files import write_json, write_tensors
+from bench.models.tensor_files import Stored, write_json, write_tensors
 from bench.models.vocabulary import BOS, EOS, Vocabulary
 
+Tensor = Stored | NDArray[Any]
 Tensors = dict[str, NDArray[Any]]
 
 
@@ -41,10 +43,14 @@ W4A16 = {
     },
     "ignore": ["lm_head", "re:.*mlp.gate$"],
 }
+MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+}
 
 
 def write_folder(
-    folder: Path, config: dict[str, Any], tensors: Tensors, vocabulary: Vocabulary
+    folder: Path, config: dict[str, Any], tensors: Mapping[str, Tensor], vocabulary: Vocabulary
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
@@ -67,28 +73,57 @@ def write_checkpoint(folder: Path, model: Llama, form: Format, vocabulary: Vocab
     write_folder(folder, model.config | storage, tensors, vocabulary)
 
 
-def coded_tensors(name: str, weight: Coded) -> Tensors:
-    """A table in float16, or a projection as W4A16."""
-    codes = weight.codes()
-    if weight.bits != 4:
-        return {name: ((np.arange(256) - weight.zero) * weight.scale).astype(np.float16)[codes]}
+def bfloat16(values: Floats) -> NDArray[np.uint16]:
+    return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+
+@lru_cache(maxsize=16)
+def nibbles(weight: Coded) -> NDArray[np.uint8]:
+    """Returns [outputs, inputs / 2], with the even inputs in the low halves."""
+    pairs = weight.codes().view(np.uint16)
+    return (pairs | pairs >> 4).astype(np.uint8)
+
+
+def coded_tensors(name: str, weight: Coded) -> dict[str, Tensor]:
+    if weight.coding is not Coding.INT4:
+        values = ((np.arange(256) - weight.zero) * weight.scale).astype(np.float32)
+        if weight.coding is Coding.INT8:
+            return {name: Stored("BF16", bfloat16(values)[weight.codes()])}
+        return {name: values.astype(np.float16)[weight.codes()]}
     outputs, inputs = weight.shape
-    pairs = codes.view(np.uint16)
     return {
-        f"{name}_packed": (pairs | pairs >> 4).astype(np.uint8).view(np.int32),
+        f"{name}_packed": nibbles(weight).view(np.int32),
         f"{name}_scale": np.full((outputs, inputs // GROUP_SIZE), weight.scale, np.float16),
         f"{name}_shape": np.array(weight.shape),
     }
 
 
+def mxfp4_tensors(name: str, experts: list[Coded]) -> dict[str, Tensor]:
+    outputs, inputs = experts[0].shape
+    grid = (len(experts), outputs, inputs // 32)
+    return {
+        f"{name}_blocks": np.stack(list(map(nibbles, experts))).reshape(*grid, 16),
+        f"{name}_scales": np.full(grid, experts[0].exponent, np.uint8),
+    }
+
+
 def write_coded_checkpoint(folder: Path, model: Shape, vocabulary: Vocabulary) -> None:
-    tensors: Tensors = {}
+    tensors: dict[str, Tensor] = {}
     for weight in model.weights():
-        if isinstance(weight.value, np.ndarray):
-            tensors[weight.name] = weight.value.astype(np.float16)
+        name, value = weight.name, weight.value
+        if name is None:
             continue
-        parts = weight.value if isinstance(weight.value, list) else [weight.value]
-        for index, part in enumerate(parts):
-            tensors |= coded_tensors(weight.name.format(index), part)
-    storage = {"dtype": "float16", "quantization_config": W4A16}
+        if isinstance(value, np.ndarray):
+            tensors[name] = value.astype(np.float16)
+        elif isinstance(value, Coded):
+            tensors |= coded_tensors(name, value)
+        elif value[0].coding is Coding.MXFP4:
+            tensors |= mxfp4_tensors(name, value)
+        else:
+            for index, expert in enumerate(value):
+                tensors |= coded_tensors(name.format(index), expert)
+    if model.format == "mxfp4":
+        storage = {"dtype": "bfloat16", "quantization_config": MXFP4}
+    else:
+        storage = {"dtype": "float16", "quantization_config": W4A16}
     write_folder(folder, model.config | storage, tensors, vocabulary)

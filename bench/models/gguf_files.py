@@ -2,8 +2,9 @@
 
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,31 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.models.coded import Coded, Coding, Config, Shape
 from bench.models.llama import EMBEDDING, LLAMA_1B, LORA_RANK
-from bench.models.qwen import Coded, Config, Shape
 from bench.models.random_values import Floats
 from bench.models.vocabulary import Vocabulary
 
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, LLAMA_1B.num_layers)
+TYPES = {
+    Coding.INT4: gguf.GGMLQuantizationType.Q4_0,
+    Coding.INT6: gguf.GGMLQuantizationType.Q6_K,
+    Coding.INT8: gguf.GGMLQuantizationType.Q8_0,
+    Coding.MXFP4: gguf.GGMLQuantizationType.MXFP4,
+}
+# GGUF's keys, and those of config.json that they come from.
+SETTINGS = {
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "context_length": "max_position_embeddings",
+    "rope.freq_base": "rope_theta",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
 
 
 @contextmanager
@@ -44,17 +64,18 @@ def in_rope_order(module: str, rows: Floats) -> Floats:
     )
 
 
-def add_shape(writer: gguf.GGUFWriter, config: Config) -> None:
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+def add_shape(writer: gguf.GGUFWriter, architecture: str, config: Config, others: Config) -> None:
+    """`others` adds to the settings that `config` gives, and overrides them."""
+    settings = {key: config[source] for key, source in SETTINGS.items() if source in config}
+    for key, value in (settings | others).items():
+        adders: dict[type, Callable[[str, Any], None]] = {
+            bool: writer.add_bool,
+            int: writer.add_uint32,
+            float: writer.add_float32,
+            str: writer.add_string,
+            list: writer.add_array,
+        }
+        adders[type(value)](f"{architecture}.{key}", value)
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
@@ -73,7 +94,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
 
 def write_f16(path: Path, vocabulary: Vocabulary) -> None:
     with gguf_file(path) as writer:
-        add_shape(writer, LLAMA_1B.config)
+        add_shape(writer, "llama", LLAMA_1B.config, {})
         add_vocabulary(writer, vocabulary)
         writer.add_tensor(weight_name(EMBEDDING), LLAMA_1B.embedding().astype(np.float16))
         for module, weight in LLAMA_1B.norms():
@@ -94,41 +115,46 @@ def write_models(folder: Path, peer: Path, types: Sequence[str], vocabulary: Voc
                 raise SystemExit(f"llama-quantize failed on {name}:\n{result.stderr[-2000:]}")
 
 
+@lru_cache(maxsize=16)
 def blocks(weight: Coded) -> NDArray[np.uint8]:
-    """Returns [outputs, bytes] in Q4_0, or in Q6_K, which a Q4_0 file has for its head."""
+    """Returns [..., outputs, bytes], in the type that TYPES gives."""
 
-    def in_each(count: int, values: NDArray[Any]) -> NDArray[np.uint8]:
-        return np.tile(values.view(np.uint8), (count, 1))
+    def in_each(values: NDArray[Any]) -> NDArray[np.uint8]:
+        return np.tile(values.view(np.uint8), (len(codes), 1))
 
     scale = np.array([weight.scale], np.float16)
-    codes: NDArray[Any]
+    codes: NDArray[Any] = weight.codes()
+    rows = codes.shape[:-1]
     fields: list[NDArray[Any]]
-    if weight.bits == 4:
-        codes = weight.codes().reshape(-1, 2, 16)
-        fields = [in_each(len(codes), scale), codes[:, 0] | codes[:, 1] << 4]
-    else:
-        codes = weight.codes().reshape(-1, 2, 4, 32)
+    if weight.coding is Coding.INT6:
+        codes = codes.reshape(-1, 2, 4, 32)
         low = codes[:, :, :2] & 15 | codes[:, :, 2:] << 4
         high = np.bitwise_or.reduce([codes[:, :, i] >> 4 << 2 * i for i in range(4)])
         fields = [low.reshape(-1, 128), high.reshape(-1, 64)]
-        fields += [in_each(len(codes), np.ones(16, np.int8)), in_each(len(codes), scale)]
-    return np.concatenate(fields, axis=1).reshape(weight.shape[0], -1)
+        fields += [in_each(np.ones(16, np.int8)), in_each(scale)]
+    elif weight.coding is Coding.INT8:
+        codes = codes.reshape(-1, 32)
+        fields = [in_each(scale), codes ^ 128]
+    else:
+        codes = codes.reshape(-1, 2, 16)
+        start = np.array([weight.exponent], np.uint8) if weight.coding is Coding.MXFP4 else scale
+        fields = [in_each(start), codes[:, 0] | codes[:, 1] << 4]
+    return np.concatenate(fields, axis=1).reshape(*rows, -1)
 
 
 def write_coded_model(path: Path, model: Shape, vocabulary: Vocabulary) -> None:
-    types = {4: gguf.GGMLQuantizationType.Q4_0, 6: gguf.GGMLQuantizationType.Q6_K}
     with gguf_file(path, model.gguf_architecture) as writer:
-        add_shape(writer, model.config)
-        for key, setting in model.gguf_settings.items():
-            add = writer.add_array if isinstance(setting, list) else writer.add_uint32
-            add(f"{model.gguf_architecture}.{key}", setting)
+        add_shape(writer, model.gguf_architecture, model.config, model.gguf_settings)
         add_vocabulary(writer, vocabulary)
         for weight in model.weights():
             name, value = weight.gguf_name, weight.value
+            if name is None:
+                continue
             if isinstance(value, Coded):
-                writer.add_tensor(name, blocks(value), raw_dtype=types[value.bits])
+                writer.add_tensor(name, blocks(value), raw_dtype=TYPES[value.coding])
             elif isinstance(value, list):
-                writer.add_tensor(name, np.stack(list(map(blocks, value))), raw_dtype=types[4])
+                experts = np.stack(list(map(blocks, value)))
+                writer.add_tensor(name, experts, raw_dtype=TYPES[value[0].coding])
             else:
                 writer.add_tensor(name, value if weight.gguf_value is None else weight.gguf_value)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.models import checkpoints
 from bench.models.llama import LLAMA_1B, NUM_ADAPTERS
-from bench.models.qwen import SHAPES
+from bench.models.shapes import SHAPES
 from bench.models.vocabulary import make_vocabulary
 from bench.peers import openvino_model
 from graft.commands.bench.adapters import write_adapter
@@ -37,15 +37,15 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def write_qwen(arguments: argparse.Namespace) -> None:
+def write_coded(arguments: argparse.Namespace) -> None:
     model, folder = SHAPES[arguments.shape], arguments.folder / arguments.shape
     vocabulary = make_vocabulary(model.config["vocab_size"])
     print(f"Writing {folder}", flush=True)
-    checkpoints.write_coded_checkpoint(folder / "w4a16", model, vocabulary)
+    checkpoints.write_coded_checkpoint(folder / model.format, model, vocabulary)
     if arguments.peer:
         from bench.models import gguf_files  # only this needs the gguf package
 
-        gguf_files.write_coded_model(folder / "Q4_0.gguf", model, vocabulary)
+        gguf_files.write_coded_model(folder / f"{model.gguf_type}.gguf", model, vocabulary)
 
 
 def write_llama(arguments: argparse.Namespace) -> None:
@@ -70,7 +70,7 @@ def write_llama(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    (write_qwen if arguments.shape in SHAPES else write_llama)(arguments)
+    (write_coded if arguments.shape in SHAPES else write_llama)(arguments)
 
 
 if __name__ == "__main__":

@@ -1,87 +1,11 @@
-"""Shapes with recurrent layers or experts, and seeded weights for them that are born quantized."""
+"""The shapes of Qwen3.5, which has recurrent layers, and of Qwen3's mixture of experts."""
 
-import math
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bench.models.random_values import Floats, random_matrix
-
-Config = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Coded:
-    """A matrix (code - zero) * scale, which both servers' formats hold exactly."""
-
-    seed: str
-    shape: tuple[int, int]
-    bits: int = 4
-    deviation: float = 0.02
-
-    @property
-    def zero(self) -> int:
-        return 1 << self.bits - 1
-
-    @property
-    def scale(self) -> float:
-        return 2.0 ** round(math.log2(self.deviation * 3**0.5 / self.zero))
-
-    def codes(self) -> NDArray[np.uint8]:
-        """Their mean is `zero`. With any other, all tokens would pick the same experts."""
-        random = np.random.default_rng(zlib.crc32(self.seed.encode()))
-        words = random.bit_generator.random_raw(self.shape[0] * self.shape[1] // 8)
-        codes = words.view(np.uint8).reshape(self.shape) & 2 * self.zero - 1
-        return np.where(codes == 0, np.uint8(self.zero), codes)
-
-
-@dataclass(frozen=True)
-class Weight:
-    """One tensor. Values that differ between the two conventions have `gguf_value`."""
-
-    name: str
-    gguf_name: str
-    value: (
-        Floats | Coded | list[Coded]
-    )  # a list has an expert each, and its name a {} for the index
-    gguf_value: Floats | None = None
-
-
-@dataclass(frozen=True)
-class Shape:
-    config: Config
-    gguf_architecture: str
-    gguf_settings: Config
-    layer: Callable[[Config, int], Iterator[Weight]]  # with names relative to the layer
-    has_offset_norms: bool = False  # which multiply by 1 + w
-
-    def weights(self) -> Iterator[Weight]:
-        table = (self.config["vocab_size"], self.config["hidden_size"])
-        is_tied = self.config["tie_word_embeddings"]
-        # An embedding as large as the layers' outputs makes each token choose its own experts.
-        embedding = Coded("embedding", table, bits=6, deviation=0.02 if is_tied else 1)
-        yield Weight("model.embed_tokens.weight", "token_embd.weight", embedding)
-        if not is_tied:
-            yield Weight("lm_head.weight", "output.weight", Coded("head", table, bits=6))
-        yield norm("model.norm", "output_norm", table[1], self.has_offset_norms)
-        for index in range(self.config["num_hidden_layers"]):
-            for each in self.layer(self.config, index):
-                names = f"model.layers.{index}.{each.name}", f"blk.{index}.{each.gguf_name}"
-                yield Weight(*names, each.value, each.gguf_value)
-
-
-def norm(name: str, gguf_name: str, size: int, is_offset: bool) -> Weight:
-    ones = np.ones(size, np.float32)
-    return Weight(f"{name}.weight", f"{gguf_name}.weight", ones - is_offset, ones)
-
-
-def linear(index: int, name: str, gguf_name: str, outputs: int, inputs: int) -> Weight:
-    value = Coded(f"{index}/{name}", (outputs, inputs))
-    return Weight(f"{name}.weight", f"{gguf_name}.weight", value)
+from bench.models.coded import Coded, Config, Shape, Weight, linear, norm
+from bench.models.random_values import random_matrix
 
 
 def attention(config: Config, index: int, is_qwen35: bool) -> Iterator[Weight]:

@@ -1,7 +1,9 @@
 """llama.cpp's server, with its best flags for each workload."""
 
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,13 @@ def has_slot_per_adapter(setup: Setup) -> bool:
     """Whether requests share a prefix. A slot keeps one only while its adapter stays the same, and
     lends it to no other slot, so one slot for each adapter computes the prefix least often."""
     return setup.prefix_caching and setup.num_sequences > 1
+
+
+@cache
+def unmapped_flags(binaries: Path) -> list[str]:
+    """Older versions have no --load-mode."""
+    usage = subprocess.run([binaries / "llama-server", "--help"], capture_output=True).stdout
+    return ["--load-mode", "none"] if b"--load-mode" in usage else ["--no-mmap"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class LlamaCpp(Program):
         words += ["--parallel", num_slots, "--ctx-size", num_slots * slot_tokens]
         # No workload needs a prompt back once it has left its slot.
         words += ["--offline", "--cache-ram", 0, "--fit", "off", "--no-warmup"]
-        words += ["--load-mode", "none"]  # mapped weights would stay beside their repacked copies
+        words += unmapped_flags(self.binaries)  # mapped weights stay beside their repacked copies
         # Flash attention is the faster on prompts and the slower on one deep sequence.
         is_deep = setup.prefix_caching and setup.num_sequences == 1
         words += ["--flash-attn", "off" if is_deep else "on"]

@@ -5,11 +5,12 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from bench.models.llama import LLAMA_1B, NUM_ADAPTERS
-from bench.models.qwen import SHAPES
+from bench.models.shapes import SHAPES
 from bench.peers.llama_peer import LlamaCpp
 from bench.peers.openvino_peer import OpenVino
 from bench.peers.vllm_peer import Vllm
@@ -29,6 +30,7 @@ PEERS = {
     "Q4_0": report.MAIN_PEER,
     "Q4_K_M": "llama.cpp Q4_K_M",
     "Q8_0": "llama.cpp Q8_0",
+    "MXFP4": "llama.cpp MXFP4",
     "mapped": "llama.cpp Q4_0, mapped",
     "vllm": "vLLM",
     "openvino": "OpenVINO GenAI",
@@ -58,7 +60,7 @@ def parse_sizes(text: str) -> Sizes:
     return Sizes(**{name: int(count) for name, count in counts.items()})
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("models", type=Path, help="the folder that bench.models.make wrote")
@@ -79,14 +81,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, help="for every program; by default as many as graft takes")
     add("--json", type=Path, help="gets each run as it ends; rounds are added to those it has")
     add("--sizes", type=parse_sizes, default=Sizes(), help="as in prefill=64,burst_output=8")
-    add("--format", help="graft's checkpoint in the models folder: awq, or w4a16 for Qwen")
+    add("--format", help="graft's checkpoint in the models folder: by default the shape's")
     add("--graft-flags", default="", help="more flags, as in --graft-flags='--no-int8-rounding'")
     add("--peer-flags", default="", help="more flags for llama.cpp, which override the workload's")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     is_llama = arguments.shape == LLAMA_1B.name
-    arguments.format = arguments.format or ("awq" if is_llama else "w4a16")
+    arguments.format = arguments.format or ("awq" if is_llama else SHAPES[arguments.shape].format)
     arguments.workloads = arguments.workloads or list(
         WORKLOADS if is_llama else ("base", "prefill")
     )
@@ -130,6 +132,8 @@ def make_peer(name: str, arguments: argparse.Namespace, num_threads: int) -> Pro
 
 def default_peers(arguments: argparse.Namespace) -> list[str]:
     types = ["Q4_0", "Q4_K_M"] if (arguments.models / "Q4_K_M.gguf").exists() else ["Q4_0"]
+    if arguments.shape in SHAPES:
+        types = [SHAPES[arguments.shape].gguf_type]
     others = [name for name in ("vllm", "openvino") if getattr(arguments, name)]
     return (types if arguments.peer else []) + others
 
@@ -163,7 +167,7 @@ def open_results(path: Path | None, timed_model: TimedModel) -> Results:
     return old
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Results:
     timed_model = make_timed_model(arguments)
     entrants, results = (
         make_entrants(arguments, timed_model),
@@ -184,6 +188,7 @@ def run(arguments: argparse.Namespace) -> None:
             print(report.markdown(results))
     if rounds.failures:
         raise BenchmarkError(f"{'; '.join(rounds.failures)}.")
+    return results
 
 
 def main() -> None:
