@@ -50,9 +50,10 @@ if(NOT GRAFT_SANITIZE STREQUAL "thread")
   graft_test_on_gpu(invariance h100 On/Invariance.*/portable)
   graft_test_on_gpu(invariance_in_float32 a100 On/Invariance.*/reference)
   graft_test_on_gpu(families_on_ampere a100 Of/FamilyInvariance.*/qwen3_5_moe_gptq
-    Of/FamilyInvariance.*/gemma3)
+    Of/FamilyInvariance.*/gemma3 Of/FamilyInvariance.Every*/gpt_oss_mxfp4)
   graft_test_on_gpu(families_on_hopper h100 Of/FamilyInvariance.*/gemma4
-    Of/FamilyInvariance.*/llama4 Of/FamilyInvariance.Every*/internvl_fp8)
+    Of/FamilyInvariance.*/llama4 Of/FamilyInvariance.Every*/internvl_fp8
+    Of/FamilyInvariance.Every*/deepseek_v3 Of/FamilyInvariance.Every*/nemotron_h)
   graft_test_on_gpu(requests h100 EngineTest.* BusyEngineTest.* Constraints.* SharedPrefix.*
     Of/RecurrentStates.*/qwen35text Of/RecurrentStates.*/granitehybriddense Images.*)
 endif()

@@ -177,6 +177,35 @@ def test_the_class_that_trained_it_does_not_matter(tmp_path, model, pattern, rep
     assert len({engine.load_adapter(adapter).digest for adapter in adapters}) == 1
 
 
+def as_unsloth(tensors):
+    """gpt-oss and its adapter, with a linear layer for the router and for each expert."""
+    split = {}
+    for name, tensor in tensors.items():
+        owner, is_expert, rest = name.partition(".experts.")
+        if not is_expert:
+            split[name.replace(".router.", ".router.linear.")] = tensor
+            continue
+        if "lora" in rest:  # PEFT wraps the layer twice, and gate_up_proj is the inner parameter
+            projection = "gate_up_proj" if rest.startswith("base_layer") else "down_proj"
+            leaf = rest.removeprefix("base_layer.")
+            experts = np.split(tensor, 4) if "A" in leaf else [tensor[:, i::4] for i in range(4)]
+        else:
+            projection = rest.removesuffix("_bias")
+            leaf, experts = "weight" if projection == rest else "bias", [e.T for e in tensor]
+        split |= {f"{owner}.experts.{projection}s.{i}.{leaf}": e for i, e in enumerate(experts)}
+    return split
+
+
+def test_unsloths_gpt_oss_and_its_adapters_mix_with_the_published_layout(tmp_path):
+    source, case = case_of("gpt-oss-all", "gpt-oss")
+    model = edited_copy(MODELS / "gpt-oss", tmp_path / "model", {})
+    write_tensors(model / "model.safetensors", as_unsloth(read_tensors(model)))
+    adapter = rewritten(source, tmp_path / "adapter", as_unsloth, target_parameters=None)
+    assert error_of(adapter, case, model) < EXACT
+    assert error_of(adapter, case) < EXACT
+    assert error_of(source, case, model) < EXACT
+
+
 def test_tensors_for_a_tower_that_is_not_served_are_noted():
     source, case = case_of("gemma3-all", "gemma3")
     assert error_of(source, case, language_model_only=True) < EXACT

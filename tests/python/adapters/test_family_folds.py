@@ -77,9 +77,21 @@ def rescaled(model, folder):
     return folder
 
 
-@pytest.mark.parametrize("model", FOLDS)
-def test_a_rebased_adapter_does_what_peft_did_on_the_original(tmp_path, model):
-    source, case = case_of(f"{model}-all", model)
+ADAPTERS = [(f"{model}-all", model) for model in FOLDS] + [
+    ("conv1d-saved", "gpt2"),
+    ("gpt2-dora", "gpt2"),
+    ("deepseek-v3-dora", "deepseek-v3"),
+    ("latent-saved", "deepseek-v3"),
+    ("mamba-norms-dora", "nemotron-h"),
+    ("mixtral-fused", "mixtral"),
+    ("router-saved-corrected", "glm4-moe"),
+    ("short-convolution-saved", "lfm2"),
+]
+
+
+@pytest.mark.parametrize(("name", "model"), ADAPTERS)
+def test_a_rebased_adapter_does_what_peft_did_on_the_original(tmp_path, name, model):
+    source, case = case_of(name, model)
     served, export = rescaled(model, tmp_path / "served"), tmp_path / "export"
     export.mkdir()
     engine = engine_for(served)

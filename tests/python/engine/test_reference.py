@@ -158,6 +158,12 @@ def test_gpt2_as_published_has_no_prefix_and_stores_its_masks(tmp_path):
     check_with_tensors("gpt2", published, tmp_path)
 
 
+def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
+    expected = read_json(EXPECTED / "deepseek-v3-old.json")
+    expected["config"]["model_type"] = "kimi_k2"
+    check_file(expected, None, "float32", tmp_path)
+
+
 def test_a_tower_that_graft_does_not_run_is_refused_with_the_remedy(tmp_path):
     tower = {"model.vision_tower.ln_pre.weight": np.ones(32, np.float32)}
     with pytest.raises(CheckpointError, match="--language-model-only"):
