@@ -59,8 +59,8 @@ struct Wrapper {
   std::string_view model_type;
   // The first is the default. If there are more, the nested config's model_type chooses.
   std::vector<std::string_view> decoders;
-  std::unique_ptr<Vision> (*make_vision)(
-      const VisionParts& parts);  // null: graft runs only its text
+  // Null if graft runs only the model's text.
+  std::unique_ptr<Vision> (*make_vision)(const VisionParts& parts);
   std::vector<std::string> vision_trees;
   bool is_tied_by_default = false;
   std::vector<std::string> audio_trees;
