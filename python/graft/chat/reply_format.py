@@ -14,7 +14,7 @@ from graft.parsers.detection import AUTO, BY_TEMPLATE, TOOL_PARSERS
 from graft.parsers.message_parser import MessageParser
 from graft.parsers.reasoning_formats import MESSAGE_FORMATS, MessageFormat
 from graft.runtime.model import Model
-from graft.structured.params import StructuredOutputsParams
+from graft.types.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from graft.parsers.response_template import ResponseTemplate
@@ -46,11 +46,7 @@ class ReplyFormat:
 
 
 def choose_reply_format(
-    model: Model,
-    choice: ToolChoice | None,
-    constraint: StructuredOutputsParams | None,
-    *,
-    splits_reasoning: bool,
+    model: Model, choice: ToolChoice | None, params: SamplingParams, *, splits_reasoning: bool
 ) -> ReplyFormat:
     formats, template = model.formats, None
     if splits_reasoning and model.args.reasoning_parser in _FROM_CHECKPOINT:
@@ -64,7 +60,13 @@ def choose_reply_format(
         template = None
     family = (choice and choice.parser) or ""
     reasoning = MESSAGE_FORMATS.get(family, reasoning)
-    tool_use = plan_tool_use(choice, constraint, model.tokenizer)
+    tool_use = plan_tool_use(choice, params.structured_outputs, model.tokenizer)
+    # Reasoning that nobody asked for could use up a max_tokens that was sized for the answer. A
+    # reply made of messages cannot do without its format.
+    is_asked_for = model.args.reasoning_parser or params.thinking_token_budget is not None
+    is_constrained = params.structured_outputs or (choice and choice.is_required)
+    if is_constrained and not is_asked_for and not isinstance(reasoning, MessageFormat):
+        reasoning = None
     tools = choice.tools if choice else None
     new_call_id = TOOL_FORMATS.get(family, REQUIRED_FORMAT).new_call_id
     if template and not tool_use.constraint:

@@ -45,7 +45,7 @@ class ChatGeneration:
         self._format = reply = choose_reply_format(
             model,
             turn.tool_choice,
-            params.structured_outputs,
+            params,
             splits_reasoning=turn.reasoning != "inline",
         )
         if reply.tool_use.constraint is not params.structured_outputs:

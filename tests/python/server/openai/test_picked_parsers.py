@@ -149,6 +149,16 @@ def test_a_response_template_reads_replies(tmp_path):
             ask(server, tools=STRICT)
 
 
+@pytest.mark.parametrize(("flags", "reasoning"), [([], None), (["--reasoning-parser=auto"], "Hm.")])
+def test_a_constraint_waits_only_for_reasoning_that_was_asked_for(flags, reasoning, tmp_path):
+    with Server(checkpoint(tmp_path, published_template("qwen3")), *flags) as server:
+        with follow(server, f"<think>Hm.</think>{DRY}"):
+            reply = server.post("chat/completions", messages=MESSAGES, response_format=AS_JSON)
+        message = reply["choices"][0]["message"]
+        assert message.get("reasoning") == reasoning
+        assert isinstance(json.loads(message["content"])["dry"], bool)
+
+
 def test_none_turns_the_parsers_off(tmp_path):
     folder = checkpoint(tmp_path, published_template("qwen3"))
     with Server(folder, "--reasoning-parser=none", "--tool-call-parser=none") as server:
