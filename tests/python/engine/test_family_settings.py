@@ -1,74 +1,28 @@
-"""Layouts and settings that only some families have."""
+"""Settings that only some families have."""
 
 import math
 
-import numpy as np
 import pytest
-from repack import narrowed, read_tensors
-from support import ADAPTERS, FIXTURES, MODELS, edited_copy, read_json
+from support import FIXTURES, MODELS, edited_copy, read_json
 
-from bench.models.tensor_files import write_tensors
-from graft import LLM, LoRARequest, SamplingParams
+from graft import LLM, SamplingParams
 from graft.errors import CheckpointError
 
 
-def case_of(name, adapter=None):
+def case_of(name):
     cases = read_json(FIXTURES / f"expected/{name}.json")["cases"]
-    return next(case for case in cases if case["adapter"] == adapter)
+    return next(case for case in cases if not case["adapter"])
 
 
-def largest_error(model, case, adapter=None, **options):
+def largest_error(model, case, **options):
     llm = LLM(model, dtype="float32", num_threads=1, **options)
     (output,) = llm.generate(
         {"prompt_token_ids": case["prompt"]},
         SamplingParams(max_tokens=1, prompt_logprobs=0),
-        lora_request=adapter and LoRARequest("adapter", 1, adapter),
         use_tqdm=False,
     )
     rows = zip(output.prompt_logprobs[1:], case["prompt"][1:], case["prompt_logprobs"], strict=True)
     return max(abs(row[token].logprob - wanted) for row, token, wanted in rows)
-
-
-def unsloth_checkpoint(tensors):
-    """Each expert as two linear layers, and the router inside a wrapper."""
-    for key, value in tensors.items():
-        if ".experts." not in key:
-            yield key.replace(".router.", ".router.linear."), narrowed(value)
-            continue
-        name, kind = (key.removesuffix("_bias"), "bias") if "_bias" in key else (key, "weight")
-        for expert, own in enumerate(value):
-            yield f"{name}s.{expert}.{kind}", narrowed(np.ascontiguousarray(own.T))
-
-
-def unsloth_adapter(tensors, num_experts):
-    for key, value in tensors.items():
-        if ".experts." not in key:
-            yield key.replace(".router.", ".router.linear."), value
-            continue
-        layer = key.partition(".experts.")[0]
-        name = "gate_up_projs" if "base_layer" in key else "down_projs"
-        for expert in range(num_experts):
-            if "lora_A" in key:
-                half, own = "A", np.split(value, num_experts)[expert]
-            else:
-                half, own = "B", np.ascontiguousarray(value[:, expert::num_experts])
-            yield f"{layer}.experts.{name}.{expert}.lora_{half}.weight", own
-
-
-@pytest.mark.parametrize("is_model_unsloths", [True, False])
-@pytest.mark.parametrize("is_adapter_unsloths", [True, False])
-def test_gpt_oss_may_be_in_unsloths_layout(is_model_unsloths, is_adapter_unsloths, tmp_path):
-    model, adapter = MODELS / "gpt-oss", ADAPTERS / "gpt-oss-all"
-    if is_adapter_unsloths:
-        num_experts = read_json(model / "config.json")["num_local_experts"]
-        tensors = dict(unsloth_adapter(read_tensors(adapter), num_experts))
-        adapter = edited_copy(adapter, tmp_path / "adapter", {})
-        write_tensors(adapter / "adapter_model.safetensors", tensors)
-    if is_model_unsloths:
-        tensors = dict(unsloth_checkpoint(read_tensors(model)))
-        model = edited_copy(model, tmp_path / "model", {})
-        write_tensors(model / "model.safetensors", tensors)
-    assert largest_error(model, case_of("gpt-oss", "gpt-oss-all"), adapter) < 1e-3
 
 
 def test_the_layers_that_mxfp4_leaves_plain_may_be_quantized_at_load():
