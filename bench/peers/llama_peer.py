@@ -10,6 +10,8 @@ from typing import Any
 from graft.commands.bench.servers import HOST, Program, Setup, adapter_name
 
 CONTEXT_STEP = 256
+# Some versions answer 500 to invalid UTF-8, so the tokens of single bytes are never sampled.
+NO_BYTE_TOKENS = {str(token): -100 for token in range(256)}
 
 
 def has_slot_per_adapter(setup: Setup) -> bool:
@@ -56,5 +58,9 @@ class LlamaCpp(Program):
     def request_fields(self, setup: Setup, adapter: int | None) -> dict[str, Any]:
         # A request that names no adapter gets all of them. One of scale 0 is not computed.
         scales = [{"id": i, "scale": float(i == adapter)} for i in range(setup.num_adapters)]
-        fields = {"cache_prompt": setup.prefix_caching, "lora": scales}
+        fields = {
+            "cache_prompt": setup.prefix_caching,
+            "lora": scales,
+            "logit_bias": NO_BYTE_TOKENS,
+        }
         return fields | ({"id_slot": adapter or 0} if has_slot_per_adapter(setup) else {})

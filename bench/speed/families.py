@@ -11,10 +11,10 @@ from graft.commands.bench.processes import unwind_on_signals
 from graft.errors import GraftError
 
 # Shorter than the usual workloads, with a burst's prompts still twice as long as its outputs.
-SHORT = "burst_prompt=64,burst_output=32,decode_steps=32"
+SHORT = "burst_prompt=32,burst_output=16,decode_steps=32"
 SIZES = {
     "gpt-oss": SHORT,
-    "deepseek-v3": "burst_prompt=32,burst_output=16,decode_steps=16,prefill=256",
+    "deepseek-v3": "burst_prompt=16,burst_output=8,decode_steps=16,prefill=256",
     "granite-4.0-h": SHORT,
     "lfm2": SHORT,
 }

@@ -195,3 +195,20 @@ def test_tensors_that_publishers_store_and_transformers_ignores_change_nothing(
 ):
     ones = {name: np.ones(shape, np.float32) for name, shape in unused.items()}
     check_with_tensors(file, lambda tensors: tensors | ones, tmp_path)
+
+
+def test_a_huge_output_of_gpt2s_last_norm_magnifies_no_rounding(tmp_path):
+    """As in the published weights, it meets a column of the head that is alike for all tokens."""
+    tensors = read_tensors(MODELS / "gpt2")
+    tensors["transformer.ln_f.bias"][3], tensors["transformer.wte.weight"][:, 3] = 400, 0.25
+    source = edited_copy(MODELS / "gpt2", tmp_path / "source", {"model.safetensors": None})
+    write_tensors(source / "model.safetensors", tensors)
+    repack(source, tmp_path / "awq", "awq")
+    prompt = list(range(1, 41))
+    exact, fast = (
+        run(tmp_path / "awq", dtype, [{"prompt": prompt, "greedy": [0], "adapter": None}])[0]
+        for dtype in ("float32", "auto")
+    )
+    rows = zip(prompt[1:], exact.prompt_logprobs[1:], fast.prompt_logprobs[1:], strict=True)
+    errors = [abs(a[token].logprob - b[token].logprob) for token, a, b in rows]
+    assert np.mean(errors) <= FAST_QUANTIZED[1]
