@@ -200,7 +200,7 @@ def test_tensors_that_publishers_store_and_transformers_ignores_change_nothing(
 def test_a_huge_output_of_gpt2s_last_norm_magnifies_no_rounding(tmp_path):
     """As in the published weights, it meets a column of the head that is alike for all tokens."""
     tensors = read_tensors(MODELS / "gpt2")
-    tensors["transformer.ln_f.bias"][3], tensors["transformer.wte.weight"][:, 3] = 400, 0.25
+    tensors["transformer.ln_f.bias"][3], tensors["transformer.wte.weight"][:, 3] = 1000, 1 / 64
     source = edited_copy(MODELS / "gpt2", tmp_path / "source", {"model.safetensors": None})
     write_tensors(source / "model.safetensors", tensors)
     repack(source, tmp_path / "awq", "awq")
