@@ -53,7 +53,7 @@ class Coded:
         """Their values' mean is 0. With any other, all tokens would pick the same experts."""
         random = np.random.default_rng(zlib.crc32(self.seed.encode()))
         words = random.bit_generator.random_raw(self.shape[0] * self.shape[1] // 8)
-        codes: Codes = words.view(np.uint8).reshape(self.shape) & 2 * self.zero - 1
+        codes: Codes = words.view(np.uint8).reshape(self.shape) & np.uint8(2 * self.zero - 1)
         codes |= (codes == 0) * np.uint8(self.zero)
         return self.arrange(codes) if self.arrange else codes
 
