@@ -16,7 +16,7 @@ namespace graft {
 using HeadOp = std::function<Tensor(const Rows& rows, Tensor x, std::span<const Tensor> angles)>;
 
 template <class AnyNorm>
-HeadOp normalize_with(AnyNorm norm) {
+HeadOp normalize_with(const AnyNorm& norm) {
   return [norm](const Rows& rows, Tensor x, std::span<const Tensor>) { return norm(rows, x); };
 }
 
