@@ -97,7 +97,7 @@ TEST_F(AdapterFiles, EverySpellingOfAKeyMeansTheSame) {
 TEST_F(AdapterFiles, AKeyThatFitsNothingIsRefusedByName) {
   const std::vector<std::array<std::string_view, 3>> renames = {
       {"layers.1.", "layers.7.", "layers.7."},
-      {"model.layers.1.", "transformer.layers.1.", "transformer.layers.1."},
+      {"model.layers.1.", "decoder.layers.1.", "decoder.layers.1."},
       {"1.self_attn.q_proj", "1.input_layernorm", "input_layernorm.lora_"},
       {"lora_A.weight", "lora_embedding_A", "lora_embedding_A"},
       {"lora_A.weight", "lora_diag", "lora_diag"},
