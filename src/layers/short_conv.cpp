@@ -10,12 +10,11 @@ ShortConv::ShortConv(const WeightScope& scope, int hidden_size, const ConvConfig
 
 Tensor ShortConv::mix(const Step& step, Tensor x, std::span<const Tensor> /*angles*/) const {
   const Rows& rows = step.rows;
-  const Tensor projected = in_proj_(rows, x);
-  const auto part = [&](int index) { return rows.columns(projected, index * x.cols, x.cols); };
-  const Tensor gated = part(0);
-  rows.backend->activate(gated, Activation::kIdentity, part(2));
-  const Tensor out = conv_(step, gated);
-  rows.backend->activate(out, Activation::kIdentity, part(1));
+  const auto part = [&](int index) { return in_proj_.columns(index * x.cols, x.cols); };
+  const auto [b, c, values] = project_columns(rows, x, std::array{part(0), part(1), part(2)});
+  rows.backend->activate(b, Activation::kIdentity, values);
+  const Tensor out = conv_(step, b);
+  rows.backend->activate(out, Activation::kIdentity, c);
   return out;
 }
 

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "models/families.h"
 #include "models/mixtures.h"
 #include "models/mrope.h"
@@ -101,10 +99,9 @@ DecoderSpec make_qwen3_vl_moe(const FamilyParts& parts) {
   ExpertsConfig experts =
       decoder.experts(read_size(config, count_key, 60, kMaxCount), "num_experts_per_tok", 4,
                       read_size(config, "moe_intermediate_size", 1408, kMaxWidth));
-  const int step = read_size(config, "decoder_sparse_step", 1, kMaxCount);
-  const auto dense = config.find<std::vector<int>>("mlp_only_layers").value_or(std::vector<int>());
+  const auto is_sparse = read_sparse_layers(decoder);
   return finish_qwen3_vl(decoder, [&](int index) {
-    if ((index + 1) % step != 0 || std::ranges::count(dense, index) > 0) return decoder.mlp(index);
+    if (!is_sparse[index]) return decoder.mlp(index);
     const WeightScope mlp = decoder.layer(index) / "mlp";
     experts.form.order = find_fused_order(mlp / "experts", experts.form);
     return make_mixture(mlp, "gate", experts);
