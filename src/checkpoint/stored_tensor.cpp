@@ -71,24 +71,31 @@ void StoredTensor::require_shape(const Shape& expected, std::string_view remedy)
 
 void StoredTensor::require_finite() const {
   if (!has_values) return;
-  constexpr std::size_t kSliceBytes = std::size_t{32} << 20;
-  for (std::size_t offset = 0; offset < bytes.size(); offset += kSliceBytes) {
-    const auto slice = bytes.subspan(offset, std::min(kSliceBytes, bytes.size() - offset));
-    if (has_non_finite(dtype, slice)) {
+  const std::size_t slice_bytes =
+      round_up(std::size_t{32} << 20, blocks != nullptr ? blocks->block_bytes : 1);
+  for (std::size_t offset = 0; offset < bytes.size(); offset += slice_bytes) {
+    const auto slice = bytes.subspan(offset, std::min(slice_bytes, bytes.size() - offset));
+    if (blocks != nullptr ? !blocks->are_finite(slice) : has_non_finite(dtype, slice)) {
       fail(
           "holds a NaN or an infinity. The file is corrupt, or the training or quantization that "
           "wrote it diverged; download it or make it again.",
           Fault::kNotFinite);
     }
-    if (bytes.size() > kSliceBytes) file->release(slice);
+    if (bytes.size() > slice_bytes) file->release(slice);
   }
+}
+
+void StoredTensor::decode(const std::byte* stored, std::span<float> out) const {
+  if (blocks != nullptr) return blocks->dequantize(stored, out);
+  widen(dtype, stored, out);
 }
 
 std::vector<float> StoredTensor::to_floats() const {
   require_finite();
-  std::vector<float> values(num_elements());
+  std::vector<float> values(
+      blocks != nullptr ? bytes.size() / blocks->block_bytes * blocks->block_cols : num_elements());
   if (!has_values) return values;
-  widen(dtype, bytes.data(), values);
+  decode(bytes.data(), values);
   if (dtype == DType::kF64 && has_non_finite(DType::kF32, std::as_bytes(std::span(values)))) {
     fail("holds a value too large for float32. The file is corrupt; download it again.");
   }

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/block_types.h"
 #include "base/dtype.h"
 #include "base/file_bytes.h"
 #include "graft/errors.h"
@@ -33,6 +34,8 @@ struct StoredTensor {
   // passes, and anything decoded from the values is empty.
   bool has_values = true;
   std::string former_name;  // the name in the file, if it differs from `name`
+  // Set if the tensor is quantized in blocks. It is then U8, and its last extent counts bytes.
+  const BlockScheme* blocks = nullptr;
 
   [[nodiscard]] std::size_t num_elements() const { return bytes.size() / size_of(dtype); }
 
@@ -46,7 +49,9 @@ struct StoredTensor {
   // Fails on a NaN or an infinity. Pages read on the way are released again.
   void require_finite() const;
 
-  // All values of any numeric type, which must be finite. Zeros if it has no values.
+  // Converts out.size() values of the tensor's type, which make whole blocks if it has any.
+  void decode(const std::byte* stored, std::span<float> out) const;
+  // All values of any numeric or block type, which must be finite. Zeros if it has no values.
   [[nodiscard]] std::vector<float> to_floats() const;
 
   // Drops the tensor's pages from this process's resident memory. They stay readable.

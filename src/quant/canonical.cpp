@@ -8,6 +8,9 @@
 namespace graft {
 namespace {
 
+template <class Form>
+constexpr bool kHasStoredRows = std::is_same_v<Form, DenseForm> || std::is_same_v<Form, BlockForm>;
+
 // Calls value(code, index of the scale) for each column.
 template <class Form, class Value>
 void decode_row(const Form& form, int rows, int row, std::span<float> out, const Value& value) {
@@ -25,6 +28,10 @@ void decode_row(const Form& form, int rows, int row, std::span<float> out, const
 void decode(const DenseForm& form, int /*rows*/, int row, std::span<float> out) {
   const StoredTensor& tensor = form.tensor;
   widen(tensor.dtype, &tensor.bytes[product(row, out.size(), size_of(tensor.dtype))], out);
+}
+
+void decode(const BlockForm& form, int /*rows*/, int row, std::span<float> out) {
+  form.decode(form.row(row), out);
 }
 
 void decode(const AffineIntForm& form, int rows, int row, std::span<float> out) {
@@ -57,7 +64,7 @@ void keep_rows(std::vector<T>& values, int rows, int first, int count, int step)
 }
 
 // A view if the rows are consecutive, and otherwise a copy.
-StoredTensor dense_rows(const StoredTensor& matrix, int first, int count, int step) {
+StoredTensor select_rows(const StoredTensor& matrix, int first, int count, int step) {
   StoredTensor rows = slice(matrix, first, count);
   if (step == 1 || !matrix.has_values) return rows;
   std::vector<std::byte> bytes;
@@ -84,16 +91,41 @@ std::vector<std::byte> transposed_bytes(const std::byte* in, int rows, int cols)
   return out;
 }
 
-}  // namespace
-
-CanonicalWeight dense_weight(const StoredTensor& tensor) {
+void require_matrix(const StoredTensor& tensor) {
   const auto is_valid = [](std::int64_t extent) {
-    return extent > 0 && extent <= std::numeric_limits<int>::max();
+    return extent > 0 && extent <= std::numeric_limits<int>::max() / 4;
   };
   if (tensor.shape.size() != 2 || !is_valid(tensor.shape[0]) || !is_valid(tensor.shape[1])) {
     tensor.fail(fmt::format("has shape {}, but a matrix is expected. Save the file again.",
                             format_shape(tensor.shape)));
   }
+}
+
+}  // namespace
+
+void BlockForm::decode(const std::byte* stored_row, std::span<float> out) const {
+  if (column_order.empty()) return scheme().dequantize(stored_row, out);
+  std::vector<float> values(out.size());
+  scheme().dequantize(stored_row, values);
+  for (std::size_t col = 0; col < values.size(); ++col) out[column_order[col]] = values[col];
+}
+
+const StoredTensor* CanonicalWeight::stored_rows() const {
+  if (const auto* dense = std::get_if<DenseForm>(&form)) return &dense->tensor;
+  if (const auto* blocks = std::get_if<BlockForm>(&form)) return &blocks->tensor;
+  return nullptr;
+}
+
+CanonicalWeight block_weight(const StoredTensor& tensor, std::vector<std::int32_t> column_order) {
+  require_matrix(tensor);
+  tensor.require_finite();
+  const auto num_blocks = static_cast<int>(tensor.shape[1] / tensor.blocks->block_bytes);
+  return {static_cast<int>(tensor.shape[0]), num_blocks * tensor.blocks->block_cols,
+          BlockForm{tensor, std::move(column_order)}};
+}
+
+CanonicalWeight dense_weight(const StoredTensor& tensor) {
+  require_matrix(tensor);
   tensor.require_dtype({DType::kBF16, DType::kF16, DType::kF32});
   tensor.require_finite();
   return {static_cast<int>(tensor.shape[0]), static_cast<int>(tensor.shape[1]), DenseForm{tensor}};
@@ -131,7 +163,7 @@ void dequantize_row(const CanonicalWeight& weight, int row, std::span<float> out
 std::size_t resident_bytes(const CanonicalWeight& weight) {
   return std::visit(
       [&]<class Form>(const Form& form) -> std::size_t {
-        if constexpr (std::is_same_v<Form, DenseForm>) {
+        if constexpr (kHasStoredRows<Form>) {
           return form.tensor.file->is_mapped() ? 0 : form.tensor.bytes.size();
         } else {
           return product(weight.rows, weight.cols, form.codes.bits) / 8 +
@@ -142,10 +174,9 @@ std::size_t resident_bytes(const CanonicalWeight& weight) {
 }
 
 void release_file_pages(const CanonicalWeight& weight, int begin, int end) {
-  if (const auto* dense = std::get_if<DenseForm>(&weight.form)) {
-    const StoredTensor& tensor = dense->tensor;
-    const std::size_t row_bytes = product(weight.cols, size_of(tensor.dtype));
-    tensor.file->release(tensor.bytes.subspan(begin * row_bytes, (end - begin) * row_bytes));
+  if (const StoredTensor* tensor = weight.stored_rows()) {
+    const std::size_t row_bytes = tensor->bytes.size() / weight.rows;
+    tensor->file->release(tensor->bytes.subspan(begin * row_bytes, (end - begin) * row_bytes));
   }
 }
 
@@ -153,8 +184,8 @@ CanonicalWeight rows_of(CanonicalWeight weight, int first, int count, int step) 
   if (count == weight.rows) return weight;
   std::visit(
       [&]<class Form>(Form& form) {
-        if constexpr (std::is_same_v<Form, DenseForm>) {
-          form.tensor = dense_rows(form.tensor, first, count, step);
+        if constexpr (kHasStoredRows<Form>) {
+          form.tensor = select_rows(form.tensor, first, count, step);
         } else {
           if (form.codes.data == nullptr) return;  // read from headers alone
           form.codes.data += product(first, form.codes.row_stride_bytes);

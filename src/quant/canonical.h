@@ -11,7 +11,7 @@
 #include "base/small_floats.h"
 #include "checkpoint/stored_tensor.h"
 
-// Canonical weights: the four forms to which every checkpoint format converts losslessly. A weight
+// Canonical weights: the five forms to which every checkpoint format converts losslessly. A weight
 // is W[n, k]: `rows` outputs by `cols` inputs.
 
 namespace graft {
@@ -80,16 +80,36 @@ struct DenseForm {
   StoredTensor tensor;
 };
 
+// Rows of GGUF blocks as they are stored, with finite scales. base/block_types.h defines W.
+struct BlockForm {
+  StoredTensor tensor;  // [rows, bytes]
+  // Empty, or for each stored column the input that it multiplies.
+  std::vector<std::int32_t> column_order;
+
+  [[nodiscard]] const BlockScheme& scheme() const { return *tensor.blocks; }
+  [[nodiscard]] const std::byte* row(int index) const {
+    return &tensor.bytes[product(index, tensor.shape[1])];
+  }
+  // Writes the values of a row, or of a copy of it, in the order of the inputs.
+  void decode(const std::byte* stored_row, std::span<float> out) const;
+};
+
 struct CanonicalWeight {
   int rows = 0;
   int cols = 0;
-  std::variant<DenseForm, AffineIntForm, CodebookForm, Fp8Form> form;
+  std::variant<DenseForm, AffineIntForm, CodebookForm, Fp8Form, BlockForm> form;
 
   [[nodiscard]] bool is_dense() const { return std::holds_alternative<DenseForm>(form); }
+  // The tensor whose rows are those of a dense or block weight. Null for the other forms.
+  [[nodiscard]] const StoredTensor* stored_rows() const;
 };
 
 // A dense weight over a two-dimensional tensor, whose type and values are checked.
 CanonicalWeight dense_weight(const StoredTensor& tensor);
+
+// A weight over a two-dimensional tensor of blocks, whose scales are checked.
+CanonicalWeight block_weight(const StoredTensor& tensor,
+                             std::vector<std::int32_t> column_order = {});
 
 // A dense F32 weight that owns a copy of `values`, [rows, cols].
 CanonicalWeight dense_weight(int rows, int cols, std::span<const float> values);
@@ -106,8 +126,8 @@ void dequantize_row(const CanonicalWeight& weight, int row, std::span<float> out
 // The memory that the weight holds itself, as opposed to viewing it in a mapped file.
 std::size_t resident_bytes(const CanonicalWeight& weight);
 
-// Drops rows [begin, end) of a dense weight in a mapped file from this process's resident memory.
-// They stay readable.
+// Drops rows [begin, end) of a dense or block weight in a mapped file from this process's resident
+// memory. They stay readable.
 void release_file_pages(const CanonicalWeight& weight, int begin, int end);
 
 }  // namespace graft

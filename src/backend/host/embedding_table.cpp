@@ -28,8 +28,8 @@ Digest sample_rows(const StoredTensor& table) {
 
 HostEmbeddingTable::HostEmbeddingTable(CanonicalWeight weight) : weight_(std::move(weight)) {
   std::visit(
-      [&]<class Form>(Form& form) {
-        if constexpr (std::is_same_v<Form, DenseForm>) {
+      [&](auto& form) {
+        if constexpr (requires { form.tensor; }) {
           write_time_ns_ = form.tensor.file->write_time_ns();
           sample_ = sample_rows(form.tensor);
         } else {
@@ -41,15 +41,20 @@ HostEmbeddingTable::HostEmbeddingTable(CanonicalWeight weight) : weight_(std::mo
 
 void HostEmbeddingTable::look_up(std::span<const TokenId> tokens, Tensor out) const {
   const auto row_of_out = [&](int i) { return std::span(out.row(i), product(weight_.cols)); };
-  if (!weight_.is_dense()) {
+  if (weight_.stored_rows() == nullptr) {
     for (int i = 0; i < out.rows; ++i) dequantize_row(weight_, tokens[i], row_of_out(i));
     return;
   }
-  const StoredTensor& table = std::get<DenseForm>(weight_.form).tensor;
+  const StoredTensor& table = *weight_.stored_rows();
+  const auto* blocks = std::get_if<BlockForm>(&weight_.form);
   std::vector<std::byte> stored;
   for (int i = 0; i < out.rows; ++i) {
     copy_stored_row(table, tokens[i], stored);
-    widen(table.dtype, stored.data(), row_of_out(i));
+    if (blocks != nullptr) {
+      blocks->decode(stored.data(), row_of_out(i));
+    } else {
+      table.decode(stored.data(), row_of_out(i));
+    }
   }
   // Check the mtime after reading, so that a write during the reads is caught too.
   const std::int64_t write_time_ns = table.file->write_time_ns();

@@ -9,15 +9,15 @@
 
 namespace graft {
 
-// An embedding table in host memory. A dense table is read from its file on demand, since few of
-// its rows are ever used. A quantized table is copied.
+// An embedding table in host memory. A dense or block table is read from its file on demand, since
+// few of its rows are ever used. Any other is copied.
 class HostEmbeddingTable final : public EmbeddingTable {
  public:
   explicit HostEmbeddingTable(CanonicalWeight weight);
 
   [[nodiscard]] std::size_t size_bytes() const override { return resident_bytes(weight_); }
 
-  // Throws CheckpointError if a dense table's file has been cut short or rewritten since the load.
+  // Throws CheckpointError if the table's file has been cut short or rewritten since the load.
   void look_up(std::span<const TokenId> tokens, Tensor out) const;
 
  private:

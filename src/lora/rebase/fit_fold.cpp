@@ -21,11 +21,9 @@ constexpr double kMaxNoise = 4;
 
 const GroupScales* groups_of(const CanonicalWeight& weight) {
   return std::visit(
-      []<class Form>(const Form& form) -> const GroupScales* {
-        if constexpr (std::is_same_v<Form, DenseForm>)
-          return nullptr;
-        else
-          return &form.scales;
+      [](const auto& form) -> const GroupScales* {
+        if constexpr (requires { form.scales; }) return &form.scales;
+        return nullptr;
       },
       weight.form);
 }

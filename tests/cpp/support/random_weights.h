@@ -45,6 +45,28 @@ inline CanonicalWeight random_dense(Form form, int rows, int cols, Random& rando
   return dense_weight({"random", dtype, {rows, cols}, file->bytes(), file});
 }
 
+// Any bytes are valid codes and multipliers. The scales make weights of about 1 at most.
+inline CanonicalWeight random_blocks(const BlockScheme& scheme, int rows, int cols,
+                                     Random& random) {
+  const std::int64_t row_bytes = std::int64_t{cols} / scheme.block_cols * scheme.block_bytes;
+  std::vector<std::byte> bytes(product(rows, row_bytes));
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+  const float largest = (scheme.table != nullptr ? 128.0F : static_cast<float>(1 << scheme.bits)) *
+                        (scheme.groups_per_block() > 1 ? 32.0F : 1.0F);
+  for (std::size_t block = 0; block < bytes.size(); block += scheme.block_bytes) {
+    if (scheme.type == BlockType::kMxfp4) {
+      bytes[block] = static_cast<std::byte>(121 + random() % 4);
+      continue;
+    }
+    const std::vector<float> factors = random_floats(2, random);
+    const std::array halves = {float_to_f16(factors[0] / largest), float_to_f16(factors[1] / 64)};
+    std::memcpy(&bytes[block + scheme.scale_offset], halves.data(), scheme.has_minimums ? 4 : 2);
+  }
+  const auto file = FileBytes::adopt("random", std::move(bytes));
+  return block_weight(
+      {"random", DType::kU8, {rows, row_bytes}, file->bytes(), file, true, "", &scheme});
+}
+
 inline Codes random_codes(Form form, int rows, int cols, Random& random) {
   const int bits = form == Form::kInt8 || form == Form::kFp8 ? 8 : 4;
   const std::size_t row_bytes = product(ceil_div(cols * bits, 32), 4);
