@@ -43,7 +43,7 @@ class LinearTest : public CudaTest {
 GroupScales* scales_in(CanonicalWeight& weight) {
   return std::visit(
       []<class F>(F& form) -> GroupScales* {
-        if constexpr (std::is_same_v<F, DenseForm>) {
+        if constexpr (std::is_same_v<F, DenseForm> || std::is_same_v<F, BlockForm>) {
           return nullptr;
         } else {
           return &form.scales;

@@ -51,6 +51,10 @@ class DeviceEmbeddingTable final : public EmbeddingTable {
 
   void take(const Fp8Form& form) { take_codes(TableForm::kFp8, form.codes, form.scales); }
 
+  static void take(const BlockForm& form) {
+    form.tensor.fail("is in GGUF blocks, which the CUDA backend cannot read. Use --device cpu.");
+  }
+
   void take_codes(TableForm form, const Codes& codes, const GroupScales& scales) {
     const int words_per_row = ceil_div(view_.cols, codes.codes_per_word());
     std::vector<std::uint32_t> words;
