@@ -11,6 +11,11 @@ from graft.server.args import ServerArgs
 from graft.server.errors import ApiError
 
 
+def unknown_model(name: str) -> ApiError:
+    message = f"The model {brief(name)} does not exist. GET /v1/models lists those that do."
+    return ApiError(404, "NotFoundError", message, "model")
+
+
 @dataclass(frozen=True)
 class Target:
     """The base model or adapter that a request's `model` field names."""
@@ -36,8 +41,7 @@ class Context:
         adapters = self.model.adapters
         if lease := adapters.lease(name) or await asyncio.to_thread(adapters.discover, name):
             return lease
-        message = f"The model {brief(name)} does not exist. GET /v1/models lists those that do."
-        raise ApiError(404, "NotFoundError", message, "model")
+        raise unknown_model(name)
 
     def target(self, name: str, lease: Lease) -> Target:
         """The target for an adapter. `lease.ready` must be done."""

@@ -1,8 +1,8 @@
-"""GET /v1/models."""
+"""GET /v1/models and /v1/models/{id}."""
 
 from graft.adapters.store import Listing
 from graft.base.files import Json
-from graft.server.context import Context
+from graft.server.context import Context, unknown_model
 
 _PERMISSION = {
     "object": "model_permission",
@@ -29,6 +29,14 @@ def list_models(context: Context, created: int) -> Json:
         if adapter.name not in names
     ]
     return {"object": "list", "data": cards}
+
+
+def find_model(context: Context, created: int, name: str) -> Json:
+    card: Json
+    for card in list_models(context, created)["data"]:
+        if card["id"] == name:
+            return card
+    raise unknown_model(name)
 
 
 def _state(adapter: Listing) -> Json:

@@ -5,6 +5,7 @@ import functools
 import pydantic
 from pydantic.json_schema import models_json_schema
 from starlette.responses import Response
+from starlette.routing import compile_path
 
 from graft._core import __version__
 from graft.base.files import Json
@@ -50,7 +51,13 @@ def _describe(operations: list[Operation]) -> Json:
         described: Json = {"summary": operation.summary, "responses": responses}
         if operation.schema:
             described["requestBody"] = {"required": True, "content": _json_of(operation.schema)}
-        paths.setdefault(operation.path, {})[operation.method.lower()] = described
+        _, path, parameters = compile_path(operation.path)
+        if parameters:
+            described["parameters"] = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in parameters
+            ]
+        paths.setdefault(path, {})[operation.method.lower()] = described
     return {
         "openapi": "3.1.0",
         "info": {"title": "graft", "version": __version__},

@@ -10,7 +10,7 @@ from graft._core import __version__
 from graft.errors import EngineStoppedError
 from graft.server.context import Context
 from graft.server.metrics import CONTENT_TYPE
-from graft.server.operations.models import list_models
+from graft.server.operations.models import find_model, list_models
 from graft.server.transport.replies import JsonResponse
 from graft.server.transport.request_tracker import RequestTracker
 from graft.server.transport.routes import Routes
@@ -36,6 +36,11 @@ def add_status_routes(routes: Routes, context: Context, tracker: RequestTracker)
     async def models() -> Response:  # on a thread: it reads the folder of adapters
         return await asyncio.to_thread(lambda: JsonResponse(list_models(context, started)))
 
+    async def model(name: str) -> Response:
+        if not name:  # the list's path, with a slash after it
+            return await models()
+        return JsonResponse(await asyncio.to_thread(find_model, context, started, name))
+
     routes.get("/health", "Whether the engine works", health)
     for method in ("GET", "POST"):
         routes.get("/ping", "The same, for SageMaker", health, method)
@@ -43,6 +48,7 @@ def add_status_routes(routes: Routes, context: Context, tracker: RequestTracker)
     routes.get("/load", "The number of open requests", load)
     routes.get("/metrics", "Prometheus metrics", metrics)
     routes.get("/v1/models", "The base model's names and the adapters", models)
+    routes.get_one("/v1/models/{id:path}", "One entry of that list", model)
     if context.args.dev_mode:
         _add_dev_routes(routes, context)
 

@@ -32,7 +32,9 @@ class _AccessControl:
     def __init__(self, app: Starlette, args: ServerArgs, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics
-        self._paths = {route.path for route in app.routes if isinstance(route, Route)}
+        routes = [route for route in app.routes if isinstance(route, Route)]
+        self._paths = {route.path for route in routes if not route.param_convertors}
+        self._patterns = [route for route in routes if route.param_convertors]
         self._root = f"/{args.root_path}".replace("//", "/").rstrip("/")
         self._sends_ids = args.enable_request_id_headers
         # Compare fixed-length digests, so that timing does not reveal even a key's length.
@@ -41,8 +43,9 @@ class _AccessControl:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A proxy may or may not have removed the prefix.
         path = scope["path"]
-        if path not in self._paths and path.startswith(f"{self._root}/"):
-            path = path.removeprefix(self._root)
+        if not self._route_of(path) and f"{path}/".startswith(f"{self._root}/"):
+            path = path.removeprefix(self._root) or "/"
+        route = self._route_of(path)
         scope.update(root_path=self._root, path=self._root + path)
         headers = Headers(scope=scope)
         added = []
@@ -52,15 +55,20 @@ class _AccessControl:
 
         async def send_counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                handler = path if path in self._paths else "none"
-                self._metrics.record_reply(handler, scope["method"], message["status"])
+                self._metrics.record_reply(route or "none", scope["method"], message["status"])
                 message["headers"] = [*message["headers"], *added]
             await send(message)
 
         app: ASGIApp = self._app
-        if self._key_digests and path not in _OPEN_PATHS and not self._has_key(headers):
+        if self._key_digests and route not in _OPEN_PATHS and not self._has_key(headers):
             app = JsonResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send_counted)
+
+    def _route_of(self, path: str) -> str | None:
+        """The route that serves `path`, with `{name}` in place of each parameter."""
+        if path in self._paths:
+            return path
+        return next((one.path_format for one in self._patterns if one.path_regex.match(path)), None)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -80,6 +80,21 @@ class Routes:
 
         self.operations.append(Operation(method, path, summary, None, serve))
 
+    def get_one(
+        self,
+        path: str,
+        summary: str,
+        handler: Callable[[str], Awaitable[Response]],
+        method: str = "GET",
+    ) -> None:
+        """As get(), for a path with one parameter: `{name}`, or `{name:path}` to allow slashes."""
+
+        async def serve(request: Request, send: Send) -> None:
+            response = await handler(*request.path_params.values())
+            await response(request.scope, request.receive, send)
+
+        self.operations.append(Operation(method, path, summary, None, serve))
+
     def post(
         self,
         path: str,

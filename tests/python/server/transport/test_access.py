@@ -31,7 +31,7 @@ def test_every_route_but_two_needs_the_key(guarded, prefix):
             without = guarded.http.request(method, prefix + path)
             assert without.status_code == (200 if path in ("/health", "/metrics") else 401), path
             status = guarded.http.request(method, prefix + path, headers=KEY).status_code
-            assert status in (200, 400), path
+            assert status in ((400, 404) if "{" in path else (200, 400)), path
 
 
 @pytest.mark.parametrize(
