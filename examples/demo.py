@@ -1,4 +1,7 @@
-"""Serves a small model, quantized at load, with two adapters, and asks all three at once."""
+"""Serves a small model, quantized at load, with two adapters, and asks all three at once.
+
+On a terminal it then offers to keep the server up, for the page that compares them.
+"""
 
 import contextlib
 import http.client
@@ -17,7 +20,7 @@ from huggingface_hub import constants, model_info
 
 from graft import GraftError, HubError
 from graft.checkpoint.hub import Hub
-from graft.commands.bench.servers import Graft, Setup, serve
+from graft.commands.bench.servers import Graft, Server, Setup, serve
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,15 +62,15 @@ def fetch_model() -> Path | None:
 
 
 @contextlib.contextmanager
-def serving(model: Path, adapters: dict[str, Path]) -> Iterator[int]:
-    """Runs `graft serve` on loopback, and gives its port."""
+def serving(model: Path, adapters: dict[str, Path]) -> Iterator[Server]:
+    """Runs `graft serve` on loopback."""
     modules = [f"{name}={os.path.relpath(path)}" for name, path in adapters.items()]
     flags = ["--quantization", "int8", "--enable-lora", "--lora-modules", *modules]
     shown = os.path.relpath(model) if model == FIXTURE_MODEL else MODEL
     print("\n$ graft serve", shown, *flags, flush=True)
     try:
         with serve(Graft(model, flags), Setup()) as server:
-            yield server.port
+            yield server
     except GraftError as error:
         sys.exit(f"The server failed: {error}")
 
@@ -90,6 +93,19 @@ def show(name: str, choice: dict[str, Any]) -> None:
     print()
 
 
+def offer_page(server: Server) -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        return
+    try:
+        answer = input("\nKeep the server up, to try your own prompts in a browser? [Y/n] ")
+    except EOFError:
+        return
+    if answer.strip().lower() in ("", "y", "yes"):
+        with contextlib.suppress(KeyboardInterrupt):
+            print(f"Open {server.url}/ for the page, or {server.url}/docs. Ctrl-C ends the server.")
+            server.process.wait()
+
+
 def main() -> None:
     sys.stdout.reconfigure(errors="replace", line_buffering=True)
     print(f"Fetching {MODEL} (270 MB, once).")
@@ -98,15 +114,16 @@ def main() -> None:
         print("Using a test fixture instead. Its weights are random, so its answers are noise.")
         model, adapters = FIXTURE_MODEL, FIXTURE_ADAPTERS
     names = ["base", *adapters]
-    with serving(model, adapters) as port, ThreadPoolExecutor(len(names)) as pool:
+    with serving(model, adapters) as server, ThreadPoolExecutor(len(names)) as pool:
         print(f"\nAsking the base model and both adapters at once: {QUESTION}\n")
         start = time.perf_counter()
-        replies = list(pool.map(lambda name: chat(port, name), names))
+        replies = list(pool.map(lambda name: chat(server.port, name), names))
         seconds = time.perf_counter() - start
-    for name, reply in zip(names, replies, strict=True):
-        show(name, reply["choices"][0])
-    num_tokens = sum(reply["usage"]["completion_tokens"] for reply in replies)
-    print(f"{num_tokens} tokens in {seconds:.2f} s, from one batch on one copy of the weights.")
+        for name, reply in zip(names, replies, strict=True):
+            show(name, reply["choices"][0])
+        num_tokens = sum(reply["usage"]["completion_tokens"] for reply in replies)
+        print(f"{num_tokens} tokens in {seconds:.2f} s, from one batch on one copy of the weights.")
+        offer_page(server)
 
 
 if __name__ == "__main__":

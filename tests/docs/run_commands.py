@@ -50,9 +50,8 @@ def run_page(page: Path) -> None:
             elif block.content.startswith("graft serve"):
                 servers.enter_context(serving(block.content))
             else:  # CI runs `./run test` as a stage of its own
-                subprocess.run(
-                    [*BASH, re.sub(r"(?m)^\./run test\b", ":", block.content)], check=True
-                )
+                command = re.sub(r"(?m)^\./run test\b", ":", block.content)
+                subprocess.run([*BASH, command], stdin=subprocess.DEVNULL, check=True)
 
 
 if __name__ == "__main__":

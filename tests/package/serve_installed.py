@@ -11,14 +11,14 @@ import graft
 from graft.commands.bench.servers import Graft, Setup, serve
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def complete(url: str, model: str, prompt: list[int]) -> list[int]:
     body = {"model": model, "prompt": prompt, "max_tokens": 8, "temperature": 0}
     data = json.dumps(body | {"ignore_eos": True, "return_token_ids": True}).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(request, timeout=60) as reply:
+    with DIRECT.open(request, timeout=60) as reply:
         return json.load(reply)["choices"][0]["token_ids"]
 
 
@@ -33,6 +33,8 @@ def main() -> None:
 
     flags = ["--lora-rebase=off", f"--lora-modules=llama-r8={FIXTURES / 'adapters/llama-r8'}"]
     with serve(Graft(FIXTURES / "models/llama-awq", flags), Setup()) as server:
+        for path in ("/", "/docs", "/static/compare.js", "/static/common.css", "/static/icon.svg"):
+            DIRECT.open(server.url + path, timeout=60).close()  # raises if the wheel lacks the file
         for case in json.loads((FIXTURES / "expected/llama-awq.json").read_text())["cases"]:
             url = f"{server.url}/v1/completions"
             assert complete(url, case["adapter"] or "base", case["prompt"]) == case["greedy"]

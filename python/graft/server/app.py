@@ -13,6 +13,7 @@ from graft.server.openai.routes import add_api_routes
 from graft.server.operations.lora_routes import add_lora_routes
 from graft.server.operations.openapi import add_openapi_route
 from graft.server.operations.status_routes import add_status_routes
+from graft.server.page.routes import page_routes
 from graft.server.transport.missing_routes import explain_missing
 from graft.server.transport.replies import JsonResponse
 from graft.server.transport.request_tracker import RequestTracker
@@ -26,15 +27,17 @@ def create_app(context: Context, metrics: Metrics | None = None) -> Starlette:
     add_status_routes(routes, context, tracker)
     if context.args.allow_runtime_lora_updating:
         add_lora_routes(routes, context)
+    pages = []
     if not context.args.disable_fastapi_docs:
         add_openapi_route(routes)
+        pages = page_routes(context, tracker.metrics)
 
     async def no_route(request: Request, _: Exception) -> Response:
         message = explain_missing(request.scope["path"], [one.path for one in routes.operations])
         return await _error_response(request, HTTPException(404, message))
 
     handlers = dict.fromkeys((ApiError, GraftError, HTTPException, Exception), _error_response)
-    app = Starlette(routes=routes.for_starlette(), exception_handlers=handlers)
+    app = Starlette(routes=routes.for_starlette() + pages, exception_handlers=handlers)
     app.add_exception_handler(404, no_route)
     return app
 

@@ -164,7 +164,7 @@ class ServerArgs(Options):
         "critical",
     )
     enable_request_id_headers: bool = switch("Put X-Request-Id in every reply.")
-    disable_fastapi_docs: bool = switch("Do not serve GET /openapi.json.")
+    disable_fastapi_docs: bool = switch("Do not serve the page at /, /docs or /openapi.json.")
 
     api_server_count: int | None = no_effect(int, short="-asc")
     disable_frontend_multiprocessing: bool | None = no_effect(bool)

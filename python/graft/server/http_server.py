@@ -18,6 +18,7 @@ from graft.server.args import ServerArgs
 from graft.server.context import Context
 from graft.server.metrics import Metrics
 from graft.server.operations.stats_log import log_stats
+from graft.server.page.routes import STATUS_PATH
 from graft.server.transport.access import guarded
 from graft.server.transport.connection import Connection
 
@@ -108,7 +109,8 @@ def _set_up_access_log(args: ServerArgs) -> None:
     def is_wanted(record: logging.LogRecord) -> bool:
         match record.args:
             case (_client, _method, str(target), *_):
-                return target.partition("?")[0] not in quiet
+                path = target.partition("?")[0]
+                return path not in quiet and not path.endswith(STATUS_PATH)  # polled each second
         return True
 
     access_log = logging.getLogger("uvicorn.access")

@@ -43,6 +43,7 @@ class Metrics:
 
     def __init__(self, context: Context) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.num_output_tokens = 0
         self.registry = registry = prometheus.CollectorRegistry()
         labels = {"engine": "0", "model_name": context.args.served_model_names[0]}
         lengths = [m * 10**e for e in range(10) for m in (1, 2, 5)]
@@ -123,6 +124,7 @@ class Metrics:
             self._cached_tokens.inc(generation.num_cached_tokens)
 
     def record_tokens(self, adapter: str, count: int, gap_seconds: float | None) -> None:
+        self.num_output_tokens += count
         self._output_tokens.inc(count)
         self._adapters.of(adapter).output_tokens.inc(count)
         if gap_seconds is not None:

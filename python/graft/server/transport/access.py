@@ -14,7 +14,8 @@ from graft.server.args import ServerArgs
 from graft.server.metrics import Metrics
 from graft.server.transport.replies import JsonResponse
 
-_OPEN_PATHS = ("/health", "/metrics")
+# A browser cannot send a key for a page or its files. The page asks for one, and sends it from then.
+_OPEN_PATHS = ("/health", "/metrics", "/", "/docs", "/static/{name}")
 
 
 def guarded(app: Starlette, args: ServerArgs, metrics: Metrics) -> ASGIApp:

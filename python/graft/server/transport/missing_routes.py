@@ -16,7 +16,7 @@ _CAUSES = {
         "/server_info",
     ),
     "Start the server with --enable-tokenizer-info-endpoint.": ("/tokenizer_info",),
-    "Start the server without --disable-fastapi-docs.": ("/openapi.json",),
+    "Start the server without --disable-fastapi-docs.": ("/docs", "/openapi.json"),
     "graft does not have that API. Use /v1/chat/completions.": ("/v1/messages", "/v1/responses"),
     "graft serves no embedding or reranking models.": (
         *("/pooling", "/rerank", "/score"),

@@ -167,7 +167,7 @@ def test_no_value_in_any_field_gives_a_server_error(server):
         ("/v1/audio/transcriptions", "no audio"),
         ("/chat/completions", "Did you mean /v1/chat/completions"),
         ("/v1/v1/models", "Did you mean /v1/models"),
-        ("/", "/health"),
+        ("/x", "/health"),
     ],
 )
 def test_a_missing_route_says_what_is_missing(server, path, words):

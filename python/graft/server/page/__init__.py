@@ -1,0 +1,1 @@
+"""The pages for a browser: adapters side by side at /, and the API at /docs."""
