@@ -14,7 +14,7 @@ from graft.server.args import ServerArgs
 from graft.server.metrics import Metrics
 from graft.server.transport.replies import JsonResponse
 
-# A browser cannot send a key for a page or its files. The page asks for one, and sends it from then.
+# A browser sends no key for a page or its files. The page asks for the one that its calls need.
 _OPEN_PATHS = ("/health", "/metrics", "/", "/docs", "/static/{name}")
 
 
