@@ -5,7 +5,7 @@
 // each flag. Append new rows at the end, because C++ callers initialize the members in order.
 
 GRAFT_OPTION(std::filesystem::path, model, {},
-             "A Hugging Face model folder: config.json and safetensors files.")
+             "A Hugging Face model folder (config.json and safetensors files), or a GGUF file.")
 // The tuned kernels keep weights in their stored type, whichever 16-bit type is named.
 GRAFT_OPTION(std::string, dtype, "auto",
              "auto, half, float16 and bfloat16 select the tuned kernels. float32 selects the "
@@ -80,3 +80,8 @@ GRAFT_OPTION(bool, device_sets_batched_tokens, true,
              "exactly 256 tokens.")
 GRAFT_OPTION(int, long_prefill_token_threshold, 0,
              "Most tokens of one prompt in a step, or 0 for no limit. It changes no output.")
+GRAFT_OPTION(std::filesystem::path, hf_config_path, {},
+             "A config.json, or its folder, to use in place of the model's own or of a GGUF "
+             "file's metadata.")
+GRAFT_OPTION(std::filesystem::path, mmproj, {},
+             "The projector file that lets a GGUF model take images.")

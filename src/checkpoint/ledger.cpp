@@ -14,8 +14,9 @@ std::string and_others(std::size_t count) {
 
 }  // namespace
 
-Ledger::Ledger(std::string source, std::vector<StoredTensor> tensors, bool has_values)
-    : source_(std::move(source)) {
+Ledger::Ledger(std::string source, std::vector<StoredTensor> tensors, bool has_values,
+               NameInFiles name_in_files)
+    : source_(std::move(source)), name_in_files_(std::move(name_in_files)) {
   for (StoredTensor& tensor : tensors) {
     if (const StoredTensor* twin = find(tensor.name)) {
       tensor.fail(fmt::format("is also in {}. Remove the file that does not belong to this model.",
@@ -50,11 +51,15 @@ bool Ledger::has_module(const std::string& name) const {
 
 const StoredTensor& Ledger::take(std::string_view name) {
   if (const StoredTensor* tensor = take_if_present(name)) return *tensor;
+  fail_missing(name,
+               "Check that every file is there and that the config belongs to these weights.");
+}
+
+void Ledger::fail_missing(std::string_view name, std::string_view remedy) const {
+  const std::string stored = name_in_files_ ? name_in_files_(name) : std::string(name);
   throw CheckpointError(
-      Fault::kMissingTensor, std::string(name),
-      fmt::format("{}: tensor '{}' is missing. Check that every file is there and that the config "
-                  "belongs to these weights.",
-                  source_, printable(name)));
+      Fault::kMissingTensor, stored,
+      fmt::format("{}: tensor '{}' is missing. {}", source_, printable(stored), remedy));
 }
 
 const StoredTensor* Ledger::take_if_present(std::string_view name) {
@@ -100,7 +105,8 @@ std::map<std::string, std::vector<const StoredTensor*>> Ledger::skipped() const 
 std::vector<std::string> Ledger::describe_skipped() const {
   std::vector<std::string> lines;
   for (const auto& [reason, tensors] : skipped()) {
-    lines.push_back(fmt::format("Skipped '{}'{} because {}.", printable(tensors.front()->name),
+    lines.push_back(fmt::format("Skipped '{}'{} because {}.",
+                                printable(tensors.front()->stored_name()),
                                 and_others(tensors.size()), reason));
   }
   return lines;

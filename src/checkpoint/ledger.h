@@ -16,9 +16,13 @@ namespace graft {
 // failure is a CheckpointError.
 class Ledger {
  public:
+  // Gives the name that a tensor would have in the files, for one that is missing.
+  using NameInFiles = std::function<std::string(std::string_view name)>;
+
   // `source` names the folder or file in errors. Fails if two tensors share a name. `has_values` is
   // copied to every tensor; false means that only the headers may be read.
-  Ledger(std::string source, std::vector<StoredTensor> tensors, bool has_values = true);
+  Ledger(std::string source, std::vector<StoredTensor> tensors, bool has_values = true,
+         NameInFiles name_in_files = nullptr);
 
   [[nodiscard]] const std::string& source() const { return source_; }
 
@@ -27,6 +31,9 @@ class Ledger {
   [[nodiscard]] std::vector<const StoredTensor*> with_prefix(std::string_view prefix) const;
   // Whether any tensor is called "<name>.<more>".
   [[nodiscard]] bool has_module(const std::string& name) const;
+
+  // Throws "tensor '<name>' is missing. <remedy>", with the name that the files would have.
+  [[noreturn]] void fail_missing(std::string_view name, std::string_view remedy) const;
 
   // These record that the tensor is used. take() fails if it is missing.
   const StoredTensor& take(std::string_view name);
@@ -51,6 +58,7 @@ class Ledger {
   };
 
   std::string source_;
+  NameInFiles name_in_files_;
   std::map<std::string, Entry, std::less<>> entries_;
   mutable std::mutex mutex_;  // guards is_taken and skip_reason
 };

@@ -16,6 +16,8 @@
 
 namespace graft {
 
+struct Arrangement;
+
 using Shape = std::vector<std::int64_t>;
 
 // Such as "[256, 64]".
@@ -36,13 +38,23 @@ struct StoredTensor {
   std::string former_name;  // the name in the file, if it differs from `name`
   // Set if the tensor is quantized in blocks. It is then U8, and its last extent counts bytes.
   const BlockScheme* blocks = nullptr;
+  // Set if the file stores the tensor in another way. `bytes` is then only a sample of what is
+  // stored, and the values come from restored() in arrangement.h, or from to_floats().
+  std::shared_ptr<const Arrangement> arrangement;
 
-  [[nodiscard]] std::size_t num_elements() const { return bytes.size() / size_of(dtype); }
+  [[nodiscard]] std::size_t num_elements() const;
+  // The shape in values, which differs from `shape` if there are blocks.
+  [[nodiscard]] Shape value_shape() const;
+  [[nodiscard]] const std::string& stored_name() const {
+    return former_name.empty() ? name : former_name;
+  }
+  [[nodiscard]] std::size_t stored_bytes() const;
 
   // Throws "<file>: '<name>' <problem>". `problem` continues the sentence and ends with the remedy.
   [[noreturn]] void fail(std::string_view problem, Fault fault = Fault::kInvalidTensor) const;
 
   void require_dtype(std::initializer_list<DType> allowed) const;
+  // Compares value_shape().
   void require_shape(
       const Shape& expected,
       std::string_view remedy = "Check that config.json belongs to these weights.") const;

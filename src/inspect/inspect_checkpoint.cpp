@@ -41,13 +41,13 @@ void describe_ledger(const Ledger& ledger, CheckpointFacts& facts) {
     record(attempt(balance), facts.problems);
   }
   for (const StoredTensor* tensor : ledger.with_prefix("")) {
-    facts.stored_bytes += tensor->bytes.size();
+    facts.stored_bytes += tensor->stored_bytes();
   }
   for (const auto& [reason, tensors] : ledger.skipped()) {
     SkippedTensors& skipped = facts.skipped.emplace_back(SkippedTensors{reason});
     for (const StoredTensor* tensor : tensors) {
-      skipped.names.push_back(tensor->name);
-      facts.stored_bytes -= tensor->bytes.size();
+      skipped.names.push_back(tensor->stored_name());
+      facts.stored_bytes -= tensor->stored_bytes();
     }
   }
 }
@@ -117,7 +117,9 @@ CheckpointFacts inspect_checkpoint(const EngineOptions& options,
   describe_gpu_room(options, facts);
   describe_matrices(loaded->modules(), facts);
   describe_ledger(loaded->modules().ledger(), facts);
-  if (reads_values && facts.problems.empty()) inspect_values(options.model, *loaded, pool, facts);
+  if (reads_values && facts.problems.empty()) {
+    record(attempt([&] { inspect_values(options, *loaded, pool, facts); }), facts.problems);
+  }
   for (const std::filesystem::path& folder : adapters) {
     AdapterFacts& adapter = facts.adapters.emplace_back();
     const auto problem = attempt([&] {

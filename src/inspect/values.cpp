@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/model_folder.h"
 #include "inspect/problems.h"
 #include "quant/compare.h"
 
@@ -62,11 +61,13 @@ std::optional<Problem> find_wrong_gptq_version(const ModuleTable& modules,
 
 }  // namespace
 
-void inspect_values(const std::filesystem::path& folder, const LoadedModel& model, ThreadPool& pool,
+void inspect_values(const EngineOptions& options, const LoadedModel& model, ThreadPool& pool,
                     CheckpointFacts& facts) {
   const ModuleTable& modules = model.modules();
-  Ledger ledger(folder.string(), map_model_tensors(folder));
-  const WeightReader reader(folder, model.config(), "", ledger);
+  const Checkpoint checkpoint = open_checkpoint(source_of(options, true));
+  const std::unique_ptr<Ledger> tensors = checkpoint.map_tensors();
+  Ledger& ledger = *tensors;
+  const WeightReader reader(checkpoint.side_configs, model.config(), "", ledger);
   std::vector<Reading> readings(modules.all().size());
   pool.run(static_cast<int>(readings.size()), [&](int id, int /*thread*/) {
     const Module& module = modules.all()[id];

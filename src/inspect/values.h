@@ -7,7 +7,7 @@ namespace graft {
 
 // Reads every matrix of a model that was loaded with headers_only, one at a time on each thread,
 // and adds to `facts` what the headers cannot show.
-void inspect_values(const std::filesystem::path& folder, const LoadedModel& model, ThreadPool& pool,
+void inspect_values(const EngineOptions& options, const LoadedModel& model, ThreadPool& pool,
                     CheckpointFacts& facts);
 
 }  // namespace graft

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "checkpoint/arrangement.h"
 #include "checkpoint/module_names.h"
 #include "lora/adapter_key.h"
 #include "lora/fused_experts.h"
@@ -185,7 +186,7 @@ class Assigner {
       if (own == nullptr) own = model_.ledger().find(name);
     }
     if (own == nullptr && model_.find(key.module) == nullptr) refuse_unknown(tensor, key);
-    if (own == nullptr || !are_equal(*own, tensor)) {
+    if (own == nullptr || !are_equal(restored(*own), tensor)) {
       tensor.fail(
           "is neither a plain weight nor a copy of a tensor of the model being served. If it "
           "belongs to a quantized base, serve the adapter on that checkpoint, or save it without "

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -9,6 +8,7 @@
 
 #include "cache/kv_cache.h"
 #include "checkpoint/config.h"
+#include "checkpoint/side_configs.h"
 #include "layers/step.h"
 #include "modules/module_table.h"
 
@@ -48,7 +48,7 @@ struct ModelParts {
   const Config& config;
   ModuleTable& modules;
   CachePlan& cache_plan;
-  std::filesystem::path folder;
+  const SideConfigs& side_configs;
   bool language_model_only = false;
   std::string mm_processor_kwargs;   // JSON text, or empty
   std::optional<int> max_model_len;  // as the user set it

@@ -162,8 +162,8 @@ std::unique_ptr<Vision> build_vision(const Wrapper& wrapper, const ModelParts& p
                         "with --language-model-only.",
                         Fault::kUnsupported);
     }
-    return wrapper.make_vision({parts.config, modules, parts.folder, parts.mm_processor_kwargs,
-                                spec.hidden_size, spec.norm.eps});
+    return wrapper.make_vision({parts.config, modules, parts.side_configs,
+                                parts.mm_processor_kwargs, spec.hidden_size, spec.norm.eps});
   }
   for (const std::string& tree : wrapper.vision_trees) {
     modules.skip_tree(tree, "only the language model is served");

@@ -20,7 +20,7 @@ constexpr std::string_view kGptqFile = "quantize_config.json";
 constexpr std::array<std::string_view, 4> kSideFiles = {
     kModelOptFile, kGptqFile, "quant_config.json", "quantization_config.json"};
 
-constexpr std::array<Method, 11> kMethods = {{
+constexpr auto kMethods = std::to_array<Method>({
     {"auto-round", auto_round_format, ""},
     {"auto_round", auto_round_format, ""},
     {"intel/auto-round", auto_round_format, ""},
@@ -29,10 +29,11 @@ constexpr std::array<Method, 11> kMethods = {{
     {"compressed-tensors", compressed_tensors_format, ""},
     {"fbgemm_fp8", fp8_format, ""},
     {"fp8", fp8_format, ""},
+    {"gguf", gguf_format, ""},
     {"gptq", gptq_format, kGptqFile},
     {"modelopt", modelopt_format, kModelOptFile},
     {"mxfp4", mxfp4_format, ""},
-}};
+});
 
 std::optional<Config> find_inline(const Config& config) {
   for (const std::string_view key : {"quantization_config", "compression_config"}) {
@@ -44,9 +45,9 @@ std::optional<Config> find_inline(const Config& config) {
   return std::nullopt;
 }
 
-std::optional<Config> find_side_file(const std::filesystem::path& folder) {
+std::optional<Config> find_side_file(const SideConfigs& side_configs) {
   for (const std::string_view name : kSideFiles) {
-    auto config = Config::read_if_present(folder / name);
+    auto config = side_configs.find(name);
     if (config && !config->keys().empty()) return config;
   }
   return std::nullopt;
@@ -71,17 +72,17 @@ std::string method_of(const Config& config, bool is_side_file) {
 
 }  // namespace
 
-std::optional<Format> detect_format(const std::filesystem::path& folder, const Config& config) {
+std::optional<Format> detect_format(const SideConfigs& side_configs, const Config& config) {
   std::optional<Config> main = find_inline(config);
   const bool is_side_file = !main;
-  if (is_side_file) main = find_side_file(folder);
+  if (is_side_file) main = find_side_file(side_configs);
   if (!main) return std::nullopt;
 
   const std::string name = method_of(*main, is_side_file);
   for (const Method& method : kMethods) {
     if (method.name != name) continue;
     if (is_side_file || method.side_file.empty()) return method.make({*main, std::nullopt});
-    return method.make({*main, Config::read_if_present(folder / method.side_file)});
+    return method.make({*main, side_configs.find(method.side_file)});
   }
   refuse(*main, "quant_method",
          "is not among the methods that graft reads (awq, gptq, auto-round, compressed-tensors, "

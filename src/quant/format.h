@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/side_configs.h"
 #include "quant/canonical.h"
 #include "quant/module_tensors.h"
 
@@ -39,8 +39,8 @@ struct Format {
   bool has_fp8_kv_scales = true;
   Rescaling rescaling = Rescaling::kPossible;
   Fusing fusing = Fusing::kEachExpert;
-  // Whether the format covers only experts, so that --quantization may round the other layers.
-  bool is_only_for_experts = false;
+  // Whether --quantization may round the layers that the checkpoint leaves unquantized.
+  bool allows_rounding = false;
 };
 
 // A quantization config, and the producer's own file beside it if there are both.
@@ -56,7 +56,7 @@ struct FormatConfig {
 
 // Nothing if the checkpoint declares no quantization. Throws CheckpointError if it declares one
 // that cannot be read.
-std::optional<Format> detect_format(const std::filesystem::path& folder, const Config& config);
+std::optional<Format> detect_format(const SideConfigs& side_configs, const Config& config);
 
 // One for each producer. Each throws CheckpointError for a variant that it does not read.
 Format auto_round_format(const FormatConfig& config);
@@ -64,6 +64,7 @@ Format awq_format(const FormatConfig& config);
 Format bitsandbytes_format(const FormatConfig& config);
 Format compressed_tensors_format(const FormatConfig& config);
 Format fp8_format(const FormatConfig& config);
+Format gguf_format(const FormatConfig& config);
 Format gptq_format(const FormatConfig& config);
 Format modelopt_format(const FormatConfig& config);
 Format mxfp4_format(const FormatConfig& config);

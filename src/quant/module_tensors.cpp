@@ -31,11 +31,7 @@ const StoredTensor& ModuleTensors::take(std::string_view suffix,
                                         std::initializer_list<DType> dtypes) {
   const std::string name = full_name(suffix);
   const StoredTensor* tensor = ledger_.take_if_present(name);
-  if (tensor == nullptr) {
-    throw CheckpointError(
-        Fault::kMissingTensor, name,
-        fmt::format("{}: tensor '{}' is missing. {}", ledger_.source(), printable(name), remedy()));
-  }
+  if (tensor == nullptr) ledger_.fail_missing(name, remedy());
   handled_.push_back(tensor);
   if (std::ranges::find(dtypes, tensor->dtype) == dtypes.end()) {
     std::string expected;
@@ -57,7 +53,7 @@ const StoredTensor& ModuleTensors::take(std::string_view suffix,
 }
 
 void ModuleTensors::require_shape(const StoredTensor& tensor, const Shape& shape) const {
-  if (tensor.shape != shape) tensor.require_shape(shape, remedy());
+  if (tensor.value_shape() != shape) tensor.require_shape(shape, remedy());
 }
 
 void ModuleTensors::skip(std::string_view suffix, std::string_view reason) {

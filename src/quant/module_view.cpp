@@ -7,6 +7,7 @@
 #include <cstring>
 #include <utility>
 
+#include "checkpoint/arrangement.h"
 #include "checkpoint/module_names.h"
 
 namespace graft {
@@ -36,8 +37,8 @@ StoredTensor transposed(const StoredTensor& matrix, Range columns) {
   const Shape shape = {count, matrix.shape[0]};
   const std::size_t size = size_of(matrix.dtype);
   if (!matrix.has_values) {
-    return {matrix.name, matrix.dtype, shape, matrix.bytes.first(product(count, shape[1], size)),
-            matrix.file, false};
+    const std::size_t size_bytes = std::min(product(count, shape[1], size), matrix.bytes.size());
+    return {matrix.name, matrix.dtype, shape, matrix.bytes.first(size_bytes), matrix.file, false};
   }
   std::vector<std::byte> bytes(product(matrix.shape[0], count, size));
   const auto copy = size == 1   ? transpose<1>
@@ -264,12 +265,19 @@ std::optional<ModuleView> view_of_convolution(const ModuleSpec& module, const Le
   return found;
 }
 
+std::optional<ModuleView> view_of_arranged(const ModuleSpec& module, const Ledger& ledger) {
+  const auto is_arranged = [](const StoredTensor* each) { return each->arrangement != nullptr; };
+  if (std::ranges::none_of(ledger.with_prefix(module.name + "."), is_arranged)) return std::nullopt;
+  return ModuleView{module, 0, pieces_under(ledger, module.name)};
+}
+
 }  // namespace
 
 std::vector<StoredTensor> ModuleView::tensors() const {
   std::vector<StoredTensor> all;
   for (const Piece& piece : pieces) {
-    all.push_back(piece.columns ? transposed(piece.view, *piece.columns) : piece.view);
+    const StoredTensor view = restored(piece.view);
+    all.push_back(piece.columns ? transposed(view, *piece.columns) : view);
     all.back().name = fmt::format("{}.{}", spec.name, piece.suffix);
   }
   return all;
@@ -277,10 +285,12 @@ std::vector<StoredTensor> ModuleView::tensors() const {
 
 std::optional<ModuleView> find_module_view(const ModuleSpec& module, const Ledger& ledger,
                                            Fusing fusing) {
-  if (module.num_experts > 0) return view_of_expert(Expert(module), ledger, fusing);
-  if (module.is_bare) return view_of_bare(module, ledger);
-  return module.is_transposed ? view_of_conv1d(module, ledger)
-                              : view_of_convolution(module, ledger);
+  std::optional<ModuleView> view = module.num_experts > 0
+                                       ? view_of_expert(Expert(module), ledger, fusing)
+                                   : module.is_bare       ? view_of_bare(module, ledger)
+                                   : module.is_transposed ? view_of_conv1d(module, ledger)
+                                                          : view_of_convolution(module, ledger);
+  return view ? view : view_of_arranged(module, ledger);
 }
 
 }  // namespace graft

@@ -10,7 +10,7 @@
 
 // Formats read a module from "<name>.weight", [outputs, inputs], and its companion tensors. A
 // module view presents in that form a module that is stored differently: a fused expert, a bare
-// tensor, a convolution or a Conv1D.
+// tensor, a convolution, a Conv1D, or tensors that have an Arrangement.
 
 namespace graft {
 
@@ -37,7 +37,7 @@ struct ModuleView {
   Stack stack;
   int row_step = 1;
 
-  // The pieces as the tensors of `spec`. Only transposed ones are copied.
+  // The pieces as the tensors of `spec`. Only transposed and arranged ones are copied.
   [[nodiscard]] std::vector<StoredTensor> tensors() const;
 };
 

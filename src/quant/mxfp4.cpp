@@ -32,7 +32,7 @@ Format mxfp4_format(const FormatConfig& /*config*/) {
           .companions = {"weight_blocks"},
           .read = read_mxfp4_module,
           .rescaling = Format::Rescaling::kNever,
-          .is_only_for_experts = true};
+          .allows_rounding = true};
 }
 
 }  // namespace graft

@@ -51,6 +51,7 @@ constexpr auto kSpellings = std::to_array<std::pair<std::string_view, std::strin
     {"compressed_tensors", "compressed-tensors"},
     {"fbgemm_fp8", "fbgemm_fp8"},
     {"fp8", "fp8"},
+    {"gguf", "gguf"},
     {"gptq", "gptq"},
     {"auto_gptq", "gptq"},
     {"cpu_gptq", "gptq"},
@@ -75,7 +76,7 @@ const Rounding* resolve_quantization_flag(std::string_view flag,
   if (name.empty() || name == "none") return nullptr;
   const auto* rounding = std::ranges::find(kRoundings, name, &Rounding::flag);
   bool is_known = rounding != kRoundings.end();
-  if (is_known && (!format || format->is_only_for_experts)) return rounding;
+  if (is_known && (!format || format->allows_rounding)) return rounding;
 
   for (const auto& [spelling, implied] : kSpellings) {
     if (spelling != name) continue;

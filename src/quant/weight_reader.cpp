@@ -192,9 +192,9 @@ class WeightReader::Impl {
   Ledger& ledger_;
 };
 
-WeightReader::WeightReader(const std::filesystem::path& folder, const Config& config,
+WeightReader::WeightReader(const SideConfigs& side_configs, const Config& config,
                            const std::string& quantization, Ledger& ledger)
-    : impl_(std::make_unique<Impl>(detect_format(folder, config), quantization, ledger)) {}
+    : impl_(std::make_unique<Impl>(detect_format(side_configs, config), quantization, ledger)) {}
 
 WeightReader::~WeightReader() = default;
 

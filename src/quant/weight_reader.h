@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,6 +8,7 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/ledger.h"
+#include "checkpoint/side_configs.h"
 #include "quant/canonical.h"
 
 namespace graft {
@@ -53,10 +53,10 @@ struct KvScales {
 // Turns a checkpoint's modules into canonical weights, whichever tool wrote them.
 class WeightReader {
  public:
-  // Finds the format in `config` or in a side file in `folder`. `quantization` is the user's flag,
+  // Finds the format in `config` or in `side_configs`. `quantization` is the user's flag,
   // or empty. Throws CheckpointError, or OptionError if the flag is unknown or contradicts the
   // checkpoint. `ledger` must outlive the reader.
-  WeightReader(const std::filesystem::path& folder, const Config& config,
+  WeightReader(const SideConfigs& side_configs, const Config& config,
                const std::string& quantization, Ledger& ledger);
   ~WeightReader();
 

@@ -43,7 +43,9 @@ using RemoteImage = Remote<Image, ImageInfo>;
 fs::path for_ranks(const fs::path& path) { return path.empty() ? path : fs::absolute(path); }
 
 EngineOptions for_ranks(EngineOptions options) {
-  options.model = for_ranks(options.model);
+  for (fs::path* path : {&options.model, &options.hf_config_path, &options.mmproj}) {
+    *path = for_ranks(*path);
+  }
   const char* instruction_set = std::getenv("GRAFT_ISA");
   if (options.instruction_set.empty() && instruction_set != nullptr) {
     options.instruction_set = instruction_set;

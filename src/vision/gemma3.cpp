@@ -28,7 +28,8 @@ Processor make_gemma3_processor(const VisionParts& parts, const Config& config) 
                       "does not share out the tower's patches evenly. Correct it.");
   }
   shape.block_size = patches_per_side / tokens_per_side;
-  return {plan_gemma3, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
+  return {plan_gemma3, shape, ProcessorSettings::read(parts.side_configs),
+          parts.mm_processor_kwargs};
 }
 
 // SigLIP, and Gemma 3's projector.

@@ -112,7 +112,8 @@ Processor make_gemma4_processor(const VisionParts& parts, const Config& config) 
   const int patch_size = read_patch_size(config, 16);
   const PatchShape shape{patch_size, read_block_size(config, "pooling_kernel_size", 3),
                          patch_size * read_square_size(config, "position_embedding_size", 10240)};
-  return {plan_gemma4, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
+  return {plan_gemma4, shape, ProcessorSettings::read(parts.side_configs),
+          parts.mm_processor_kwargs};
 }
 
 // The whole image is one tile.

@@ -11,7 +11,7 @@ constexpr float kEmbedderNormEps = 1e-5F;  // torch's default, which no key chan
 Processor make_gemma4_unified_processor(const VisionParts& parts, const Config& config) {
   const int side = read_patch_size(config, 16) * read_block_size(config, "pooling_kernel_size", 3);
   const PatchShape shape{side, 1, side * read_square_size(config, "mm_posemb_size", 1120)};
-  return {plan_gemma4_unified, shape, ProcessorSettings::read(parts.folder),
+  return {plan_gemma4_unified, shape, ProcessorSettings::read(parts.side_configs),
           parts.mm_processor_kwargs};
 }
 

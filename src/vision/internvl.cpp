@@ -227,7 +227,7 @@ std::unique_ptr<Vision> make_internvl_vision(const VisionParts& parts) {
       ImageTokens{"<IMG_CONTEXT>", "<IMG_CONTEXT>", parts.config.find<int>("image_token_id"),
                   "<IMG_CONTEXT>"},
       Processor(plan_internvl, read_shape(parts.config, config, 448),
-                ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs),
+                ProcessorSettings::read(parts.side_configs), parts.mm_processor_kwargs),
       tower);
 }
 

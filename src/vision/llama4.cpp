@@ -20,7 +20,8 @@ ImageTokens read_llama4_tokens(const Config& root) {
 Processor make_llama4_processor(const VisionParts& parts, const Config& config) {
   const PatchShape shape = read_fixed_shape(config, 448, read_patch_size(config, 14),
                                             read_block_ratio(config, "pixel_shuffle_ratio"));
-  return {plan_llama4, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
+  return {plan_llama4, shape, ProcessorSettings::read(parts.side_configs),
+          parts.mm_processor_kwargs};
 }
 
 UngatedMlp make_adapter(const Config& config, const WeightScope& scope, int inputs) {

@@ -16,8 +16,8 @@ constexpr EncoderNames kPixtralNames{.attention_norm = "attention_norm",
                                      .gated_mlp = "feed_forward"};
 
 // transformers lets a checkpoint rename the tokens of an image, as some that are not Mistral's do.
-void require_mistral_tokens(const std::filesystem::path& folder) {
-  const std::optional<Config> config = Config::read_if_present(folder / "processor_config.json");
+void require_mistral_tokens(const SideConfigs& side_configs) {
+  const std::optional<Config> config = side_configs.find("processor_config.json");
   if (!config) return;
   for (const auto& [key, token] :
        {std::pair("image_token", "[IMG]"), std::pair("image_break_token", "[IMG_BREAK]"),
@@ -30,10 +30,11 @@ void require_mistral_tokens(const std::filesystem::path& folder) {
 }
 
 Processor make_mistral3_processor(const VisionParts& parts, const Config& config) {
-  require_mistral_tokens(parts.folder);
+  require_mistral_tokens(parts.side_configs);
   const PatchShape shape{read_patch_size(config, 16),
                          read_block_size(parts.config, "spatial_merge_size", 2)};
-  return {plan_mistral3, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
+  return {plan_mistral3, shape, ProcessorSettings::read(parts.side_configs),
+          parts.mm_processor_kwargs};
 }
 
 // The merger takes a block as torch's unfold lists it, channel by channel. For each column of

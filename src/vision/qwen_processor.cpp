@@ -61,7 +61,7 @@ Processor make_qwen_processor(const VisionParts& parts, const Config& config,
                               int default_patch_size) {
   const PatchShape shape{read_patch_size(config, default_patch_size),
                          read_block_size(config, "spatial_merge_size", 2)};
-  return {plan_qwen, shape, ProcessorSettings::read(parts.folder), parts.mm_processor_kwargs};
+  return {plan_qwen, shape, ProcessorSettings::read(parts.side_configs), parts.mm_processor_kwargs};
 }
 
 }  // namespace graft

@@ -18,10 +18,10 @@ constexpr auto kHarmlessKeys = std::to_array<std::string_view>(
 
 }  // namespace
 
-std::optional<ProcessorSettings> ProcessorSettings::read(const std::filesystem::path& folder) {
-  std::optional<Config> stored = Config::read_if_present(folder / "processor_config.json");
+std::optional<ProcessorSettings> ProcessorSettings::read(const SideConfigs& side_configs) {
+  std::optional<Config> stored = side_configs.find("processor_config.json");
   if (stored) stored = stored->child("image_processor");
-  if (!stored) stored = Config::read_if_present(folder / "preprocessor_config.json");
+  if (!stored) stored = side_configs.find("preprocessor_config.json");
   return stored ? std::optional(ProcessorSettings(*stored)) : std::nullopt;
 }
 

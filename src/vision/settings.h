@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <initializer_list>
 #include <optional>
 #include <set>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/side_configs.h"
 
 namespace graft {
 
@@ -21,7 +21,7 @@ class ProcessorSettings {
 
   explicit ProcessorSettings(Config stored) : stored_(std::move(stored)) {}
   // From whichever file transformers would read, if there is one.
-  static std::optional<ProcessorSettings> read(const std::filesystem::path& folder);
+  static std::optional<ProcessorSettings> read(const SideConfigs& side_configs);
 
   // The keys of this JSON text override all earlier settings. The text may be empty.
   void override_with(const std::string& mm_processor_kwargs);

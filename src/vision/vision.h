@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
@@ -8,6 +7,7 @@
 
 #include "base/digest.h"
 #include "checkpoint/config.h"
+#include "checkpoint/side_configs.h"
 #include "graft/image.h"
 #include "layers/step.h"
 #include "modules/module_table.h"
@@ -137,7 +137,7 @@ class ImageEncoder {
 struct VisionParts {
   const Config& config;  // the whole of config.json
   ModuleTable& modules;
-  std::filesystem::path folder;
+  const SideConfigs& side_configs;
   std::string mm_processor_kwargs;  // JSON text, or empty
   int hidden_size = 0;              // the decoder's, as is norm_eps
   float norm_eps = 0.0F;

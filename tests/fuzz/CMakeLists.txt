@@ -1,5 +1,5 @@
 # The readers alone, instrumented for coverage: the rest of the engine parses no files.
-file(GLOB reader_sources CONFIGURE_DEPENDS
+file(GLOB_RECURSE reader_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/src/base/*.cpp
   ${PROJECT_SOURCE_DIR}/src/checkpoint/*.cpp
   ${PROJECT_SOURCE_DIR}/src/quant/*.cpp)

@@ -177,7 +177,7 @@ void read_one(FuzzedDataProvider& input) {
 
   Ledger ledger("fuzz", std::move(tensors));
   const auto config = Config::parse(R"({"quantization_config": )" + module.config + "}", "fuzz");
-  const WeightReader reader(".", config, module.flag, ledger);
+  const WeightReader reader({}, config, module.flag, ledger);
   (void)reader.read_kv_scales("a", 1);
   const CanonicalWeight weight =
       reader

@@ -253,6 +253,10 @@ class EngineArgs(VllmFlags):
 
     config_format: str | None = no_effect(str, unmet=_ONE_FORMAT)
     long_prefill_token_threshold: int | None = count(_HELP["long_prefill_token_threshold"], low=0)
+    hf_config_path: str | os.PathLike[str] | None = option(
+        str, _HELP["hf_config_path"], metavar="PATH"
+    )
+    mmproj: str | os.PathLike[str] | None = option(str, _HELP["mmproj"], metavar="FILE")
 
     def __post_init__(self) -> None:
         if str(self.max_model_len).strip().lower() in ("auto", str(AUTO)):

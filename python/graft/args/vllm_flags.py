@@ -87,8 +87,7 @@ _UNMET = {
 _REFUSED = {
     NO_PLUG_INS: """
         io_processor_plugin model_class_overrides scheduler_cls worker_cls worker_extension_cls""",
-    "Keep the config and the weights in one folder, and patch it with hf_overrides.": """
-        hf_config_path model_weights""",
+    "Give the weights as the model, and their config with hf_config_path.": "model_weights",
     "It would change the replies, and graft lacks it. Leave it out.": """
         aux_output_config default_mm_loras diffusion_config/-dc ec_transfer_config
         enable_moe_shared_loras? enable_return_routed_experts? interleave_mm_strings?

@@ -17,26 +17,10 @@
 namespace graft {
 namespace {
 
-namespace fs = std::filesystem;
-
-Config read_model_config(const fs::path& folder) {
-  std::error_code error;
-  if (!fs::is_directory(folder, error)) {
-    throw CheckpointError(fmt::format(
-        "{}: there is no such folder. Give the folder that holds config.json.", folder.string()));
-  }
-  if (auto config = Config::read_if_present(folder / "config.json")) return *config;
-  const bool is_adapter = fs::exists(folder / "adapter_config.json", error);
-  throw CheckpointError(fmt::format(
-      "{}: there is no config.json. {}", folder.string(),
-      is_adapter ? "This is an adapter: serve its base model, and add it with --lora-modules."
-                 : "Give the folder of a Hugging Face model."));
-}
-
-std::vector<TokenId> read_eos_token_ids(const fs::path& folder, const Config& config) {
+std::vector<TokenId> read_eos_token_ids(const SideConfigs& side_configs, const Config& config) {
   std::vector<TokenId> ids;
   for (const auto& file : {std::optional(config), std::optional(decoder_config_of(config)),
-                           Config::read_if_present(folder / "generation_config.json")}) {
+                           side_configs.find("generation_config.json")}) {
     if (!file) continue;
     for (const int id : file->find<std::vector<int>>("eos_token_id").value_or(std::vector<int>())) {
       if (std::ranges::count(ids, id) == 0) ids.push_back(id);
@@ -63,22 +47,32 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Weig
 
 }  // namespace
 
+CheckpointSource source_of(const EngineOptions& options, bool has_values) {
+  return {options.model, options.hf_config_path, options.mmproj, has_values};
+}
+
 LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
+                         const LoadSettings& settings)
+    : LoadedModel(open_checkpoint(source_of(options, !settings.headers_only)), options, pool,
+                  budget_bytes, settings) {}
+
+LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options,
+                         ThreadPool& pool, std::size_t budget_bytes,
                          const LoadSettings& settings) try
-    : config_(with_overrides(read_model_config(options.model), options.hf_overrides)),
-      eos_token_ids_(read_eos_token_ids(options.model, config_)),
+    : config_(with_overrides(checkpoint.config, options.hf_overrides)),
+      eos_token_ids_(read_eos_token_ids(checkpoint.side_configs, config_)),
       make_model_(find_family(config_)),
-      ledger_(options.model.string(), map_model_tensors(options.model), !settings.headers_only),
-      reader_(options.model, config_, options.quantization, ledger_),
+      ledger_(checkpoint.map_tensors()),
+      reader_(checkpoint.side_configs, config_, options.quantization, *ledger_),
       device_(settings.headers_only
                   ? ChosenDevice()
                   : open_device(options, settings.gpu_index, settings.num_local_ranks)),
       backend_(choose_backend(options, reader_, pool, settings, std::move(device_.backend))),
-      modules_(ledger_, reader_, *backend_, settings.identity),
+      modules_(*ledger_, reader_, *backend_, settings.identity),
       cache_plan_(kv_type_of(options)),
-      model_(
-          make_model_({config_, modules_, cache_plan_, options.model, options.language_model_only,
-                       options.mm_processor_kwargs, options.max_model_len})) {
+      model_(make_model_({config_, modules_, cache_plan_, checkpoint.side_configs,
+                          options.language_model_only, options.mm_processor_kwargs,
+                          options.max_model_len})) {
   lacks_tower_ = !options.language_model_only && model_->vision() == nullptr &&
                  config_.is_object("vision_config");
   if (settings.headers_only) return;
@@ -87,7 +81,7 @@ LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::si
   } else {
     modules_.load_matrices(pool, budget_bytes);
   }
-  ledger_.require_all_used("Check that config.json belongs to these weights.");
+  ledger_->require_all_used("Check that config.json belongs to these weights.");
 } catch (...) {
   rethrow_with_gpu_refusals();
 }
@@ -95,12 +89,13 @@ LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::si
 void LoadedModel::load_onto_gpu(const GpuInUse& gpu, ThreadPool& pool) {
   const auto shortage = [&] {
     std::size_t stored_bytes = 0;
-    for (const StoredTensor* tensor : ledger_.with_prefix("")) stored_bytes += tensor->bytes.size();
+    for (const StoredTensor* tensor : ledger_->with_prefix(""))
+      stored_bytes += tensor->stored_bytes();
     return gpu_refusal(fmt::format(
         "{}: the weights, {} as stored, outgrew the {} that graft may take of the {}'s {}. Raise "
         "--gpu-memory-utilization, spread the model over several GPUs with --tensor-parallel-size, "
         "or use a more strongly quantized model or --quantization.",
-        ledger_.source(), format_bytes(stored_bytes), format_bytes(gpu.budget_bytes), gpu.gpu.name,
+        ledger_->source(), format_bytes(stored_bytes), format_bytes(gpu.budget_bytes), gpu.gpu.name,
         format_bytes(gpu.memory.total_bytes)));
   };
   try {
@@ -141,8 +136,8 @@ void LoadedModel::describe(EngineInfo& info) const {
   device_.log.add_to(info);
   info.weight_bytes = modules_.size_bytes();
   std::ranges::copy(modules_.describe_formats(), std::back_inserter(info.notes));
-  std::ranges::copy(ledger_.describe_skipped(), std::back_inserter(info.notes));
-  if (const auto unread = list_unread_files(ledger_.source(), ledger_); !unread.empty()) {
+  std::ranges::copy(ledger_->describe_skipped(), std::back_inserter(info.notes));
+  if (const auto unread = list_unread_files(ledger_->source(), *ledger_); !unread.empty()) {
     // Repositories often hold the same weights in another format too.
     const auto is_other_format = [](const std::string& name) {
       return name.starts_with("pytorch_model") || name.starts_with("consolidated") ||

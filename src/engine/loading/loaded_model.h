@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "checkpoint/checkpoint.h"
 #include "engine/loading/device_choice.h"
 #include "graft/engine.h"
 #include "models/model.h"
@@ -26,6 +27,8 @@ struct LoadSettings {
   // The ranks on this machine. Those that land on the same GPU split its budget evenly.
   int num_local_ranks = 1;
 };
+
+CheckpointSource source_of(const EngineOptions& options, bool has_values);
 
 // A checkpoint made ready to run: the files, the backend that suits them, and the model over both.
 class LoadedModel {
@@ -50,12 +53,15 @@ class LoadedModel {
   void describe(EngineInfo& info) const;
 
  private:
+  LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, ThreadPool& pool,
+              std::size_t budget_bytes, const LoadSettings& settings);
+
   void load_onto_gpu(const GpuInUse& gpu, ThreadPool& pool);
 
   Config config_;
   std::vector<TokenId> eos_token_ids_;
   ModelFactory make_model_;
-  Ledger ledger_;
+  std::unique_ptr<Ledger> ledger_;
   WeightReader reader_;
   ChosenDevice device_;
   std::unique_ptr<Backend> backend_;

@@ -6,7 +6,8 @@
 #include <cmath>
 #include <optional>
 
-#include "checkpoint/model_folder.h"
+#include "checkpoint/arrangement.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/module_names.h"
 #include "lora/matrices.h"
 #include "lora/module_roles.h"
@@ -36,27 +37,26 @@ int rows_to_fit(const Module& module) {
 // functions return nothing if it has no module with the served module's name and shape.
 class Original {
  public:
-  Original(const std::filesystem::path& folder, const ModuleTable& served)
+  Original(const Checkpoint& checkpoint, const ModuleTable& served)
       : served_(served),
-        config_(Config::read(folder / "config.json")),
-        ledger_(folder.string(), map_model_tensors(folder)),
-        reader_(folder, config_, "", ledger_) {}
+        ledger_(checkpoint.map_tensors()),
+        reader_(checkpoint.side_configs, checkpoint.config, "", *ledger_) {}
 
   [[nodiscard]] bool has(const Module& module) const { return find(module).has_value(); }
 
   // The effective weight: 1 + w for a norm that adds one.
   [[nodiscard]] std::optional<std::vector<float>> read_norm(const Module& module) const {
     const auto spec = find(module);
-    const StoredTensor* weight = spec ? ledger_.find(spec->name + ".weight") : nullptr;
+    const StoredTensor* weight = spec ? ledger_->find(spec->name + ".weight") : nullptr;
     if (weight == nullptr || weight->shape != Shape{module.rows}) return std::nullopt;
-    return shifted(*weight, module.adds_one ? 1 : 0).to_floats();
+    return shifted(restored(*weight), module.adds_one ? 1 : 0).to_floats();
   }
 
   // At most kFitRows rows.
   [[nodiscard]] std::optional<CanonicalWeight> read_rows(const Module& module) const {
     const auto spec = find(module);
     if (!spec) return std::nullopt;
-    const StoredTensor* weight = ledger_.find(spec->name + ".weight");
+    const StoredTensor* weight = ledger_->find(spec->name + ".weight");
     // bitsandbytes can pack its codes into one column of floats.
     if (weight == nullptr || !is_plain_float(weight->dtype) || weight->shape.size() != 2 ||
         weight->shape[1] == 1 || module.is_conv1d()) {
@@ -67,7 +67,7 @@ class Original {
     if (weight->shape[1] != module.cols || weight->shape[0] < rows_to_fit(module) ||
         weight->shape[0] > module.rows)
       return std::nullopt;
-    StoredTensor part = *weight;
+    StoredTensor part = restored(*weight);
     part.shape[0] = rows_to_fit(module);
     part.bytes = part.bytes.first(product(part.shape[0], module.cols, size_of(part.dtype)));
     return dense_weight(part);
@@ -79,7 +79,7 @@ class Original {
     ModuleSpec spec = served_.spec_of(module);
     for (std::string& name : spellings_of(module.name)) {
       spec.name = std::move(name);
-      if (ledger_.has_module(spec.name) || find_module_view(spec, ledger_)) return spec;
+      if (ledger_->has_module(spec.name) || find_module_view(spec, *ledger_)) return spec;
     }
     return std::nullopt;
   }
@@ -92,8 +92,7 @@ class Original {
   }
 
   const ModuleTable& served_;
-  Config config_;
-  Ledger ledger_;
+  std::unique_ptr<Ledger> ledger_;
   WeightReader reader_;
 };
 
@@ -118,7 +117,7 @@ FoldSample::Fit fit_norm(const FoldSample& sample, std::span<const float> origin
 class Fitter {
  public:
   Fitter(const std::filesystem::path& folder, const ModuleTable& model)
-      : original_(folder, model), model_(model) {}
+      : original_(open_checkpoint({folder}), model), model_(model) {}
 
   ChannelScales fit() {
     for (const Fold& fold : model_.folds()) {

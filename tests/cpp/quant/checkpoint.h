@@ -25,7 +25,7 @@ struct Checkpoint {
   Checkpoint(const std::filesystem::path& folder, const Config& config,
              std::vector<StoredTensor> tensors, const std::string& flag, bool has_values = true)
       : ledger(folder.string(), std::move(tensors), has_values),
-        reader(folder, config, flag, ledger) {}
+        reader({folder}, config, flag, ledger) {}
 
   // A linear layer's weights, row-major.
   [[nodiscard]] std::vector<float> values(const std::string& module, int rows, int cols) const {

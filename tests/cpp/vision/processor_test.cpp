@@ -100,9 +100,9 @@ TEST(Processor, ARequestsSettingsBeatTheServersWhichBeatTheStored) {
 TEST(Processor, PrefersTheNestedSettingsToThePreprocessorsFile) {
   const TempFolder folder;
   const auto max_patches = [&] {
-    return ProcessorSettings::read(folder.path())->get({"max_patches"}, 0);
+    return ProcessorSettings::read({folder.path()})->get({"max_patches"}, 0);
   };
-  EXPECT_FALSE(ProcessorSettings::read(folder.path()));
+  EXPECT_FALSE(ProcessorSettings::read({folder.path()}));
   folder.write("preprocessor_config.json", "\xEF\xBB\xBF{\"max_patches\": 3}\r\n");
   folder.write("processor_config.json", R"({"max_patches": 4})");
   EXPECT_EQ(max_patches(), 3);

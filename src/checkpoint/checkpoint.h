@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "checkpoint/config.h"
+#include "checkpoint/ledger.h"
+#include "checkpoint/side_configs.h"
+
+namespace graft {
+
+// Where a model is. The paths are the engine options of the same names.
+struct CheckpointSource {
+  std::filesystem::path model;
+  std::filesystem::path hf_config_path;
+  std::filesystem::path mmproj;
+  bool has_values = true;  // as in Ledger
+};
+
+// A model as transformers would see it, whichever container holds it.
+struct Checkpoint {
+  Config config;
+  SideConfigs side_configs;
+  // Maps the tensors, under Hugging Face's names and with its meaning. It is a separate step, so
+  // that a model is refused for its config before its files are looked at.
+  std::function<std::unique_ptr<Ledger>()> map_tensors;
+};
+
+// Chooses the container. It and map_tensors() throw CheckpointError, or OptionError for an option
+// that does not suit the container.
+Checkpoint open_checkpoint(const CheckpointSource& source);
+
+}  // namespace graft
