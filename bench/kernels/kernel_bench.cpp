@@ -33,14 +33,14 @@ void report(benchmark::State& state, std::size_t multiply_adds, std::size_t byte
   state.counters["bytes"] = {static_cast<double>(bytes), kRate};
 }
 
+constexpr int kRows = 8192;
+constexpr int kCols = 2048;
+
 // Arguments: tokens, and adapters of rank 16 that share them.
-void linear(benchmark::State& state, Form form, int group_size) {
-  constexpr int kRows = 8192;
-  constexpr int kCols = 2048;
+void multiply(benchmark::State& state, const CanonicalWeight& base) {
   const auto tokens = static_cast<int>(state.range(0));
   const auto num_adapters = static_cast<int>(state.range(1));
   Bench bench;
-  const CanonicalWeight base = random_weight(form, kRows, kCols, {group_size}, bench.random);
   const CanonicalWeight a = random_dense(Form::kBf16, 16, kCols, bench.random);
   const CanonicalWeight b = random_dense(Form::kBf16, kRows, 16, bench.random);
   const Tensor x = bench.random_tensor(tokens, kCols);
@@ -63,6 +63,16 @@ void linear(benchmark::State& state, Form form, int group_size) {
     bench.backend->linear(x, std::span(ops).subspan(i % ops.size(), 1));
   }
   report(state, product(tokens, kRows, kCols), ops.front().weight->size_bytes());
+}
+
+void linear(benchmark::State& state, Form form, int group_size) {
+  Random random;
+  multiply(state, random_weight(form, kRows, kCols, {group_size}, random));
+}
+
+void blocks(benchmark::State& state, BlockType type) {
+  Random random;
+  multiply(state, random_blocks(scheme_of(type), kRows, kCols, random));
 }
 
 // Arguments: new tokens, and tokens before them.
@@ -112,6 +122,15 @@ BENCHMARK_CAPTURE(linear, nvfp4, Form::kE2M1, 16)->Apply(by_tokens);
 BENCHMARK_CAPTURE(linear, fp8, Form::kFp8, 128)->Apply(by_tokens);
 BENCHMARK_CAPTURE(linear, bf16, Form::kBf16, 0)->Apply(by_tokens);
 BENCHMARK_CAPTURE(linear, f16, Form::kF16, 0)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, q4_0, BlockType::kQ40)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, q5_0, BlockType::kQ50)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, q8_0, BlockType::kQ80)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, q2_k, BlockType::kQ2K)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, q3_k, BlockType::kQ3K)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, q4_k, BlockType::kQ4K)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, q5_k, BlockType::kQ5K)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, q6_k, BlockType::kQ6K)->Apply(by_tokens);
+BENCHMARK_CAPTURE(blocks, iq4_xs, BlockType::kIq4Xs)->Apply(by_tokens);
 BENCHMARK_CAPTURE(attention, f16, KvType::kAuto)->Apply(by_depth);
 BENCHMARK_CAPTURE(attention, fp8, KvType::kFp8E4M3)->Apply(by_depth);
 

@@ -132,6 +132,7 @@ constexpr auto kBlockSchemes = std::to_array<BlockScheme>({
     {BlockType::kIq4Xs, "IQ4_XS", 256, 136, 32, 4, 0, false, kNonLinearLevels.data(), 0,
      unpack_iq4_xs},
     {BlockType::kMxfp4, "MXFP4", 32, 17, 32, 4, 0, false, kDoubledE2M1.data(), 0, unpack_4_bits<1>},
+    {BlockType::kInt4Bf16, "INT4", 32, 20, 32, 4, 8, true, nullptr, 0, unpack_4_bits<4>},
 });
 
 struct BlockFactors {
@@ -144,10 +145,11 @@ BlockFactors read_factors(const BlockScheme& scheme, const std::byte* block) {
     return {e8m0_to_float(std::to_integer<Byte>(*block)) / 2, 0};
   }
   const auto half_at = [&](int offset) {
-    return f16_to_float(load_unaligned<std::uint16_t>(block + scheme.scale_offset + offset));
+    const auto bits = load_unaligned<std::uint16_t>(block + scheme.scale_offset + offset);
+    return scheme.type == BlockType::kInt4Bf16 ? bf16_to_float(bits) : f16_to_float(bits);
   };
   if (!scheme.has_minimums) return {half_at(0), 0};
-  // Q4_1 and Q5_1 add their minimum, and the K types subtract theirs.
+  // The K types subtract their minimum, and the others add theirs.
   return {half_at(0), scheme.groups_per_block() == 1 ? -half_at(2) : half_at(2)};
 }
 
@@ -175,12 +177,12 @@ void BlockScheme::dequantize(const std::byte* blocks, std::span<float> out) cons
 }
 
 bool BlockScheme::are_finite(std::span<const std::byte> blocks) const {
-  // Only MXFP4's scales are large enough to overflow, and this is its largest level.
+  // Only BF16 scales are large enough to overflow, and no level of their types exceeds this.
   constexpr float kLevel = 12;
   int num_bad = 0;
   for (std::size_t offset = 0; offset < blocks.size(); offset += block_bytes) {
     const BlockFactors factors = read_factors(*this, &blocks[offset]);
-    num_bad |= std::isfinite(factors.scale * kLevel + factors.minimum) ? 0 : 1;
+    num_bad |= std::isfinite(std::abs(factors.scale) * kLevel + std::abs(factors.minimum)) ? 0 : 1;
   }
   return num_bad == 0;
 }

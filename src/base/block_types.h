@@ -30,14 +30,16 @@ enum class BlockType : std::uint8_t {
   kIq4Nl = 20,
   kIq4Xs = 23,
   kMxfp4 = 39,
+  // Not one of GGUF's: torchao's int4, in Q4_1's layout but with BF16 fields and a zero point of 8.
+  kInt4Bf16 = 255,
 };
 
 inline constexpr int kMaxBlockCols = 256;
 inline constexpr int kMaxBlockGroups = 16;
 
 struct UnpackedBlock {
-  float scale;    // an F16 value, or for MXFP4 a power of two
-  float minimum;  // an F16 value; 0 in a type without minimums
+  float scale;    // an F16 value, but BF16 in kMxfp4 and kInt4Bf16
+  float minimum;  // likewise; 0 in a type without minimums
   std::array<std::int8_t, kMaxBlockGroups> group_scales;
   std::array<std::uint8_t, kMaxBlockGroups> group_minimums;
   std::array<std::uint8_t, kMaxBlockCols> codes;  // in column order, below 2^bits
@@ -57,6 +59,7 @@ struct BlockScheme {
   // Writes the codes and the multipliers. Call unpack() instead.
   void (*unpack_fields)(const std::uint8_t* block, UnpackedBlock& out);
 
+  [[nodiscard]] bool is_in_gguf() const { return type != BlockType::kInt4Bf16; }
   [[nodiscard]] int groups_per_block() const { return block_cols / group_cols; }
   [[nodiscard]] int level(unsigned code) const {
     return table != nullptr ? table[code] : static_cast<int>(code) - zero;

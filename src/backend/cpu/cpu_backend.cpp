@@ -22,8 +22,9 @@ class CpuBackend final : public HostBackend {
     auto packed = pack(weight, use);
     const cpu::Encoding encoding = packed->matrix().encoding;
     packed->takes_int8 =
-        int8_rounding_ && (encoding == cpu::Encoding::kInt4 || encoding == cpu::Encoding::kInt8 ||
-                           encoding == cpu::Encoding::kCodebook);
+        int8_rounding_ &&
+        (encoding == cpu::Encoding::kInt4 || encoding == cpu::Encoding::kInt8 ||
+         encoding == cpu::Encoding::kCodebook || encoding == cpu::Encoding::kBlocks);
     return packed;
   }
 
@@ -66,6 +67,7 @@ class CpuBackend final : public HostBackend {
  private:
   [[nodiscard]] std::unique_ptr<cpu::PackedWeight> pack(const CanonicalWeight& weight,
                                                         WeightUse use) const {
+    if (std::holds_alternative<BlockForm>(weight.form)) return cpu::pack_blocks(weight);
     const auto* dense = std::get_if<DenseForm>(&weight.form);
     if (dense == nullptr) return cpu::pack_quantized(weight);
     const bool may_round = use == WeightUse::kHead || use == WeightUse::kDequantized;

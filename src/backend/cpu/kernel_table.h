@@ -27,6 +27,7 @@ enum class Encoding : std::uint8_t {
   kInt8,      // [16 outputs, 4 columns], unsigned
   kInt4,      // [16 outputs, 4 bytes]: columns 0 to 3 in the low nibbles, 4 to 7 in the high ones
   kCodebook,  // as kInt4
+  kBlocks,    // as block_layout.h says
 };
 
 enum class ScaleType : std::uint8_t { kF32, kF16, kBf16 };
@@ -40,6 +41,7 @@ struct IntegerTable {
 };
 
 // A panel holds scales [groups, 16], then zero points [groups, 16] if they vary, then codes.
+// That of kBlocks is described by `block_layout`, `cols` and `integer_table.codes` alone.
 struct PanelMatrix {
   Encoding encoding;
   const std::byte* data;
@@ -54,6 +56,7 @@ struct PanelMatrix {
   float common_zero;
   float table[16];
   IntegerTable integer_table;
+  int block_layout;  // the index in kBlockLayouts
 };
 
 // A slab is 128 columns of one token's activations, quantized to int8. A matrix of activations is
@@ -70,6 +73,7 @@ struct Int8Slab {
     // The initial value of NarrowDot's accumulators: two 16-bit sums of the codes, times -8, one
     // over columns 0 and 1 modulo 4 and one over columns 2 and 3. They cover at most kRunCols
     // columns; the sums for the rest of a longer block are in the next entry of `blocks`.
+    // After sum_groups(), the entries are the weight's groups, and this centers its codes.
     std::uint32_t centering;
   };
   std::int8_t codes[kSlabCols];
@@ -86,9 +90,9 @@ struct MatmulTask {
   int first_panel;
   int num_panels;
   int num_tokens;
-  // For int8_matmul, `x` is the first token's first Int8Slab and `x_stride` is the number of tokens
-  // in the [slabs, tokens] matrix. For float_matmul, `x` is the first token's row and `x_stride` is
-  // the row stride in 32-bit words.
+  // For int8_matmul and block_matmul, `x` is the first token's first Int8Slab and `x_stride` is the
+  // number of tokens in the [slabs, tokens] matrix. For float_matmul, `x` is the first token's row
+  // and `x_stride` is the row stride in 32-bit words.
   const void* x;
   std::ptrdiff_t x_stride;
   float* sums;  // column 0 is the first output of first_panel
@@ -160,6 +164,7 @@ struct KernelTable {
   bool has_bf16_dot;
 
   void (*int8_matmul)(const MatmulTask& task);
+  void (*block_matmul)(const MatmulTask& task);
   void (*float_matmul)(const MatmulTask& task);
   void (*attend)(const AttentionTask& task);
   RecurrentKernels recurrent;
@@ -167,6 +172,7 @@ struct KernelTable {
 
   void (*round_to_int8)(const float* x, int count, int block_size, Int8Slab* out,
                         std::ptrdiff_t slab_stride);
+  void (*sum_groups)(const PanelMatrix& weight, Int8Slab* x, std::ptrdiff_t slab_stride);
   void (*round_to_bf16)(const float* x, int count, std::uint16_t* out);
   void (*round_to_f16)(const float* x, int count, std::uint16_t* out);
   void (*widen_f16)(const std::byte* halves, int count, float* out);

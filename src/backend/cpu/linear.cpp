@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "backend/cpu/packed_weight.h"
@@ -19,6 +20,15 @@ constexpr int kValuesPerPrepareTask = 8192;
 
 const PackedWeight& packed(const Weight* weight) {
   return *static_cast<const PackedWeight*>(weight);
+}
+
+bool has_blocks(const PanelMatrix& matrix) { return matrix.encoding == Encoding::kBlocks; }
+
+bool take_the_same_input(const PackedWeight& a, const PackedWeight& b) {
+  const auto key = [](const PanelMatrix& matrix) {
+    return std::tuple(matrix.cols, matrix.block_size, has_blocks(matrix), matrix.block_layout);
+  };
+  return key(a.matrix()) == key(b.matrix()) && a.column_order == b.column_order;
 }
 
 enum class InputType { kFloat, kBf16, kInt8 };
@@ -121,11 +131,7 @@ class LinearRun {
     // Ops that read the same rows are adjacent, so only the latest inputs can be reused.
     for (auto input = inputs_.rbegin(); input != inputs_.rend(); ++input) {
       if (input->source.data != x.data || input->source.rows != x.rows) break;
-      if (input->type == type && input->like->matrix().cols == cols &&
-          input->like->matrix().block_size == weight.matrix().block_size &&
-          input->like->column_order == weight.column_order) {
-        return *input;
-      }
+      if (input->type == type && take_the_same_input(*input->like, weight)) return *input;
     }
     Input& input = inputs_.emplace_back(Input{type, x, &weight});
     if (type == InputType::kInt8) {
@@ -175,8 +181,9 @@ class LinearRun {
     }
     void* out = input.token(token);
     if (input.type == InputType::kInt8) {
-      kernels_.round_to_int8(row, matrix.cols, matrix.block_size, static_cast<Int8Slab*>(out),
-                             input.stride);
+      auto* slabs = static_cast<Int8Slab*>(out);
+      kernels_.round_to_int8(row, matrix.cols, matrix.block_size, slabs, input.stride);
+      if (has_blocks(matrix)) kernels_.sum_groups(matrix, slabs, input.stride);
     } else if (input.type == InputType::kBf16) {
       kernels_.round_to_bf16(row, matrix.cols, static_cast<std::uint16_t*>(out));
     } else {
@@ -190,6 +197,7 @@ class LinearRun {
     task.x = x.token(first_token);
     task.x_stride = x.stride;
     if (x.type != InputType::kInt8) return kernels_.float_matmul(task);
+    if (has_blocks(*task.weight)) return kernels_.block_matmul(task);
     kernels_.int8_matmul(task);
     if (const auto& second_pass = packed(weight).second_pass) {
       task.weight = &*second_pass;

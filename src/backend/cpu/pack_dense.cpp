@@ -6,20 +6,14 @@
 namespace graft::cpu {
 namespace {
 
-// Calls pack(panel, lane, the row's stored bytes) for each row, and releases the file's pages as it
-// goes, so that a large tensor is never in memory twice.
+// Calls pack(panel, lane, the row's stored bytes) for each row.
 template <class Pack>
 void for_each_row(const CanonicalWeight& weight, const PackedWeight& packed, const Pack& pack) {
-  constexpr int kRowsPerRelease = 2048;
   const StoredTensor& tensor = std::get<DenseForm>(weight.form).tensor;
   const std::size_t row_bytes = product(weight.cols, size_of(tensor.dtype));
-  for (int first = 0; first < weight.rows; first += kRowsPerRelease) {
-    const int end = first + std::min(kRowsPerRelease, weight.rows - first);
-    for (int row = first; row < end; ++row) {
-      pack(packed.panel(row / kPanelRows), row % kPanelRows, &tensor.bytes[row * row_bytes]);
-    }
-    release_file_pages(weight, first, end);
-  }
+  for_each_stored_row(weight, [&](int row) {
+    pack(packed.panel(row / kPanelRows), row % kPanelRows, &tensor.bytes[row * row_bytes]);
+  });
 }
 
 // Spreads one row over a panel's lines, kBytes at a time.

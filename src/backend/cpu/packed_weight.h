@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -17,6 +18,8 @@ class PackedWeight final : public Weight {
  public:
   // Allocates the panels. matrix() is `layout` with their address, size and offsets filled in.
   PackedWeight(int rows, int cols, const PanelMatrix& layout, int line_cols, bool has_zeros);
+  // The same for a `layout` whose size and offsets are already filled in.
+  PackedWeight(int rows, int cols, const PanelMatrix& layout);
 
   [[nodiscard]] std::size_t size_bytes() const override;
   [[nodiscard]] int num_panels() const { return ceil_div(rows(), kPanelRows); }
@@ -37,7 +40,20 @@ class PackedWeight final : public Weight {
   Buffer memory_;
 };
 
+// Calls pack(row) for each row of a dense or block weight, and releases the file's pages as it
+// goes, so that a large tensor is never in memory twice.
+template <class Pack>
+void for_each_stored_row(const CanonicalWeight& weight, const Pack& pack) {
+  constexpr int kRowsPerRelease = 2048;
+  for (int first = 0; first < weight.rows; first += kRowsPerRelease) {
+    const int end = first + std::min(kRowsPerRelease, weight.rows - first);
+    for (int row = first; row < end; ++row) pack(row);
+    release_file_pages(weight, first, end);
+  }
+}
+
 // Lossless packing.
+std::unique_ptr<PackedWeight> pack_blocks(const CanonicalWeight& weight);
 std::unique_ptr<PackedWeight> pack_dense(const CanonicalWeight& weight);
 std::unique_ptr<PackedWeight> pack_quantized(const CanonicalWeight& weight);
 

@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <cstring>
+#include <numeric>
 
 #include "support/backends.h"
 
@@ -197,6 +199,87 @@ TEST_P(LinearTest, PackingKeepsAWeightAsSmallAsItWasStored) {
   EXPECT_DOUBLE_EQ(bits_per_value(Form::kInt4Symmetric, 32), 4 + 16.0 / 32);
   EXPECT_DOUBLE_EQ(bits_per_value(Form::kFp8, 128), 8 + 16.0 / 128);
   EXPECT_DOUBLE_EQ(bits_per_value(Form::kBf16, 0), 16);
+}
+
+// Widths of one block, of a part of a slab, and of several records.
+std::vector<int> widths_for(const BlockScheme& scheme) {
+  return scheme.block_cols == 32 ? std::vector{32, 288} : std::vector{512};
+}
+
+TEST_P(LinearTest, EveryBlockTypeGivesTheProductOfItsDefinition) {
+  for (const BlockScheme& scheme : block_schemes()) {
+    for (const int cols : widths_for(scheme)) {
+      SCOPED_TRACE(fmt::format("{} with {} columns", scheme.name, cols));
+      CanonicalWeight weight = random_blocks(scheme, 67, cols, random_);
+      if (scheme.has_minimums) {
+        std::vector<std::int32_t>& order = std::get<BlockForm>(weight.form).column_order;
+        order.resize(cols);
+        std::iota(order.begin(), order.end(), 0);
+        std::ranges::shuffle(order, random_);
+      }
+      Matrix x = signs(4, cols, random_);
+      for (int i = 0; i < cols / 64; ++i) x.at(1, random_() % cols) = 123.5F;  // outliers
+      for (Backend* backend : {unrounded_.get(), tuned_.get()}) {
+        const auto packed = backend->make_weight(weight, WeightUse::kLayer);
+        expect_product(multiply(*backend, *packed, x.tensor()), weight, x, {});
+      }
+    }
+  }
+}
+
+TEST_P(LinearTest, WithoutInt8RoundingBlocksKeepTheirExactValues) {
+  Matrix identity(256, 256);
+  for (int i = 0; i < identity.rows; ++i) identity.at(i, i) = 1;
+  for (const BlockScheme& scheme : block_schemes()) {
+    const CanonicalWeight weight = random_blocks(scheme, 2, 256, random_);
+    const auto packed = unrounded_->make_weight(weight, WeightUse::kLayer);
+    expect_product(multiply(*unrounded_, *packed, identity.tensor()), weight, identity, {0});
+  }
+}
+
+TEST_P(LinearTest, SumsOfBlocksWithTheLargestCodesDoNotOverflow) {
+  Matrix x(2, 256);
+  std::ranges::fill(x.values, 1.0F);
+  std::fill_n(x.values.begin(), 256, -1.0F);
+  for (const BlockScheme& scheme : block_schemes()) {
+    for (const std::uint8_t byte : {0x00, 0x77, 0x80, 0xFF}) {
+      SCOPED_TRACE(fmt::format("{} of {}", scheme.name, byte));
+      StoredTensor tensor = *random_blocks(scheme, 1, 256, random_).stored_rows();
+      std::vector<std::byte> bytes(tensor.bytes.size(), std::byte{byte});
+      const int factor_bytes = scheme.type == BlockType::kMxfp4 ? 1 : (scheme.has_minimums ? 4 : 2);
+      for (std::size_t at = scheme.scale_offset; at < bytes.size(); at += scheme.block_bytes) {
+        std::memcpy(&bytes[at], &tensor.bytes[at], factor_bytes);
+      }
+      tensor.bytes = bytes;
+      const CanonicalWeight weight = block_weight(tensor);
+      const auto packed = tuned_->make_weight(weight, WeightUse::kLayer);
+      expect_product(multiply(*tuned_, *packed, x.tensor()), weight, x, {});
+    }
+  }
+}
+
+TEST_P(LinearTest, ARowOfBlocksHasTheSameBitsInEveryBatch) {
+  for (const BlockScheme& scheme : block_schemes()) {
+    const auto weight = random_blocks(scheme, 83, widths_for(scheme).back(), random_);
+    Matrix x(11, weight.cols, random_);
+    for (std::size_t i = 0; i < x.values.size(); i += 101) x.values[i] *= 50;  // outliers
+    const auto packed = tuned_->make_weight(weight, WeightUse::kLayer);
+    Matrix whole = multiply(*tuned_, *packed, x.tensor());
+    for (int size = 1, begin = 0; size <= 4; begin += size++) {
+      Matrix part = multiply(*tuned_alone_, *packed, x.tensor().slice(begin, begin + size));
+      EXPECT_TRUE(same_bits(part.tensor(), whole.tensor().slice(begin, begin + size)))
+          << scheme.name << " in a batch of " << size;
+    }
+  }
+}
+
+TEST_P(LinearTest, PackingKeepsBlocksWithinATenthOfTheirStoredSize) {
+  for (const BlockScheme& scheme : block_schemes()) {
+    const CanonicalWeight weight = random_blocks(scheme, 64, 1024, random_);
+    EXPECT_LE(tuned_->make_weight(weight, WeightUse::kLayer)->size_bytes() * 10,
+              weight.stored_rows()->bytes.size() * 11)
+        << scheme.name;
+  }
 }
 
 // Two layers of different formats on one input. Rows 0 to 2 have no adapter; the others have one of

@@ -20,6 +20,7 @@ std::vector<float> values_of_row(const CanonicalWeight& weight, int row) {
 TEST(BlockTypes, EachEqualsTheGgufPackagesDequantization) {
   Ledger ledger("", read_safetensors(FileBytes::map(test::fixture("block-types.safetensors"))));
   for (const BlockScheme& scheme : block_schemes()) {
+    if (!scheme.is_in_gguf()) continue;
     StoredTensor blocks = ledger.take(std::string(scheme.name) + ".blocks");
     blocks.blocks = &scheme;
     const StoredTensor& expected = ledger.take(std::string(scheme.name) + ".values");

@@ -59,7 +59,13 @@ inline CanonicalWeight random_blocks(const BlockScheme& scheme, int rows, int co
       continue;
     }
     const std::vector<float> factors = random_floats(2, random);
-    const std::array halves = {float_to_f16(factors[0] / largest), float_to_f16(factors[1] / 64)};
+    const float scale = factors[0] / largest;
+    // A quantizer's minimums center the weights roughly. The types without multipliers add theirs.
+    const float middle =
+        scale * (static_cast<float>((1 << (scheme.bits - 1)) - scheme.zero) + factors[1]);
+    const auto narrow = scheme.type == BlockType::kInt4Bf16 ? float_to_bf16 : float_to_f16;
+    const std::array halves = {narrow(scale),
+                               narrow(scheme.groups_per_block() > 1 ? middle : -middle)};
     std::memcpy(&bytes[block + scheme.scale_offset], halves.data(), scheme.has_minimums ? 4 : 2);
   }
   const auto file = FileBytes::adopt("random", std::move(bytes));

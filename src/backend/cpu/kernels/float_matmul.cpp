@@ -183,10 +183,20 @@ void multiply_slab(const Slab& slab, int num_tokens) {
   });
 }
 
-// Decodes a slab to float32 in `scratch`, and multiplies by the decoded copy.
+constexpr int kDecodedBytes = kFloatSlabCols * kLineBytes;
+
+// Multiplies by a slab that was decoded to float32 in `scratch`, with panels kDecodedBytes apart.
+template <int kPanels>
+void multiply_decoded(const Slab& slab, int num_tokens, const std::byte* scratch) {
+  constexpr PanelMatrix kDecoded{.encoding = Encoding::kF32};
+  Slab decoded{&kDecoded, slab.panels, 0, slab.end - slab.begin, slab.x, slab.x_stride, 512};
+  decoded.panels.data = scratch;
+  decoded.panels.panel_stride_bytes = kDecodedBytes;
+  multiply_slab<F32Decoder, kPanels>(decoded, num_tokens);
+}
+
 template <class D, int kPanels>
 void decode_and_multiply_slab(const Slab& slab, int num_tokens, std::byte* scratch) {
-  constexpr int kDecodedBytes = kFloatSlabCols * kLineBytes;
   for (int panel = 0; panel < kPanels; ++panel) {
     const PanelGroup in = slab.panels.from(0, panel);
     std::byte* out = scratch + panel * kDecodedBytes;
@@ -202,11 +212,22 @@ void decode_and_multiply_slab(const Slab& slab, int num_tokens, std::byte* scrat
       }
     });
   }
-  constexpr PanelMatrix kDecoded{.encoding = Encoding::kF32};
-  Slab decoded{&kDecoded, slab.panels, 0, slab.end - slab.begin, slab.x, slab.x_stride, 512};
-  decoded.panels.data = scratch;
-  decoded.panels.panel_stride_bytes = kDecodedBytes;
-  multiply_slab<F32Decoder, kPanels>(decoded, num_tokens);
+  multiply_decoded<kPanels>(slab, num_tokens, scratch);
+}
+
+void multiply_blocks(const MatmulTask& task) {
+  for_each_panel_group(task, [&](auto count, const PanelGroup& panels) {
+    for (int col = 0; col < task.weight->cols; col += kFloatSlabCols) {
+      const int end = smaller(col + kFloatSlabCols, task.weight->cols);
+      for (int panel = 0; panel < count.value; ++panel) {
+        decode_blocks(*task.weight, panels.from(0, panel).data, col, end,
+                      task.scratch + panel * kDecodedBytes);
+      }
+      const float* x = static_cast<const float*>(task.x) + col;
+      multiply_decoded<count.value>({task.weight, panels, col, end, x, task.x_stride},
+                                    task.num_tokens, task.scratch);
+    }
+  });
 }
 
 template <class D>
@@ -250,6 +271,8 @@ void float_matmul(const MatmulTask& task) {
       return multiply<IntegerDecoder<4, false>>(task);
     case Encoding::kCodebook:
       return multiply<IntegerDecoder<4, true>>(task);
+    case Encoding::kBlocks:
+      return multiply_blocks(task);
   }
 }
 

@@ -29,13 +29,11 @@ struct NibbleSource {
 
 struct TableSource {
   static constexpr int kOctetBytes = kLineBytes;
-  explicit TableSource(const IntegerTable& integers) {
-    for (int i = 0; i < kVectorBytes; ++i) table[i] = integers.codes[i % 16];
-  }
+  explicit TableSource(const IntegerTable& integers) : table(repeat_16_bytes(integers.codes)) {}
   [[nodiscard]] GRAFT_INLINE U8 quad(const std::byte* octet, int half) const {
     return look_up_bytes(table, NibbleSource::quad(octet, half));
   }
-  U8 table{};
+  U8 table;
 };
 
 template <class Source>
@@ -120,8 +118,7 @@ struct Tile {
     }
     GRAFT_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      const I8 x =
-          as<I8>(splat_word(load<std::uint32_t>(slab.x[t].codes + octet * kOctet + half * 4)));
+      const I8 x = splat_quad(slab.x[t].codes + octet * kOctet + half * 4);
       GRAFT_UNROLL
       for (int v = 0; v < kHeld; ++v) {
         sums[t][first_vector + v] = Dot::add(sums[t][first_vector + v], codes[v], x);

@@ -16,6 +16,20 @@ namespace graft::cpu::GRAFT_ISA {
 //           result does not depend on the other tokens.
 void int8_matmul(const MatmulTask& task);
 
+// sums[t, n] += sum over runs of x_scale * sum over the run's groups of
+//               (w_scale * sum over k of x_code * w_level - w_minimum * sum over k of x_code).
+//
+// Takes:    kBlocks weights, and x rounded in blocks of kRunCols and then given to sum_groups().
+// Accuracy: as int8_matmul. The float operations are the same for one token as for many.
+void block_matmul(const MatmulTask& task);
+
+// Replaces the `blocks` of one token's slabs with an entry for each of the weight's groups.
+void sum_groups(const PanelMatrix& weight, Int8Slab* x, std::ptrdiff_t slab_stride);
+
+// Writes columns [begin, end), in whole runs, of a kBlocks panel as a kF32 panel. It is exact.
+void decode_blocks(const PanelMatrix& weight, const std::byte* panel, int begin, int end,
+                   std::byte* out);
+
 // sums[t, n] += sum over k of x[t, k] * W[n, k], with W decoded to float32.
 //
 // Takes:    every encoding; any number of tokens and panels.

@@ -35,6 +35,19 @@ GRAFT_INLINE I32 lane_indexes() {
   return indexes;
 }
 
+// Four signed bytes in every lane.
+GRAFT_INLINE I8 splat_quad(const std::int8_t* quad) {
+  return as<I8>(splat_word(load<std::uint32_t>(quad)));
+}
+
+// A table for look_up_bytes().
+GRAFT_INLINE U8 repeat_16_bytes(const std::uint8_t* bytes) {
+  U32 words{};
+  GRAFT_UNROLL
+  for (int i = 0; i < kLanes; ++i) words[i] = load<std::uint32_t>(bytes + i % 4 * 4);
+  return as<U8>(words);
+}
+
 // Reduces a vector to four lanes: lane i of the result combines lanes i, i + 4, and so on.
 template <class T, class V, class Combine>
 GRAFT_INLINE auto fold_to_four(V vector, Combine combine) {

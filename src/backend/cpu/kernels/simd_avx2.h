@@ -46,6 +46,11 @@ GRAFT_INLINE U32 high_halves(const void* source) {
   return words;
 }
 
+GRAFT_INLINE U8 in_register(U8 value) {
+  asm("" : "+x"(value));
+  return value;
+}
+
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
   return as<U8>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(indexes)));
 }

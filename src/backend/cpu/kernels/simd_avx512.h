@@ -46,6 +46,11 @@ GRAFT_INLINE LaneU16 to_f16(F32 values) {
 
 GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
 
+GRAFT_INLINE U8 in_register(U8 value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
   return as<U8>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indexes)));
 }

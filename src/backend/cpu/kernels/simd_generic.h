@@ -43,6 +43,9 @@ GRAFT_INLINE LaneU16 to_f16(F32 values) {
 
 GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
 
+// Keeps the compiler from loading a value again for each of its uses.
+GRAFT_INLINE U8 in_register(U8 value) { return value; }
+
 // table[index] for each byte, where every 16 bytes of `table` are the same.
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
   U8 result{};

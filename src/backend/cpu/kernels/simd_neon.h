@@ -44,6 +44,8 @@ GRAFT_INLINE LaneU16 to_f16(F32 values) { return as<LaneU16>(vcvt_f16_f32(values
 
 GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
 
+GRAFT_INLINE U8 in_register(U8 value) { return value; }
+
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) { return vqtbl1q_u8(table, indexes); }
 
 GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
