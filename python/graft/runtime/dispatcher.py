@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from graft import _core
 from graft.errors import InvalidRequestError
+from graft.runtime.beam_runner import BeamRunner, is_beam_search
 from graft.runtime.generation import Choice, Generation
 from graft.runtime.mask_feeder import MaskFeeder
 
@@ -21,15 +22,24 @@ class Dispatcher:
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
         self._masks = MaskFeeder(engine)
+        self._beams = BeamRunner(engine)
         self._open: dict[int, tuple[Choice, Listener]] = {}
 
     def submit(self, generations: Sequence[Generation], listener: Listener) -> list[int]:
-        """Queues all choices or none. `listener` is called whenever a choice changes."""
+        """Queues all choices or none. `listener` is called whenever a choice changes.
+
+        Either all the generations are beam searches, or none is.
+        """
         requests = [generation.take_request() for generation in generations]
         choices = [choice for generation in generations for choice in generation.choices]
         now = time.monotonic()
         try:
-            request_ids = self._engine.submit(requests)
+            if any(map(is_beam_search, generations)):
+                request_ids = self._beams.submit(generations, requests)
+            else:
+                request_ids = self._engine.submit(requests)
+        except InvalidRequestError:
+            raise
         except _core.RequestError as error:
             field = re.split(r"\W", str(error), maxsplit=1)[0]
             raise InvalidRequestError(str(error), field) from error
@@ -41,7 +51,7 @@ class Dispatcher:
         return request_ids
 
     def poll(self, timeout_seconds: float = 0.0) -> None:
-        for output in self._engine.poll(timeout_seconds):
+        for output in self._beams.absorb(self._engine.poll(timeout_seconds)):
             request_id = output.request_id
             if request_id not in self._open:
                 continue  # output produced before the engine saw the abort
@@ -62,6 +72,7 @@ class Dispatcher:
             if request_id in self._open:
                 choice, listener = self._open.pop(request_id)
                 self._masks.remove(request_id)
+                self._beams.abort(request_id)
                 self._engine.abort(request_id)
                 choice.abort()
                 listener(choice)

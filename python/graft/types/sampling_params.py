@@ -165,7 +165,7 @@ class SamplingParams:
             if value is not None or name in _INTEGER_RANGES:
                 setattr(self, name, checked_integer(name, value, *limits))
         for name, (low, high) in _REAL_RANGES.items():
-            setattr(self, name, _checked_real(name, getattr(self, name), low, high))
+            setattr(self, name, checked_real(name, getattr(self, name), low, high))
         if self.seed == -1:
             self.seed = None
         if self.thinking_token_budget == -1:
@@ -201,7 +201,7 @@ def checked_integer(name: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
-def _checked_real(name: str, value: object, low: float, high: float) -> float:
+def checked_real(name: str, value: object, low: float, high: float) -> float:
     number: Any = value if isinstance(value, numbers.Real) else math.nan
     if not low <= number <= high:
         raise _invalid(name, f"a number from {low:g} to {high:g}", value)

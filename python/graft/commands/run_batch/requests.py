@@ -15,6 +15,7 @@ ROUTES = (
     "/v1/completions",
     "/classify",
     "/generative_scoring",
+    "/v1/decisions",
     "/tokenize",
     "/detokenize",
 )

@@ -9,6 +9,7 @@ from graft import _core
 from graft.errors import InvalidRequestError
 from graft.runtime.prompts import PromptOptions, Truncation
 from graft.server.context import Target
+from graft.server.openai.decision_protocol import DecisionRequest
 from graft.server.openai.protocol import ConversationFields, ModelRequest
 
 MAX_SEQUENCES = 4096
@@ -28,9 +29,12 @@ class BoundRequest(Generic[_Request_co]):
 
     @staticmethod
     async def with_images(target: Target, request: _Request, id: str) -> "BoundRequest[_Request]":
+        loader = target.model.images
+        if isinstance(request, DecisionRequest):
+            images = await loader.of_messages_async([{"content": request.image_parts()}])
+            return BoundRequest(target, request, id, images)
         if not isinstance(request, ConversationFields) or not request.messages:
             return BoundRequest(target, request, id)
-        loader = target.model.images
         images = await loader.of_messages_async(request.messages, request.mm_processor_kwargs)
         return BoundRequest(target, request, id, images)
 

@@ -14,7 +14,6 @@ from graft.types.sampling_params import INT32_MAX, checked_integer
 # Unsupported fields that would change the answer, each with the no-op values that are accepted. Any
 # other unknown field is ignored, as in vLLM.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "use_beam_search": (False,),
     "best_of": (1,),
     "logits_processors": ([],),
     "suffix": ("",),
@@ -135,6 +134,8 @@ class GenerationRequest(PromptRequest, SamplingFields, ConstraintFields):
     return_tokens_as_token_ids: bool | None = None
     return_token_ids: bool = False
     repetition_detection: RepetitionDetection | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
 
     def num_sequences(self) -> int:
         return self.n or 1

@@ -11,6 +11,8 @@ from graft.server.openai.bound_request import BoundRequest
 from graft.server.openai.chat import ChatExchange
 from graft.server.openai.classify import ClassifyExchange
 from graft.server.openai.completions import CompletionExchange
+from graft.server.openai.decision_protocol import DecisionRequest
+from graft.server.openai.decisions import DecisionExchange
 from graft.server.openai.scoring import ScoringExchange
 from graft.server.openai.tokenization import DetokenizeExchange, TokenizeExchange, tokenizer_info
 from graft.server.transport.exchange import Exchange
@@ -47,6 +49,7 @@ def add_api_routes(routes: Routes, context: Context) -> None:
     add("/v1/chat/completions", "Answer a conversation", protocol.ChatRequest, ChatExchange)
     add("/classify", "Score an adapter's labels", protocol.ClassifyRequest, ClassifyExchange)
     add("/generative_scoring", "Score the next token", protocol.ScoringRequest, ScoringExchange)
+    add("/v1/decisions", "Answer questions about an input", DecisionRequest, DecisionExchange)
     add("/tokenize", "Turn text into token ids", protocol.TokenizeRequest, TokenizeExchange)
     add("/detokenize", "Turn token ids into text", protocol.DetokenizeRequest, DetokenizeExchange)
     if context.args.enable_tokenizer_info_endpoint:

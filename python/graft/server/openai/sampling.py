@@ -2,6 +2,7 @@
 
 from graft.checkpoint.generation_config import SamplingDefaults
 from graft.server.openai.protocol import GenerationRequest, SamplingFields
+from graft.types.beam_search import BeamSamplingParams
 from graft.types.sampling_params import RepetitionDetectionParams, SamplingParams
 
 
@@ -14,7 +15,12 @@ def decode_sampling(
         given["repetition_detection"] = RepetitionDetectionParams(**detection.model_dump())
     given |= {"structured_outputs": request.constraint(), **route_fields}
     given = {name: value for name, value in given.items() if value is not None}
-    params = SamplingParams(**{"max_tokens": None, **defaults.values, **given})
+    params: SamplingParams
+    if request.use_beam_search:  # the model's other defaults are for sampling
+        given = {"max_tokens": defaults.values.get("max_tokens"), **given}
+        params = BeamSamplingParams(length_penalty=request.length_penalty, **given)
+    else:
+        params = SamplingParams(**{"max_tokens": None, **defaults.values, **given})
     if cap := defaults.max_tokens_cap:
         params.max_tokens = min(params.max_tokens or cap, cap)
         params.min_tokens = min(params.min_tokens, cap)

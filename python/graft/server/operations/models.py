@@ -32,8 +32,8 @@ def list_models(context: Context, created: int) -> Json:
 
 
 def find_model(context: Context, created: int, name: str) -> Json:
-    card: Json
-    for card in list_models(context, created)["data"]:
+    cards: list[Json] = list_models(context, created)["data"]
+    for card in cards:
         if card["id"] == name:
             return card
     raise unknown_model(name)

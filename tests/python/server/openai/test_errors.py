@@ -84,7 +84,6 @@ def test_a_byte_order_mark_is_skipped(server):
         {"structured_outputs": {}},
         {"thinking_token_budget": 1},
         {"logprob_token_ids": [1]},
-        {"use_beam_search": True},
         {"bad_words": [""]},
         {"priority": 2**63},
     ],

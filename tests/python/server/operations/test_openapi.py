@@ -21,6 +21,7 @@ VALID = {
     "/v1/chat/completions": CHAT | {"max_tokens": 2},
     "/classify": {"input": "a"},
     "/generative_scoring": {"query": "a", "items": ["b"], "label_token_ids": [1, 2]},
+    "/v1/decisions": {"input": "a", "questions": [{"type": "predicate", "instructions": "b"}]},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [1]},
     "/v1/load_lora_adapter": ADAPTER | {"lora_name": "a"},
