@@ -50,6 +50,12 @@ class ImageLoader:
     ) -> list[_core.Image]:
         return await self._load(image_sources(messages), mm_processor_kwargs, "messages")
 
+    async def of_sources_async(
+        self, sources: _Sources, mm_processor_kwargs: ProcessorKwargs = None
+    ) -> list[_core.Image]:
+        """`sources` are the images of some messages, by the names that errors give them."""
+        return await self._load(sources, mm_processor_kwargs, "messages")
+
     def of_data(
         self, multi_modal_data: object, mm_processor_kwargs: ProcessorKwargs = None
     ) -> list[_core.Image]:

@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from graft.errors import GraftError
+from graft.server.anthropic.routes import add_anthropic_routes
 from graft.server.context import Context
 from graft.server.errors import ApiError, as_api_error
 from graft.server.metrics import Metrics
@@ -14,6 +15,8 @@ from graft.server.operations.lora_routes import add_lora_routes
 from graft.server.operations.openapi import add_openapi_route
 from graft.server.operations.status_routes import add_status_routes
 from graft.server.page.routes import page_routes
+from graft.server.responses.routes import add_responses_routes
+from graft.server.transport.dialect import dialect_of
 from graft.server.transport.missing_routes import explain_missing
 from graft.server.transport.replies import JsonResponse
 from graft.server.transport.request_tracker import RequestTracker
@@ -24,6 +27,8 @@ def create_app(context: Context, metrics: Metrics | None = None) -> Starlette:
     tracker = RequestTracker(context.args, metrics or Metrics(context))
     routes = Routes(tracker)
     add_api_routes(routes, context)
+    add_responses_routes(routes, context)
+    add_anthropic_routes(routes, context)
     add_status_routes(routes, context, tracker)
     if context.args.allow_runtime_lora_updating:
         add_lora_routes(routes, context)
@@ -39,12 +44,15 @@ def create_app(context: Context, metrics: Metrics | None = None) -> Starlette:
     handlers = dict.fromkeys((ApiError, GraftError, HTTPException, Exception), _error_response)
     app = Starlette(routes=routes.for_starlette() + pages, exception_handlers=handlers)
     app.add_exception_handler(404, no_route)
+    app.state.dialects = routes.dialects
     return app
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     failure = as_api_error(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if failure.status == 503:
         headers["Retry-After"] = "1"
-    return JsonResponse(failure.body(), failure.status, headers)
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    body = dialect_of(path, request.app.state.dialects).error_body(failure)
+    return JsonResponse(body, failure.status, headers)

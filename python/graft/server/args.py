@@ -107,6 +107,12 @@ class ServerArgs(Options):
     max_open_sequences: int = count(
         "Running and queued sequences beyond which requests get 503. Default: 16K.", default=2**14
     )
+    response_store_bytes: int = count(
+        "Memory for the responses that /v1/responses stores; 0 stores none. Default: 256M.",
+        0,
+        2**63 - 1,
+        default=2**28,
+    )
     max_step_seconds: float = seconds(
         "How long a step may run before /health fails. Default: 300.", default=300.0
     )

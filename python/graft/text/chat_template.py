@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._probes: dict[tuple[str, str, str], str] = {}
         self._assistant_turns: dict[str, AssistantTurns] = {}
+        self._takes_later_system: dict[str, bool] = {}
 
     @property
     def default_source(self) -> str | None:
@@ -65,6 +67,20 @@ class ChatTemplate:
     def overridden(self, name_or_source: str) -> "ChatTemplate":
         source = self._sources.get(name_or_source, name_or_source)
         return ChatTemplate({"default": source}, self._special_tokens)
+
+    def takes_later_system_messages(self, *, has_tools: bool) -> bool:
+        """Whether a system message within a conversation is printed where it stands."""
+        source = self._source(has_tools=has_tools)
+        if source not in self._takes_later_system:
+            roles = ("system", "user", "assistant", "system", "user", "system")
+            marks = [f"graft-probe-{index}" for index in range(len(roles))]
+            messages = [{"role": r, "content": m} for r, m in zip(roles, marks, strict=True)]
+            try:
+                text = self._run(source, messages, True, _NO_EXTRAS)
+            except Exception:
+                text = ""
+            self._takes_later_system[source] = re.findall(r"graft-probe-\d", text) == marks
+        return self._takes_later_system[source]
 
     def render(
         self,

@@ -43,6 +43,20 @@ def choices(result):
     return result["response"]["body"]["choices"]
 
 
+def test_responses_and_messages_are_answered(server, tmp_path):
+    bodies = {
+        "/v1/responses": {"input": CHAT["messages"], "max_output_tokens": 5, "seed": 1},
+        "/v1/messages": CHAT,
+    }
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n".join(line(url, url, **body) for url, body in bodies.items()), "utf-8")
+    done = run_graft("run-batch", "-i", source, "-o", target, *MODEL)
+    assert done.returncode == 0, done.stderr
+    response, message = (one["response"]["body"] for one in results(target.read_text()))
+    expected = server.post("chat/completions", **CHAT)["choices"][0]["message"]["content"]
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == expected
+
+
 def test_replies_are_the_servers_in_order_and_a_bad_line_costs_only_itself(server, tmp_path):
     bad = {
         '{"custom_id": "cut': (None, 400, "Line 3: It is not valid JSON"),

@@ -13,6 +13,10 @@ from graft.errors import InvalidRequestError, brief
 ROUTES = (
     "/v1/chat/completions",
     "/v1/completions",
+    "/v1/responses",
+    "/v1/responses/input_tokens",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
     "/classify",
     "/generative_scoring",
     "/v1/decisions",

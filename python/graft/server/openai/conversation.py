@@ -30,8 +30,12 @@ def decode_conversation(
     )
 
 
+def thinking_switches(is_on: bool) -> Json:
+    return dict.fromkeys(("enable_thinking", "thinking"), is_on)
+
+
 def _effort_variables(effort: str) -> Json:
     """The effort under each name that templates have for it."""
-    switches: Json = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    switches = thinking_switches(effort != "none")
     strength = "low" if effort == "none" else effort
     return switches | {"reasoning_effort": effort, "reasoning_strength": strength}

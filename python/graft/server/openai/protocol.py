@@ -32,7 +32,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-def _one_of(description: str) -> GetPydanticSchema:
+def one_of(description: str) -> GetPydanticSchema:
     """Makes a union fail with one message, not with one for each member."""
     error = {"custom_error_type": "union", "custom_error_message": f"Input should be {description}"}
     return GetPydanticSchema(lambda source, handler: {**handler(source), **error})
@@ -46,7 +46,7 @@ Objects = Annotated[list[Json], _FAIL_FAST]
 _TokenIdLists = Annotated[list[TokenIds], _FAIL_FAST]
 Prompts = Annotated[
     str | TokenIds | Strings | _TokenIdLists,
-    _one_of("a string, a list of token ids, or a list of either"),
+    one_of("a string, a list of token ids, or a list of either"),
 ]
 
 
@@ -88,7 +88,7 @@ class SamplingFields(BaseModel):
     repetition_penalty: float | None = None
     seed: int | None = None
     min_tokens: int | None = None
-    stop: Annotated[str | Strings, _one_of("a string or a list of strings")] = []
+    stop: Annotated[str | Strings, one_of("a string or a list of strings")] = []
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
@@ -192,7 +192,7 @@ class ChatRequest(GenerationRequest, ConversationFields):
     logprobs: bool = False
     top_logprobs: int = 0
     add_special_tokens: bool = False
-    tool_choice: Annotated[str | Json | None, _one_of("a string or an object")] = None
+    tool_choice: Annotated[str | Json | None, one_of("a string or an object")] = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     return_prompt_text: bool = False
@@ -220,8 +220,8 @@ class ClassifyRequest(PromptRequest, ConversationFields):
 
 
 class ScoringRequest(ModelRequest):
-    query: Annotated[str | TokenIds, _one_of("a string or a list of token ids")]
-    items: Annotated[Strings | _TokenIdLists, _one_of("a list of strings or of token id lists")]
+    query: Annotated[str | TokenIds, one_of("a string or a list of token ids")]
+    items: Annotated[Strings | _TokenIdLists, one_of("a list of strings or of token id lists")]
     label_token_ids: TokenIds
     apply_softmax: bool = True
     item_first: bool = False

@@ -9,25 +9,15 @@ from starlette.routing import compile_path
 
 from graft._core import __version__
 from graft.base.files import Json
+from graft.server.transport.dialect import dialect_of
 from graft.server.transport.replies import JsonResponse
-from graft.server.transport.routes import Operation, Routes
+from graft.server.transport.routes import Routes
 
 _REFERENCE = "#/components/schemas/{model}"
 
 
-class ErrorDetails(pydantic.BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: int
-
-
-class Error(pydantic.BaseModel):
-    error: ErrorDetails
-
-
 def add_openapi_route(routes: Routes) -> None:
-    describe = functools.cache(lambda: _describe(routes.operations))
+    describe = functools.cache(lambda: _describe(routes))
 
     async def openapi() -> Response:
         return JsonResponse(describe())
@@ -35,18 +25,21 @@ def add_openapi_route(routes: Routes) -> None:
     routes.get("/openapi.json", "This description", openapi)
 
 
-def _describe(operations: list[Operation]) -> Json:
+def _describe(routes: Routes) -> Json:
+    operations = routes.operations
+    errors = {one.path: dialect_of(one.path, routes.dialects).error_schema for one in operations}
     models: list[type[pydantic.BaseModel]] = [
-        Error,
+        *dict.fromkeys(errors.values()),
         *(one.schema for one in operations if one.schema),
     ]
     _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
     paths: dict[str, Json] = {}
     for operation in operations:
+        error = _json_of(errors[operation.path])
         responses = {
             "200": {"description": "The reply"},
             "401": {"description": "The API key is missing or wrong"},
-            "default": {"description": "A refusal or a failure", "content": _json_of(Error)},
+            "default": {"description": "A refusal or a failure", "content": error},
         }
         described: Json = {"summary": operation.summary, "responses": responses}
         if operation.schema:
@@ -57,6 +50,9 @@ def _describe(operations: list[Operation]) -> Json:
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
                 for name in parameters
             ]
+        if operation.query:
+            fields = operation.query.model_json_schema()["properties"].items()
+            described["parameters"] += [{"name": n, "in": "query", "schema": s} for n, s in fields]
         paths.setdefault(path, {})[operation.method.lower()] = described
     return {
         "openapi": "3.1.0",
@@ -64,9 +60,12 @@ def _describe(operations: list[Operation]) -> Json:
         "paths": paths,
         "components": {
             "schemas": schemas["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
-        "security": [{}, {"key": []}],
+        "security": [{}, {"key": []}, {"x-api-key": []}],
     }
 
 

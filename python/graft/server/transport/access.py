@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from graft.server.args import ServerArgs
 from graft.server.metrics import Metrics
+from graft.server.transport.dialect import dialect_of
 from graft.server.transport.replies import JsonResponse
 
 # A browser sends no key for a page or its files. The page asks for the one that its calls need.
@@ -33,6 +34,7 @@ class _AccessControl:
     def __init__(self, app: Starlette, args: ServerArgs, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics
+        self._dialects = app.state.dialects
         routes = [route for route in app.routes if isinstance(route, Route)]
         self._paths = {route.path for route in routes if not route.param_convertors}
         self._patterns = [route for route in routes if route.param_convertors]
@@ -49,10 +51,11 @@ class _AccessControl:
         route = self._route_of(path)
         scope.update(root_path=self._root, path=self._root + path)
         headers = Headers(scope=scope)
+        dialect = dialect_of(path, self._dialects)
         added = []
         if self._sends_ids:
             scope["request_id"] = headers.get("x-request-id") or uuid.uuid4().hex
-            added.append((b"x-request-id", scope["request_id"].encode("latin-1")))
+            added = [(name, scope["request_id"].encode("latin-1")) for name in dialect.id_headers]
 
         async def send_counted(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -62,7 +65,7 @@ class _AccessControl:
 
         app: ASGIApp = self._app
         if self._key_digests and route not in _OPEN_PATHS and not self._has_key(headers):
-            app = JsonResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+            app = JsonResponse(dialect.unauthorized_body(), 401, {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send_counted)
 
     def _route_of(self, path: str) -> str | None:
@@ -73,9 +76,10 @@ class _AccessControl:
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip(" ").encode("latin-1"))
-        matches = [hmac.compare_digest(given, digest) for digest in self._key_digests]
-        return scheme.lower() == "bearer" and any(matches)
+        keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        given = [_digest(one.strip(" ").encode("latin-1")) for one in keys]
+        matches = [hmac.compare_digest(one, own) for one in given for own in self._key_digests]
+        return any(matches)
 
 
 def _digest(key: bytes) -> bytes:

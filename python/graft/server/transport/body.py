@@ -8,6 +8,7 @@ import pydantic
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 
+from graft.base.files import Json
 from graft.errors import brief
 from graft.server.errors import ApiError, malformed
 
@@ -24,6 +25,17 @@ class RequestBody(pydantic.BaseModel):
     def num_sequences(self) -> int:
         """The total number of choices requested. Called before the values are range-checked."""
         return 1
+
+    @classmethod
+    def explain(cls, error: pydantic_core.ErrorDetails) -> ApiError:
+        """The refusal of a body that does not fit the schema."""
+        param = str(error["loc"][0])
+        return malformed(f"{param}: {describe(error)}", param)
+
+
+def describe(error: pydantic_core.ErrorDetails) -> str:
+    got = "" if error["type"] == "missing" else f", not {brief(error['input'])}"
+    return f"{error['msg']}{got}."
 
 
 _Schema = TypeVar("_Schema", bound=RequestBody)
@@ -55,14 +67,15 @@ def parse_body(body: bytes, schema: type[_Schema]) -> _Schema:
         raise malformed(f"The body is not valid JSON in UTF-8: {error}.") from error
     if not isinstance(fields, dict):
         raise malformed(f"The body must be a JSON object, not {brief(fields)}.")
+    return check_fields(fields, schema)
+
+
+def check_fields(fields: Json, schema: type[_Schema]) -> _Schema:
     try:
         # Clients send null for what they leave unset.
         return schema.model_validate({k: v for k, v in fields.items() if v is not None})
     except pydantic.ValidationError as error:
-        first = error.errors(include_url=False)[0]
-        param = str(first["loc"][0])
-        got = "" if first["type"] == "missing" else f", not {brief(first['input'])}"
-        raise malformed(f"{param}: {first['msg']}{got}.", param) from error
+        raise schema.explain(error.errors(include_url=False)[0]) from error
 
 
 def _check_size(size: int) -> None:

@@ -3,9 +3,11 @@
 import abc
 import math
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from graft.base.files import Json
 from graft.runtime.generation import Choice, Generation
+from graft.server.errors import ApiError
 
 
 class Exchange(abc.ABC):
@@ -27,6 +29,8 @@ class StreamableExchange(Exchange):
     """An exchange that sends server-sent events in place of reply() if `streamed` is set."""
 
     streamed = False
+    # Whether each event is named after its `type`. If not, the stream ends with [DONE].
+    names_events: ClassVar[bool] = False
 
     @abc.abstractmethod
     def pending_size(self, choice: Choice) -> int:
@@ -42,6 +46,10 @@ class StreamableExchange(Exchange):
     @abc.abstractmethod
     def closing_chunks(self) -> list[Json]:
         """The events that follow the last choice's end."""
+
+    def failure_chunks(self, error: ApiError) -> list[Json]:
+        """The events that end the stream in their place, if it fails."""
+        return [error.body()]
 
     def reply_size(self) -> float:
         return sum(self.pending_size(choice) for one in self.generations for choice in one.choices)

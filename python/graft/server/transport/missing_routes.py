@@ -17,7 +17,8 @@ _CAUSES = {
     ),
     "Start the server with --enable-tokenizer-info-endpoint.": ("/tokenizer_info",),
     "Start the server without --disable-fastapi-docs.": ("/docs", "/openapi.json"),
-    "graft does not have that API. Use /v1/chat/completions.": ("/v1/messages", "/v1/responses"),
+    "graft stores no conversations. Use previous_response_id.": ("/v1/conversations",),
+    "Use `graft run-batch` for a batch.": ("/v1/batches", "/v1/messages/batches"),
     "graft serves no embedding or reranking models.": (
         *("/pooling", "/rerank", "/score"),
         *("/v1/embeddings", "/v1/rerank", "/v1/score", "/v2/rerank"),

@@ -148,8 +148,9 @@ async def _stream(exchange: StreamableExchange, job: Job, client: _Client) -> No
         await _send_chunks(exchange, job, client)
         closing = exchange.closing_chunks()
     except (ApiError, EngineStoppedError) as error:
-        closing = [as_api_error(error).body()]
-    await client.write(_events(closing) + b"data: [DONE]\n\n", is_last=True)
+        closing = exchange.failure_chunks(as_api_error(error))
+    end = b"" if exchange.names_events else b"data: [DONE]\n\n"
+    await client.write(_events(exchange, closing) + end, is_last=True)
 
 
 async def _send_chunks(exchange: StreamableExchange, job: Job, client: _Client) -> None:
@@ -167,18 +168,22 @@ async def _send_chunks(exchange: StreamableExchange, job: Job, client: _Client) 
         writers = list(map(exchange.take_chunks, ready))
         chunks = (chunk for write in writers for chunk in write())
         if size <= _INLINE_SIZE:
-            await client.write(_events(chunks))
+            await client.write(_events(exchange, chunks))
         else:
-            await client.write_all(_event_pieces(chunks))
+            await client.write_all(_event_pieces(exchange, chunks))
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
-    return "".join([f"data: {encode(chunk)}\n\n" for chunk in chunks]).encode()
+def _event_head(exchange: StreamableExchange, chunk: Json) -> str:
+    return f"event: {chunk['type']}\ndata: " if exchange.names_events else "data: "
 
 
-def _event_pieces(chunks: Iterable[Json]) -> Iterator[str]:
+def _events(exchange: StreamableExchange, chunks: Iterable[Json]) -> bytes:
+    return "".join([f"{_event_head(exchange, one)}{encode(one)}\n\n" for one in chunks]).encode()
+
+
+def _event_pieces(exchange: StreamableExchange, chunks: Iterable[Json]) -> Iterator[str]:
     for chunk in chunks:
-        yield "data: "
+        yield _event_head(exchange, chunk)
         yield from pieces(chunk)
         yield "\n\n"
 

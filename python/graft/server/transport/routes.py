@@ -1,6 +1,7 @@
 """The table of routes, and what happens to every request before its handler sees it."""
 
 import asyncio
+import dataclasses
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,8 @@ from starlette.types import Message, Receive, Scope, Send
 from graft.errors import InvalidRequestError
 from graft.runtime.async_engine import is_small_request
 from graft.runtime.generation import Generation
-from graft.server.transport.body import RequestBody, parse_body, read_body
+from graft.server.transport.body import RequestBody, check_fields, parse_body, read_body
+from graft.server.transport.dialect import Dialect
 from graft.server.transport.request_tracker import OpenRequest, RequestTracker
 
 _T = TypeVar("_T")
@@ -45,6 +47,12 @@ class ParsedRequest(Generic[_Fields]):
         """Counts generations that are about to be submitted. Raises if there is no room."""
         self._open.watch(generations)
 
+    def with_more_bytes(self, size: int) -> "ParsedRequest[_Fields]":
+        """Counts stored data that the request draws on as part of its body."""
+        self._open.hold_bytes(size)
+        executor = dataclasses.replace(self._executor, num_bytes=self._executor.num_bytes + size)
+        return dataclasses.replace(self, _executor=executor)
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -53,6 +61,7 @@ class Operation:
     summary: str
     schema: type[RequestBody] | None
     serve: Callable[[Request, Send], Awaitable[None]]
+    query: type[RequestBody] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.serve(Request(scope, receive), send)
@@ -61,6 +70,7 @@ class Operation:
 class Routes:
     def __init__(self, tracker: RequestTracker) -> None:
         self.operations: list[Operation] = []
+        self.dialects: list[Dialect] = []  # besides the default
         self._tracker = tracker
         self._huge_bodies = ThreadPoolExecutor(1, "graft-huge-body")
         self._active = asyncio.Semaphore(_REQUESTS_PER_ITERATION)
@@ -94,6 +104,22 @@ class Routes:
             await response(request.scope, request.receive, send)
 
         self.operations.append(Operation(method, path, summary, None, serve))
+
+    def query_one(
+        self,
+        path: str,
+        summary: str,
+        query: type[_Fields],
+        handler: Callable[[str, _Fields], Awaitable[Response]],
+    ) -> None:
+        """As get_one(), for a route that also takes a query string."""
+
+        async def serve(request: Request, send: Send) -> None:
+            (name,) = request.path_params.values()
+            response = await handler(name, check_fields(dict(request.query_params), query))
+            await response(request.scope, request.receive, send)
+
+        self.operations.append(Operation("GET", path, summary, None, serve, query))
 
     def post(
         self,
@@ -134,23 +160,22 @@ class Routes:
         self, request: Request, schema: type[_Fields], opened: OpenRequest
     ) -> tuple[_Fields, "_Executor"]:
         body = await read_body(request, opened.hold_bytes)
-        pool = self._huge_bodies if len(body) > _HUGE_BODY_BYTES else None
-        executor = _Executor(is_small_request(len(body)), pool)
+        executor = _Executor(self._huge_bodies, len(body))
         fields = await executor.run(lambda: parse_body(body, schema))
-        if not is_small_request(len(body), fields.num_sequences()):
-            executor = _Executor(False, pool)
-        return fields, executor
+        return fields, dataclasses.replace(executor, num_sequences=fields.num_sequences())
 
 
 @dataclass(frozen=True)
 class _Executor:
-    is_inline: bool
-    pool: ThreadPoolExecutor | None  # None is the event loop's default executor
+    huge_bodies: ThreadPoolExecutor
+    num_bytes: int
+    num_sequences: int = 1
 
     async def run(self, work: Callable[[], _T]) -> _T:
-        if self.is_inline:
+        if is_small_request(self.num_bytes, self.num_sequences):
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self.pool, work)
+        pool = self.huge_bodies if self.num_bytes > _HUGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
 def _request_id(request: Request, fields: RequestBody) -> str:

@@ -14,11 +14,24 @@ from support import ADAPTERS, LLAMA, ROOT, Server, wait_until_idle
 hypothesis.configuration.set_hypothesis_home_dir(ROOT / ".cache/hypothesis")
 
 NUM_EXAMPLES = int(os.environ.get("GRAFT_FUZZ_EXAMPLES", "4"))
+SETTINGS = hypothesis.settings(
+    max_examples=NUM_EXAMPLES,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+STORED = "/v1/responses/{response_id}"
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 ADAPTER = {"lora_path": str(ADAPTERS / "llama-qv")}
 VALID = {
     "/v1/completions": {"prompt": "a", "max_tokens": 2},
     "/v1/chat/completions": CHAT | {"max_tokens": 2},
+    "/v1/responses": {"input": "a", "max_output_tokens": 2},
+    "/v1/responses/input_tokens": {"input": "a"},
+    "/v1/messages": CHAT | {"max_tokens": 2},
+    "/v1/messages/count_tokens": CHAT,
     "/classify": {"input": "a"},
     "/generative_scoring": {"query": "a", "items": ["b"], "label_token_ids": [1, 2]},
     "/v1/decisions": {"input": "a", "questions": [{"type": "predicate", "instructions": "b"}]},
@@ -59,15 +72,9 @@ def test_no_request_gets_a_server_error(target, path, mode):
         response = server.http.post(path, json=body)
         assert response.status_code < 500, response.text
         assert 'data: {"error"' not in response.text
+        assert "event: error" not in response.text
 
-    @hypothesis.settings(
-        max_examples=NUM_EXAMPLES,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
+    @SETTINGS
     @hypothesis.given(operation.as_strategy(generation_mode=mode))
     def run(case):
         if isinstance(case.body, dict):  # test_errors.py has the bodies that are no object
@@ -75,5 +82,23 @@ def test_no_request_gets_a_server_error(target, path, mode):
             # The first bad field hides the rest, so each also goes alone in a sound request.
             for name, value in case.body.items():
                 check(VALID[path] | {name: value})
+
+    run()
+
+
+@pytest.mark.parametrize("mode", schemathesis.GenerationMode, ids=lambda mode: mode.value)
+@pytest.mark.parametrize("path", [STORED, f"{STORED}/input_items"])
+def test_no_read_of_a_stored_response_gets_a_server_error(target, path, mode):
+    server, description = target
+    operation = schemathesis.openapi.from_dict(description)[path]["GET"]
+    stored = server.post("responses", **VALID["/v1/responses"])["id"]
+
+    @SETTINGS
+    @hypothesis.given(operation.as_strategy(generation_mode=mode))
+    def run(case):
+        unknown = case.formatted_path
+        assert server.http.delete(unknown).status_code < 500
+        for url in (unknown, path.format(response_id=stored)):
+            assert server.http.get(url, params=case.query).status_code < 500
 
     run()
