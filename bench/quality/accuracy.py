@@ -12,6 +12,7 @@ from bench.markdown_table import markdown_table
 from bench.quality.distributions import largest_difference, mean_kl
 from bench.quality.scorer import Scorer
 from graft._core import GraftError
+from graft.base.gguf import is_gguf
 
 WINDOW = 512
 MAX_KL = 0.003
@@ -37,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         required=True,
         metavar=("FOLDER", "DEQUANTIZED"),
-        help="a checkpoint, and optionally its weights in float32 for transformers; repeatable",
+        help="a folder or GGUF file, and maybe its weights in float32 for transformers; repeatable",
     )
     add("--adapter", type=Path, action="append", default=[], help="adds rows; repeatable")
     add("--windows", type=int, default=5, help=f"how many windows of {WINDOW} tokens to score")
@@ -54,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--checkpoint takes one or two folders; repeat it for each checkpoint")
     checkpoints = [folder for folders in arguments.checkpoint for folder in folders]
     for folder in [arguments.original, *checkpoints, *arguments.adapter]:
-        if not folder.is_dir():
+        if not folder.is_dir() and not (folder in checkpoints and is_gguf(folder)):
             parser.error(f"{folder} is not a folder")
     return arguments
 

@@ -14,8 +14,10 @@ from bench.quality.distributions import Distributions
 from graft import _core
 
 
-def fingerprint(folder: Path | None) -> list[object]:
-    files = sorted(folder.resolve().iterdir()) if folder else []
+def fingerprint(path: Path | None) -> list[object]:
+    if path is None:
+        return []
+    files = sorted(path.resolve().iterdir()) if path.is_dir() else [path.resolve()]
     return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 

@@ -18,6 +18,7 @@
 
 namespace graft {
 
+void bind_gguf(nanobind::module_& module);        // in gguf.cpp
 void bind_inspection(nanobind::module_& module);  // in inspect.cpp
 
 namespace {
@@ -342,5 +343,6 @@ NB_MODULE(_core, module) {
   graft::bind_requests(module);
   graft::bind_outputs(module);
   graft::bind_engine(module);
+  graft::bind_gguf(module);
   graft::bind_inspection(module);
 }

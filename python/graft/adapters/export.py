@@ -12,7 +12,6 @@ from graft import _core
 from graft.adapters.loader import rebase_note
 from graft.adapters.rebasing import Rebaser
 from graft.args.engine import EngineArgs
-from graft.checkpoint.hub import Hub
 from graft.checkpoint.layout import COMPANIONS, CONFIG, WEIGHTS, files_in
 from graft.errors import AdapterError, OptionError
 
@@ -20,8 +19,8 @@ from graft.errors import AdapterError, OptionError
 def export_rebased_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
     """Returns a note on what was done. An adapter that needs no rebasing is copied unchanged."""
     _check_free(output)
-    hub, name = Hub(args.download_dir, args.hf_token), os.fspath(args.model)
-    source, model = hub.adapter(adapter), hub.model(name, args.revision)
+    hub, name = args.hub(), os.fspath(args.model)
+    source, model = hub.adapter(adapter), args.fetch_model()
     # The reference backend repacks no weights, and nothing is generated.
     idle = dataclasses.replace(args, dtype="float32", max_model_len=16, max_num_seqs=1)
     engine = _core.Engine(idle.engine_options(model))

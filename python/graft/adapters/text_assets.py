@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
+from graft.base.gguf import is_gguf
 from graft.checkpoint.layout import (
     MODEL_CONFIG,
     TEMPLATES,
@@ -22,7 +23,7 @@ from graft.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class TextAssets:
-    folder: Path
+    folder: Path  # or the GGUF file that has the templates
     tokenizer: Tokenizer
     chat_template: ChatTemplate
     formats: CheckpointFormats
@@ -42,6 +43,7 @@ class TextAssetCache:
 
     def __init__(self, base: TextAssets, template_override: str | None) -> None:
         self.base = base
+        self._base_source = base.tokenizer.source
         self._template_override = template_override
         self._tokenizers = weakref.WeakValueDictionary[str, Tokenizer]()
         self._base_digest: str | None = None
@@ -78,15 +80,16 @@ class TextAssetCache:
         digest = _digest(files)
         with self._lock:
             if self._base_digest is None:
-                self._base_digest = _digest(self._tokenizer_files(self.base.folder))
+                self._base_digest = _digest(self._tokenizer_files(self._base_source))
                 self._tokenizers[self._base_digest] = self.base.tokenizer
             tokenizer = self._tokenizers.get(digest)
             if tokenizer is None:
-                tokenizer = self._tokenizers[digest] = _tokenizer_of(files, folder)
+                gguf = self._base_source if is_gguf(self._base_source) else None
+                tokenizer = self._tokenizers[digest] = _tokenizer_of(files, folder, gguf)
         return tokenizer, digest
 
     def _tokenizer_files(self, folder: Path) -> list[Path]:
-        base = self.base.folder
+        base = self._base_source
         vocabulary = files_in(folder, VOCABULARY) or files_in(base, VOCABULARY)
         settings = {f.name: f for one in (base, folder) for f in files_in(one, TOKEN_SETTINGS)}
         if files_in(folder, TOKEN_SETTINGS[:1]):
@@ -99,12 +102,12 @@ def _appends_eos(tokenizer: Tokenizer) -> bool:
     return tokenizer.encode("a")[-1:] != tokenizer.encode("a", add_special_tokens=False)[-1:]
 
 
-def _tokenizer_of(files: list[Path], folder: Path) -> Tokenizer:
+def _tokenizer_of(files: list[Path], folder: Path, gguf: Path | None) -> Tokenizer:
     with tempfile.TemporaryDirectory(prefix="graft-tokenizer-") as joined:
         for file in files:
             Path(joined, file.name).symlink_to(file.absolute())
         try:
-            return Tokenizer(Path(joined))
+            return Tokenizer(Path(joined), gguf)
         except CheckpointError as error:
             raise CheckpointError(str(error).replace(joined, str(folder))) from error
 

@@ -27,6 +27,7 @@ from graft.args.fields import (
 from graft.args.image_limits import read_image_limits
 from graft.args.vllm_flags import VllmFlags
 from graft.base.environment import is_switched_on
+from graft.checkpoint.hub import Hub, downloaded_projector
 from graft.errors import OptionError, brief
 from graft.images.limits import ImageLimits
 from graft.parsers.detection import REASONING_PARSERS
@@ -38,8 +39,9 @@ _LORA_MEMORY_BYTES = 2 * 2**30
 _PATCH_CONFIG = "Put the setting in hf_overrides."
 _ONE_KIND_OF_SHARING = "graft shares a model only with --tensor-parallel-size."
 _ONE_FORMAT = "graft reads Hugging Face's files, as transformers does."
-# vLLM's loaders of safetensors files differ only in speed.
+# The files decide the format, and vLLM's loaders of safetensors files differ only in speed.
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+_LOAD_FORMATS += ("gguf",)
 # vLLM's shorthand arguments, old and new, each with the key of speculative_config that it sets.
 _SPECULATIVE_KEYS = {
     "spec_method": "method",
@@ -60,7 +62,7 @@ class EngineArgs(VllmFlags):
 
     model: str | os.PathLike[str]
     tokenizer: str | os.PathLike[str] | None = option(
-        str, "Folder or hub id of the tokenizer, if not the model's."
+        str, "Folder, hub id or GGUF file of the tokenizer, if not the model's."
     )
     revision: str | None = option(str, "Branch, tag or commit of a model on the hub.")
     tokenizer_revision: str | None = option(str, "Branch, tag or commit of the tokenizer.")
@@ -86,7 +88,7 @@ class EngineArgs(VllmFlags):
         short="-q",
     )
     load_format: str | None = option(
-        str, "auto or safetensors. bitsandbytes is the same as --quantization bitsandbytes."
+        str, "auto, safetensors or gguf. bitsandbytes is the same as --quantization bitsandbytes."
     )
     kv_cache_dtype: str | None = option(str, _HELP["kv_cache_dtype"])
     int8_rounding: bool | None = option(bool, _HELP["int8_rounding"])
@@ -273,7 +275,7 @@ class EngineArgs(VllmFlags):
             self.quantization = "bitsandbytes"
         elif self.load_format not in (None, *_LOAD_FORMATS):
             raise OptionError(
-                f"load_format must be auto, safetensors, or bitsandbytes with no other "
+                f"load_format must be auto, safetensors, gguf, or bitsandbytes with no other "
                 f"quantization, not {brief(self.load_format)}."
             )
 
@@ -326,10 +328,29 @@ class EngineArgs(VllmFlags):
             media_io_kwargs=self.media_io_kwargs,
         )
 
+    def hub(self) -> Hub:
+        return Hub(self.download_dir, self.hf_token)
+
+    def fetch_model(self) -> Path:
+        """The model's folder or GGUF file, downloaded if need be."""
+        return self.hub().model(
+            os.fspath(self.model), self.revision, with_projector=self.wants_own_projector
+        )
+
+    @property
+    def wants_own_projector(self) -> bool:
+        return not self.language_model_only and not self.mmproj
+
+    def fetch_config(self) -> Path | None:
+        """The file or folder that hf_config_path names."""
+        return self.hub().config(os.fspath(self.hf_config_path)) if self.hf_config_path else None
+
     def engine_options(self, folder: Path) -> _core.EngineOptions:
         """Each of the engine's options must be derived here or be a field, or this raises."""
         derived = {
             "model": folder,
+            "hf_config_path": self.fetch_config(),
+            "mmproj": downloaded_projector(folder) if self.wants_own_projector else self.mmproj,
             "rank_program": Path(_core.__file__).with_name("graft-rank"),
             "instruction_set": None,  # the engine reads GRAFT_ISA
             "kv_cache_memory_bytes": self.kv_cache_memory_bytes or _cache_bytes_of_environment(),

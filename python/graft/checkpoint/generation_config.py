@@ -1,4 +1,4 @@
-"""Sampling defaults from generation_config.json, applied as vLLM applies them."""
+"""Sampling defaults from generation_config.json or a GGUF file, applied as vLLM applies them."""
 
 import os
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graft.base.files import Json, read_json, read_optional_json
+from graft.base.gguf import Metadata, is_gguf
 from graft.errors import CheckpointError, InvalidRequestError, OptionError
 from graft.types.sampling_params import SamplingParams
 
@@ -21,6 +22,14 @@ _FIELDS = {
     "skip_special_tokens": "skip_special_tokens",
     "max_new_tokens": "max_tokens",
 }
+# By the name under general.sampling.
+_GGUF_KEYS = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 
 
 @dataclass(frozen=True)
@@ -33,10 +42,13 @@ class SamplingDefaults:
 
 def load_sampling_defaults(model: Path, source: str, overrides: Json | None) -> SamplingDefaults:
     path = (model if source == "auto" else Path(os.path.expanduser(source))) / _FILE
+    read = read_optional_json if source == "auto" else read_json
+    if is_gguf(path.parent):
+        path, read = path.parent, _read_gguf
     stored = {}
     if source != "vllm":
         try:
-            stored = _sampling_fields((read_optional_json if source == "auto" else read_json)(path))
+            stored = _sampling_fields(read(path))
         except InvalidRequestError as error:
             raise CheckpointError(
                 f"{path}: {error} Correct it, or pass --generation-config vllm to ignore it."
@@ -44,6 +56,13 @@ def load_sampling_defaults(model: Path, source: str, overrides: Json | None) -> 
     chosen = _checked_overrides(overrides or {})
     binding = chosen if source == "auto" else stored | chosen
     return SamplingDefaults(stored | chosen, binding.get("max_tokens"))
+
+
+def _read_gguf(path: Path) -> Json:
+    metadata = Metadata(path)
+    stored = {name: metadata.get(f"general.sampling.{k}", float) for k, name in _GGUF_KEYS.items()}
+    # They are stored as float32, which turns 0.6 into 0.60000002.
+    return {name: float(f"{value:.7g}") for name, value in stored.items() if value is not None}
 
 
 def _checked_overrides(overrides: Json) -> dict[str, Any]:

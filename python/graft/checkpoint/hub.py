@@ -1,4 +1,4 @@
-"""Turns the name of a model, tokenizer or adapter into a folder, downloading it if need be."""
+"""Turns the name of a model, tokenizer or adapter into a path, downloading it if need be."""
 
 import glob
 import math
@@ -9,11 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graft.base.files import read_optional_json
-from graft.checkpoint import layout
+from graft.base.gguf import SUFFIX, is_gguf
+from graft.checkpoint import gguf_choice, layout
 from graft.checkpoint.redirects import redirected
 from graft.errors import GatedError, HubError, NoSuchPathError, OfflineError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# OWNER/NAME:TYPE, OWNER/NAME/FILE.gguf or OWNER/NAME.
+_GGUF_NAME = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<type>[\w.-]+)|/(?P<file>.+\.(?i:gguf)))?", re.ASCII
+)
 _INDEX = "model.safetensors.index.json"
 _MODEL_CONFIGS = [
     "config.json",
@@ -34,8 +39,10 @@ _OFTEN_ABSENT = {*_MODEL_CONFIGS[2:], "chat_template.json"}
 _HEADER_LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 _QUIET_SECONDS = 2
-_RANGE_TIMEOUT_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _RANGE_RETRIES = 2
+_SNAPSHOTS = "snapshots"
+_MAX_DEPTH = 8
 
 
 def is_hub_id(name: str) -> bool:
@@ -108,7 +115,7 @@ class Snapshot:
                 "GET",
                 hf_hub_url(self.name, file, revision=self.commit),
                 headers=build_hf_headers(token=self.token) | {"Range": span},
-                timeout=_RANGE_TIMEOUT_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
                 max_retries=_RANGE_RETRIES,
             ) as response:
                 hf_raise_for_status(response)
@@ -120,17 +127,72 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class RemoteGguf:
+    """The files that make up one GGUF model of a repository."""
+
+    snapshot: Snapshot
+    parts: list[str]
+    projector: str | None
+
+    def files(self, *, with_projector: bool) -> list[str]:
+        return [*self.parts, self.projector] if with_projector and self.projector else self.parts
+
+
+@dataclass(frozen=True)
 class Hub:
-    """Resolves names to folders, downloading from the hub. A local folder is used as it is."""
+    """Resolves names to folders or GGUF files, downloading what is not local from the hub."""
 
     download_dir: str | None = None
     token: str | None = field(default=None, repr=False)
 
-    def model(self, name: str, revision: str | None = None) -> Path:
-        return self._resolve(redirected(name), revision, _MODEL_FILES, _other_weight_files)
+    def model(self, name: str, revision: str | None = None, *, with_projector: bool = True) -> Path:
+        name = redirected(name)
+        if remote := self.remote_gguf(name, revision):
+            return self._fetch_gguf(remote, revision, remote.files(with_projector=with_projector))
+        return _local_gguf(name) or self._resolve(name, revision, _MODEL_FILES, _other_weight_files)
 
     def tokenizer(self, name: str, revision: str | None = None) -> Path:
-        return self._resolve(redirected(name), revision, _TOKENIZER_FILES, _other_vocabulary_files)
+        name = redirected(name)
+        if layout.files_in(local := Path(os.path.expanduser(name)), layout.VOCABULARY):
+            return local
+        if remote := self.remote_gguf(name, revision, _has_vocabulary):
+            return self._fetch_gguf(remote, revision, remote.parts[:1])
+        return _local_gguf(name) or self._resolve(
+            name, revision, _TOKENIZER_FILES, _other_vocabulary_files
+        )
+
+    def config(self, name: str) -> Path:
+        """A config file, or a folder that need not hold the model's weights."""
+        if os.path.isfile(local := os.path.expanduser(name)):
+            return Path(local)
+        return self._resolve(redirected(name), None, _MODEL_CONFIGS, lambda _: [])
+
+    def remote_gguf(
+        self,
+        name: str,
+        revision: str | None = None,
+        has_other_form: Callable[[list[str]], bool] = gguf_choice.has_other_weights,
+    ) -> RemoteGguf | None:
+        """None unless `name` asks for a GGUF file on the hub, or a repository has no other form."""
+        match = _GGUF_NAME.fullmatch(name)
+        if not match or os.path.exists(name) or os.path.exists(match["repo"]):
+            return None
+        repo, wanted = match["repo"], match["type"] or match["file"]
+        folder, files = self._cached(repo, revision)
+        if not wanted and has_other_form(files):
+            return None
+        try:
+            folder, files = self._listed(repo, revision)
+        except Exception as error:  # the cache may be enough, as it is for other formats
+            if wanted and not _can_choose(files, wanted):
+                raise _failure(f"{name!r} is not a file", error, revision) from error
+        if not wanted and (has_other_form(files) or not gguf_choice.models(files)):
+            return None
+        first = gguf_choice.choose_model(repo, files, wanted)
+        projector = gguf_choice.choose_projector(files, first)
+        return RemoteGguf(
+            Snapshot(repo, folder, self.token), gguf_choice.parts_of(first), projector
+        )
 
     def adapter(self, name: str) -> Path:
         files = [layout.CONFIG, layout.WEIGHTS[0], *layout.OTHER_TRAINED_WEIGHTS, *_TOKENIZER_FILES]
@@ -138,6 +200,36 @@ class Hub:
 
     def snapshot(self, name: str, revision: str | None = None) -> Snapshot:
         return Snapshot(name, self._download(name, revision, _MODEL_CONFIGS), self.token)
+
+    def _cached(self, repo: str, revision: str | None) -> tuple[Path, list[str]]:
+        """The snapshot's folder in the download cache, and the files that it has."""
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = snapshot_download(
+                repo,
+                revision=revision,
+                cache_dir=self.download_dir,
+                allow_patterns=[],
+                local_files_only=True,
+            )
+        except Exception:
+            return Path(), []
+        return Path(folder), gguf_choice.files_under(Path(folder), _MAX_DEPTH)
+
+    def _listed(self, repo: str, revision: str | None) -> tuple[Path, list[str]]:
+        """The folder that the snapshot would be downloaded to, and its files on the hub."""
+        from huggingface_hub import constants, model_info
+        from huggingface_hub.file_download import repo_folder_name
+
+        info = model_info(repo, revision=revision, token=self.token, timeout=_TIMEOUT_SECONDS)
+        cache = Path(self.download_dir or constants.HF_HUB_CACHE).expanduser()
+        folder = cache / repo_folder_name(repo_id=repo, repo_type="model") / _SNAPSHOTS
+        return folder / str(info.sha), [file.rfilename for file in info.siblings or ()]
+
+    def _fetch_gguf(self, remote: RemoteGguf, revision: str | None, files: list[str]) -> Path:
+        folder = self._download(remote.snapshot.name, revision, list(map(glob.escape, files)))
+        return folder / files[0]
 
     def _resolve(
         self, name: str, revision: str | None, files: list[str], rest: Callable[[Path], list[str]]
@@ -188,6 +280,46 @@ class Hub:
         except Exception as error:  # huggingface_hub's HTTP library and error types vary by version
             raise _failure(f"{name!r} is not a folder", error, revision) from error
         return Path(folder)
+
+
+def downloaded_projector(model: Path) -> Path | None:
+    """The projector that came with a GGUF file from the hub, which may be in a folder above it."""
+    root = next((each for each in model.parents if each.parent.name == _SNAPSHOTS), None)
+    if root is None or not is_gguf(model):
+        return None
+    files = gguf_choice.files_under(root, _MAX_DEPTH)
+    projector = gguf_choice.choose_projector(files, str(model.relative_to(root)))
+    return root / projector if projector else None
+
+
+def _local_gguf(name: str) -> Path | None:
+    """The file meant by FILE, by FOLDER:TYPE, or by a folder with no other weights."""
+    path, wanted = os.path.expanduser(name), None
+    if is_gguf(Path(path)):
+        return Path(gguf_choice.parts_of(path)[0])
+    if not os.path.exists(path):
+        if path.lower().endswith(SUFFIX):
+            raise NoSuchPathError(
+                f"{name!r}: no such file, and not one on the hub (OWNER/NAME/FILE). Check it."
+            )
+        path, _, wanted = path.rpartition(":")
+    if not os.path.isdir(path):
+        return None
+    files = gguf_choice.files_under(Path(path))
+    if not wanted and (gguf_choice.has_other_weights(files) or not gguf_choice.models(files)):
+        return None
+    return Path(path, gguf_choice.choose_model(path.rstrip("/"), files, wanted))
+
+
+def _can_choose(files: list[str], wanted: str) -> bool:
+    try:
+        return bool(gguf_choice.choose_model("", files, wanted))
+    except HubError:
+        return False
+
+
+def _has_vocabulary(files: list[str]) -> bool:
+    return any(name in files for name in layout.VOCABULARY)
 
 
 def _other_vocabulary_files(folder: Path) -> list[str]:

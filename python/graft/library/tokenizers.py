@@ -8,9 +8,12 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from graft.base.gguf import SUFFIX, is_gguf
 from graft.chat.conversation import Conversation
+from graft.checkpoint.hub import Hub
 from graft.runtime.model import Model
 
 
@@ -28,9 +31,33 @@ def get_tokenizer(
             "LLM.get_tokenizer().",
             name="transformers",
         )
+    name = os.fspath(tokenizer_name)
+    if is_gguf(Path(name)) or name.lower().endswith(SUFFIX) or ":" in name:
+        hub = Hub(download_dir, options.pop("token", None))
+        path = hub.tokenizer(name, options.pop("revision", None))
+        if is_gguf(path):
+            return _of_gguf(path, options)
     loader = importlib.import_module("transformers").AutoTokenizer
     defaults = {"truncation_side": "left", "cache_dir": download_dir}
-    return loader.from_pretrained(os.fspath(tokenizer_name), **defaults | options)
+    return loader.from_pretrained(name, **defaults | options)
+
+
+def _of_gguf(path: Path, options: dict[str, Any]) -> Any:
+    """Wraps graft's own pipeline, so that the ids are those that the model is served with."""
+    import tokenizers
+
+    from graft.text.chat_template import load_chat_template
+    from graft.text.tokenizer import Tokenizer
+
+    own = Tokenizer(path)
+    templates = load_chat_template(path, own.special_tokens_map).sources
+    settings = {
+        "tokenizer_object": tokenizers.Tokenizer.from_str(own.to_json()),
+        "chat_template": templates if len(templates) > 1 else templates.get("default"),
+        "truncation_side": "left",
+    }
+    wrapper = importlib.import_module("transformers").PreTrainedTokenizerFast
+    return wrapper(**settings | own.special_tokens_map | options)
 
 
 def resolve_chat_template(
@@ -114,9 +141,9 @@ class ModelTokenizer:
 
     @functools.cached_property
     def _of_transformers(self) -> Any:
-        args = self._model.args
+        args, source = self._model.args, self._model.tokenizer.source
         return get_tokenizer(
-            args.tokenizer or self._model.folder,
+            source if is_gguf(source) else args.tokenizer or self._model.folder,
             revision=args.tokenizer_revision,
             download_dir=args.download_dir,
             token=args.hf_token,

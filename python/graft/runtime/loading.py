@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
@@ -18,8 +19,8 @@ from graft.adapters.store import AdapterStore
 from graft.args import vllm_variables
 from graft.args.cpu_binding import bind_this_thread
 from graft.args.engine import EngineArgs
+from graft.base.gguf import is_gguf
 from graft.checkpoint.generation_config import load_sampling_defaults
-from graft.checkpoint.hub import Hub
 from graft.images.loader import ImageLoader
 from graft.parsers.detection import BY_TEMPLATE
 from graft.runtime.model import Model
@@ -41,14 +42,14 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     vllm_variables.log_unread()
     if _stores_on_gpu:
         gc.collect()
-    hub = Hub(args.download_dir, args.hf_token)
-    folder = hub.model(os.fspath(args.model), args.revision)
+    hub, folder = args.hub(), args.fetch_model()
     with ThreadPoolExecutor(1, "graft-load") as pool:
-        loading = pool.submit(_start_engine, args.engine_options(folder))
+        options = args.engine_options(folder)
+        loading = pool.submit(_start_engine, options)
         try:
-            text_assets = load_text_assets(args, hub)
+            text_assets = load_text_assets(args, folder)
             defaults = load_sampling_defaults(
-                folder, args.generation_config, args.override_generation_config
+                _home_of_defaults(options), args.generation_config, args.override_generation_config
             )
             meanwhile()
         except _core.GraftError:
@@ -94,19 +95,35 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     )
 
 
+def _home_of_defaults(options: _core.EngineOptions) -> Path:
+    """The generation config beside a given config outranks the model's."""
+    if options.hf_config_path.name:
+        given = options.hf_config_path
+        folder = given if given.is_dir() else given.parent
+        if (folder / "generation_config.json").exists():
+            return folder
+    return options.model
+
+
 def _start_engine(options: _core.EngineOptions) -> _core.Engine:
     bind_this_thread()  # the engine counts this thread's CPUs, and its own threads inherit them
     return _core.Engine(options)
 
 
-def load_text_assets(args: EngineArgs, hub: Hub) -> "TextAssetCache":
+def load_text_assets(args: EngineArgs, model: Path) -> "TextAssetCache":
+    """`model` is the folder or the GGUF file that `args.model` resolves to."""
     from graft.adapters.text_assets import TextAssetCache, TextAssets, formats_of
-    from graft.text.chat_template import load_chat_template
+    from graft.text.chat_template import has_chat_template, load_chat_template
     from graft.text.tokenizer import Tokenizer
 
     revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
-    folder = hub.tokenizer(os.fspath(args.tokenizer or args.model), revision)
-    tokenizer = Tokenizer(folder)
+    if is_gguf(model) and not args.tokenizer and not args.tokenizer_revision:
+        folder = model
+    else:
+        folder = args.hub().tokenizer(os.fspath(args.tokenizer or args.model), revision)
+    tokenizer = Tokenizer(folder.absolute())
+    if is_gguf(model) and not has_chat_template(folder):
+        folder = model
     override = None if args.chat_template is None else os.fspath(args.chat_template)
     template = load_chat_template(folder, tokenizer.special_tokens_map, override)
     formats = formats_of(tokenizer, template)

@@ -11,6 +11,7 @@ import jinja2
 
 from graft import _core
 from graft.base.files import Json, read_optional_json, read_text
+from graft.base.gguf import Metadata, is_gguf
 from graft.errors import CheckpointError, InvalidRequestError, OptionError, brief
 from graft.text.assistant_turns import AssistantTurns
 from graft.text.jinja import compile_template
@@ -29,6 +30,7 @@ _OWN_ARGUMENTS = (
 )
 # Marks where the final message ends. The space shows whether the template trims content.
 _END_MARK = "GRAFT_END_OF_FINAL_MESSAGE "
+_GGUF_KEY = "tokenizer.chat_template"
 _NO_EXTRAS = {"tools": None, "documents": None}
 _PROBE_TEXTS = ("graft-probe-one", "graft-probe-two")
 _PROBE_CONTENTS = {
@@ -59,6 +61,10 @@ class ChatTemplate:
     @property
     def default_source(self) -> str | None:
         return self._sources.get("default")
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return dict(self._sources)
 
     @property
     def all_sources(self) -> str:
@@ -259,7 +265,10 @@ def _cut_at_end_mark(text: str) -> str:
 def load_chat_template(
     folder: Path, special_tokens: Mapping[str, str], override: str | None = None
 ) -> ChatTemplate:
-    """`override` is a file, the name of a stored template, or a template's text."""
+    """`folder` may be a GGUF file.
+
+    `override` is a file, the name of a stored template, or a template's text.
+    """
     sources = _stored_templates(folder)
     if override is None:
         # A template that does not compile breaks only chat, so just warn: plain prompts still work.
@@ -292,6 +301,8 @@ def _syntax_problem(source: str) -> str | None:
 
 
 def _stored_templates(folder: Path) -> dict[str, str]:
+    if is_gguf(folder):
+        return _gguf_templates(Metadata(folder))
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
@@ -301,6 +312,12 @@ def _stored_templates(folder: Path) -> dict[str, str]:
         if stored := read_optional_json(path).get("chat_template"):
             return _named_templates(stored, path)
     return {}
+
+
+def _gguf_templates(metadata: Metadata) -> dict[str, str]:
+    keys = {"default": _GGUF_KEY}
+    keys |= {name: f"{_GGUF_KEY}.{name}" for name in metadata.array(f"{_GGUF_KEY}s", str)}
+    return {name: source for name, key in keys.items() if (source := metadata.get(key, str))}
 
 
 def _named_templates(stored: object, path: Path) -> dict[str, str]:

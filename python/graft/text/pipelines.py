@@ -10,7 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from graft.base.files import damaged, read_json, read_text, read_utf8
 from graft.errors import CheckpointError
-from graft.text import sentencepiece
+from graft.text import sentencepiece, word_rules
+from graft.text.gguf_vocabulary import GgufVocabulary
 from graft.text.tiktoken_model import read_tiktoken_model
 from graft.text.tokenizer_config import (
     DEFAULT_SPECIAL_TOKENS,
@@ -25,16 +26,8 @@ from graft.text.tokenizer_config import (
 )
 from graft.text.tokenizer_json import read_tokenizer_json
 
-
-def _qwen_words(letters: str) -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-# Qwen3.5 keeps combining marks inside their words.
-_WORDS = {QWEN2: _qwen_words(r"\p{L}"), QWEN3_5: _qwen_words(r"\p{L}\p{M}")}
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tiktoken.model")
+_WORDS = {QWEN2: word_rules.QWEN2, QWEN3_5: word_rules.QWEN3_5}
 
 
 @dataclass
@@ -48,6 +41,19 @@ class Pipeline:
 
 
 def load_pipeline(config: TokenizerConfig) -> Pipeline:
+    if config.gguf is None:
+        return _from_folder(config)
+    stored = GgufVocabulary(config.gguf)
+    if any((config.folder / name).exists() for name in _VOCABULARY_FILES):
+        pipeline = _from_folder(config)
+    else:
+        pipeline = Pipeline(*stored.pipeline(), has_post_processor=True)
+    if not config.settings or not pipeline.default_special_tokens:
+        pipeline.default_special_tokens = stored.special_tokens()
+    return pipeline
+
+
+def _from_folder(config: TokenizerConfig) -> Pipeline:
     folder = config.folder
     if (folder / "tokenizer.json").exists():
         return _from_tokenizer_json(config)

@@ -56,7 +56,7 @@ class SentencePieceModel:
     def bpe_ranked_by_id(self) -> models.BPE:
         """The model as transformers' Llama class reads it: every piece merges, lowest id first."""
         vocab = {text: i for i, text in enumerate(self._texts)}
-        return models.BPE(vocab, _merges(vocab))
+        return models.BPE(vocab, merges_of(vocab))
 
     def native_pipeline(self, renamed: dict[int, str], *, legacy: bool) -> Tokenizer:
         """The model as SentencePiece itself runs it, with its own normalizer and scores."""
@@ -93,7 +93,7 @@ class SentencePieceModel:
         best_first = sorted(self._ids(_NORMAL), key=lambda i: -scores[i])
         return models.BPE(
             {text: i for i, text in enumerate(self._texts)},
-            _merges(dict.fromkeys(self._texts[i] for i in best_first)),
+            merges_of(dict.fromkeys(self._texts[i] for i in best_first)),
             unk_token=self._texts[spec.unk_id],
             fuse_unk=True,
             byte_fallback=spec.byte_fallback,
@@ -115,7 +115,7 @@ class SentencePieceModel:
         return normalizers.Sequence(steps)
 
 
-def _merges(pieces: Collection[str]) -> list[tuple[str, str]]:
+def merges_of(pieces: Collection[str]) -> list[tuple[str, str]]:
     """Every way to join two pieces into a third, in the order of the results."""
     return [
         (piece[:cut], piece[cut:])

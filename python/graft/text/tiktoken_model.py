@@ -10,16 +10,10 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from graft.base.files import damaged, read_text
+from graft.text import word_rules
 from graft.text.byte_level import BYTE_OF_CHARACTER
 
 _NUM_RESERVED = 256
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_WORDS = (
-    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def read_tiktoken_model(path: Path) -> tuple[Tokenizer, dict[int, AddedToken]]:
@@ -34,7 +28,7 @@ def read_tiktoken_model(path: Path) -> tuple[Tokenizer, dict[int, AddedToken]]:
         if token[:cut] in vocab and token[cut:] in vocab
     ]
     backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
-    to_words = pre_tokenizers.Split(Regex(_WORDS), "isolated")
+    to_words = pre_tokenizers.Split(Regex(word_rules.KIMI), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([to_words, to_bytes])
     backend.decoder = decoders.ByteLevel()

@@ -16,8 +16,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Tokenizer:
     """Encodes and decodes text with a checkpoint's tokenizer files. Thread-safe."""
 
-    def __init__(self, folder: Path) -> None:
-        config = read_tokenizer_config(folder)
+    def __init__(self, source: Path, gguf: Path | None = None) -> None:
+        """`source` is a folder or a GGUF file. `gguf` supplies whatever a folder lacks."""
+        self.source = source
+        config = read_tokenizer_config(source, gguf)
         with heap.loading():
             pipeline = load_pipeline(config)
         self._backend = pipeline.backend
@@ -58,6 +60,11 @@ class Tokenizer:
             if not rest:
                 return token_ids[start:]
         return self.encode(text, False)  # a normalizer has changed the text
+
+    def to_json(self) -> str:
+        """The pipeline, in the form of tokenizer.json."""
+        text: str = self._backend.to_str()
+        return text
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab(with_added_tokens=True))

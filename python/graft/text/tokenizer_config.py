@@ -6,6 +6,7 @@ from pathlib import Path
 from tokenizers import AddedToken
 
 from graft.base.files import Json, read_optional_json
+from graft.base.gguf import Metadata, is_gguf
 from graft.errors import CheckpointError, brief
 
 LLAMA = "LlamaTokenizer"
@@ -54,6 +55,8 @@ class TokenizerConfig:
     settings: Json
     # Whether the config lists the added tokens itself, and so outranks the older files.
     lists_added_tokens: bool
+    # Supplies the vocabulary and the special tokens, where the folder does not.
+    gguf: Metadata | None = None
 
     def flag(self, name: str, default: bool) -> bool:
         value = self.settings.get(name)
@@ -111,14 +114,18 @@ class TokenizerConfig:
         )
 
 
-def read_tokenizer_config(folder: Path) -> TokenizerConfig:
+def read_tokenizer_config(folder: Path, gguf: Path | None = None) -> TokenizerConfig:
+    """`folder` may be a GGUF file. `gguf` is one that stands in for the files that it lacks."""
+    if is_gguf(folder):
+        return TokenizerConfig(folder, GENERIC, {}, False, Metadata(folder))
+    metadata = Metadata(gguf) if gguf else None
     settings = read_optional_json(folder / "tokenizer_config.json")
     lists_added_tokens = settings.get("added_tokens_decoder") is not None
     if not lists_added_tokens:
         settings |= read_optional_json(folder / "special_tokens_map.json")
     model_config = read_optional_json(folder / "config.json")
-    model_type = str(model_config.get("model_type"))
+    model_type = str(metadata.model_type() if metadata else model_config.get("model_type"))
     declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class")
     name = _FORCED_CLASSES.get(model_type) or declared or _DEFAULT_CLASSES.get(model_type, GENERIC)
     name = str(name).removesuffix("Fast").replace("PreTrainedTokenizer", GENERIC)
-    return TokenizerConfig(folder, name, settings, lists_added_tokens)
+    return TokenizerConfig(folder, name, settings, lists_added_tokens, metadata)

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "checkpoint/gguf/architectures.h"
 #include "checkpoint/gguf/config_builder.h"
+#include "checkpoint/gguf/end_tokens.h"
 #include "checkpoint/gguf/parts.h"
 
 namespace graft {
@@ -35,16 +36,6 @@ void require_model(const GgufFile& file) {
     rotation.fail(key, "asks for a transform that graft does not compute. Use another file.",
                   Fault::kUnsupported);
   }
-}
-
-// The tokens that end a reply.
-std::vector<int> end_tokens(const GgufFile& file) {
-  const Config tokenizer = file.settings("tokenizer");
-  std::vector<int> ids;
-  for (const char* key : {"ggml.eos_token_id", "ggml.eot_token_id", "ggml.eom_token_id"}) {
-    if (const auto id = tokenizer.find<int>(key)) ids.push_back(*id);
-  }
-  return ids;
 }
 
 Config make_config(const GgufFile& file, const Architecture& architecture,

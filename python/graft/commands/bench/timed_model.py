@@ -13,7 +13,6 @@ from typing import TypeVar
 from graft import _core
 from graft.args.cpu_binding import bind_this_thread
 from graft.args.engine import EngineArgs
-from graft.checkpoint.hub import Hub
 from graft.commands.bench.adapters import write_random_adapter
 from graft.commands.bench.ceilings import Limits, ceiling
 from graft.commands.bench.servers import Graft, adapter_name
@@ -29,11 +28,11 @@ _Result = TypeVar("_Result")
 class TimedModel:
     def __init__(self, args: EngineArgs, adapters: Sequence[str], sizes: Sizes) -> None:
         """Uses the first `sizes.num_adapters` of `adapters`, which are folders or hub ids."""
-        hub = Hub(args.download_dir, args.hf_token)
+        hub = args.hub()
         # The workloads check logprobs, which needs this mode.
         self._args = dataclasses.replace(args, logprobs_mode="raw_logprobs")
         self._wanted_sizes = sizes
-        folder = hub.model(os.fspath(args.model), args.revision)
+        folder = args.fetch_model()
         self._adapters = [hub.adapter(each) for each in adapters[: sizes.num_adapters]]
         self._options = args.engine_options(folder)
         text_only = dataclasses.replace(args, language_model_only=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from graft import _core
 from graft.args.engine import EngineArgs
-from graft.checkpoint.hub import Hub, is_hub_id
+from graft.checkpoint.hub import is_hub_id
 from graft.checkpoint.redirects import redirected
 from graft.commands.check.adapters import AdapterCheck
 from graft.commands.check.describe import describe_checkpoint, memory_findings, start_finding
@@ -19,7 +19,7 @@ from graft.commands.check.findings import Finding, finding_of
 from graft.commands.check.portability import portability_findings
 from graft.commands.check.reading import NotFiniteError, Reading, passages, read
 from graft.commands.check.report import Adapter, FastPath, Report, Sense
-from graft.commands.check.sparse_copy import write_sparse_copy
+from graft.commands.check.sparse_copy import write_sparse_copy, write_sparse_gguf
 from graft.commands.check.vocabulary import vocabulary_findings
 from graft.errors import GraftError, HubError
 from graft.runtime.loading import load_model, load_text_assets
@@ -54,7 +54,7 @@ class _Examination:
         self._args = dataclasses.replace(args, logprobs_mode="raw_logprobs")
         self._report = report
         self._progress = progress
-        self._hub = Hub(args.download_dir, args.hf_token)
+        self._hub = args.hub()
         self._folder: Path | None = None
         self._is_on_gpu = False
 
@@ -76,10 +76,10 @@ class _Examination:
         with self._checkpoint_folder() as self._folder:
             options = self._args.engine_options(self._folder)
             facts, checks = self._inspect(options)
-        if report.checkpoint is None:
-            return
-        self.add(*portability_findings(facts))
-        self._check_tokenizer(facts)
+            if report.checkpoint is None:
+                return
+            self.add(*portability_findings(facts))
+            self._check_tokenizer(self._folder, facts)
         checks = [check for check in checks if not report.has_errors(check.entry.name)]
         if report.is_static:
             self.add(*memory_findings(report.checkpoint.memory))
@@ -96,13 +96,18 @@ class _Examination:
     @contextlib.contextmanager
     def _checkpoint_folder(self) -> Iterator[Path]:
         name, revision = redirected(self._report.model), self._args.revision
-        is_remote = is_hub_id(name) and not os.path.exists(name)
+        gguf = self._hub.remote_gguf(name, revision) if self._report.is_static else None
+        is_remote = gguf or (is_hub_id(name) and not os.path.exists(name))
         if not (self._report.is_static and is_remote):
-            yield self._hub.model(self._report.model, revision)
+            yield self._args.fetch_model()
             return
         with tempfile.TemporaryDirectory(prefix="graft-check-") as folder:
-            write_sparse_copy(self._hub.snapshot(name, revision), Path(folder))
-            yield Path(folder)
+            if gguf:
+                files = gguf.files(with_projector=self._args.wants_own_projector)
+                yield write_sparse_gguf(gguf.snapshot, files, Path(folder))
+            else:
+                write_sparse_copy(self._hub.snapshot(name, revision), Path(folder))
+                yield Path(folder)
 
     def _inspect(
         self, options: _core.EngineOptions
@@ -122,9 +127,9 @@ class _Examination:
         self.add(*(finding for check in checks for finding in check.of_files()))
         return facts, checks
 
-    def _check_tokenizer(self, facts: _core.CheckpointFacts) -> None:
+    def _check_tokenizer(self, model: Path, facts: _core.CheckpointFacts) -> None:
         try:
-            tokenizer = load_text_assets(self._args, self._hub).base.tokenizer
+            tokenizer = load_text_assets(self._args, model).base.tokenizer
         except GraftError as error:
             self.add(Finding("tokenizer-unreadable", "tokenizer", str(error)))
         else:

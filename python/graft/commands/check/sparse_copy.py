@@ -1,12 +1,15 @@
-"""Copies a hub model without its weights, as sparse files with only the safetensors headers."""
+"""Copies a hub model without its weights, as sparse files with only their headers."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from graft import _core
 from graft.checkpoint.hub import Snapshot
 from graft.errors import HubError
 
 _NUM_CONNECTIONS = 16
+_FIRST_READ_BYTES = 2**16
+_MAX_GGUF_HEADER_BYTES = 2**27  # one with 262,144 tokens and their merges has 2**24
 
 
 def write_sparse_copy(snapshot: Snapshot, folder: Path) -> None:
@@ -16,21 +19,42 @@ def write_sparse_copy(snapshot: Snapshot, folder: Path) -> None:
 
     def write_header(name: str) -> None:
         size = snapshot.size(name)
-        start = b"".join(snapshot.read_header(name, size))
-        try:
-            with (folder / name).open("xb") as file:
-                file.write(start)
-                file.truncate(size)
-        except OSError as error:
-            raise HubError(
-                f"{name}: cannot be stood in for by a sparse file in {folder.parent}: "
-                f"{error.strerror}. Point TMPDIR at another file system."
-            ) from error
+        _write_sparse(folder / name, b"".join(snapshot.read_header(name, size)), size)
 
     # The engine refuses an index that names anything but a file beside it.
     names = [name for name in _weight_files(snapshot) if Path(name).name == name]
     with ThreadPoolExecutor(_NUM_CONNECTIONS, "graft-fetch") as pool:
         list(pool.map(write_header, names))
+
+
+def write_sparse_gguf(snapshot: Snapshot, files: list[str], folder: Path) -> Path:
+    """Puts the files side by side, and returns the first."""
+
+    def write_header(name: str) -> Path:
+        path, size, start = folder / Path(name).name, snapshot.size(name), b""
+        # A header does not state its length, so each read doubles the part that is known.
+        limit = min(size, _MAX_GGUF_HEADER_BYTES)
+        while len(start) < limit and _core.is_cut_gguf_header(start):
+            wanted = min(max(len(start), _FIRST_READ_BYTES), limit - len(start))
+            start += snapshot.read(name, len(start), wanted)
+        _write_sparse(path, start, size)
+        return path
+
+    with ThreadPoolExecutor(_NUM_CONNECTIONS, "graft-fetch") as pool:
+        first, *_ = pool.map(write_header, files)
+    return first
+
+
+def _write_sparse(path: Path, start: bytes, size_bytes: int) -> None:
+    try:
+        with path.open("xb") as file:
+            file.write(start)
+            file.truncate(size_bytes)
+    except OSError as error:
+        raise HubError(
+            f"{path.name}: cannot be stood in for by a sparse file in {path.parents[1]}: "
+            f"{error.strerror}. Point TMPDIR at another file system."
+        ) from error
 
 
 def _weight_files(snapshot: Snapshot) -> list[str]:

@@ -10,7 +10,6 @@ import numpy as np
 from graft import _core
 from graft.args.engine import EngineArgs
 from graft.chat.conversation import Conversation
-from graft.checkpoint.hub import Hub
 from graft.commands.compare.answers import Answer, Position, Question
 from graft.commands.compare.prompts import Example
 from graft.commands.screen import quoted
@@ -28,16 +27,15 @@ class Checkpoint:
     def __init__(self, args: EngineArgs, name: str, adapter: str | None) -> None:
         self._args = dataclasses.replace(args, logprobs_mode="raw_logprobs")
         self._adapter = adapter
-        self._hub = Hub(args.download_dir, args.hf_token)
         # Resolve the names now, so that a wrong one fails before the other side has run.
-        self._hub.model(str(args.model), args.revision)
+        self._model_path = args.fetch_model()
         if adapter:
-            self._hub.adapter(adapter)
+            args.hub().adapter(adapter)
         self.description = f"{name} + {adapter}" if adapter else name
         self.head_labels: list[str] = []
 
     def tokenizer(self) -> Tokenizer:
-        return load_text_assets(self._args, self._hub).base.tokenizer
+        return load_text_assets(self._args, self._model_path).base.tokenizer
 
     def answer(self, question: Question) -> Iterator[tuple[int, Answer]]:
         yield from self._load_and_answer(question)

@@ -38,7 +38,7 @@ _GATES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s A B --prompts FILE [flags]"
     add = parser.add_argument
-    add("a", metavar="A", help="The baseline: a folder, a hub id, or the URL of a server.")
+    add("a", metavar="A", help="The baseline: a folder, a GGUF file, a hub id, or a server's URL.")
     add("b", metavar="B", help="The side to compare with it, in the same forms.")
     add("--json", action="store_true", help="Print the result, with every prompt's, as JSON.")
     add("--html", metavar="FILE", help="Also write a report with plots.")
