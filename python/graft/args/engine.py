@@ -143,6 +143,9 @@ class EngineArgs(VllmFlags):
         metavar="NAME",
     )
     enable_log_requests: bool = switch("Log each request's id, model, sizes and end.")
+    otlp_traces_endpoint: str | None = option(
+        str, "An OpenTelemetry collector, which gets a span for each request.", metavar="URL"
+    )
     hf_overrides: dict[str, Any] | None = option(parse_json_object, _HELP["hf_overrides"])
     scheduling_policy: str = choice(_HELP["scheduling_policy"], "fcfs", "priority")
     logprobs_mode: str = choice(

@@ -71,10 +71,10 @@ _UNMET = {
         h11_max_header_count h11_max_incomplete_event_size max_tokenize_tokens""",
     "graft logs to stderr, at the level of VLLM_LOGGING_LEVEL.": """
         enable_logging_iteration_details? log_level logging_config""",
-    "graft reports only through its log and /metrics.": """
+    "graft reports only through its log, /metrics and a span for each request.": """
         collect_detailed_traces+ cudagraph_metrics? custom_histogram_buckets ec_events_config
         enable_layerwise_nvtx_tracing? enable_mfu_metrics? enable_mm_processor_stats?
-        enable_per_request_metrics? kv_cache_metrics? kv_events_config otlp_traces_endpoint
+        enable_per_request_metrics? kv_cache_metrics? kv_events_config
         per_request_spec_decode_metrics profiler_config show_hidden_metrics_for_version""",
     "graft lacks that feature.": """
         checkpoint_prepare_on_startup? enable_fault_tolerance? enable_mm_embeds?

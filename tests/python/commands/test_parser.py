@@ -74,7 +74,7 @@ def test_a_value_in_the_file_means_what_it_would_on_the_command_line(tmp_path, t
         ("--additional-config.a 1 --cudagraph-capture-sizes 1 2 --enable-reasoning", []),
         ("--load-format runai_streamer --no-tokens-only", []),
         ("-pp 2 --cpu-offload-gb 1", ["--cpu-offload-gb", "--pipeline-parallel-size"]),
-        ("--otlp-traces-endpoint x --nnodes 2", ["--nnodes", "--otlp-traces-endpoint"]),
+        ("--profiler-config x --nnodes 2", ["--nnodes", "--profiler-config"]),
     ],
 )
 def test_only_a_flag_that_asks_for_what_will_not_happen_draws_a_warning(flags, unmet, caplog):

@@ -44,6 +44,7 @@ _TUNING = (
     "max_num_batched_tokens",
     "max_num_seqs",
     "num_threads",
+    "otlp_traces_endpoint",
     "scheduling_policy",
     "speculative_config",
 )

@@ -1,13 +1,14 @@
-"""Admission limits, metrics and logging for open requests."""
+"""Admission limits, metrics, traces and logging for open requests."""
 
 import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from graft.errors import brief
 from graft.runtime.generation import Choice, Generation
+from graft.runtime.tracing import trace
 from graft.server.args import ServerArgs
 from graft.server.errors import ApiError
 from graft.server.metrics import Metrics
@@ -64,6 +65,7 @@ class OpenRequest:
         self._tracker = tracker
         self._arrival = time.monotonic()
         self._id = ""
+        self._headers: Mapping[str, str] = {}
         self._num_sequences = 0
         self._num_bytes = 0
         self._generations: Sequence[Generation] = ()
@@ -73,8 +75,8 @@ class OpenRequest:
     def has_ended(self) -> bool:
         return self._ends.total() == self._num_sequences
 
-    def identify(self, request_id: str, model: str | None) -> None:
-        self._id = request_id
+    def identify(self, request_id: str, model: str | None, headers: Mapping[str, str]) -> None:
+        self._id, self._headers = request_id, headers
         if model and model not in self._tracker.args.served_model_names:
             self.adapter = model
 
@@ -100,6 +102,7 @@ class OpenRequest:
         self._generations = generations
         for generation in generations:
             generation.observer = self._observe
+            trace(generation, self._id, self.adapter, self._headers)
         if self._tracker.args.enable_log_requests:
             logger.info(
                 "Request %s: model %s, prompt tokens %d, choices %d",

@@ -138,7 +138,7 @@ class Routes:
                 await self._yield_to_loop()
                 fields, executor = await self._read(request, schema, opened)
                 request_id = _request_id(request, fields)
-                opened.identify(request_id, getattr(fields, "model", None))
+                opened.identify(request_id, getattr(fields, "model", None), request.headers)
                 response = await handler(ParsedRequest(fields, request_id, executor, opened))
                 await response(request.scope, request.receive, send_and_yield)
 
