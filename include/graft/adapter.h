@@ -1,8 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "graft/channel_scales.h"
 
 namespace graft {
 
@@ -22,6 +26,17 @@ struct AdapterInfo {
   // The sentence is empty if the adapter was loaded without channel scales.
   bool is_moved = false;
   std::string rebase_note;
+  // 32 hex digits that depend on its weight file and scaling, not on its path, on rebasing or on
+  // the process. Those of a mix depend on its members' versions and weights.
+  std::string version;
+};
+
+// One of the adapters that Engine::load_mix adds up.
+struct MixMember {
+  std::filesystem::path folder;
+  float weight = 1.0F;
+  std::optional<ChannelScales> scales;  // as for Engine::load_adapter
+  std::string version;                  // unless empty, files of another version are refused
 };
 
 // A loaded PEFT adapter, made by Engine::load_adapter and valid for that engine alone. It is

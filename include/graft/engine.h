@@ -101,6 +101,13 @@ class Engine {
   [[nodiscard]] std::shared_ptr<const Adapter> load_adapter(
       const std::filesystem::path& folder, const ChannelScales* scales = nullptr) const;
 
+  // Reads the members as load_adapter() does, and makes one adapter whose LoRA is the weighted sum
+  // of theirs, like PEFT's add_weighted_adapter with combination_type="cat". Its rank is the sum of
+  // their ranks, and their order does not matter. Throws as load_adapter() does, also if a member
+  // changes anything that does not add up, as DoRA, aLoRA and saved modules do.
+  [[nodiscard]] std::shared_ptr<const Adapter> load_mix(
+      const std::vector<MixMember>& members) const;
+
   // Loads and rebases as load_adapter() does, and writes the result as PEFT's two files into the
   // existing folder `out`. The written adapter names `base_model_name` as its base, and is not
   // rebased again when served on this checkpoint.
@@ -156,6 +163,15 @@ class Engine {
 
   // Forgets every cached prefix, before any request that is submitted later starts.
   void reset_prefix_cache();
+
+  // Waits for the step in progress, and starts no other until resume(). Requests keep their place,
+  // and can still be submitted and aborted. Adapters can be loaded.
+  void pause();
+  // Pauses, and returns the memory of the KV cache and recurrent states to the system or the GPU's
+  // driver. Weights and adapters stay. Open requests are recomputed later, with the same outputs.
+  void sleep();
+  // Ends a pause or a sleep. Throws OptionError, and sleeps on, if the cache no longer fits.
+  void resume();
 
   // Aborts every open request and ends the step loop. The destructor does the same.
   void stop();

@@ -80,6 +80,10 @@ std::shared_ptr<const Adapter> Engine::load_adapter(const std::filesystem::path&
   return impl_->core().load_adapter(folder, scales);
 }
 
+std::shared_ptr<const Adapter> Engine::load_mix(const std::vector<MixMember>& members) const {
+  return impl_->core().load_mix(members);
+}
+
 std::shared_ptr<const Adapter> Engine::write_moved_adapter(
     const std::filesystem::path& folder, const ChannelScales& scales,
     const std::filesystem::path& out, const std::string& base_model_name) const {
@@ -146,6 +150,12 @@ std::optional<std::string> Engine::failure() const {
 }
 
 void Engine::reset_prefix_cache() { impl_->core().reset_prefix_cache(); }
+
+void Engine::pause() { impl_->core().set_activity(Activity::kPaused); }
+
+void Engine::sleep() { impl_->core().set_activity(Activity::kAsleep); }
+
+void Engine::resume() { impl_->core().set_activity(Activity::kRunning); }
 
 void Engine::stop() {
   if (!impl_->is_forked()) impl_->core().stop();

@@ -82,6 +82,10 @@ class Backend {
   // and return 0. No Arena::Scope may be open.
   virtual std::size_t reserve_arena(const std::function<void()>& step) = 0;
 
+  // Waits for the queued ops, and returns to the device's driver the memory that destroyed
+  // resources have left in the backend's pool.
+  virtual void trim_memory() {}
+
   // Starts the ops that are queued, and does not wait for them.
   virtual void submit() = 0;
   // The CUstream on which submitted ops run, for a library to queue work behind them, or null.

@@ -50,6 +50,7 @@ class ForwardingBackend : public Backend {
     return inner_->reserve_arena(step);
   }
   void submit() override { inner_->submit(); }
+  void trim_memory() override { inner_->trim_memory(); }
   void* native_stream() override { return inner_->native_stream(); }
   void embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) override {
     inner_->embed(table, tokens, out);

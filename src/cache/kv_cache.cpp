@@ -30,20 +30,33 @@ CacheCosts CachePlan::costs(const Backend& backend) const {
   return costs;
 }
 
-KvCache::KvCache(const CachePlan& plan, const Backend& backend, const CacheSize& size) {
-  for (const CachePlan::Store& store : plan.stores_) {
-    stores_.push_back(backend.make_kv_store(store.layout, size.groups[store.group].num_blocks));
-    groups_.push_back(store.group);
+KvCache::KvCache(const CachePlan& plan, const Backend& backend, CacheSize size)
+    : plan_(&plan), backend_(&backend), size_(std::move(size)) {
+  allocate();
+}
+
+void KvCache::release() {
+  stores_.clear();
+  state_stores_.clear();
+}
+
+void KvCache::allocate() try {
+  if (!stores_.empty() || !state_stores_.empty()) return;
+  for (const CachePlan::Store& store : plan_->stores_) {
+    stores_.push_back(backend_->make_kv_store(store.layout, size_.groups[store.group].num_blocks));
   }
-  for (const int num_floats : plan.state_sizes_) {
-    state_stores_.push_back(backend.make_state_store(num_floats, size.num_slots));
+  for (const int num_floats : plan_->state_sizes_) {
+    state_stores_.push_back(backend_->make_state_store(num_floats, size_.num_slots));
   }
+} catch (...) {
+  release();
+  throw;
 }
 
 void KvCache::copy_blocks(std::span<const BlockCopy> copies) {
   for (std::size_t i = 0; i < stores_.size(); ++i) {
     for (const BlockCopy& copy : copies) {
-      if (copy.group == groups_[i]) stores_[i]->copy_block(copy.from, copy.to);
+      if (copy.group == plan_->stores_[i].group) stores_[i]->copy_block(copy.from, copy.to);
     }
   }
 }

@@ -47,19 +47,26 @@ class CachePlan {
   std::vector<int> state_sizes_;
 };
 
-// The memory behind a plan.
+// The memory behind a plan. The plan and the backend must outlive it.
 class KvCache {
  public:
-  KvCache(const CachePlan& plan, const Backend& backend, const CacheSize& size);
+  KvCache(const CachePlan& plan, const Backend& backend, CacheSize size);
 
   KvStore& store(int index) { return *stores_[index]; }
   StateStore& state_store(int index) { return *state_stores_[index]; }
   // Makes the copies in the order given.
   void copy_blocks(std::span<const BlockCopy> copies);
 
+  // Destroys the stores, which may not be used until allocate().
+  void release();
+  // Makes empty stores, unless they exist. If it throws, there are none.
+  void allocate();
+
  private:
+  const CachePlan* plan_;
+  const Backend* backend_;
+  CacheSize size_;
   std::vector<std::unique_ptr<KvStore>> stores_;
-  std::vector<int> groups_;  // the group of each of stores_
   std::vector<std::unique_ptr<StateStore>> state_stores_;
 };
 

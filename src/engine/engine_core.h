@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/activity.h"
 #include "graft/engine.h"
 
 namespace graft {
@@ -17,6 +18,7 @@ class EngineCore {
 
   virtual std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder,
                                                       const ChannelScales* scales) = 0;
+  virtual std::shared_ptr<const Adapter> load_mix(const std::vector<MixMember>& members) = 0;
   virtual std::shared_ptr<const Adapter> write_moved_adapter(
       const std::filesystem::path& folder, const ChannelScales& scales,
       const std::filesystem::path& out, const std::string& base_model_name) = 0;
@@ -31,6 +33,7 @@ class EngineCore {
   virtual void allow_tokens(RequestId id, std::vector<std::uint32_t> mask) = 0;
   virtual void abort(RequestId id) = 0;
   virtual void reset_prefix_cache() = 0;
+  virtual void set_activity(Activity activity) = 0;
   virtual void stop() = 0;
 
   [[nodiscard]] virtual EngineStats stats() const = 0;

@@ -21,6 +21,9 @@ class Followers {
   virtual void agree(const EngineInfo& info, MemoryFacts& facts) = 0;
   virtual void make_cache(const CacheSize& size) = 0;
 
+  virtual void release_cache() = 0;
+  virtual void allocate_cache() = 0;
+
   virtual void copy_blocks(const std::vector<BlockCopy>& copies) = 0;
   virtual void forward(const Step& step) = 0;
   // Computes logits for the latest forward pass's output rows, starting at `first_row`.

@@ -14,6 +14,7 @@
 #include "engine/speculation/speculative_config.h"
 #include "engine/step_loop.h"
 #include "lora/load_adapter.h"
+#include "lora/load_mix.h"
 #include "lora/rebase/fit_scales.h"
 #include "lora/rebase/scales_file.h"
 
@@ -84,6 +85,13 @@ class LocalEngine final : public EngineCore {
     });
   }
 
+  std::shared_ptr<const Adapter> load_mix(const std::vector<MixMember>& members) override {
+    return admit(kMixSubject, [&] {
+      return graft::load_mix(members, loaded_.modules(), options_.max_lora_rank,
+                             options_.expert_lora_layout);
+    });
+  }
+
   std::shared_ptr<const Adapter> write_moved_adapter(const fs::path& folder,
                                                      const ChannelScales& scales,
                                                      const fs::path& out,
@@ -121,6 +129,7 @@ class LocalEngine final : public EngineCore {
   }
   void abort(RequestId id) override { loop_->abort(id); }
   void reset_prefix_cache() override { loop_->reset_prefix_cache(); }
+  void set_activity(Activity activity) override { loop_->set_activity(activity); }
   void stop() override { loop_->stop(); }
 
   [[nodiscard]] EngineStats stats() const override { return loop_->stats(); }

@@ -95,6 +95,22 @@ void Runner::copy_blocks(const std::vector<BlockCopy>& copies) {
   cache_.copy_blocks(copies);
 }
 
+void Runner::release_cache() {
+  if (followers_ != nullptr) followers_->release_cache();
+  cache_.release();
+  backend_.trim_memory();
+}
+
+void Runner::allocate_cache() {
+  try {
+    cache_.allocate();
+  } catch (const std::bad_alloc&) {
+    backend_.trim_memory();
+    throw;
+  }
+  if (followers_ != nullptr) followers_->allocate_cache();
+}
+
 Launched Runner::launch(std::vector<Chunk> chunks) {
   // Sort by adapter, so that each adapter's rows form one segment and its weights are read once.
   // Adapters that replace base matrices go last, so that the base weights are also read once.

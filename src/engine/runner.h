@@ -60,6 +60,9 @@ class Runner {
   [[nodiscard]] bool is_asynchronous() const { return backend_.traits().is_asynchronous; }
 
   void copy_blocks(const std::vector<BlockCopy>& copies);
+  // Nothing may be launched between these two. Both do nothing when repeated.
+  void release_cache();
+  void allocate_cache();
 
   // Launches one forward pass over the chunks, without waiting for it. A constrained sequence's
   // logits are saved in held_logits instead of sampled, so that its mask can be computed meanwhile.

@@ -39,6 +39,21 @@ void StepLoop::reset_prefix_cache() {
   woken_.notify_one();
 }
 
+void StepLoop::set_activity(Activity activity) {
+  std::future<std::optional<std::string>> refusal;
+  {
+    const std::lock_guard lock(mutex_);
+    if (failure_) throw EngineStoppedError(*failure_);
+    refusal = inbox_.changes.emplace_back(ActivityChange{activity}).refusal.get_future();
+    woken_.notify_one();
+  }
+  try {
+    if (const auto message = refusal.get()) throw OptionError(*message);
+  } catch (const std::future_error&) {  // the loop ended without making the change
+    throw EngineStoppedError(failure().value_or(kEngineStopped));
+  }
+}
+
 void StepLoop::stop() {
   {
     const std::lock_guard lock(mutex_);
@@ -65,6 +80,11 @@ void StepLoop::run() {
   std::string error;
   try {
     for (bool is_busy = false; read_inbox(!is_busy);) {
+      if (!stepper_.is_running()) {
+        publish();
+        is_busy = false;
+        continue;
+      }
       stepper_.sample_held();
       publish();
       is_busy = stepper_.step();
@@ -102,7 +122,13 @@ bool StepLoop::read_inbox(bool may_sleep) {
   for (auto& sequence : inbox.arrivals) stepper_.add(std::move(sequence));
   for (auto& [id, mask] : inbox.masks) stepper_.allow_tokens(id, std::move(mask));
   for (const RequestId id : inbox.aborts) stepper_.abort(id);
-  return goes_on;
+  if (!goes_on) return false;
+  for (ActivityChange& change : inbox.changes) {
+    std::optional<std::string> refusal = stepper_.set_activity(change.activity);
+    publish();
+    change.refusal.set_value(std::move(refusal));
+  }
+  return true;
 }
 
 // Statistics first, so that whoever reads an output finds them up to date.

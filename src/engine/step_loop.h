@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -30,20 +31,28 @@ class StepLoop {
   void allow_tokens(RequestId id, std::vector<std::uint32_t> mask);
   void abort(RequestId id);
   void reset_prefix_cache();
+  void set_activity(Activity activity);
   void stop();
 
   [[nodiscard]] EngineStats stats() const;
   [[nodiscard]] std::optional<std::string> failure() const;
 
  private:
+  struct ActivityChange {
+    Activity activity;
+    std::promise<std::optional<std::string>> refusal;
+  };
+
   struct Inbox {
     std::vector<std::unique_ptr<Sequence>> arrivals;
     std::vector<std::pair<RequestId, std::vector<std::uint32_t>>> masks;
     std::vector<RequestId> aborts;
+    std::vector<ActivityChange> changes;
     bool resets_prefix_cache = false;
 
     [[nodiscard]] bool empty() const {
-      return arrivals.empty() && masks.empty() && aborts.empty() && !resets_prefix_cache;
+      return arrivals.empty() && masks.empty() && aborts.empty() && changes.empty() &&
+             !resets_prefix_cache;
     }
   };
 

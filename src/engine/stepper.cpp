@@ -38,6 +38,26 @@ void Stepper::reset_prefix_cache() {
   features_.forget_all();
 }
 
+std::optional<std::string> Stepper::set_activity(Activity activity) {
+  finish();
+  if (activity == Activity::kAsleep) {
+    scheduler_.start_over();
+    features_.forget_all();
+    runner_.release_cache();
+  } else if (activity == Activity::kRunning) {
+    try {
+      runner_.allocate_cache();
+    } catch (const std::bad_alloc& error) {
+      return fmt::format(
+          "The engine cannot wake up, as its KV cache no longer fits ({}). Free the memory that "
+          "was taken while it slept, and try again.",
+          error.what());
+    }
+  }
+  is_running_ = activity == Activity::kRunning;
+  return std::nullopt;
+}
+
 void Stepper::sample_held() { accept(Runner::collect(runner_.launch_held(scheduler_.running()))); }
 
 bool Stepper::step() {

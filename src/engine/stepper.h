@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/activity.h"
 #include "engine/images/feature_supply.h"
 #include "engine/runner.h"
 #include "engine/scheduling/scheduler.h"
@@ -33,8 +34,13 @@ class Stepper {
   void abort(RequestId id) { end(id, FinishReason::kAbort); }
   void reset_prefix_cache();
 
-  // Each iteration of the step loop calls the next four methods in order. step() and
-  // supply_features() return whether there was anything to do.
+  // Collects the step in flight, and frees or allocates the cache as `activity` needs. A pause does
+  // not end a sleep. Returns why not if the cache does not fit, and the stepper then sleeps on.
+  [[nodiscard]] std::optional<std::string> set_activity(Activity activity);
+  [[nodiscard]] bool is_running() const { return is_running_; }
+
+  // While it is running, each iteration of the step loop calls the next four methods in order.
+  // step() and supply_features() return whether there was anything to do.
 
   // Gives a token to each constrained sequence that has both its logits and its mask.
   void sample_held();
@@ -64,6 +70,7 @@ class Stepper {
            bool no_token_allowed = false);
 
   bool caches_prefixes_;
+  bool is_running_ = true;
   Runner runner_;
   FeatureSupply features_;
   Scheduler scheduler_;

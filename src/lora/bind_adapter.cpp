@@ -31,8 +31,9 @@ bool are_same(const CanonicalWeight& saved, const CanonicalWeight& own) {
   return is_same;
 }
 
-bool is_same_view(const StoredTensor& a, const StoredTensor& b) {
-  return a.bytes.data() == b.bytes.data() && a.dtype == b.dtype && a.shape == b.shape;
+std::vector<float> served_values(const Module& module, const StoredTensor& saved,
+                                 std::string_view parameter) {
+  return (module.adds_one && parameter == "weight" ? shifted(saved, 1) : saved).to_floats();
 }
 
 // Builds the overrides in two passes: replaced weights, biases and token rows first, then LoRA and
@@ -108,11 +109,9 @@ class Binder {
 
   void bind_vector(const ModuleChange& change, const StoredTensor& tensor, const char* parameter,
                    std::shared_ptr<const Vector>& out) {
-    const bool adds_one = change.module->adds_one && std::string_view(parameter) == "weight";
-    std::vector<float> values = (adds_one ? shifted(tensor, 1) : tensor).to_floats();
-    if (are_same(values, model_.read_vector(*change.module, parameter))) return;
+    if (is_models_own(model_, *change.module, parameter, tensor)) return;
     use(change, parameter, tensor);
-    out = counted(backend_.make_vector(std::move(values)));
+    out = counted(backend_.make_vector(served_values(*change.module, tensor, parameter)));
   }
 
   void bind_weight(const ModuleChange& change) {
@@ -120,9 +119,7 @@ class Binder {
     const StoredTensor& saved = change.weight.value();
     ModuleOverride& out = override_of(change);
     if (!module.is_matrix()) return bind_vector(change, saved, "weight", out.gain);
-    const bool is_models_own = are_same(dense_weight(saved), model_.read(module).weight);
-    model_.release(module);
-    if (is_models_own) return;
+    if (is_models_own(model_, module, "weight", saved)) return;
     use(change, "weight", saved);
     if (change.is_embedding()) {
       out.table = make_table(saved);
@@ -197,6 +194,16 @@ class Binder {
 };
 
 }  // namespace
+
+bool is_models_own(const ModuleTable& model, const Module& module, const char* parameter,
+                   const StoredTensor& saved) {
+  if (!module.is_matrix() || std::string_view(parameter) != "weight") {
+    return are_same(served_values(module, saved, parameter), model.read_vector(module, parameter));
+  }
+  const bool is_same = are_same(dense_weight(saved), model.read(module).weight);
+  model.release(module);
+  return is_same;
+}
 
 std::shared_ptr<const LoraAdapter> bind_adapter(const PeftAdapter& adapter,
                                                 const ModuleTable& model, AdapterInfo info) {

@@ -12,4 +12,8 @@ namespace graft {
 std::shared_ptr<const LoraAdapter> bind_adapter(const PeftAdapter& adapter,
                                                 const ModuleTable& model, AdapterInfo info);
 
+// Whether `saved` equals the module's "weight" or "bias", and so changes nothing.
+bool is_models_own(const ModuleTable& model, const Module& module, const char* parameter,
+                   const StoredTensor& saved);
+
 }  // namespace graft

@@ -21,7 +21,7 @@ void check_rank(const PeftAdapter& adapter, int max_rank) {
 
 std::shared_ptr<const LoraAdapter> move_and_bind(PeftAdapter& adapter, const ModuleTable& model,
                                                  const ChannelScales* scales) {
-  AdapterInfo info;
+  AdapterInfo info{.version = version_of(adapter)};
   if (scales != nullptr) move_adapter(adapter, model, *scales, info);
   return bind_adapter(adapter, model, std::move(info));
 }

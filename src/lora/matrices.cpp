@@ -73,6 +73,30 @@ StoredTensor select_rows(const StoredTensor& tensor, std::span<const int> rows) 
                   [&](auto row, auto col) { return values[rows[row] * width + col]; });
 }
 
+StoredTensor side_by_side(std::span<const StoredTensor> tensors) {
+  const bool share_dtype = std::ranges::all_of(
+      tensors, [&](const StoredTensor& tensor) { return tensor.dtype == tensors[0].dtype; });
+  std::vector<StoredTensor> parts;
+  Shape shape = {tensors[0].shape[0], 0};
+  for (const StoredTensor& tensor : tensors) {
+    parts.push_back(share_dtype ? tensor : with_values(tensor, tensor.shape, tensor.to_floats()));
+    shape[1] += tensor.shape[1];
+  }
+  std::vector<std::byte> bytes;
+  for (std::int64_t row = 0; row < shape[0]; ++row) {
+    for (const StoredTensor& part : parts) {
+      const std::size_t row_bytes = part.bytes.size() / shape[0];
+      const auto line = part.bytes.subspan(row * row_bytes, row_bytes);
+      bytes.insert(bytes.end(), line.begin(), line.end());
+    }
+  }
+  return owning(parts[0], parts[0].dtype, std::move(shape), bytes);
+}
+
+bool is_same_view(const StoredTensor& a, const StoredTensor& b) {
+  return a.bytes.data() == b.bytes.data() && a.dtype == b.dtype && a.shape == b.shape;
+}
+
 StoredTensor rescaled(const StoredTensor& tensor, std::span<const float> row_divisors,
                       std::span<const float> column_factors) {
   // Rebasing runs every tensor through here, so each row is converted and scaled while in cache.

@@ -29,6 +29,12 @@ StoredTensor repeat_columns(const StoredTensor& tensor, int times, float factor)
 
 StoredTensor select_rows(const StoredTensor& tensor, std::span<const int> rows);
 
+// Joins matrices side by side. The result keeps their dtype if they share one.
+StoredTensor side_by_side(std::span<const StoredTensor> tensors);
+
+// Whether both are the same bytes in memory, read in the same way.
+bool is_same_view(const StoredTensor& a, const StoredTensor& b);
+
 // Divides row n by row_divisors[n] and multiplies column k by column_factors[k]. An empty list
 // changes nothing. A vector counts as one column.
 StoredTensor rescaled(const StoredTensor& tensor, std::span<const float> row_divisors,

@@ -203,6 +203,17 @@ PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model,
   return adapter;
 }
 
+std::string version_of(const PeftAdapter& adapter) {
+  // The config counts only by its effect, since PEFT writes its sets in a random order.
+  Digest digest = Digest().with_bytes(adapter.file->bytes());
+  for (const auto& [id, change] : adapter.changes) {
+    digest = digest.with_value(change.scale).with_bytes(std::as_bytes(std::span(change.token_ids)));
+  }
+  const std::vector<int> invocation = adapter.config.invocation_tokens();
+  digest = digest.with_bytes(std::as_bytes(std::span(invocation)));
+  return fmt::format("{:016x}{:016x}", digest.high, digest.low);
+}
+
 bool is_untrained(const PeftAdapter& adapter) {
   bool has_lora = false;
   for (const auto& [id, change] : adapter.changes) {

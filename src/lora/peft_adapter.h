@@ -94,6 +94,9 @@ PeftAdapter read_peft_adapter(const std::filesystem::path& folder, const ModuleT
 // Fails if only one of A and B is present.
 void require_both_halves(const ModuleChange::Slot& lora_a, const ModuleChange::Slot& lora_b);
 
+// AdapterInfo::version. Call it before rebasing.
+std::string version_of(const PeftAdapter& adapter);
+
 // Whether the adapter has LoRAs, and in each of them A or B is all zeros.
 bool is_untrained(const PeftAdapter& adapter);
 

@@ -137,7 +137,8 @@ void bind_adapter(nb::module_& module) {
       .def_prop_ro("vocab_size", from_info(&AdapterInfo::vocab_size))
       .def_prop_ro("num_labels", from_info(&AdapterInfo::num_labels))
       .def_prop_ro("is_moved", from_info(&AdapterInfo::is_moved))
-      .def_prop_ro("rebase_note", from_info(&AdapterInfo::rebase_note));
+      .def_prop_ro("rebase_note", from_info(&AdapterInfo::rebase_note))
+      .def_prop_ro("version", from_info(&AdapterInfo::version));
 }
 
 void bind_images(nb::module_& module) {
@@ -293,6 +294,10 @@ void allow_tokens(Engine& engine, RequestId id, nb::handle mask) {
 }
 
 void bind_engine(nb::module_& module) {
+  nb::class_<MixMember>(module, "MixMember")
+      .def(nb::init<std::filesystem::path, float, std::optional<ChannelScales>, std::string>(),
+           "folder"_a, "weight"_a, "scales"_a = nb::none(), "version"_a = "");
+
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const EngineOptions&>(), "options"_a, ReleaseGil())
       .def_prop_ro("info", &Engine::info)
@@ -304,6 +309,12 @@ void bind_engine(nb::module_& module) {
             return AdapterHandle{engine.load_adapter(folder, scales)};
           },
           "folder"_a, "scales"_a = nb::none(), ReleaseGil())
+      .def(
+          "load_mix",
+          [](const Engine& engine, const std::vector<MixMember>& members) {
+            return AdapterHandle{engine.load_mix(members)};
+          },
+          "members"_a, ReleaseGil())
       .def(
           "write_moved_adapter",
           [](const Engine& engine, const std::filesystem::path& folder, const ChannelScales& scales,
@@ -323,6 +334,9 @@ void bind_engine(nb::module_& module) {
       .def("stats", &Engine::stats)
       .def("failure", &Engine::failure)
       .def("reset_prefix_cache", &Engine::reset_prefix_cache)
+      .def("pause", &Engine::pause, ReleaseGil())
+      .def("sleep", &Engine::sleep, ReleaseGil())
+      .def("resume", &Engine::resume, ReleaseGil())
       .def("stop", &Engine::stop, ReleaseGil());
 }
 

@@ -24,6 +24,8 @@ enum class Method : std::uint8_t {
   kOriginalParts,
   kLoadChannelScales,
   kPrepareImage,
+  kLoadMix,
+  kSetActivity,
   // The methods from here on are quick and run in the order sent. Only kSubmit is answered.
   kSubmit,
   kAllowTokens,
@@ -63,7 +65,7 @@ GRAFT_MEMBERS(EngineStats, num_running, num_waiting, num_used_blocks, num_steps,
               num_prefix_hits, step_seconds_so_far, num_gathers, num_gathered_bytes, num_drafts,
               num_draft_tokens, num_accepted_tokens_per_position)
 GRAFT_MEMBERS(AdapterInfo, rank, num_modules, size_bytes, warnings, digest, base_model_name,
-              vocab_size, num_labels, is_moved, rebase_note)
+              vocab_size, num_labels, is_moved, rebase_note, version)
 GRAFT_MEMBERS(OriginalPart, module, num_rows, fused_is_transposed)
 GRAFT_MEMBERS(SamplingParams, max_tokens, min_tokens, temperature, top_k, top_p, min_p,
               repetition_penalty, frequency_penalty, presence_penalty, seed, choice_index,

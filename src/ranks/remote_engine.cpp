@@ -75,6 +75,12 @@ class RemoteEngine final : public EngineCore {
                                scales == nullptr ? std::nullopt : std::optional(*scales));
   }
 
+  std::shared_ptr<const Adapter> load_mix(const std::vector<MixMember>& members) override {
+    std::vector<MixMember> sent = members;
+    for (MixMember& member : sent) member.folder = for_ranks(member.folder);
+    return make<RemoteAdapter>(Method::kLoadMix, sent);
+  }
+
   std::shared_ptr<const Adapter> write_moved_adapter(const fs::path& folder,
                                                      const ChannelScales& scales,
                                                      const fs::path& out,
@@ -121,6 +127,7 @@ class RemoteEngine final : public EngineCore {
   }
   void abort(RequestId id) override { connection_->tell(Method::kAbort, id); }
   void reset_prefix_cache() override { connection_->tell(Method::kResetPrefixCache); }
+  void set_activity(Activity activity) override { call<Activity>(Method::kSetActivity, activity); }
   void stop() override { connection_->close(); }
 
   [[nodiscard]] EngineStats stats() const override { return connection_->stats(); }

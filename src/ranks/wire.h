@@ -80,5 +80,6 @@ void serialize(Archive& archive, EngineOptions& options) {
 GRAFT_MEMBERS(ImageTokens, marker, feature_token, feature_token_id, placeholder)
 GRAFT_MEMBERS(ImageInfo, text, num_tokens)
 GRAFT_MEMBERS(ChannelScales, verdict, summary, checkpoint, by_module)
+GRAFT_MEMBERS(MixMember, folder, weight, scales, version)
 
 }  // namespace graft

@@ -64,6 +64,10 @@ class CudaBackend final : public Backend {
     return stream_.reserve_arena(step);
   }
   void submit() override { stream_.submit(); }
+  void trim_memory() override {
+    submit();
+    device_->trim_pool();
+  }
   void* native_stream() override { return device_->compute_stream(); }
   Pending<std::vector<float>> read_later(Tensor x) override;
   void write(std::span<const float> values, Tensor out) override;

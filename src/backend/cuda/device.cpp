@@ -63,7 +63,7 @@ void Device::open() {
   properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu_.index};
   check(driver().cuMemPoolCreate(&pool_, &properties), "making a memory pool");
-  // The pool never returns freed memory to the driver, so the startup reservation is kept.
+  // Only trim_pool() returns freed memory to the driver, so the startup reservation is kept.
   cuuint64_t threshold = std::numeric_limits<cuuint64_t>::max();
   check(driver().cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold),
         "making a memory pool");
@@ -106,6 +106,17 @@ DeviceMemory Device::memory() const {
   const cuuint64_t used_bytes = pool_bytes(CU_MEMPOOL_ATTR_USED_MEM_CURRENT);
   memory.free_bytes += pool_bytes(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) - used_bytes;
   return memory;
+}
+
+// A synchronization releases what the pool holds beyond its threshold.
+void Device::trim_pool() {
+  const Current current(*this);
+  check(driver().cuStreamSynchronize(compute_stream_), "freeing memory");
+  for (cuuint64_t threshold : {cuuint64_t{0}, std::numeric_limits<cuuint64_t>::max()}) {
+    check(driver().cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold),
+          "freeing memory");
+    check(driver().cuStreamSynchronize(compute_stream_), "freeing memory");
+  }
 }
 
 CUfunction Device::find_kernel(const std::string& name) const {

@@ -58,6 +58,8 @@ class Device : public std::enable_shared_from_this<Device> {
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] DeviceMemory memory() const;
+  // Waits for the submitted launches, and returns the pool's unused memory to the driver.
+  void trim_pool();
 
   // These use a separate upload stream, and return once the memory is ready for any launch.
   template <class T>

@@ -4,6 +4,7 @@
 
 #include "backend/cuda/open.h"
 #include "lora/load_adapter.h"
+#include "lora/load_mix.h"
 
 namespace graft {
 
@@ -27,6 +28,14 @@ std::shared_ptr<const LoraAdapter> load_adapter_for(const EngineOptions& options
                                                     const ChannelScales* scales) {
   return load_with_gpu_errors(folder, [&] {
     return load_adapter(folder, modules, options.max_lora_rank, scales, options.expert_lora_layout);
+  });
+}
+
+std::shared_ptr<const LoraAdapter> load_mix_for(const EngineOptions& options,
+                                                const ModuleTable& modules,
+                                                const std::vector<MixMember>& members) {
+  return load_with_gpu_errors(kMixSubject, [&] {
+    return load_mix(members, modules, options.max_lora_rank, options.expert_lora_layout);
   });
 }
 

@@ -78,7 +78,8 @@ class Scheduler {
   // Discards a sequence's draft and computed tokens, and moves it to the waiting queue.
   void restart(Sequence& sequence);
   void reset_prefix_cache() { cache_.forget_all(); }
-  // After a failed step: preempts every running sequence and clears the prefix cache.
+  // For when the cache's contents are lost: preempts every running sequence and clears the prefix
+  // cache.
   void start_over();
 
   [[nodiscard]] std::vector<RequestId> ids() const;

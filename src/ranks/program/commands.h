@@ -21,7 +21,15 @@ namespace graft {
 // A loaded adapter has an even id, and id + 1 names its dormant() form. 0 means no adapter.
 using AdapterId = std::uint64_t;
 
-enum class Command : std::uint8_t { kCopyBlocks, kForward, kLogits, kBeginImage, kRunImageStage };
+enum class Command : std::uint8_t {
+  kCopyBlocks,
+  kForward,
+  kLogits,
+  kBeginImage,
+  kRunImageStage,
+  kReleaseCache,
+  kAllocateCache
+};
 
 // For each segment, its number of rows and its adapter.
 using SentRows = std::vector<std::pair<int, AdapterId>>;
@@ -56,6 +64,7 @@ struct SentImage {
 struct AdapterSource {
   std::filesystem::path folder;
   std::optional<ChannelScales> scales;
+  std::vector<MixMember> mix;  // unless empty, it replaces the other two
 };
 
 struct LoadReport {
@@ -78,7 +87,7 @@ GRAFT_MEMBERS(SentSpan, first_row, num_tokens, first_index, block_table, images)
 GRAFT_MEMBERS(SentStep, rows, tokens, positions, sequences, states, image_rows, image_features,
               output_indexes, output_rows)
 GRAFT_MEMBERS(SentImage, tiles, values, adapter)
-GRAFT_MEMBERS(AdapterSource, folder, scales)
+GRAFT_MEMBERS(AdapterSource, folder, scales, mix)
 GRAFT_MEMBERS(LoadReport, rank_name, thrown, fingerprint, instruction_set, facts, num_local_ranks,
               num_gpus)
 GRAFT_MEMBERS(AdapterReport, rank_name, thrown, digest)

@@ -106,6 +106,16 @@ class EngineService {
       return keep(images_, id,
                   engine_.prepare_image({width, height, rgb}, arguments.next<std::string>()));
     }
+    if (method == Method::kSetActivity) {
+      const auto activity = arguments.next<Activity>();
+      engine_.set_activity(activity);
+      return pack(activity);
+    }
+    if (method == Method::kLoadMix) {
+      const auto members = arguments.next<std::vector<MixMember>>();
+      auto own = engine_.load_mix(members);
+      return keep(adapters_, id, leader_.share(std::move(own), {.mix = members}));
+    }
     const auto path = arguments.next<fs::path>();
     if (method == Method::kFitChannelScales) return pack(engine_.fit_channel_scales(path));
     if (method == Method::kLoadChannelScales) return pack(engine_.load_channel_scales(path));

@@ -45,8 +45,10 @@ class AdapterKeeper {
     }
     AdapterReport report{peers.name()};
     report.thrown = attempt([&] {
-      auto adapter = load_adapter_for(options, modules, source->folder,
-                                      source->scales ? &*source->scales : nullptr);
+      auto adapter = source->mix.empty()
+                         ? load_adapter_for(options, modules, source->folder,
+                                            source->scales ? &*source->scales : nullptr)
+                         : load_mix_for(options, modules, source->mix);
       report.digest = adapter->info().digest;
       const std::lock_guard lock(mutex_);
       adapters_[id] = std::move(adapter);
@@ -73,6 +75,11 @@ class Follower {
     step_memory_.reset();
     if (command == Command::kCopyBlocks)
       return cache_.copy_blocks(message.next<std::vector<BlockCopy>>());
+    if (command == Command::kReleaseCache) {
+      cache_.release();
+      return backend_.trim_memory();
+    }
+    if (command == Command::kAllocateCache) return cache_.allocate();
     if (command == Command::kForward) return forward(message.next<SentStep>());
     if (command == Command::kBeginImage) return begin_image(message.next<SentImage>());
     encoder_.value().run_stage(backend_);

@@ -85,6 +85,10 @@ EngineInfo Leader::describe_job(EngineInfo info) const {
 
 void Leader::make_cache(const CacheSize& size) { peers_.send_to_others(Kind::kStep, pack(size)); }
 
+void Leader::release_cache() { peers_.send_to_others(Kind::kStep, pack(Command::kReleaseCache)); }
+
+void Leader::allocate_cache() { peers_.send_to_others(Kind::kStep, pack(Command::kAllocateCache)); }
+
 void Leader::copy_blocks(const std::vector<BlockCopy>& copies) {
   peers_.send_to_others(Kind::kStep, pack(Command::kCopyBlocks, copies));
 }
@@ -141,7 +145,7 @@ std::shared_ptr<const Adapter> Leader::share(std::shared_ptr<const Adapter> own,
     throw AdapterError(fmt::format(
         "{}: {} holds another adapter than on rank 0. Copy it there again, and let nothing write "
         "to it while it loads.",
-        report.rank_name, source.folder.string()));
+        report.rank_name, source.mix.empty() ? source.folder.string() : "a folder of the mix"));
   }
   const std::lock_guard lock(ids_mutex_);
   ids_[adapter] = id;

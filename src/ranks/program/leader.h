@@ -20,6 +20,8 @@ class Leader final : public Followers {
 
   void agree(const EngineInfo& info, MemoryFacts& facts) override;
   void make_cache(const CacheSize& size) override;
+  void release_cache() override;
+  void allocate_cache() override;
   void copy_blocks(const std::vector<BlockCopy>& copies) override;
   void forward(const Step& step) override;
   void logits(const Rows& rows, int first_row) override;
