@@ -9,6 +9,7 @@ from graft.args.engine import AsyncEngineArgs, EngineArgs
 from graft.errors import (
     AdapterError,
     CheckpointError,
+    EnginePausedError,
     EngineStoppedError,
     GraftError,
     HubError,
@@ -18,7 +19,7 @@ from graft.errors import (
 from graft.library.async_llm import AsyncLLM, AsyncLLMEngine
 from graft.library.llm import LLM
 from graft.types.inputs import PromptType, TextPrompt, TokensPrompt
-from graft.types.lora_request import LoRARequest
+from graft.types.lora_request import LoRAMix, LoRARequest
 from graft.types.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -40,10 +41,12 @@ __all__ = [
     "ClassificationRequestOutput",
     "CompletionOutput",
     "EngineArgs",
+    "EnginePausedError",
     "EngineStoppedError",
     "GraftError",
     "HubError",
     "InvalidRequestError",
+    "LoRAMix",
     "LoRARequest",
     "Logprob",
     "OptionError",

@@ -12,8 +12,10 @@ from graft._core import (
 )
 
 __all__ = [
+    "NO_WEIGHT_UPDATES",
     "AdapterError",
     "CheckpointError",
+    "EnginePausedError",
     "EngineStoppedError",
     "GatedError",
     "GraftError",
@@ -25,6 +27,15 @@ __all__ = [
     "RequestError",
     "brief",
 ]
+
+NO_WEIGHT_UPDATES = (
+    "graft does not update a model's own weights. Train a LoRA and load each version as an "
+    "adapter, as TRL does in server mode: see docs/guides/reinforcement-learning.md."
+)
+
+
+class EnginePausedError(GraftError):
+    """The engine is paused or asleep. The request can be sent again once it runs."""
 
 
 class HubError(GraftError):

@@ -37,12 +37,20 @@ class Loader:
 
 
 @dataclass(frozen=True)
+class _Identity:
+    weights_digest: str
+    text_digest: str
+    labels: Labels | None
+
+
+@dataclass(frozen=True)
 class FirstRead:
     """The outcome of an adapter's first read, which a reload after eviction must reproduce."""
 
     folder: Path
     rebasing: Rebasing
-    identity: tuple[object, ...]
+    identity: _Identity
+    version: str
     is_moved: bool
     rebase_note: str
 
@@ -52,7 +60,7 @@ class Source:
 
     def __init__(self, loader: Loader, name: str, path: str) -> None:
         self._loader = loader
-        self._name = name
+        self.name = name
         self.path = path  # as the user wrote it
         self.first_read: FirstRead | None = None
 
@@ -60,13 +68,27 @@ class Source:
         try:
             return self._read_again(self.first_read) if self.first_read else self._read_first()
         except (AdapterError, HubError) as error:
-            raise type(error)(f"Adapter {brief(self._name)}: {error}") from None
+            raise type(error)(f"Adapter {brief(self.name)}: {error}") from None
+
+    def as_member(self, weight: float) -> tuple[_core.MixMember, "TextAssets"]:
+        """What a mix needs of the adapter, as of its first read, which this does if none has."""
+        if self.first_read is None:
+            self.read()
+        first = self.first_read
+        assert first
+        text, text_digest = self._loader.text_assets.load(first.folder)
+        if text_digest != first.identity.text_digest:
+            raise AdapterError(
+                f"{first.folder}: the tokenizer or the chat template has changed since the adapter "
+                "was loaded. Restore it, or load the adapter anew."
+            )
+        return _core.MixMember(first.folder, weight, first.rebasing.scales, first.version), text
 
     def _read_first(self) -> LoadedAdapter:
         folder = self._loader.hub.adapter(self.path).absolute()
         rebasing = self._loader.rebaser.decide(folder)
         adapter, identity = self._read(folder, rebasing)
-        handle, name = adapter.handle, brief(self._name)
+        handle, name = adapter.handle, brief(self.name)
         note = rebase_note(handle, rebasing)
         warnings = [*handle.warnings, *self._loader.text_assets.warnings_of(adapter.text)]
         for warning in [*warnings, *([note] if rebasing.is_unresolved else [])]:
@@ -75,7 +97,9 @@ class Source:
         logger.info(
             "Adapter %s: rank %d on %d modules.%s", name, handle.rank, handle.num_modules, ending
         )
-        self.first_read = FirstRead(folder, rebasing, identity, handle.is_moved, note)
+        self.first_read = FirstRead(
+            folder, rebasing, identity, handle.version, handle.is_moved, note
+        )
         return adapter
 
     def _read_again(self, first: FirstRead) -> LoadedAdapter:
@@ -93,11 +117,11 @@ class Source:
             "or load the name anew with load_inplace."
         )
 
-    def _read(self, folder: Path, rebasing: Rebasing) -> tuple[LoadedAdapter, tuple[object, ...]]:
+    def _read(self, folder: Path, rebasing: Rebasing) -> tuple[LoadedAdapter, _Identity]:
         handle = self._loader.engine.load_adapter(folder, rebasing.scales)
         text, text_digest = self._loader.text_assets.load(folder)
         labels = read_labels(folder, handle.num_labels) if handle.num_labels else None
-        return LoadedAdapter(handle, text, labels), (handle.digest, text_digest, labels)
+        return LoadedAdapter(handle, text, labels), _Identity(handle.digest, text_digest, labels)
 
 
 def rebase_note(handle: _core.Adapter, rebasing: Rebasing) -> str:

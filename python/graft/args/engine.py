@@ -246,7 +246,7 @@ class EngineArgs(VllmFlags):
     skip_tokenizer_init: bool | None = refused("Leave it out; prompts may still be ids.", bool)
     disable_sliding_window: bool | None = refused("Lower max_model_len instead.", bool)
     enable_prompt_embeds: bool | None = refused("Send text or token ids.", bool)
-    enable_sleep_mode: bool | None = refused("Stop the process to free its memory.", bool)
+    enable_sleep_mode: bool | None = no_effect(bool)  # sleep always works
 
     spec_method: str | None = option(str, argparse.SUPPRESS)
     spec_model: str | None = option(str, argparse.SUPPRESS)

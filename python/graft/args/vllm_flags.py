@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from graft.args.fields import NO_PLUG_INS, Options, no_effect, refused
+from graft.errors import NO_WEIGHT_UPDATES
 
 # In these lists `?` marks a switch, `+` a flag that takes a list, and `/` a short form.
 
@@ -80,8 +81,8 @@ _UNMET = {
         checkpoint_prepare_on_startup? enable_fault_tolerance? enable_mm_embeds?
         enable_prompt_token_ids? enable_scale_out? enable_ssl_refresh? enable_trace_replay?
         fingerprint_mode fingerprint_value grpc_port mm_encoder_fp8_scale_save_path
-        mm_tensor_refs_config model_share_config sse_keep_alive_interval tool_server
-        weight_transfer_config""",
+        mm_tensor_refs_config model_share_config sse_keep_alive_interval tool_server""",
+    NO_WEIGHT_UPDATES: "weight_transfer_config",
 }
 
 _REFUSED = {

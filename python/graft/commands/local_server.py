@@ -58,7 +58,7 @@ def load(args: argparse.Namespace) -> "Context":
     model = load_model(engine_args, lambda: importlib.import_module("graft.server.app"))
     check_tool_parser(model, server_args.tool_call_parser)
     add_adapters(model, server_args)
-    return Context(model, AsyncEngine(model.engine), server_args)
+    return Context(model, AsyncEngine(model), server_args)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from graft.types.outputs import (
     Logprob,
     RequestOutput,
     RequestStateStats,
+    WeightVersionSpan,
 )
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "RequestStateStats",
+    "WeightVersionSpan",
 ]

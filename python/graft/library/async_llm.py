@@ -14,13 +14,15 @@ from graft.library.lora_registry import LoRARegistry
 from graft.library.model_config import ModelConfig
 from graft.library.output_stream import aborted_output, stream_outputs
 from graft.library.tokenizers import ModelTokenizer
+from graft.library.weight_updates import NoWeightUpdates
+from graft.runtime.activity import PauseMode
 from graft.runtime.async_engine import AsyncEngine, is_small_request
 from graft.runtime.generation import Generation
 from graft.runtime.loading import load_model
 from graft.runtime.model import Model
 from graft.runtime.sampling import Sampling
 from graft.types.inputs import PromptType
-from graft.types.lora_request import LoRARequest
+from graft.types.lora_request import AnyLoRA, LoRARequest
 from graft.types.outputs import RequestOutput
 from graft.types.sampling_params import RequestOutputKind, SamplingParams
 
@@ -30,7 +32,7 @@ def random_uuid() -> str:
     return uuid.uuid4().hex
 
 
-class AsyncLLM:
+class AsyncLLM(NoWeightUpdates):
     """A model for asyncio programs.
 
     It can be constructed with no event loop running, and serves one loop at a time.
@@ -38,7 +40,7 @@ class AsyncLLM:
 
     def __init__(self, engine_args: EngineArgs) -> None:
         self._model = load_model(engine_args)
-        self._engine = AsyncEngine(self._model.engine)
+        self._engine = AsyncEngine(self._model)
         self._loras = LoRARegistry(self._model.adapters)
         # A future for each open request id. Completing it aborts the request.
         self._aborts: dict[str, asyncio.Future[None]] = {}
@@ -58,7 +60,7 @@ class AsyncLLM:
         prompt: PromptType,
         sampling_params: SamplingParams,
         request_id: str,
-        lora_request: LoRARequest | None = None,
+        lora_request: AnyLoRA | None = None,
         *,
         priority: int = 0,
         trace_headers: Mapping[str, str] | None = None,
@@ -124,6 +126,30 @@ class AsyncLLM:
         await asyncio.to_thread(self._model.engine.reset_prefix_cache)
         return True
 
+    async def pause_generation(
+        self, *, mode: PauseMode = "abort", clear_cache: bool = True
+    ) -> None:
+        """Open requests are aborted, waited for, or kept until resume_generation()."""
+        await self._engine.pausing.pause(mode, clear_cache=clear_cache)
+
+    async def resume_generation(self) -> None:
+        await self._engine.pausing.wake_up()
+
+    async def is_paused(self) -> bool:
+        return self._model.activity.is_paused
+
+    async def sleep(
+        self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True
+    ) -> None:
+        """Pauses, and from level 1 on frees the KV cache. Weights and adapters stay in memory."""
+        await self._engine.pausing.sleep(level, mode)
+
+    async def wake_up(self, tags: list[str] | None = None) -> bool:
+        return await self._engine.pausing.wake_up(tags)
+
+    async def is_sleeping(self) -> bool:
+        return self._model.activity.is_paused
+
     async def check_health(self) -> None:
         if failure := self._model.engine.failure():
             raise EngineStoppedError(failure)
@@ -162,7 +188,7 @@ class AsyncLLM:
         fields: Mapping[str, Any],
         params: SamplingParams,
         priority: int,
-        lora: LoRARequest | None,
+        lora: AnyLoRA | None,
         leases: contextlib.ExitStack,
     ) -> Generation:
         images = await self._model.images.of_data_async(*calls.image_arguments(fields))
@@ -180,7 +206,7 @@ class AsyncLLM:
         await generation.ready()
         return generation
 
-    async def _with_adapter(self, lora: LoRARequest, leases: contextlib.ExitStack) -> Model:
+    async def _with_adapter(self, lora: AnyLoRA, leases: contextlib.ExitStack) -> Model:
         # The store registers a name only after reading it. The lock makes concurrent first uses
         # share one read.
         async with self._first_uses.setdefault(lora.name, asyncio.Lock()):

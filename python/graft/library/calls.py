@@ -11,7 +11,7 @@ from graft.runtime.generation import Generation
 from graft.runtime.model import Model
 from graft.runtime.prompts import PromptOptions, Truncation, make_prompt
 from graft.types.inputs import Prompt
-from graft.types.lora_request import LoRARequest
+from graft.types.lora_request import AnyLoRA
 from graft.types.outputs import CompletionOutput, RequestOutput
 from graft.types.sampling_params import SamplingParams
 
@@ -80,7 +80,7 @@ def checked(params: SamplingParams) -> SamplingParams:
 def request_output(
     request_id: str,
     generation: Generation,
-    lora: LoRARequest | None,
+    lora: AnyLoRA | None,
     outputs: list[CompletionOutput],
     *,
     finished: bool = True,
@@ -98,6 +98,7 @@ def request_output(
         lora_request=lora,
         num_cached_tokens=generation.num_cached_tokens,
         metrics=generation.metrics(),
+        adapter_version=generation.model.adapter_version,
     )
 
 

@@ -20,7 +20,9 @@ from graft.library.interrupts import deferred_interrupts
 from graft.library.lora_registry import LoRARegistry
 from graft.library.progress import Progress, UseTqdm
 from graft.library.tokenizers import ModelTokenizer, is_batch
+from graft.library.weight_updates import NoWeightUpdates
 from graft.parsers import Reply
+from graft.runtime.activity import PauseMode, check_pause
 from graft.runtime.classification import Classification
 from graft.runtime.dispatcher import Dispatcher
 from graft.runtime.generation import Choice, Generation
@@ -28,7 +30,7 @@ from graft.runtime.loading import load_model
 from graft.runtime.model import Model
 from graft.runtime.sampling import Sampling
 from graft.types.inputs import Prompt, PromptType
-from graft.types.lora_request import LoRARequest
+from graft.types.lora_request import AnyLoRA
 from graft.types.outputs import ClassificationRequestOutput, RequestOutput
 from graft.types.pooling_params import PoolingParams
 from graft.types.sampling_params import SamplingParams
@@ -37,13 +39,13 @@ _T = TypeVar("_T")
 _G = TypeVar("_G", bound=Generation)
 Messages = Sequence[Mapping[str, Any]]
 ParamsArgument = SamplingParams | Sequence[SamplingParams] | None
-LoRAArgument = LoRARequest | Sequence[LoRARequest | None] | None
+LoRAArgument = AnyLoRA | Sequence[AnyLoRA | None] | None
 
 # Ctrl-C is handled only between polls, so each poll is short.
 _POLL_SECONDS = 0.05
 
 
-class LLM:
+class LLM(NoWeightUpdates):
     """A model loaded into this process. The keyword arguments are the fields of EngineArgs."""
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:  # noqa: ANN401
@@ -167,6 +169,24 @@ class LLM:
         self._model.engine.reset_prefix_cache()
         return True
 
+    def sleep(
+        self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True
+    ) -> None:
+        """From level 1 on, frees the KV cache until wake_up(). Weights and adapters stay.
+
+        It waits for any call that another thread is in, whatever the mode.
+        """
+        check_pause(mode, level)
+        with self._lock:
+            self._model.activity.sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> bool:
+        with self._lock:
+            return self._model.activity.wake_up(tags)
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        return self._model.args.tensor_parallel_size or 1
+
     def _generate(
         self,
         prepare: Callable[[Sampling, int], Generation],
@@ -179,7 +199,7 @@ class LLM:
         if params is None:
             params = self.get_default_sampling_params()
         each_params: list[SamplingParams] = _one_per_prompt("sampling_params", params, count)
-        each_lora: list[LoRARequest | None] = _one_per_prompt("lora_request", loras, count)
+        each_lora: list[AnyLoRA | None] = _one_per_prompt("lora_request", loras, count)
         samplings: dict[tuple[int, int], Sampling] = {}
 
         def prepare_for(model: Model, index: int) -> Generation:
@@ -193,7 +213,7 @@ class LLM:
     def _run(
         self,
         prepare: Callable[[Model, int], _G],
-        loras: list[LoRARequest | None],
+        loras: list[AnyLoRA | None],
         use_tqdm: UseTqdm,
     ) -> list[_G]:
         """Runs every prompt: in one round, or in several if their adapters exceed the budget."""
@@ -203,6 +223,7 @@ class LLM:
         pending = list(dict.fromkeys(loras))
         done: dict[int, _G] = {}
         with self._lock, contextlib.closing(Progress(use_tqdm, len(loras))) as progress:
+            self._model.activity.require_running()
             while pending:
                 with contextlib.ExitStack() as leases:
                     models = self._lease_what_fits(pending, leases)
@@ -213,9 +234,9 @@ class LLM:
         return [done[index] for index in range(len(loras))]
 
     def _lease_what_fits(
-        self, loras: list[LoRARequest | None], leases: contextlib.ExitStack
-    ) -> dict[LoRARequest | None, Model]:
-        models: dict[LoRARequest | None, Model] = {}
+        self, loras: list[AnyLoRA | None], leases: contextlib.ExitStack
+    ) -> dict[AnyLoRA | None, Model]:
+        models: dict[AnyLoRA | None, Model] = {}
         for lora in loras:
             if lora is None:
                 models[lora] = self._model
@@ -256,7 +277,7 @@ class LLM:
         check_tool_parser(self._model, parser)
         return ToolChoice.of(given, [dict(tool) for tool in tools or ()], parser)
 
-    def _output(self, generation: Generation, lora: LoRARequest | None) -> RequestOutput:
+    def _output(self, generation: Generation, lora: AnyLoRA | None) -> RequestOutput:
         samples = [choice.take() for choice in generation.choices]
         output = calls.request_output(str(next(self._request_counter)), generation, lora, samples)
         output.prompt_logprobs = generation.prompt_logprobs()
@@ -271,6 +292,7 @@ class LLM:
             prompt_token_ids=one.prompt.token_ids,
             num_cached_tokens=one.num_cached_tokens,
             finished=True,
+            adapter_version=one.model.adapter_version,
         )
 
 

@@ -5,7 +5,7 @@ import sys
 from graft.adapters.residency import Budget, Lease, Residency, Slot
 from graft.adapters.store import AdapterStore
 from graft.errors import InvalidRequestError, brief
-from graft.types.lora_request import LoRARequest
+from graft.types.lora_request import AnyLoRA, LoRAMix, LoRARequest
 
 
 class LoRARegistry:
@@ -16,17 +16,19 @@ class LoRARegistry:
         self._unlimited = Residency(Budget(sys.maxsize))
         self._pinned: dict[str, tuple[str, Slot]] = {}  # name -> (path, slot)
 
-    def lease(self, request: LoRARequest) -> Lease:
-        path, slot = self._pinned.get(request.name, (None, None))
-        if slot and path == request.path and not request.load_inplace:
-            lease = self._unlimited.lease(slot)
+    def lease(self, lora: AnyLoRA) -> Lease:
+        if isinstance(lora, LoRAMix):
+            requests = [request for request, _ in lora.members]
+            for request in requests:
+                self._pinned_slot(request)
+            lease = self._store.lease_requested_mix(lora)
         else:
-            self._unpin(request.name)
-            lease = self._store.lease_requested(request)
+            requests, slot = [lora], self._pinned_slot(lora)
+            lease = self._unlimited.lease(slot) if slot else self._store.lease_requested(lora)
 
         def remember(_: object) -> None:
             if lease.ready.exception() is None:
-                self._requests[request.adapter_id] = request
+                self._requests.update({request.adapter_id: request for request in requests})
 
         lease.ready.add_done_callback(remember)
         return lease
@@ -61,6 +63,14 @@ class LoRARegistry:
         names = {one.name for one in self._store.listings() if one.is_in_memory}
         names.update(self._pinned)
         return {i for i, request in self._requests.copy().items() if request.name in names}
+
+    def _pinned_slot(self, request: LoRARequest) -> Slot | None:
+        """Ends the pin on the request's name if the request replaces that adapter."""
+        path, slot = self._pinned.get(request.name, (None, None))
+        if path == request.path and not request.load_inplace:
+            return slot
+        self._unpin(request.name)
+        return None
 
     def _unpin(self, name: str) -> None:
         if pinned := self._pinned.pop(name, None):

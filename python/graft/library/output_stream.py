@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 from graft.library.calls import request_output
 from graft.runtime.async_engine import Job
 from graft.runtime.generation import Generation
-from graft.types.lora_request import LoRARequest
+from graft.types.lora_request import AnyLoRA
 from graft.types.outputs import CompletionOutput, RequestOutput
 from graft.types.sampling_params import RequestOutputKind
 
 
 async def stream_outputs(
-    request_id: str, generation: Generation, lora: LoRARequest | None, job: Job
+    request_id: str, generation: Generation, lora: AnyLoRA | None, job: Job
 ) -> AsyncIterator[RequestOutput]:
     """An output is never modified after it has been yielded."""
     kind = generation.params.output_kind
@@ -35,7 +35,7 @@ async def stream_outputs(
             yield output
 
 
-def aborted_output(request_id: str, num_choices: int, lora: LoRARequest | None) -> RequestOutput:
+def aborted_output(request_id: str, num_choices: int, lora: AnyLoRA | None) -> RequestOutput:
     """For a request that was aborted before it reached the engine."""
     outputs = [dataclasses.replace(_empty(i), finish_reason="abort") for i in range(num_choices)]
     return RequestOutput(request_id, None, [], None, outputs, finished=True, lora_request=lora)

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from graft import _core
 from graft.errors import EngineStoppedError
 from graft.runtime.dispatcher import Dispatcher
 from graft.runtime.generation import Choice, Generation
+from graft.runtime.model import Model
+from graft.runtime.pausing import Pausing
 
 
 def is_small_request(size: int, num_sequences: int = 1) -> bool:
@@ -71,9 +72,10 @@ class AsyncEngine:
     It is bound to the loop that submits to it, for as long as that loop runs.
     """
 
-    def __init__(self, engine: _core.Engine) -> None:
-        self._engine = engine
-        self._dispatcher = Dispatcher(engine)
+    def __init__(self, model: Model) -> None:
+        self._engine = model.engine
+        self._dispatcher = Dispatcher(model.engine)
+        self.pausing = Pausing(model.activity, self._dispatcher)
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def submit(
@@ -82,6 +84,8 @@ class AsyncEngine:
         """`on_end` is called when every choice has finished, even if its output is still unread."""
         if failure := self._engine.failure():
             raise EngineStoppedError(failure)
+        if generations:
+            self.pausing.check_admits()
         self._attach(asyncio.get_running_loop())
         return Job(self._dispatcher, generations, on_end, streamed=streamed)
 

@@ -77,5 +77,8 @@ class Dispatcher:
                 choice.abort()
                 listener(choice)
 
+    def open_choices(self) -> list[Choice]:
+        return [choice for choice, _ in self._open.values()]
+
     def abort_all(self) -> None:
         self.abort(list(self._open))

@@ -15,11 +15,19 @@ from graft.runtime.repetition import RepetitionDetector
 from graft.runtime.sampling import Sampling
 from graft.text.detokenizer import Detokenizer
 from graft.types.inputs import Prompt
-from graft.types.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestStateStats
+from graft.types.outputs import (
+    CompletionOutput,
+    Logprob,
+    PositionLogprobs,
+    RequestStateStats,
+    WeightVersionSpan,
+)
 from graft.types.sampling_params import checked_integer
 
 # How many trailing prompt tokens a reasoning parser searches for the start of the model's turn.
 _ENDING_TOKENS = 8192
+# What vLLM calls weights that have never been updated.
+_BASE_VERSION = "default"
 # Called when a choice changes, with the number of new tokens and the seconds since its previous
 # tokens (None for its first tokens, or if there are no new ones).
 Observer = Callable[["Choice", int, float | None], None]
@@ -47,6 +55,7 @@ class Generation:
         self.num_cached_tokens = 0
         self.error: str | None = None
         self.error_param: str | None = None  # the request field that caused the error, if any
+        self.is_cut_by_pause = False  # whether a pause or a sleep aborted it
         self.observer: Observer | None = None
         self.num_unfinished = params.n
         # The phase at the end of the prompt. It is computed only if there are rules.
@@ -67,7 +76,8 @@ class Generation:
 
     @property
     def awaits_prompt_logprobs(self) -> bool:
-        return self.params.prompt_logprobs is not None and self._prefill is None
+        is_pending = self._prefill is None and not self.is_cut_by_pause
+        return self.params.prompt_logprobs is not None and is_pending
 
     @functools.cached_property
     def prompt_ending(self) -> str:
@@ -266,7 +276,13 @@ class Choice:
             logprobs=list(delta.scores) if delta.scores else None,
             finish_reason=delta.finish_reason,
             stop_reason=delta.stop_reason,
+            weight_versions=self.weight_versions() if delta.finish_reason else None,
         )
+
+    def weight_versions(self) -> list[WeightVersionSpan]:
+        """At most one span, since a request keeps its adapter whatever happens to the name."""
+        version = self.generation.model.adapter_version or _BASE_VERSION
+        return [WeightVersionSpan(version, 0, self.num_tokens)] if self.num_tokens else []
 
     def _end(self, reason: str) -> None:
         self.finish_reason = reason

@@ -23,6 +23,7 @@ from graft.base.gguf import is_gguf
 from graft.checkpoint.generation_config import load_sampling_defaults
 from graft.images.loader import ImageLoader
 from graft.parsers.detection import BY_TEMPLATE
+from graft.runtime.activity import Activity
 from graft.runtime.model import Model
 from graft.runtime.tracing import check_tracing
 
@@ -94,6 +95,7 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         args=args,
         folder=folder,
         images=ImageLoader(engine, args.image_limits(), is_switched_off=args.language_model_only),
+        activity=Activity(engine),
     )
 
 

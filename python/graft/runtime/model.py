@@ -14,6 +14,7 @@ from graft.checkpoint.generation_config import SamplingDefaults
 from graft.images.loader import ImageLoader
 from graft.parsers import REASONING_FORMATS, ReasoningFormat
 from graft.parsers.detection import AUTO, BY_TEMPLATE, CheckpointFormats
+from graft.runtime.activity import Activity
 
 if TYPE_CHECKING:
     from graft.text.chat_template import ChatTemplate
@@ -34,10 +35,12 @@ class Model:
     args: EngineArgs
     folder: Path  # of the checkpoint
     images: ImageLoader
+    activity: Activity
     # Set by with_adapter(). A request takes the weights from the lease only when it is submitted,
     # so objects that outlive the request do not keep the adapter in memory.
     lease: Lease | None = None
     labels: Labels | None = None
+    adapter_version: str | None = None
 
     @property
     def reasoning(self) -> ReasoningFormat | None:
@@ -57,4 +60,5 @@ class Model:
             vocab_size=adapter.handle.vocab_size,
             lease=lease,
             labels=adapter.labels,
+            adapter_version=adapter.handle.version,
         )

@@ -11,6 +11,7 @@ from graft.server.context import Context
 from graft.server.errors import ApiError, as_api_error
 from graft.server.metrics import Metrics
 from graft.server.openai.routes import add_api_routes
+from graft.server.operations.dev_routes import add_dev_routes
 from graft.server.operations.lora_routes import add_lora_routes
 from graft.server.operations.openapi import add_openapi_route
 from graft.server.operations.status_routes import add_status_routes
@@ -30,6 +31,8 @@ def create_app(context: Context, metrics: Metrics | None = None) -> Starlette:
     add_responses_routes(routes, context)
     add_anthropic_routes(routes, context)
     add_status_routes(routes, context, tracker)
+    if context.args.dev_mode:
+        add_dev_routes(routes, context)
     if context.args.allow_runtime_lora_updating:
         add_lora_routes(routes, context)
     pages = []

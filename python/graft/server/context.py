@@ -3,7 +3,9 @@
 import asyncio
 from dataclasses import dataclass
 
+from graft.adapters.mix import parse_mix
 from graft.adapters.residency import Lease
+from graft.adapters.store import UnknownAdapterError
 from graft.errors import AdapterError, HubError, brief
 from graft.runtime.async_engine import AsyncEngine
 from graft.runtime.model import Model
@@ -35,13 +37,23 @@ class Context:
         return Target(self.args.served_model_names[0], self.model, self.args)
 
     async def lease(self, name: str | None) -> Lease | None:
-        """Leases the adapter `name`. None for the base model, and a 404 for an unknown name."""
+        """Leases the adapter or mix `name`. None for the base model, and a 404 if it is unknown."""
         if not name or name in self.args.served_model_names:
             return None
         adapters = self.model.adapters
         if lease := adapters.lease(name) or await asyncio.to_thread(adapters.discover, name):
             return lease
-        raise unknown_model(name)
+        if not (members := parse_mix(name)):
+            raise unknown_model(name)
+        try:
+            return await asyncio.to_thread(adapters.lease_mix, members)
+        except UnknownAdapterError as error:
+            message = (
+                f"The model {brief(name)} does not exist. Read as a mix such as 0.7*a+0.3*b, it "
+                f"has the member {brief(error.args[0])}, which is not among the adapters that "
+                "GET /v1/models lists."
+            )
+            raise ApiError(404, "NotFoundError", message, "model") from None
 
     def target(self, name: str, lease: Lease) -> Target:
         """The target for an adapter. `lease.ready` must be done."""

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from starlette.exceptions import HTTPException
 
 from graft.base.files import Json
-from graft.errors import EngineStoppedError, InvalidRequestError
+from graft.errors import EnginePausedError, EngineStoppedError, InvalidRequestError
 
 
 class ApiError(Exception):
@@ -32,6 +32,6 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(400, "BadRequestError", str(error), error.param)
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, HTTPStatus(error.status_code).phrase, error.detail)
-    if isinstance(error, EngineStoppedError):
+    if isinstance(error, EngineStoppedError | EnginePausedError):
         return ApiError(503, "ServiceUnavailableError", str(error))
     return ApiError(500, "InternalServerError", "The server failed. Its log has the cause.")

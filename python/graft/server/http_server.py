@@ -34,7 +34,7 @@ _FAILURE_NOTICE_SECONDS = 2
 
 class HttpServer(uvicorn.Server):
     def __init__(self, model: Model, args: ServerArgs) -> None:
-        self._context = Context(model, AsyncEngine(model.engine), args)
+        self._context = Context(model, AsyncEngine(model), args)
         self._drain_deadline = 0.0
         self.failure: str | None = None
         metrics = Metrics(self._context)

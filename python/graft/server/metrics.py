@@ -228,6 +228,7 @@ class _EngineCollector(Collector):
             yield _counter(f"{name}_queries", "Tokens looked up.", labels, stats.num_prefix_queries)
             yield _counter(f"{name}_hits", "Tokens found.", labels, stats.num_prefix_hits)
 
+        yield _sleep_state(labels, is_awake=not model.activity.is_paused)
         if stats.num_accepted_tokens_per_position:
             yield from _speculation_metrics(stats, labels)
 
@@ -242,6 +243,7 @@ class _EngineCollector(Collector):
             "engine": "0",
             "block_size": str(info.block_size),
             "num_gpu_blocks": str(info.num_blocks),
+            "kv_cache_size_tokens": str(info.num_blocks * info.block_size),
             "cache_dtype": options.kv_cache_dtype,
             "enable_prefix_caching": str(options.enable_prefix_caching),
             "kv_cache_memory_bytes": str(info.kv_cache_bytes),
@@ -249,6 +251,17 @@ class _EngineCollector(Collector):
         yield _gauge("cache_config_info", "The KV cache's settings.", settings, 1)
         busy = self.adapter_labels | {"max_lora": str(options.max_loras or options.max_num_seqs)}
         yield _gauge("lora_requests_info", "Adapters with open requests.", busy, time.time())
+
+
+def _sleep_state(labels: dict[str, str], *, is_awake: bool) -> Metric:
+    family = GaugeMetricFamily(
+        "vllm:engine_sleep_state",
+        "awake is 0 while the engine is paused or asleep. Weights always stay in memory.",
+        labels=[*labels, "sleep_state"],
+    )
+    for state, value in {"awake": is_awake, "weights_offloaded": 0, "discard_all": 0}.items():
+        family.add_metric([*labels.values(), state], int(value))
+    return family
 
 
 def _speculation_metrics(stats: _core.EngineStats, labels: dict[str, str]) -> Iterator[Metric]:

@@ -1,9 +1,14 @@
 """How a call of the Python API names an adapter."""
 
+import math
+import numbers
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from graft.errors import InvalidRequestError, brief
+
+MAX_MIX_MEMBERS = 16
 
 
 @dataclass(frozen=True)
@@ -36,3 +41,49 @@ class LoRARequest:
     @property
     def path(self) -> str:
         return os.fspath(self.lora_path)
+
+
+@dataclass(frozen=True, init=False)
+class LoRAMix:
+    """Asks for a weighted sum of adapters, wherever a call takes a LoRARequest.
+
+    `members` maps each LoRARequest to its weight, or lists such pairs.
+    """
+
+    members: tuple[tuple[LoRARequest, float], ...]
+
+    def __init__(
+        self, members: Mapping[LoRARequest, float] | Iterable[tuple[LoRARequest, float]]
+    ) -> None:
+        given = members.items() if isinstance(members, Mapping) else members
+        pairs = tuple(map(_checked_member, given))
+        if not 0 < len(pairs) <= MAX_MIX_MEMBERS:
+            raise InvalidRequestError(
+                f"A mix must have from 1 to {MAX_MIX_MEMBERS} members, not {len(pairs)}.", "members"
+            )
+        paths: dict[str, str] = {}
+        for request, _ in pairs:
+            if paths.setdefault(request.name, request.path) != request.path:
+                raise InvalidRequestError(
+                    f"Two members are named {brief(request.name)}. Give each its own.", "members"
+                )
+        object.__setattr__(self, "members", pairs)
+
+    @property
+    def name(self) -> str:
+        """The mix as the server's `model` field spells it."""
+        return "+".join(
+            f"{str(weight).replace('+', '')}*{request.name}" for request, weight in self.members
+        )
+
+
+AnyLoRA = LoRARequest | LoRAMix
+
+
+def _checked_member(pair: object) -> tuple[LoRARequest, float]:
+    match pair:
+        case (LoRARequest() as request, numbers.Real() as weight) if math.isfinite(weight):
+            return request, float(weight)
+    raise InvalidRequestError(
+        f"A member of a mix is a LoRARequest and a finite weight, not {brief(pair)}.", "members"
+    )

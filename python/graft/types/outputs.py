@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graft.parsers import Reply
-from graft.types.lora_request import LoRARequest
+from graft.types.lora_request import AnyLoRA
 
 
 @dataclass(slots=True)
@@ -15,6 +15,15 @@ class Logprob:
 
 # The sampled or prompt token at a position, followed by the top candidates, best first.
 PositionLogprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True)
+class WeightVersionSpan:
+    """The output tokens from `start` up to `end` came from the weights of `version`."""
+
+    version: str
+    start: int
+    end: int
 
 
 @dataclass(slots=True)
@@ -30,6 +39,7 @@ class CompletionOutput:
     # The stop string or token id that matched; None for the tokenizer's own end of sequence.
     stop_reason: int | str | None = None
     reply: Reply | None = None  # the text's reasoning, content and tool calls, with parse_reply
+    weight_versions: list[WeightVersionSpan] | None = None  # set once the sample has finished
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -57,9 +67,10 @@ class RequestOutput:
     prompt_logprobs: list[PositionLogprobs | None] | None
     outputs: list[CompletionOutput]
     finished: bool
-    lora_request: LoRARequest | None = None
+    lora_request: AnyLoRA | None = None
     num_cached_tokens: int = 0
     metrics: RequestStateStats | None = None
+    adapter_version: str | None = None
 
 
 @dataclass(slots=True)
@@ -79,3 +90,4 @@ class ClassificationRequestOutput:
     prompt_token_ids: list[int]
     num_cached_tokens: int
     finished: bool
+    adapter_version: str | None = None

@@ -27,7 +27,7 @@ from support import (
 )
 
 from bench.models.tensor_files import write_tensors
-from graft import LLM, LoRARequest, SamplingParams, _core
+from graft import LLM, LoRAMix, LoRARequest, SamplingParams, _core
 from graft.errors import GraftError
 
 PROMPT = [(7 * i * i + 3 * i) % 270 for i in range(70)]
@@ -99,6 +99,23 @@ def assert_same_on(rank_counts, *arguments, **options):
 )
 def test_every_family_has_the_same_bits_on_one_to_four_ranks(model, adapters, image):
     assert_same_on((2, 3, 4), MODELS / model, [ADAPTERS / name for name in adapters], image=image)
+
+
+def test_a_mix_has_the_same_bits_on_two_ranks_before_and_after_a_sleep():
+    mix = LoRAMix(
+        (LoRARequest(name, 1, ADAPTERS / name), weight)
+        for name, weight in {"qwen3.5-moe-all": 0.7, "qwen3.5-moe-down": -0.4}.items()
+    )
+    seen = []
+    for num_ranks in (1, 2):
+        llm = LLM(MODELS / "qwen3.5-moe", tensor_parallel_size=num_ranks, num_threads=1)
+        assert llm.get_world_size() == num_ranks
+        for _ in range(2):
+            (output,) = llm.generate({"prompt_token_ids": PROMPT}, SAMPLING, lora_request=mix)
+            seen.append((bits(output), output.adapter_version))
+            llm.sleep()
+            llm.wake_up()
+    assert seen == seen[:1] * 4
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The parts of a reply that chat and completions share: id, choices, usage and chunks."""
 
 import abc
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
@@ -8,6 +9,7 @@ from typing import ClassVar
 from graft._core import __version__
 from graft.base.files import Json
 from graft.runtime.generation import Choice, Delta, Generation
+from graft.server.context import Target
 from graft.server.openai.bound_request import BoundRequest
 from graft.server.openai.logprobs import LogprobWriter
 from graft.server.openai.protocol import (
@@ -29,10 +31,11 @@ class GenerationExchange(StreamableExchange):
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    reports_aborts = True
 
     def __init__(self, bound: BoundRequest[GenerationRequest]) -> None:
         target, request = bound.target, bound.request
-        self._model_name = target.name
+        self._model_fields = model_fields(target)
         self._reports_cached_tokens = target.args.enable_prompt_tokens_details
         self._common = request
         request.check_supported()
@@ -53,7 +56,7 @@ class GenerationExchange(StreamableExchange):
     def reply(self) -> Json:
         """Each choice is encoded only as the reply is written, to bound the memory."""
         choices = (
-            self._whole_choice(one, one.take_delta()) | _NULL_IN_CHOICE for one in self._indices
+            _NULL_IN_CHOICE | self._whole_choice(one, one.take_delta()) for one in self._indices
         )
         return self._frame(self.reply_object, choices) | self._totals() | _NULL_IN_REPLY
 
@@ -102,17 +105,20 @@ class GenerationExchange(StreamableExchange):
             "id": self._id,
             "object": kind,
             "created": self._created,
-            "model": self._model_name,
+            **self._model_fields,
             "choices": choices,
         }
 
     def _choice_fields(self, choice: Choice, delta: Delta) -> Json:
-        return {
+        fields: Json = {
             "index": self._indices[choice],
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
             "token_ids": delta.token_ids if self._common.return_token_ids else None,
         }
+        if self._common.return_weight_versions and delta.finish_reason:
+            fields["weight_versions"] = list(map(dataclasses.asdict, choice.weight_versions()))
+        return fields
 
     def _prompt_fields(self, generation: Generation) -> Json:
         wants_ids = self._common.return_token_ids
@@ -129,6 +135,12 @@ class GenerationExchange(StreamableExchange):
         return {"usage": usage, "system_fingerprint": f"graft-{__version__}"}
 
 
+def model_fields(target: Target) -> Json:
+    """Says what made a reply."""
+    version = target.model.adapter_version
+    return {"model": target.name} | ({"adapter_version": version} if version else {})
+
+
 def list_reply(
     id_prefix: str,
     bound: BoundRequest[ModelRequest],
@@ -140,7 +152,7 @@ def list_reply(
         "id": f"{id_prefix}-{bound.id}",
         "object": "list",
         "created": int(time.time()),
-        "model": bound.target.name,
+        **model_fields(bound.target),
         "data": [{"index": index} | item for index, item in enumerate(items)],
         "usage": _usage_of(generations),
     }

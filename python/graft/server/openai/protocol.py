@@ -27,7 +27,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "ec_transfer_params": ({},),
     "media_io_kwargs": ({},),
     "watermarking": (False,),
-    "return_weight_versions": (False,),
     "vllm_xargs": ({},),
 }
 
@@ -133,6 +132,7 @@ class GenerationRequest(PromptRequest, SamplingFields, ConstraintFields):
     echo: bool = False
     return_tokens_as_token_ids: bool | None = None
     return_token_ids: bool = False
+    return_weight_versions: bool = False
     repetition_detection: RepetitionDetection | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0

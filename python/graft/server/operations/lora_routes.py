@@ -21,6 +21,11 @@ from graft.server.transport.routes import Routes
 
 logger = logging.getLogger(__name__)
 
+_NO_ROOM_WHILE_PAUSED = (
+    "The adapters of paused requests fill the budget, so this load would wait forever. Resume "
+    "first, or raise --max-cpu-loras or --lora-memory-bytes."
+)
+
 
 class UnloadRequest(RequestBody):
     lora_name: str = ""
@@ -55,6 +60,8 @@ async def _load(context: Context, request: LoadRequest) -> Response:
         with await asyncio.to_thread(
             adapters.add, name, path, replace=request.load_inplace
         ) as lease:
+            if context.model.activity.is_paused and not lease.is_admitted:
+                raise ApiError(409, "ConflictError", _NO_ROOM_WHILE_PAUSED)
             await asyncio.wrap_future(lease.ready)
     except (InvalidRequestError, OptionError) as error:
         raise _invalid(str(error), "lora_name") from None

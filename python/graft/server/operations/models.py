@@ -40,9 +40,10 @@ def find_model(context: Context, created: int, name: str) -> Json:
 
 
 def _state(adapter: Listing) -> Json:
-    """An adapter's status fields. The rebase fields are null until it has been read once."""
+    """An adapter's status fields. All but in_memory are null until it has been read once."""
     first = adapter.first_read
     return {
+        "version": first and first.version,
         "in_memory": adapter.is_in_memory,
         "rebased": first and first.is_moved,
         "rebase_note": first and first.rebase_note,

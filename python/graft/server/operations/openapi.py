@@ -52,7 +52,9 @@ def _describe(routes: Routes) -> Json:
             ]
         if operation.query:
             fields = operation.query.model_json_schema()["properties"].items()
-            described["parameters"] += [{"name": n, "in": "query", "schema": s} for n, s in fields]
+            described.setdefault("parameters", []).extend(
+                {"name": name, "in": "query", "schema": schema} for name, schema in fields
+            )
         paths.setdefault(path, {})[operation.method.lower()] = described
     return {
         "openapi": "3.1.0",

@@ -1,7 +1,6 @@
 """The routes that probes, routers and operators read."""
 
 import asyncio
-import json
 import time
 
 from starlette.responses import Response
@@ -49,8 +48,6 @@ def add_status_routes(routes: Routes, context: Context, tracker: RequestTracker)
     routes.get("/metrics", "Prometheus metrics", metrics)
     routes.get("/v1/models", "The base model's names and the adapters", models)
     routes.get_one("/v1/models/{id:path}", "One entry of that list", model)
-    if context.args.dev_mode:
-        _add_dev_routes(routes, context)
 
 
 def _check_health(context: Context) -> None:
@@ -63,21 +60,3 @@ def _check_health(context: Context) -> None:
             f"The engine has been in one step for {seconds:.0f} seconds. Restart the server, or "
             "raise --max-step-seconds if its steps take that long."
         )
-
-
-def _add_dev_routes(routes: Routes, context: Context) -> None:
-    async def reset_prefix_cache() -> Response:
-        await asyncio.to_thread(context.model.engine.reset_prefix_cache)
-        return Response()
-
-    async def server_info() -> Response:
-        config = context.model.args.shown() | context.args.shown()
-        text = json.dumps({"vllm_config": config}, default=str)
-        return Response(text, media_type=JsonResponse.media_type)
-
-    async def is_sleeping() -> Response:
-        return JsonResponse({"is_sleeping": False})
-
-    routes.get("/reset_prefix_cache", "Forget cached prompts", reset_prefix_cache, "POST")
-    routes.get("/server_info", "The options in force", server_info)
-    routes.get("/is_sleeping", "Always false", is_sleeping)

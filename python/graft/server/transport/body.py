@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, get_origin
 
 import pydantic
 import pydantic_core
@@ -67,6 +67,17 @@ def parse_body(body: bytes, schema: type[_Schema]) -> _Schema:
         raise malformed(f"The body is not valid JSON in UTF-8: {error}.") from error
     if not isinstance(fields, dict):
         raise malformed(f"The body must be a JSON object, not {brief(fields)}.")
+    return check_fields(fields, schema)
+
+
+def parse_query(request: Request, schema: type[_Schema]) -> _Schema:
+    """A field that is a list takes every parameter of its name, and any other takes the last."""
+    given = request.query_params
+    fields = {
+        name: given.getlist(name) if get_origin(field.annotation) is list else given[name]
+        for name, field in schema.model_fields.items()
+        if name in given
+    }
     return check_fields(fields, schema)
 
 

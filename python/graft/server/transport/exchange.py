@@ -14,6 +14,8 @@ class Exchange(abc.ABC):
     """One request and its reply. The constructor decodes the request, and raises if it is bad."""
 
     generations: Sequence[Generation] = ()  # to submit to the engine
+    # Whether its reply can say that a pause cut it short. If not, the client gets an error.
+    reports_aborts = False
 
     @abc.abstractmethod
     def reply(self) -> Json:

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Sequence
 
-from graft.errors import brief
+from graft.errors import NO_WEIGHT_UPDATES, brief
 
 _CAUSES = {
     "Start the server with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.": (
@@ -11,9 +11,14 @@ _CAUSES = {
         "/v1/unload_lora_adapter",
     ),
     "Start the server with VLLM_SERVER_DEV_MODE=1.": (
-        "/is_sleeping",
-        "/reset_prefix_cache",
-        "/server_info",
+        *("/get_world_size", "/reset_prefix_cache", "/server_info"),
+        *("/is_paused", "/is_sleeping", "/pause", "/resume", "/sleep", "/wake_up"),
+    ),
+    NO_WEIGHT_UPDATES: (
+        *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine", "/collective_rpc"),
+        *("/start_weight_update", "/update_weights", "/finish_weight_update"),
+        *("/start_draft_weight_update", "/update_weight_version", "/weight_checker"),
+        *("/init_communicator", "/update_named_param"),  # those of TRL's own, older server
     ),
     "Start the server with --enable-tokenizer-info-endpoint.": ("/tokenizer_info",),
     "Start the server without --disable-fastapi-docs.": ("/docs", "/openapi.json"),

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from graft.adapters.residency import Lease
 from graft.base.files import Json
-from graft.errors import EngineStoppedError
+from graft.errors import EnginePausedError, EngineStoppedError
 from graft.runtime.async_engine import Job
 from graft.runtime.generation import Choice
 from graft.server.context import Context, Target
@@ -79,10 +79,11 @@ class ModelResponse(Response):
             )
             # Also runs when `finally` cancels the task.
             disconnect.add_done_callback(lambda _: job.abort())
+            client = _Client(send, disconnect, target.model.adapter_version)
             if streamed:
-                await _stream(streamed, job, _Client(send, disconnect))
+                await _stream(streamed, job, client)
             else:
-                await _send_whole(exchange, job, _Client(send, disconnect))
+                await _send_whole(exchange, job, client)
         except EngineStoppedError:
             if not disconnect.done():  # a disconnected client needs no error
                 raise
@@ -95,8 +96,11 @@ class ModelResponse(Response):
 class _Client:
     send: Send
     disconnect: "asyncio.Task[None]"
+    adapter_version: str | None
 
     async def start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        if self.adapter_version:
+            headers = [*headers, (b"x-adapter-version", self.adapter_version.encode())]
         await self.send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def write(self, body: bytes, *, is_last: bool = False) -> None:
@@ -124,7 +128,7 @@ async def _next_batch(texts: Iterator[str]) -> bytes:
 
 async def _send_whole(exchange: Exchange, job: Job, client: _Client) -> None:
     while not job.exhausted:
-        _raise_if_failed(await job.changes())
+        _raise_if_failed(exchange, await job.changes())
 
     def write() -> Iterator[str]:
         yield from pieces(exchange.reply())
@@ -147,7 +151,7 @@ async def _stream(exchange: StreamableExchange, job: Job, client: _Client) -> No
     try:
         await _send_chunks(exchange, job, client)
         closing = exchange.closing_chunks()
-    except (ApiError, EngineStoppedError) as error:
+    except (ApiError, EnginePausedError, EngineStoppedError) as error:
         closing = exchange.failure_chunks(as_api_error(error))
     end = b"" if exchange.names_events else b"data: [DONE]\n\n"
     await client.write(_events(exchange, closing) + end, is_last=True)
@@ -159,7 +163,7 @@ async def _send_chunks(exchange: StreamableExchange, job: Job, client: _Client) 
     held: list[Choice] = []
     while not job.exhausted:
         changed = await job.changes()
-        _raise_if_failed(changed)
+        _raise_if_failed(exchange, changed)
         pending = dict.fromkeys(held + changed)
         held = [choice for choice in pending if choice.generation.awaits_prompt_logprobs]
         ready = [choice for choice in pending if not choice.generation.awaits_prompt_logprobs]
@@ -188,15 +192,17 @@ def _event_pieces(exchange: StreamableExchange, chunks: Iterable[Json]) -> Itera
         yield "\n\n"
 
 
-def _raise_if_failed(choices: Iterable[Choice]) -> None:
+def _raise_if_failed(exchange: Exchange, choices: Iterable[Choice]) -> None:
     for choice in choices:
         if choice.finish_reason == "error":
             if param := choice.generation.error_param:
                 raise ApiError(400, "BadRequestError", choice.generation.error or "", param)
             logger.error("A request failed: %s", choice.generation.error)
             raise ApiError(500, "InternalServerError", choice.generation.error or "")
-        if choice.finish_reason == "abort":
+        if choice.finish_reason == "abort" and not choice.generation.is_cut_by_pause:
             raise EngineStoppedError("The server is shutting down. Send the request again later.")
+        if choice.finish_reason == "abort" and not exchange.reports_aborts:
+            raise EnginePausedError("A pause aborted the request. Send it again once that ends.")
 
 
 async def _is_ready_first(lease: Lease, disconnect: "asyncio.Task[None]") -> bool:

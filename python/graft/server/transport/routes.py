@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from graft.errors import InvalidRequestError
 from graft.runtime.async_engine import is_small_request
 from graft.runtime.generation import Generation
-from graft.server.transport.body import RequestBody, check_fields, parse_body, read_body
+from graft.server.transport.body import RequestBody, parse_body, parse_query, read_body
 from graft.server.transport.dialect import Dialect
 from graft.server.transport.request_tracker import OpenRequest, RequestTracker
 
@@ -105,6 +105,22 @@ class Routes:
 
         self.operations.append(Operation(method, path, summary, None, serve))
 
+    def query(
+        self,
+        path: str,
+        summary: str,
+        query: type[_Fields],
+        handler: Callable[[_Fields], Awaitable[Response]],
+        method: str = "GET",
+    ) -> None:
+        """As get(), for a route that takes a query string."""
+
+        async def serve(request: Request, send: Send) -> None:
+            response = await handler(parse_query(request, query))
+            await response(request.scope, request.receive, send)
+
+        self.operations.append(Operation(method, path, summary, None, serve, query))
+
     def query_one(
         self,
         path: str,
@@ -116,7 +132,7 @@ class Routes:
 
         async def serve(request: Request, send: Send) -> None:
             (name,) = request.path_params.values()
-            response = await handler(name, check_fields(dict(request.query_params), query))
+            response = await handler(name, parse_query(request, query))
             await response(request.scope, request.receive, send)
 
         self.operations.append(Operation("GET", path, summary, None, serve, query))
