@@ -51,6 +51,29 @@ gc.disable()
 print(json.dumps([answer(), answer()]))
 """
 
+_SLEEPS = """
+import ctypes, json, sys
+from graft import LLM, LoRAMix, LoRARequest, OptionError, SamplingParams
+
+llm = LLM(sys.argv[1], kv_cache_memory_bytes="100M")
+mix = LoRAMix({LoRARequest("a", 1, sys.argv[2]): 0.7, LoRARequest("b", 2, sys.argv[3]): -0.3})
+
+def answer():
+    params = SamplingParams(max_tokens=3, temperature=0, logprobs=1)
+    return llm.generate("a b", params, lora_request=mix)[0].outputs
+
+before = answer()
+llm.sleep()
+other = LLM(sys.argv[1], kv_cache_memory_bytes="100M")
+try:
+    llm.wake_up()
+except OptionError as error:
+    refusal = str(error)
+other.sleep()
+llm.wake_up()
+print(json.dumps([refusal, answer() == before]))
+"""
+
 
 def test_every_family_and_format_passes_its_dry_run():
     folders = sorted(MODELS.iterdir())
@@ -70,3 +93,11 @@ def test_a_dropped_llm_leaves_its_memory_to_the_next():
     variables = {"GRAFT_DEVICE": "cuda", "GRAFT_SIM_MEMORY_MB": 300}
     first, second = run_script(_RELOADS, MODELS / "llama", ADAPTERS / "llama-r8", **variables)
     assert first == second
+
+
+def test_a_sleeping_llm_lends_its_cache_to_another_and_wakes_once_that_is_free():
+    variables = {"GRAFT_DEVICE": "cuda", "GRAFT_SIM_MEMORY_MB": 300}
+    folders = MODELS / "llama", ADAPTERS / "llama-r8", ADAPTERS / "llama-qv"
+    refusal, is_same = run_script(_SLEEPS, *folders, **variables)
+    assert "no longer fits" in refusal
+    assert is_same
