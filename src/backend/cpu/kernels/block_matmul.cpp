@@ -3,6 +3,7 @@
 #include "backend/cpu/kernels/block_reader.h"
 #include "backend/cpu/kernels/int8_dot.h"
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/outliers.h"
 
 namespace graft::cpu::GRAFT_ISA {
 namespace {
@@ -172,7 +173,7 @@ template <class G, int kTokens, int kPanels>
       const int group = run * G::kPerRun + index;
       typename Dot::Sums sums[kTokens][kVectors];
       for_each([&](int t, int v) GRAFT_LAMBDA { sums[t][v] = G::start(x[t].blocks[group]); });
-#pragma GCC unroll 2
+      GRAFT_UNROLL
       for (int step = 0; step < G::kQuads; ++step) {
         const int quad = group * G::kQuads + step;
         typename Dot::Codes codes[kVectors];
@@ -214,19 +215,15 @@ template <class G, int kTokens, int kPanels>
 }
 
 template <class G, int kPanels>
-void add_outliers(const Slab& slab, const UnpackedSlab& w, int begin, int end) {
-  for (int t = begin; t < end; ++t) {
-    const Int8Slab& x = slab.x[t];
-    for (int i = 0; i < x.num_outliers; ++i) {
-      const unsigned col = x.outlier_cols[i];
-      GRAFT_UNROLL
-      for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-        float* out = slab.panels.sums_of(t, v);
-        store(out, G::add_outlier(load<F32>(out), w.quads[col / 4][v], col, w.center,
-                                  w.scales[col / 4 / G::kQuads][v], x.outlier_values[i]));
-      }
+void add_outliers(const Slab slab, const UnpackedSlab& __restrict w, int num_tokens) {
+  for_each_outlier(slab.x, num_tokens, [&](int token, unsigned col, float value) GRAFT_LAMBDA {
+    GRAFT_UNROLL
+    for (int v = 0; v < kPanels * kPanelVectors; ++v) {
+      float* out = slab.panels.sums_of(token, v);
+      store(out, G::add_outlier(load<F32>(out), w.quads[col / 4][v], col, w.center,
+                                w.scales[col / 4 / G::kQuads][v], value));
     }
-  }
+  });
 }
 
 template <class G, int kPanels>
@@ -240,8 +237,8 @@ template <class G, int kPanels>
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
       multiply_tile<G, tokens.value, kTilePanels>(slab, w, first, panel, upcoming);
     }
-    add_outliers<G, kPanels>(slab, w, first, first + tokens.value);
   });
+  add_outliers<G, kPanels>(slab, w, num_tokens);
 }
 
 template <BlockLayout kLayout>

@@ -39,8 +39,6 @@ GRAFT_INLINE U32 read_quad(const std::byte* planes, unsigned quad) {
   }
 }
 
-GRAFT_INLINE I32 byte_of(U32 quad, unsigned index) { return as<I32>((quad >> (8 * index)) & 0xFF); }
-
 // W = scale * level - minimum.
 struct GroupScale {
   F32 scale;

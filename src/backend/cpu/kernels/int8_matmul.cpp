@@ -1,5 +1,6 @@
 #include "backend/cpu/kernels/int8_dot.h"
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/outliers.h"
 #include "backend/cpu/kernels/tiles.h"
 
 namespace graft::cpu::GRAFT_ISA {
@@ -166,20 +167,16 @@ template <class Dot, int kTokens, int kPanels, int kUpcomingOctetBytes, class So
 template <class Dot, int kPanels, class Source>
 void add_outliers(const Source source, const Slab slab, int num_tokens) {
   const int block_shift = __builtin_ctz(slab.block_size);
-  for (int t = 0; t < num_tokens; ++t) {
-    for (int i = 0; i < slab.x[t].num_outliers; ++i) {
-      const int col = slab.x[t].outlier_cols[i];
-      const F32 value = splat(slab.x[t].outlier_values[i]);
-      GRAFT_UNROLL
-      for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-        const U8 quad = source.quad(octet_of<Source>(slab.codes, v, col / kOctet), col / 4 % 2);
-        const I32 code = as<I32>((as<U32>(quad) >> (col % 4 * 8)) & 0xFF) - Dot::kCenter;
-        const BlockScale& w = slab.scales[v][col >> block_shift];
-        float* out = slab.codes.sums_of(t, v);
-        store(out, multiply_add((to_float(code) - w.zero) * w.scale, value, load<F32>(out)));
-      }
+  for_each_outlier(slab.x, num_tokens, [&](int token, unsigned col, float value) GRAFT_LAMBDA {
+    GRAFT_UNROLL
+    for (int v = 0; v < kPanels * kPanelVectors; ++v) {
+      const U8 quad = source.quad(octet_of<Source>(slab.codes, v, col / kOctet), col / 4 % 2);
+      const I32 code = byte_of(as<U32>(quad), col % 4) - Dot::kCenter;
+      const BlockScale& w = slab.scales[v][col >> block_shift];
+      float* out = slab.codes.sums_of(token, v);
+      store(out, multiply_add((to_float(code) - w.zero) * w.scale, splat(value), load<F32>(out)));
     }
-  }
+  });
 }
 
 template <class Dot, int kMaxTokens, int kPanels, int kUpcomingOctetBytes, class Source>

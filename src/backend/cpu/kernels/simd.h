@@ -40,6 +40,9 @@ GRAFT_INLINE I8 splat_quad(const std::int8_t* quad) {
   return as<I8>(splat_word(load<std::uint32_t>(quad)));
 }
 
+// One byte of each lane.
+GRAFT_INLINE I32 byte_of(U32 quad, unsigned index) { return as<I32>((quad >> (8 * index)) & 0xFF); }
+
 // A table for look_up_bytes().
 GRAFT_INLINE U8 repeat_16_bytes(const std::uint8_t* bytes) {
   U32 words{};
