@@ -20,6 +20,11 @@ def has_slot_per_adapter(setup: Setup) -> bool:
     return setup.prefix_caching and setup.num_sequences > 1
 
 
+def slot_flags(num_slots: int, sequence_length: int) -> list[object]:
+    slot_tokens = (sequence_length // CONTEXT_STEP + 1) * CONTEXT_STEP
+    return ["--parallel", num_slots, "--ctx-size", num_slots * slot_tokens]
+
+
 @cache
 def unmapped_flags(binaries: Path) -> list[str]:
     """Older versions have no --load-mode."""
@@ -38,10 +43,9 @@ class LlamaCpp(Program):
         num_slots = setup.num_sequences
         if has_slot_per_adapter(setup):
             num_slots = max(setup.num_adapters, 1)
-        slot_tokens = (setup.sequence_length // CONTEXT_STEP + 1) * CONTEXT_STEP
         words: list[object] = [self.binaries / "llama-server", "--model", self.model]
         words += ["--host", HOST, "--port", port, "--threads", self.num_threads]
-        words += ["--parallel", num_slots, "--ctx-size", num_slots * slot_tokens]
+        words += slot_flags(num_slots, setup.sequence_length)
         # No workload needs a prompt back once it has left its slot.
         words += ["--offline", "--cache-ram", 0, "--fit", "off", "--no-warmup"]
         words += unmapped_flags(self.binaries)  # mapped weights stay beside their repacked copies

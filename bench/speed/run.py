@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bench.models.llama import LLAMA_1B, NUM_ADAPTERS
 from bench.models.shapes import SHAPES
+from bench.peers.ik_peer import IkLlamaCpp
 from bench.peers.llama_peer import LlamaCpp
 from bench.peers.openvino_peer import OpenVino
 from bench.peers.vllm_peer import Vllm
@@ -32,6 +33,10 @@ PEERS = {
     "Q8_0": "llama.cpp Q8_0",
     "MXFP4": "llama.cpp MXFP4",
     "mapped": "llama.cpp Q4_0, mapped",
+    "ik-Q4_0": "ik_llama.cpp Q4_0",
+    "ik-Q4_K_M": "ik_llama.cpp Q4_K_M",
+    "ik-Q4_0-repacked": "ik_llama.cpp Q4_0, repacked",
+    "ik-Q4_K_M-repacked": "ik_llama.cpp Q4_K_M, repacked",
     "vllm": "vLLM",
     "openvino": "OpenVINO GenAI",
 }
@@ -65,6 +70,7 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("models", type=Path, help="the folder that bench.models.make wrote")
     add("--peer", type=Path, metavar="LLAMA_BIN", help="llama.cpp's binaries")
+    add("--ik", type=Path, metavar="IK_BIN", help="ik_llama.cpp's binaries")
     add("--vllm", type=Path, metavar="PYTHON", help="a Python that has vLLM's CPU build")
     add("--openvino", type=Path, metavar="PYTHON", help="a Python that has OpenVINO GenAI")
     add(
@@ -81,7 +87,7 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--threads", type=int, help="for every program; by default as many as graft takes")
     add("--json", type=Path, help="gets each run as it ends; rounds are added to those it has")
     add("--sizes", type=parse_sizes, default=Sizes(), help="as in prefill=64,burst_output=8")
-    add("--format", help="graft's checkpoint in the models folder: by default the shape's")
+    add("--format", help="graft's folder or GGUF file among the models: by default the shape's")
     add("--graft-flags", default="", help="more flags, as in --graft-flags='--no-int8-rounding'")
     add("--peer-flags", default="", help="more flags for llama.cpp, which override the workload's")
     arguments = parser.parse_args(words)
@@ -116,18 +122,25 @@ def make_timed_model(arguments: argparse.Namespace) -> TimedModel:
 
 
 def make_peer(name: str, arguments: argparse.Namespace, num_threads: int) -> Program:
-    flag = name if name in ("vllm", "openvino") else "peer"
+    flag = name if name in ("vllm", "openvino") else "ik" if name.startswith("ik-") else "peer"
     if (path := getattr(arguments, flag)) is None:
         raise BenchmarkError(f"--peers {name} needs --{flag}. Add it.")
-    if flag != "peer":
+    if flag == name:
         kind = Vllm if name == "vllm" else OpenVino
         return kind(required(path, f"Check --{flag}."), arguments.models, num_threads)
-    binaries = required(path / "llama-server", "Check --peer.").parent
+    binaries = required(path / "llama-server", f"Check --{flag}.").parent
+
+    def file_of(gguf_type: str) -> Path:
+        path = arguments.models / f"{gguf_type}.gguf"
+        return required(path, "Write it with bench.models.make --peer.")
+
+    if flag == "ik":
+        repacking = ["--run-time-repack"] * name.endswith("-repacked")
+        return IkLlamaCpp(binaries, file_of(name.split("-")[1]), num_threads, repacking)
     flags = shlex.split(arguments.peer_flags)
     if name == "mapped":
         name, flags = "Q4_0", ["--load-mode", "auto", *flags]
-    model = required(arguments.models / f"{name}.gguf", "Write it with bench.models.make --peer.")
-    return LlamaCpp(binaries, model, num_threads, flags)
+    return LlamaCpp(binaries, file_of(name), num_threads, flags)
 
 
 def default_peers(arguments: argparse.Namespace) -> list[str]:
