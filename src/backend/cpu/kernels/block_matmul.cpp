@@ -12,32 +12,61 @@ constexpr int kSlabRuns = kSlabCols / kRunCols;
 constexpr int kSlabGroups = kSlabCols / kMinBlockSize;
 constexpr int kGroupVectors = kMaxTilePanels * kPanelVectors;
 
-// What the arithmetic depends on. Types that agree on it share their register tiles.
-template <bool kIsWide, int kCols, bool kMinimums>
+// The arithmetic of one run. Types that agree on these parameters share their register tiles.
+template <bool kIsWide, int kCols, bool kHasMinimums>
 struct Groups {
   // Without a dot-product instruction, NarrowDot's 16 bits hold a group's centered products.
   using Dot = std::conditional_t<kIsWide, WideDot, NarrowDot>;
+  using Sums = typename Dot::Sums;
   static constexpr int kQuads = kCols / 4;
   static constexpr int kPerRun = kRunCols / kCols;
-  static constexpr bool kHasMinimums = kMinimums;
 
-  GRAFT_INLINE static typename Dot::Sums start(const Int8Slab::Block& x) {
-    return as<typename Dot::Sums>(splat_word(x.centering));
+  // Adds run `run` of the tokens' slabs to a tile of `out`. quad_of(vector, quad) and
+  // scale_of(vector, group) give the weights, with indexes within the tile and the run.
+  template <int kTokens, int kVectors, class QuadOf, class ScaleOf>
+  GRAFT_INLINE static void add_run(const Int8Slab* x, std::ptrdiff_t run, const QuadOf& quad_of,
+                                   const ScaleOf& scale_of, const PanelGroup& out) {
+    F32 totals[kTokens][kVectors]{};  // in units of the run's activation scale
+    GRAFT_UNROLL
+    for (int group = 0; group < kPerRun; ++group) {
+      const std::ptrdiff_t block = run * kPerRun + group;
+      Sums sums[kTokens][kVectors];
+      for_each_sum<kTokens, kVectors>([&](int t, int v) GRAFT_LAMBDA {
+        sums[t][v] = as<Sums>(splat_word(x[t].blocks[block].centering));
+      });
+      GRAFT_UNROLL
+      for (int step = 0; step < kQuads; ++step) {
+        const int quad = group * kQuads + step;
+        typename Dot::Codes codes[kVectors];
+        GRAFT_UNROLL
+        for (int v = 0; v < kVectors; ++v) codes[v] = Dot::prepare(quad_of(v, quad));
+        for_each_sum<kTokens, kVectors>([&](int t, int v) GRAFT_LAMBDA {
+          sums[t][v] =
+              Dot::add(sums[t][v], codes[v], splat_quad(x[t].codes + run * kRunCols + quad * 4));
+        });
+      }
+      for_each_sum<kTokens, kVectors>([&](int t, int v) GRAFT_LAMBDA {
+        const GroupScale w = scale_of(v, group);
+        const F32 products = to_float(Dot::finish(sums[t][v]));
+        F32& total = totals[t][v];
+        total = group == 0 ? products * w.scale : multiply_add(products, w.scale, total);
+        if (kHasMinimums)
+          total = multiply_add(w.minimum, splat(x[t].blocks[block].negated_sum), total);
+      });
+    }
+    for_each_sum<kTokens, kVectors>([&](int t, int v) GRAFT_LAMBDA {
+      float* sums = out.sums_of(t, v);
+      const F32 scale = splat(x[t].blocks[run * kPerRun].scale);
+      store(sums, multiply_add(totals[t][v], scale, load<F32>(sums)));
+    });
   }
 
-  // Adds a group to its run's total, which is in units of the run's activation scale.
-  GRAFT_INLINE static F32 add(F32 total, bool is_first, typename Dot::Sums sums,
-                              const GroupScale& w, const Int8Slab::Block& x) {
-    const F32 products = to_float(Dot::finish(sums));
-    total = is_first ? products * w.scale : multiply_add(products, w.scale, total);
-    return kHasMinimums ? multiply_add(w.minimum, splat(x.negated_sum), total) : total;
-  }
-
-  GRAFT_INLINE static F32 add_outlier(F32 sums, U8 quad, unsigned col, int center,
-                                      const GroupScale& w, float x) {
+  // `quad` holds the code of column `col`.
+  GRAFT_INLINE static void add_outlier(U8 quad, unsigned col, int center, const GroupScale& w,
+                                       float x, float* sums) {
     const F32 level = to_float(byte_of(as<U32>(quad), col % 4) - center);
     const F32 weight = kHasMinimums ? multiply_add(level, w.scale, -w.minimum) : level * w.scale;
-    return multiply_add(weight, splat(x), sums);
+    store(sums, multiply_add(weight, splat(x), load<F32>(sums)));
   }
 };
 
@@ -46,8 +75,7 @@ using GroupsOf = Groups<kLayout.center == 128, kLayout.group_cols, kLayout.has_m
 
 // The scale and minimum that apply to code - center.
 template <BlockLayout kLayout>
-GRAFT_INLINE GroupScale centered_scale(const RunReader<kLayout>& reader, int group) {
-  GroupScale w = reader.scale(group);
+GRAFT_INLINE GroupScale centered(GroupScale w) {
   if constexpr (kLayout.center != kLayout.zero) {
     w.minimum = multiply_add(w.scale, splat(kLayout.zero - kLayout.center), w.minimum);
   }
@@ -69,49 +97,36 @@ constexpr int kRunBytes = kLayout.record_bytes / kLayout.record_runs;
 
 // One token, with the codes unpacked in registers.
 template <BlockLayout kLayout>
-[[gnu::noinline]] void multiply_one(const Slab& slab) {
+[[gnu::noinline]] void multiply_one(const Slab slab) {
   using G = GroupsOf<kLayout>;
-  using Dot = typename G::Dot;
-  const Int8Slab& x = *slab.x;
-  GroupScale scales[kGroupVectors][kSlabGroups];
-  const int num_vectors = slab.num_panels * kPanelVectors;
-  const auto reader_of = [&](int v, int run) GRAFT_LAMBDA {
-    return RunReader<kLayout>(*slab.weight, slab.panels.panel_of(v), v % kPanelVectors,
-                              slab.first_run + run);
-  };
+  GroupScale scales[kMaxTilePanels][kSlabGroups][kPanelVectors];
   for (int run = 0; run < slab.num_runs; ++run) {
-    const std::ptrdiff_t ahead = (slab.first_run + run) * kRunBytes<kLayout> + kPrefetchBytes;
-    for (int v = 0; v < num_vectors; ++v) {
+    for (int p = 0; p < slab.num_panels; ++p) {
+      const PanelGroup panel = slab.panels.from(0, p);
       GRAFT_UNROLL
-      for (int line = 0; line < kRunBytes<kLayout>; line += kPanelVectors * kLineBytes) {
-        prefetch(slab.panels.panel_of(v), ahead + line + v % kPanelVectors * kLineBytes);
+      for (int line = 0; line < kRunBytes<kLayout>; line += kLineBytes) {
+        prefetch(panel.data, (slab.first_run + run) * kRunBytes<kLayout> + kPrefetchBytes + line);
       }
-      const RunReader<kLayout> reader = reader_of(v, run);
-      const Int8Slab::Block* blocks = x.blocks + run * G::kPerRun;
-      F32 total{};
-      GRAFT_UNROLL
-      for (int group = 0; group < G::kPerRun; ++group) {
-        auto sums = G::start(blocks[group]);
-        GRAFT_UNROLL
-        for (int quad = group * G::kQuads; quad < (group + 1) * G::kQuads; ++quad) {
-          sums = Dot::add(sums, Dot::prepare(reader.quad(quad)),
-                          splat_quad(x.codes + run * kRunCols + quad * 4));
-        }
-        const GroupScale w = centered_scale(reader, group);
-        scales[v][run * G::kPerRun + group] = w;
-        total = G::add(total, group == 0, sums, w, blocks[group]);
-      }
-      float* out = slab.panels.sums_of(0, v);
-      store(out, multiply_add(total, splat(blocks->scale), load<F32>(out)));
+      const RunReader<kLayout> reader(*slab.weight, panel.data, slab.first_run + run);
+      GroupScale(*own)[kPanelVectors] = scales[p] + run * G::kPerRun;
+      G::template add_run<1, kPanelVectors>(
+          slab.x, run, [&](int v, int quad) GRAFT_LAMBDA { return reader.quad(v, quad); },
+          [&](int v, int group)
+              GRAFT_LAMBDA { return own[group][v] = centered<kLayout>(reader.scale(v, group)); },
+          panel);
     }
   }
-  for (int i = 0; i < x.num_outliers; ++i) {
-    const unsigned col = x.outlier_cols[i];
-    for (int v = 0; v < num_vectors; ++v) {
-      const U8 quad = reader_of(v, static_cast<int>(col / kRunCols)).quad(col % kRunCols / 4);
-      float* out = slab.panels.sums_of(0, v);
-      store(out, G::add_outlier(load<F32>(out), quad, col, kLayout.center,
-                                scales[v][col / kLayout.group_cols], x.outlier_values[i]));
+  for (int i = 0; i < slab.x->num_outliers; ++i) {
+    const unsigned col = slab.x->outlier_cols[i];
+    for (int p = 0; p < slab.num_panels; ++p) {
+      const PanelGroup panel = slab.panels.from(0, p);
+      const RunReader<kLayout> reader(*slab.weight, panel.data, slab.first_run + col / kRunCols);
+      GRAFT_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        G::add_outlier(reader.quad(v, col % kRunCols / 4), col, kLayout.center,
+                       scales[p][col / kLayout.group_cols][v], slab.x->outlier_values[i],
+                       panel.sums_of(0, v));
+      }
     }
   }
 }
@@ -126,20 +141,20 @@ struct UnpackedSlab {
 static_assert(sizeof(UnpackedSlab) <= kMatmulScratchBytes);
 
 template <BlockLayout kLayout>
-[[gnu::noinline]] void unpack(const Slab& slab, UnpackedSlab& __restrict out) {
+[[gnu::noinline]] void unpack(const Slab slab, UnpackedSlab& __restrict out) {
   out.center = kLayout.center;
   out.run_bytes = kRunBytes<kLayout>;
   for (int run = 0; run < slab.num_runs; ++run) {
     for (int v = 0; v < slab.num_panels * kPanelVectors; ++v) {
-      const RunReader<kLayout> reader(*slab.weight, slab.panels.panel_of(v), v % kPanelVectors,
-                                      slab.first_run + run);
+      const RunReader<kLayout> reader(*slab.weight, slab.panels.panel_of(v), slab.first_run + run);
       GRAFT_UNROLL
       for (int quad = 0; quad < kRunQuads; ++quad) {
-        out.quads[run * kRunQuads + quad][v] = reader.quad(quad);
+        out.quads[run * kRunQuads + quad][v] = reader.quad(v % kPanelVectors, quad);
       }
       GRAFT_UNROLL
       for (int group = 0; group < kLayout.run_groups; ++group) {
-        out.scales[run * kLayout.run_groups + group][v] = centered_scale(reader, group);
+        out.scales[run * kLayout.run_groups + group][v] =
+            centered<kLayout>(reader.scale(v % kPanelVectors, group));
       }
     }
   }
@@ -154,49 +169,20 @@ struct Upcoming {
 template <class G, int kTokens, int kPanels>
 [[gnu::noinline]] void multiply_tile(const Slab& slab, const UnpackedSlab& w, int token, int panel,
                                      Upcoming& upcoming) {
-  using Dot = typename G::Dot;
-  constexpr int kVectors = kPanels * kPanelVectors;
-  const auto for_each = [](const auto& work) GRAFT_LAMBDA {
-    GRAFT_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      GRAFT_UNROLL
-      for (int v = 0; v < kVectors; ++v) work(t, v);
-    }
-  };
   const PanelGroup panels = slab.panels.from(token, panel);
   const int first = panel * kPanelVectors;
   const Int8Slab* x = slab.x + token;
   for (int run = 0; run < slab.num_runs; ++run) {
-    F32 totals[kTokens][kVectors];
-    GRAFT_UNROLL
-    for (int index = 0; index < G::kPerRun; ++index) {
-      const int group = run * G::kPerRun + index;
-      typename Dot::Sums sums[kTokens][kVectors];
-      for_each([&](int t, int v) GRAFT_LAMBDA { sums[t][v] = G::start(x[t].blocks[group]); });
-      GRAFT_UNROLL
-      for (int step = 0; step < G::kQuads; ++step) {
-        const int quad = group * G::kQuads + step;
-        typename Dot::Codes codes[kVectors];
-        GRAFT_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          codes[v] = Dot::prepare(in_register(w.quads[quad][first + v]));
-        GRAFT_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const I8 values = splat_quad(x[t].codes + quad * 4);
-          GRAFT_UNROLL
-          for (int v = 0; v < kVectors; ++v) sums[t][v] = Dot::add(sums[t][v], codes[v], values);
-        }
-      }
-      for_each([&](int t, int v) GRAFT_LAMBDA {
-        totals[t][v] = G::add(index == 0 ? F32{} : totals[t][v], index == 0, sums[t][v],
-                              w.scales[group][first + v], x[t].blocks[group]);
-      });
-    }
-    for_each([&](int t, int v) GRAFT_LAMBDA {
-      float* out = panels.sums_of(t, v);
-      const float scale = x[t].blocks[run * G::kPerRun].scale;
-      store(out, multiply_add(totals[t][v], splat(scale), load<F32>(out)));
-    });
+    G::template add_run<kTokens, kPanels * kPanelVectors>(
+        x, run,
+        [&](int v, int quad)
+            GRAFT_LAMBDA { return in_register(w.quads[run * kRunQuads + quad][first + v]); },
+        [&](int v, int group) GRAFT_LAMBDA {  // Copied whole, the struct would go through the stack
+                                              // in 16-byte pieces.
+          const GroupScale& own = w.scales[run * G::kPerRun + group][first + v];
+          return GroupScale{own.scale, own.minimum};
+        },
+        panels);
     // The hardware prefetcher misses x's short strided reads.
     GRAFT_UNROLL
     for (int offset = 0; offset < kTokens * int{sizeof(Int8Slab)} / 2; offset += kLineBytes) {
@@ -219,9 +205,8 @@ void add_outliers(const Slab slab, const UnpackedSlab& __restrict w, int num_tok
   for_each_outlier(slab.x, num_tokens, [&](int token, unsigned col, float value) GRAFT_LAMBDA {
     GRAFT_UNROLL
     for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-      float* out = slab.panels.sums_of(token, v);
-      store(out, G::add_outlier(load<F32>(out), w.quads[col / 4][v], col, w.center,
-                                w.scales[col / 4 / G::kQuads][v], value));
+      G::add_outlier(w.quads[col / 4][v], col, w.center, w.scales[col / 4 / G::kQuads][v], value,
+                     slab.panels.sums_of(token, v));
     }
   });
 }

@@ -3,7 +3,7 @@
 #include "backend/cpu/block_layout.h"
 #include "backend/cpu/kernels/tiles.h"
 
-// Reads the records of block_layout.h, one vector of outputs at a time.
+// Reads the records of block_layout.h, a vector of outputs at a time.
 
 namespace graft::cpu::GRAFT_ISA {
 
@@ -45,52 +45,47 @@ struct GroupScale {
   F32 minimum;
 };
 
-// One vector's part of a run of 64 columns.
+// One run of 64 columns of a panel. Vectors count within the panel.
 template <BlockLayout kLayout>
 class RunReader {
  public:
-  // `vector` counts within the panel, and `run` along it.
-  GRAFT_INLINE RunReader(const PanelMatrix& weight, const std::byte* panel, int vector, int run)
-      : table_(weight.integer_table.codes), run_(static_cast<unsigned>(run) % kLayout.record_runs) {
-    const std::byte* record = panel + std::ptrdiff_t{kLayout.record_bytes} *
-                                          (static_cast<unsigned>(run) / kLayout.record_runs);
-    factors_ = record + vector * kLanes * 2;
-    multipliers_ = record + kLayout.multipliers_offset + vector * kVectorBytes;
-    codes_ =
-        record + kLayout.codes_offset + run_ * kLayout.codes.size_bytes + vector * kVectorBytes;
-  }
+  GRAFT_INLINE RunReader(const PanelMatrix& weight, const std::byte* panel, unsigned run)
+      : table_(weight.integer_table.codes),
+        record_(panel + std::size_t{kLayout.record_bytes} * (run / kLayout.record_runs)),
+        run_(run % kLayout.record_runs) {}
 
   // Four codes, or with a table their levels plus kLayout.zero.
-  [[nodiscard]] GRAFT_INLINE U8 quad(unsigned index) const {
-    const U8 codes = as<U8>(read_quad<kLayout.codes>(codes_, index));
+  [[nodiscard]] GRAFT_INLINE U8 quad(int vector, unsigned index) const {
+    const std::byte* planes = record_ + kLayout.codes_offset + run_ * kLayout.codes.size_bytes;
+    const U8 codes = as<U8>(read_quad<kLayout.codes>(planes + vector * kVectorBytes, index));
     if constexpr (kLayout.has_table) return look_up_bytes(repeat_16_bytes(table_), codes);
     return codes;
   }
 
-  [[nodiscard]] GRAFT_INLINE GroupScale scale(unsigned group) const {
-    constexpr bool kHasMultipliers = kLayout.multiplier_bits > 0;
-    const auto factor = [&](unsigned kind) GRAFT_LAMBDA {
-      const unsigned index = kHasMultipliers ? kind : kind * kLayout.record_blocks + group;
-      const std::byte* stored = factors_ + index * kPanelRows * 2;
-      const F32 value = kLayout.has_bf16_factors ? load_bf16(stored) : load_f16(stored);
-      if constexpr (kHasMultipliers) return value * multiplier(kind * kLayout.run_groups + group);
-      return value;
-    };
-    return {factor(0), kLayout.has_minimums ? factor(1) : F32{}};
+  [[nodiscard]] GRAFT_INLINE GroupScale scale(int vector, unsigned group) const {
+    return {factor(vector, group, 0), kLayout.has_minimums ? factor(vector, group, 1) : F32{}};
   }
 
  private:
-  [[nodiscard]] GRAFT_INLINE F32 multiplier(unsigned index) const {
-    const unsigned quad = run_ * kLayout.run_multiplier_quads + index / 4;
-    return to_float(byte_of(read_quad<kLayout.multipliers>(multipliers_, quad), index % 4) -
-                    kLayout.multiplier_zero);
+  // `kind` is 0 for the scale and 1 for the minimum.
+  [[nodiscard]] GRAFT_INLINE F32 factor(int vector, unsigned group, unsigned kind) const {
+    constexpr bool kHasMultipliers = kLayout.multiplier_bits > 0;
+    const unsigned row = kHasMultipliers ? kind : kind * kLayout.record_blocks + group;
+    const std::byte* stored = record_ + (row * kPanelRows + vector * kLanes) * 2;
+    const F32 value = kLayout.has_bf16_factors ? load_bf16(stored) : load_f16(stored);
+    if constexpr (kHasMultipliers) {
+      const unsigned index = kind * kLayout.run_groups + group;
+      const U32 multipliers = read_quad<kLayout.multipliers>(
+          record_ + kLayout.multipliers_offset + vector * kVectorBytes,
+          run_ * kLayout.run_multiplier_quads + index / 4);
+      return value * to_float(byte_of(multipliers, index % 4) - kLayout.multiplier_zero);
+    }
+    return value;
   }
 
   const std::uint8_t* table_;
-  unsigned run_;  // within the record
-  const std::byte* factors_;
-  const std::byte* multipliers_;
-  const std::byte* codes_;
+  const std::byte* record_;
+  std::size_t run_;  // within the record
 };
 
 }  // namespace graft::cpu::GRAFT_ISA

@@ -72,11 +72,7 @@ struct Tile {
 
   template <class Work>
   GRAFT_INLINE static void for_each(const Work& work) {
-    GRAFT_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      GRAFT_UNROLL
-      for (int v = 0; v < kVectors; ++v) work(t, v);
-    }
+    for_each_sum<kTokens, kVectors>(work);
   }
 
   // Resets the accumulators, and sums over columns [begin, end).

@@ -33,6 +33,16 @@ GRAFT_INLINE void with_count(int count, const Work& work) {
   work(Count<kMax>{});
 }
 
+// Calls work(token, vector) for each accumulator of a tile.
+template <int kTokens, int kVectors, class Work>
+GRAFT_INLINE void for_each_sum(const Work& work) {
+  GRAFT_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    GRAFT_UNROLL
+    for (int v = 0; v < kVectors; ++v) work(t, v);
+  }
+}
+
 // Cuts `total` tokens into tiles of nearly equal size and calls work(Count<size>, first).
 template <int kMax, class Work>
 GRAFT_INLINE void for_each_token_tile(int total, const Work& work) {
