@@ -18,6 +18,8 @@ from graft.errors import (
 )
 from graft.library.async_llm import AsyncLLM, AsyncLLMEngine
 from graft.library.llm import LLM
+from graft.library.llm_engine import LLMEngine
+from graft.types.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 from graft.types.inputs import PromptType, TextPrompt, TokensPrompt
 from graft.types.lora_request import LoRAMix, LoRARequest
 from graft.types.outputs import (
@@ -36,6 +38,9 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CheckpointError",
     "ClassificationOutput",
     "ClassificationRequestOutput",
@@ -46,6 +51,7 @@ __all__ = [
     "GraftError",
     "HubError",
     "InvalidRequestError",
+    "LLMEngine",
     "LoRAMix",
     "LoRARequest",
     "Logprob",

@@ -12,7 +12,7 @@ from graft.errors import EngineStoppedError, InvalidRequestError, brief
 from graft.library import calls
 from graft.library.lora_registry import LoRARegistry
 from graft.library.model_config import ModelConfig
-from graft.library.output_stream import aborted_output, stream_outputs
+from graft.library.output_stream import OutputBuilder, stream_outputs, unstarted_output
 from graft.library.tokenizers import ModelTokenizer
 from graft.library.weight_updates import NoWeightUpdates
 from graft.runtime.activity import PauseMode
@@ -79,14 +79,16 @@ class AsyncLLM(NoWeightUpdates):
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not preparing.done():
                 cleanup.close()
-                yield aborted_output(request_id, params.n, lora_request)
+                yield unstarted_output(request_id, params.n, lora_request, "abort")
                 return
             generation = preparing.result()
+            calls.trace(generation, request_id, lora_request, trace_headers)
             streamed = params.output_kind != RequestOutputKind.FINAL_ONLY
             job = self._engine.submit([generation], leases.close, streamed=streamed)
             cleanup.callback(job.abort)
             abort.add_done_callback(lambda _: job.abort())
-            async for output in stream_outputs(request_id, generation, lora_request, job):
+            builder = OutputBuilder(request_id, generation, lora_request)
+            async for output in stream_outputs(builder, job):
                 if output.finished:
                     cleanup.close()  # callers often stop iterating here and reuse the id
                     if generation.error is not None:

@@ -7,10 +7,12 @@ from typing import Any
 
 from graft import _core
 from graft.errors import InvalidRequestError, brief
+from graft.runtime import tracing
 from graft.runtime.generation import Generation
 from graft.runtime.model import Model
 from graft.runtime.prompts import PromptOptions, Truncation, make_prompt
-from graft.types.inputs import Prompt
+from graft.types.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+from graft.types.inputs import Prompt, PromptType
 from graft.types.lora_request import AnyLoRA
 from graft.types.outputs import CompletionOutput, RequestOutput
 from graft.types.sampling_params import SamplingParams
@@ -77,6 +79,15 @@ def checked(params: SamplingParams) -> SamplingParams:
     return dataclasses.replace(params)
 
 
+def trace(
+    generation: Generation,
+    request_id: object,
+    lora: AnyLoRA | None,
+    headers: Mapping[str, str] | None = None,
+) -> None:
+    tracing.trace(generation, str(request_id), lora.name if lora else None, headers)
+
+
 def request_output(
     request_id: str,
     generation: Generation,
@@ -100,6 +111,34 @@ def request_output(
         metrics=generation.metrics(),
         adapter_version=generation.model.adapter_version,
     )
+
+
+def beam_search_output(
+    request_id: str,
+    generation: Generation,
+    prompt: PromptType,
+    lora: AnyLoRA | None,
+    params: BeamSearchParams,
+) -> BeamSearchOutput:
+    log_failure(request_id, generation)
+    sequences = []
+    for beam in (choice.take() for choice in generation.choices):
+        if not beam.token_ids and beam.finish_reason == "length":
+            break  # there are fewer sequences than beams
+        tokens = generation.prompt.token_ids + beam.token_ids
+        sequences.append(
+            BeamSearchSequence(
+                orig_prompt=prompt,
+                tokens=tokens,
+                logprobs=beam.logprobs or [],
+                lora_request=lora,
+                cum_logprob=beam.cumulative_logprob or 0.0,
+                text=generation.model.tokenizer.decode(tokens, params.skip_special_tokens),
+                finish_reason=beam.finish_reason,
+                stop_reason=beam.stop_reason,
+            )
+        )
+    return BeamSearchOutput(sequences)
 
 
 def log_failure(request_id: str, generation: Generation) -> None:

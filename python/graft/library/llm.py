@@ -1,9 +1,9 @@
 """Offline generation, with vLLM's LLM interface."""
 
 import contextlib
+import functools
 import itertools
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,27 +13,26 @@ from graft.chat.conversation import Conversation
 from graft.chat.reply_format import check_tool_parser
 from graft.chat.tool_use import ToolChoice
 from graft.chat.turn import ChatGeneration, ChatTurn
-from graft.errors import EngineStoppedError, InvalidRequestError
+from graft.errors import InvalidRequestError, brief
 from graft.library import calls
-from graft.library.engine_handle import EngineHandle
 from graft.library.interrupts import deferred_interrupts
-from graft.library.lora_registry import LoRARegistry
+from graft.library.llm_engine import LLMEngine
 from graft.library.progress import Progress, UseTqdm
+from graft.library.session import Session
 from graft.library.tokenizers import ModelTokenizer, is_batch
 from graft.library.weight_updates import NoWeightUpdates
 from graft.parsers import Reply
-from graft.runtime.activity import PauseMode, check_pause
+from graft.runtime.activity import PauseMode
 from graft.runtime.classification import Classification
-from graft.runtime.dispatcher import Dispatcher
 from graft.runtime.generation import Choice, Generation
-from graft.runtime.loading import load_model
 from graft.runtime.model import Model
 from graft.runtime.sampling import Sampling
+from graft.types.beam_search import BeamSearchOutput, BeamSearchParams
 from graft.types.inputs import Prompt, PromptType
 from graft.types.lora_request import AnyLoRA
 from graft.types.outputs import ClassificationRequestOutput, RequestOutput
 from graft.types.pooling_params import PoolingParams
-from graft.types.sampling_params import SamplingParams
+from graft.types.sampling_params import INT32_MAX, SamplingParams, checked_integer
 
 _T = TypeVar("_T")
 _G = TypeVar("_G", bound=Generation)
@@ -41,20 +40,15 @@ Messages = Sequence[Mapping[str, Any]]
 ParamsArgument = SamplingParams | Sequence[SamplingParams] | None
 LoRAArgument = AnyLoRA | Sequence[AnyLoRA | None] | None
 
-# Ctrl-C is handled only between polls, so each poll is short.
-_POLL_SECONDS = 0.05
-
 
 class LLM(NoWeightUpdates):
     """A model loaded into this process. The keyword arguments are the fields of EngineArgs."""
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:  # noqa: ANN401
-        self._model = load_model(EngineArgs(model, **engine_args))
-        self._dispatcher = Dispatcher(self._model.engine)
-        self._loras = LoRARegistry(self._model.adapters)
+        self._session = Session(EngineArgs(model, **engine_args))
+        self._model = self._session.model
         self._request_counter = itertools.count()
-        self._lock = threading.Lock()
-        self.llm_engine = EngineHandle(self._model, self._loras)
+        self.llm_engine = LLMEngine(self._session)
         self.model_config = self.llm_engine.model_config
 
     def generate(
@@ -136,6 +130,39 @@ class LLM(NoWeightUpdates):
                 sample.reply = Reply.of(chat.reader(one).read(sample.text, is_last=True))
         return outputs
 
+    def beam_search(
+        self,
+        prompts: Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: LoRAArgument = None,
+        use_tqdm: UseTqdm = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Finds each prompt's best sequences, searching for `concurrency_limit` prompts at once."""
+        if not isinstance(params, BeamSearchParams):
+            raise InvalidRequestError(
+                f"params must be a BeamSearchParams, not {brief(params)}.", "params"
+            )
+        given, sampling = _each(prompts), params.as_sampling(self._model.max_logprobs)
+        loras: list[AnyLoRA | None] = _one_per_prompt("lora_request", lora_request, len(given))
+        priorities: list[int] = _one_per_prompt("priority", priority or 0, len(given))
+        limit = INT32_MAX if concurrency_limit is None else concurrency_limit
+        limit = checked_integer("concurrency_limit", limit, 1, INT32_MAX)
+
+        def prepare(start: int, model: Model, index: int) -> Generation:
+            prompt = _prompt(model, given[start + index], sampling)
+            return Generation(Sampling(model, sampling), prompt, priorities[start + index])
+
+        done = []
+        for start in range(0, len(given), limit):
+            some = loras[start : start + limit]
+            done += self._run(functools.partial(prepare, start), some, use_tqdm)
+        return [
+            calls.beam_search_output(request_id, generation, prompt, lora, params)
+            for (request_id, generation), prompt, lora in zip(done, given, loras, strict=True)
+        ]
+
     def classify(
         self,
         prompts: PromptType | Sequence[PromptType],
@@ -156,7 +183,7 @@ class LLM(NoWeightUpdates):
             return Classification(model, prompt, use_activation=activated)
 
         each_lora = _one_per_prompt("lora_request", lora_request, len(given))
-        return list(map(self._classified, self._run(prepare, each_lora, use_tqdm)))
+        return [_classified(*one) for one in self._run(prepare, each_lora, use_tqdm)]
 
     def get_tokenizer(self) -> ModelTokenizer:
         return self.llm_engine.tokenizer
@@ -166,8 +193,7 @@ class LLM(NoWeightUpdates):
         return SamplingParams(**self._model.defaults.values)
 
     def reset_prefix_cache(self) -> bool:
-        self._model.engine.reset_prefix_cache()
-        return True
+        return self.llm_engine.reset_prefix_cache()
 
     def sleep(
         self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True
@@ -176,13 +202,10 @@ class LLM(NoWeightUpdates):
 
         It waits for any call that another thread is in, whatever the mode.
         """
-        check_pause(mode, level)
-        with self._lock:
-            self._model.activity.sleep(level)
+        self.llm_engine.sleep(level, mode)
 
     def wake_up(self, tags: list[str] | None = None) -> bool:
-        with self._lock:
-            return self._model.activity.wake_up(tags)
+        return self.llm_engine.wake_up(tags)
 
     def get_world_size(self, include_dp: bool = True) -> int:
         return self._model.args.tensor_parallel_size or 1
@@ -208,30 +231,35 @@ class LLM(NoWeightUpdates):
                 samplings[key] = Sampling(model, calls.checked(each_params[index]))
             return prepare(samplings[key], index)
 
-        return list(map(self._output, self._run(prepare_for, each_lora, use_tqdm), each_lora))
+        done = self._run(prepare_for, each_lora, use_tqdm)
+        return [_output(*one, lora) for one, lora in zip(done, each_lora, strict=True)]
 
     def _run(
         self,
         prepare: Callable[[Model, int], _G],
         loras: list[AnyLoRA | None],
         use_tqdm: UseTqdm,
-    ) -> list[_G]:
-        """Runs every prompt: in one round, or in several if their adapters exceed the budget."""
-        if failure := self._model.engine.failure():
-            # Checked before locking: after a fork, the lock may never be released.
-            raise EngineStoppedError(failure)
+    ) -> list[tuple[str, _G]]:
+        """Runs every prompt, in several rounds if their adapters exceed the budget.
+
+        Returns each one's request id and generation.
+        """
+        self._session.check_health()
         pending = list(dict.fromkeys(loras))
+        ids = [str(next(self._request_counter)) for _ in loras]
         done: dict[int, _G] = {}
-        with self._lock, contextlib.closing(Progress(use_tqdm, len(loras))) as progress:
+        with self._session.lock, contextlib.closing(Progress(use_tqdm, len(loras))) as progress:
             self._model.activity.require_running()
             while pending:
                 with contextlib.ExitStack() as leases:
                     models = self._lease_what_fits(pending, leases)
                     ready = {i: prepare(models[x], i) for i, x in enumerate(loras) if x in models}
+                    for index, generation in ready.items():
+                        calls.trace(generation, ids[index], loras[index])
                     self._run_to_end(list(ready.values()), progress)
                 done |= ready
                 del pending[: len(models)]
-        return [done[index] for index in range(len(loras))]
+        return [(request_id, done[index]) for index, request_id in enumerate(ids)]
 
     def _lease_what_fits(
         self, loras: list[AnyLoRA | None], leases: contextlib.ExitStack
@@ -241,10 +269,11 @@ class LLM(NoWeightUpdates):
             if lora is None:
                 models[lora] = self._model
                 continue
-            lease = leases.enter_context(self._loras.lease(lora))
+            lease = leases.enter_context(self._session.loras.lease(lora))
             if models and not lease.is_admitted:
                 lease.release()
                 break
+            self._session.wait_for_room(lease)
             models[lora] = self._model.with_adapter(lease)
         return models
 
@@ -258,15 +287,13 @@ class LLM(NoWeightUpdates):
                     progress.add(choice.generation)
 
         with deferred_interrupts() as allow_interrupt:
+            request_ids = self._session.dispatcher.submit(generations, on_change)
             try:
-                self._dispatcher.submit(generations, on_change)
                 while unfinished:
                     allow_interrupt()
-                    self._dispatcher.poll(_POLL_SECONDS)
-                    if failure := self._model.engine.failure():
-                        raise EngineStoppedError(failure)
+                    self._session.poll()
             finally:
-                self._dispatcher.abort_all()
+                self._session.dispatcher.abort(request_ids)
 
     def _tool_choice(
         self,
@@ -277,23 +304,24 @@ class LLM(NoWeightUpdates):
         check_tool_parser(self._model, parser)
         return ToolChoice.of(given, [dict(tool) for tool in tools or ()], parser)
 
-    def _output(self, generation: Generation, lora: AnyLoRA | None) -> RequestOutput:
-        samples = [choice.take() for choice in generation.choices]
-        output = calls.request_output(str(next(self._request_counter)), generation, lora, samples)
-        output.prompt_logprobs = generation.prompt_logprobs()
-        return output
 
-    def _classified(self, one: Classification) -> ClassificationRequestOutput:
-        request_id = str(next(self._request_counter))
-        calls.log_failure(request_id, one)
-        return ClassificationRequestOutput(
-            request_id=request_id,
-            outputs=one.output(),
-            prompt_token_ids=one.prompt.token_ids,
-            num_cached_tokens=one.num_cached_tokens,
-            finished=True,
-            adapter_version=one.model.adapter_version,
-        )
+def _output(request_id: str, generation: Generation, lora: AnyLoRA | None) -> RequestOutput:
+    samples = [choice.take() for choice in generation.choices]
+    output = calls.request_output(request_id, generation, lora, samples)
+    output.prompt_logprobs = generation.prompt_logprobs()
+    return output
+
+
+def _classified(request_id: str, one: Classification) -> ClassificationRequestOutput:
+    calls.log_failure(request_id, one)
+    return ClassificationRequestOutput(
+        request_id=request_id,
+        outputs=one.output(),
+        prompt_token_ids=one.prompt.token_ids,
+        num_cached_tokens=one.num_cached_tokens,
+        finished=True,
+        adapter_version=one.model.adapter_version,
+    )
 
 
 def _each(prompts: PromptType | Sequence[PromptType]) -> list[PromptType]:

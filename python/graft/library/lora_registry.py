@@ -1,11 +1,15 @@
 """Maps the integer adapter ids of vLLM's API to the names that AdapterStore uses."""
 
 import sys
+from collections.abc import Callable
 
 from graft.adapters.residency import Budget, Lease, Residency, Slot
 from graft.adapters.store import AdapterStore
 from graft.errors import InvalidRequestError, brief
 from graft.types.lora_request import AnyLoRA, LoRAMix, LoRARequest
+
+# Returns once the budget admits the lease, if that needs the caller to do more than wait.
+_WaitForRoom = Callable[[Lease], None]
 
 
 class LoRARegistry:
@@ -33,8 +37,9 @@ class LoRARegistry:
         lease.ready.add_done_callback(remember)
         return lease
 
-    def add(self, request: LoRARequest) -> bool:
+    def add(self, request: LoRARequest, wait: _WaitForRoom = lambda _: None) -> bool:
         with self.lease(request) as lease:
+            wait(lease)
             lease.adapter()
         self._requests[request.adapter_id] = request  # remember() may not have run yet
         return True
@@ -47,7 +52,7 @@ class LoRARegistry:
         self._unpin(request.name)
         return self._store.remove(request.name)
 
-    def pin(self, lora_id: int) -> bool:
+    def pin(self, lora_id: int, wait: _WaitForRoom = lambda _: None) -> bool:
         if lora_id not in self._requests:
             raise InvalidRequestError(
                 f"No adapter has the id {brief(lora_id)}. Call add_lora first.", "lora_id"
@@ -55,6 +60,7 @@ class LoRARegistry:
         request = self._requests[lora_id]
         if request.name not in self._pinned:
             with self._store.lease_requested(request) as lease:
+                wait(lease)
                 adapter = lease.adapter()
             self._pinned[request.name] = request.path, Slot(lambda: adapter, 0, adapter)
         return True

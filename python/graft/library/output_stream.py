@@ -1,43 +1,60 @@
-"""Streams the outputs of one AsyncLLM request, according to its RequestOutputKind."""
+"""Makes the outputs of one request, according to its RequestOutputKind."""
 
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from graft.library.calls import request_output
 from graft.runtime.async_engine import Job
-from graft.runtime.generation import Generation
+from graft.runtime.generation import Choice, Generation
 from graft.types.lora_request import AnyLoRA
-from graft.types.outputs import CompletionOutput, RequestOutput
+from graft.types.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from graft.types.sampling_params import RequestOutputKind
 
 
-async def stream_outputs(
-    request_id: str, generation: Generation, lora: AnyLoRA | None, job: Job
-) -> AsyncIterator[RequestOutput]:
-    """An output is never modified after it has been yielded."""
-    kind = generation.params.output_kind
-    totals = [_empty(choice.index) for choice in generation.choices]
-    prompt_logprobs = None
-    while not job.exhausted:
-        deltas = [choice.take() for choice in await job.changes()]
-        is_new = prompt_logprobs is None
+class OutputBuilder:
+    """An output is never modified after it has been returned."""
+
+    def __init__(self, request_id: str, generation: Generation, lora: AnyLoRA | None) -> None:
+        self.generation = generation
+        self._request_id = request_id
+        self._lora = lora
+        self._totals = [_empty(choice.index) for choice in generation.choices]
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+
+    def take(self, changed: Iterable[Choice], *, finished: bool) -> RequestOutput | None:
+        """Takes the choices' new tokens. None if the request asks for no output yet."""
+        generation, kind = self.generation, self.generation.params.output_kind
+        outputs = [choice.take() for choice in changed]
+        is_new = self._prompt_logprobs is None
         if is_new:
-            prompt_logprobs = generation.prompt_logprobs()
+            self._prompt_logprobs = generation.prompt_logprobs()
         if kind != RequestOutputKind.DELTA:
-            for delta in deltas:
-                totals[delta.index] = _joined(totals[delta.index], delta)
-        if kind != RequestOutputKind.FINAL_ONLY or job.exhausted:
-            outputs = deltas if kind == RequestOutputKind.DELTA else totals
-            outputs = sorted(outputs, key=lambda output: output.index)
-            output = request_output(request_id, generation, lora, outputs, finished=job.exhausted)
-            if is_new or kind != RequestOutputKind.DELTA:
-                output.prompt_logprobs = prompt_logprobs
+            for delta in outputs:
+                self._totals[delta.index] = _joined(self._totals[delta.index], delta)
+            outputs = self._totals
+        if kind == RequestOutputKind.FINAL_ONLY and not finished:
+            return None
+        outputs = sorted(outputs, key=lambda output: output.index)
+        output = request_output(
+            self._request_id, generation, self._lora, outputs, finished=finished
+        )
+        if is_new or kind != RequestOutputKind.DELTA:
+            output.prompt_logprobs = self._prompt_logprobs
+        return output
+
+
+async def stream_outputs(builder: OutputBuilder, job: Job) -> AsyncIterator[RequestOutput]:
+    while not job.exhausted:
+        changed = await job.changes()
+        if output := builder.take(changed, finished=job.exhausted):
             yield output
 
 
-def aborted_output(request_id: str, num_choices: int, lora: AnyLoRA | None) -> RequestOutput:
-    """For a request that was aborted before it reached the engine."""
-    outputs = [dataclasses.replace(_empty(i), finish_reason="abort") for i in range(num_choices)]
+def unstarted_output(
+    request_id: str, num_choices: int, lora: AnyLoRA | None, reason: str
+) -> RequestOutput:
+    """For a request that ended before it reached the engine."""
+    outputs = [dataclasses.replace(_empty(i), finish_reason=reason) for i in range(num_choices)]
     return RequestOutput(request_id, None, [], None, outputs, finished=True, lora_request=lora)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graft.errors import InvalidRequestError
 from graft.types.inputs import PromptType
-from graft.types.lora_request import LoRARequest
+from graft.types.lora_request import AnyLoRA
 from graft.types.outputs import PositionLogprobs
 from graft.types.sampling_params import (
     INT32_MAX,
@@ -100,7 +100,7 @@ class BeamSearchSequence:
     orig_prompt: PromptType
     tokens: list[int]
     logprobs: list[PositionLogprobs]
-    lora_request: LoRARequest | None = None
+    lora_request: AnyLoRA | None = None
     cum_logprob: float = 0.0
     text: str | None = None
     finish_reason: str | None = None

@@ -211,7 +211,7 @@ def test_ctrl_c_just_as_the_engine_takes_a_batch_leaves_nothing_running():
         signal.raise_signal(signal.SIGINT)
         return request_ids
 
-    llm._dispatcher._engine = mock.Mock(wraps=engine, submit=submit)
+    llm._session.dispatcher._engine = mock.Mock(wraps=engine, submit=submit)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a"] * 500, SamplingParams(max_tokens=1000, ignore_eos=True))

@@ -1,3 +1,3 @@
-from . import arg_utils, async_llm_engine
+from . import arg_utils, async_llm_engine, llm_engine
 
-__all__ = ["arg_utils", "async_llm_engine"]
+__all__ = ["arg_utils", "async_llm_engine", "llm_engine"]

@@ -1,5 +1,6 @@
 """Spans reach a collector that the tests start on loopback."""
 
+import asyncio
 import http.server
 import signal
 import subprocess
@@ -23,7 +24,7 @@ from support import (
     wait_until,
 )
 
-from graft import LLM, OptionError
+from graft import LLM, AsyncLLM, EngineArgs, LoRARequest, OptionError, SamplingParams
 
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 PARENT = {"traceparent": f"00-{TRACE_ID}-{PARENT_ID}-01", "tracestate": "a=b"}
@@ -142,6 +143,26 @@ def test_an_abandoned_or_failed_request_has_a_span(traced, collector):
     assert traced.http.post("/v1/completions", json=body).status_code == 400
     status = collector.span("stuck").status
     assert status.code == status.STATUS_CODE_ERROR
+
+
+def test_the_python_calls_have_spans(collector):
+    lora, params = LoRARequest("mine", 1, ADAPTERS / "llama-qv"), SamplingParams(max_tokens=2)
+    llm = LLM(LLAMA, otlp_traces_endpoint=collector.url)
+    (output,) = llm.generate("a", params, lora_request=lora, use_tqdm=False)
+    llm.llm_engine.add_request("stepped", "a", params, lora_request=lora, trace_headers=PARENT)
+    while llm.llm_engine.step():
+        pass
+
+    async def generate():
+        engine = AsyncLLM(EngineArgs(LLAMA, otlp_traces_endpoint=collector.url))
+        async for _ in engine.generate("a", params, "awaited", lora, trace_headers=PARENT):
+            pass
+        engine.shutdown()
+
+    asyncio.run(generate())
+    spans = list(map(collector.span, (output.request_id, "stepped", "awaited")))
+    assert [plain(span.attributes)["graft.adapter"] for span in spans] == ["mine"] * 3
+    assert [span.parent_span_id.hex() for span in spans] == ["", PARENT_ID, PARENT_ID]
 
 
 def test_spans_go_over_http_and_the_last_ones_leave_at_shutdown():

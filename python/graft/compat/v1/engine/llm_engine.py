@@ -1,0 +1,3 @@
+from graft.library.llm_engine import LLMEngine
+
+__all__ = ["LLMEngine"]

@@ -1,0 +1,48 @@
+"""What an LLM shares with its `llm_engine`."""
+
+import threading
+from collections.abc import Callable
+
+from graft.adapters.residency import Lease
+from graft.args.engine import EngineArgs
+from graft.errors import EngineStoppedError
+from graft.library.lora_registry import LoRARegistry
+from graft.runtime.dispatcher import Dispatcher
+from graft.runtime.loading import load_model
+
+# Ctrl-C is handled only between polls, so each poll is short.
+_POLL_SECONDS = 0.05
+
+
+class Session:
+    """Hold the lock to poll, or to use the dispatcher."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self.model = load_model(engine_args)
+        self.dispatcher = Dispatcher(self.model.engine)
+        self.loras = LoRARegistry(self.model.adapters)
+        self.lock = threading.RLock()
+        # By request id, in order: what starts a request whose adapter exceeds the budget for now.
+        # It returns False while there is still no room.
+        self.waiting: dict[str, Callable[[], bool]] = {}
+
+    def check_health(self) -> None:
+        """Call it before locking: after a fork, the lock may never be released."""
+        if failure := self.model.engine.failure():
+            raise EngineStoppedError(failure)
+
+    def poll(self, *, waits: bool = True) -> None:
+        self.dispatcher.poll(_POLL_SECONDS if waits else 0.0)
+        self.check_health()
+        while self.waiting:
+            request_id = next(iter(self.waiting))
+            if not self.waiting[request_id]():
+                break
+            del self.waiting[request_id]
+
+    def wait_for_room(self, lease: Lease) -> None:
+        """Polls meanwhile, since open requests give up their adapters only then."""
+        while not lease.is_admitted:
+            with self.lock:
+                self.model.activity.require_running()
+                self.poll()
