@@ -143,9 +143,6 @@ class EngineArgs(VllmFlags):
         metavar="NAME",
     )
     enable_log_requests: bool = switch("Log each request's id, model, sizes and end.")
-    otlp_traces_endpoint: str | None = option(
-        str, "An OpenTelemetry collector, which gets a span for each request.", metavar="URL"
-    )
     hf_overrides: dict[str, Any] | None = option(parse_json_object, _HELP["hf_overrides"])
     scheduling_policy: str = choice(_HELP["scheduling_policy"], "fcfs", "priority")
     logprobs_mode: str = choice(
@@ -262,6 +259,9 @@ class EngineArgs(VllmFlags):
         str, _HELP["hf_config_path"], metavar="PATH"
     )
     mmproj: str | os.PathLike[str] | None = option(str, _HELP["mmproj"], metavar="FILE")
+    otlp_traces_endpoint: str | None = option(
+        str, "An OpenTelemetry collector, which gets a span for each request.", metavar="URL"
+    )
 
     def __post_init__(self) -> None:
         if str(self.max_model_len).strip().lower() in ("auto", str(AUTO)):
