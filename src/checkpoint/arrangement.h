@@ -21,6 +21,10 @@ struct Arrangement {
   std::size_t stored_bytes = 0;  // in the files
   // As in BlockForm. The columns of a block cannot be moved without rounding it again.
   std::vector<std::int32_t> column_order;
+  // A module whose rows are stored in two block types cannot be one packed matrix, so it becomes
+  // the modules "<name>.0" and "<name>.1". Their weights have here the index of each row in the
+  // whole.
+  std::vector<std::int32_t> rows_in_whole;
 };
 
 // The tensor with its original bytes, which is `tensor` itself if it has no arrangement or no

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/digest.h"
 #include "checkpoint/model_folder.h"
@@ -17,7 +18,10 @@ std::string fingerprint_of(const Ledger& ledger) {
   };
   std::vector<const StoredTensor*> tensors = ledger.with_prefix("");
   if (!std::ranges::all_of(tensors, is_in_other_file)) std::erase_if(tensors, is_in_other_file);
-  std::ranges::stable_sort(tensors, {}, &StoredTensor::stored_name);
+  // Several tensors may be parts of one that is stored.
+  std::ranges::sort(tensors, {}, [](const StoredTensor* tensor) {
+    return std::tie(tensor->stored_name(), tensor->name);
+  });
   Digest digest;
   for (const StoredTensor* tensor : tensors) {
     digest = digest.with_text(tensor->stored_name())

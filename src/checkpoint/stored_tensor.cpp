@@ -119,7 +119,7 @@ std::vector<float> StoredTensor::to_floats() const {
                                 : num_elements());
   if (!has_values) return values;
   decode(bytes.data(), values);
-  if (arrangement) {
+  if (arrangement && !arrangement->column_order.empty()) {
     const std::vector<float> stored = values;
     const std::vector<std::int32_t>& order = arrangement->column_order;
     for (std::size_t i = 0; i < values.size(); ++i) {

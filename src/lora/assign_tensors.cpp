@@ -83,8 +83,8 @@ class Assigner {
     for (const auto& [tensor, key] : ordinary) {
       if (key.part == Part::kParameter && key.parameter != "bias" && packed.contains(key.module)) {
         require_models_own(*tensor, key);
-      } else {
-        place(*tensor, key);
+      } else if (!place_in_parts(*tensor, key)) {
+        place(*tensor, key, module_of(*tensor, key));
       }
     }
     std::vector<FusedLora> loras;
@@ -204,8 +204,29 @@ class Assigner {
         printable(key.adapter_name), printable(adapter_name_)));
   }
 
-  void place(const StoredTensor& tensor, const AdapterKey& key) {
-    ModuleChange& change = adapter_.change_of(module_of(tensor, key));
+  // For a module that the checkpoint stores in parts, as Arrangement::rows_in_whole describes. Each
+  // part gets all of A, and its own rows of any other tensor.
+  bool place_in_parts(const StoredTensor& tensor, const AdapterKey& key) {
+    std::vector<const Module*> parts;
+    Order order;
+    while (const Module* part = model_.find(fmt::format("{}.{}", key.module, parts.size()))) {
+      const StoredTensor* weight = model_.ledger().find(part->name + ".weight");
+      if (weight == nullptr || !weight->arrangement) return false;
+      std::ranges::copy(weight->arrangement->rows_in_whole, std::back_inserter(order));
+      parts.push_back(part);
+    }
+    if (order.empty()) return false;
+    const bool is_shared = key.part == Part::kLoraA;
+    const StoredTensor ordered = is_shared ? tensor : restored(reorder_rows(tensor, order));
+    for (int first = 0; const Module* part : parts) {
+      place(is_shared ? tensor : slice(ordered, first, part->rows), key, *part);
+      first += part->rows;
+    }
+    return true;
+  }
+
+  void place(const StoredTensor& tensor, const AdapterKey& key, const Module& module) {
+    ModuleChange& change = adapter_.change_of(module);
     ModuleChange::Slot* slot = find_slot(key, change);
     if (slot == nullptr) refuse_unknown(tensor, key);
     const std::string weight = key.module + ".weight";

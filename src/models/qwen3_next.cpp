@@ -12,14 +12,22 @@ DeltaColumns declare_interleaved_inputs(const WeightScope& scope, const DeltaNet
   const int keys = shape.key_dim;
   const int values = gates * shape.value_dim;
   const int period = 2 * keys + 2 * values;
-  const Linear qkvz(scope / "in_proj_qkvz", shape.num_key_heads * period, config.hidden_size,
-                    false);
+  const WeightScope whole = scope / "in_proj_qkvz";
+  DeltaColumns inputs;
+  if (scope.table->ledger().has_module((whole / 0).name)) {
+    // GGUF stores q, k and v apart from z, in plain order. See Arrangement::rows_in_whole.
+    inputs.qkv = {Linear(whole / 0, shape.qkv_size(), config.hidden_size, false).columns()};
+    inputs.z = Linear(whole / 1, shape.value_size(), config.hidden_size, false).columns();
+  } else {
+    const Linear qkvz(whole, shape.num_key_heads * period, config.hidden_size, false);
+    inputs.qkv = {qkvz.columns(0, keys, period), qkvz.columns(keys, keys, period),
+                  qkvz.columns(2 * keys, values, period)};
+    inputs.z = qkvz.columns(2 * keys + values, values, period);
+  }
   const Linear ba(scope / "in_proj_ba", 2 * shape.num_value_heads, config.hidden_size, false);
-  return {.qkv = {qkvz.columns(0, keys, period), qkvz.columns(keys, keys, period),
-                  qkvz.columns(2 * keys, values, period)},
-          .z = qkvz.columns(2 * keys + values, values, period),
-          .b = ba.columns(0, gates, 2 * gates),
-          .a = ba.columns(gates, gates, 2 * gates)};
+  inputs.b = ba.columns(0, gates, 2 * gates);
+  inputs.a = ba.columns(gates, gates, 2 * gates);
+  return inputs;
 }
 
 }  // namespace

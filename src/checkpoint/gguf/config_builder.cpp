@@ -34,8 +34,7 @@ ConfigBuilder::ConfigBuilder(Config metadata, const std::vector<StoredTensor>& t
             {"max_position_embeddings", size("context_length", {}, kMaxPositions)},
             {"tie_word_embeddings", !tensors_.contains("output.weight")}};
   expect("attention.causal", true);
-  expect("tensor_data_layout", "reference");
-  ignore({"vocab_size", "vocab_size_unpadded"});
+  ignore({"vocab_size", "vocab_size_unpadded", "tensor_data_layout"});
 }
 
 int ConfigBuilder::size(const char* key, std::optional<int> fallback, int most) {
@@ -215,7 +214,7 @@ void ConfigBuilder::read_decoder(double default_theta) {
   read_heads();
   read_rope(default_theta);
   config["intermediate_size"] = same_in_layers("feed_forward_length", 0);
-  read_.insert("attention.layer_norm_rms_epsilon");
+  ignore({"attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"});
   config["rms_norm_eps"] = metadata_.require<double>("attention.layer_norm_rms_epsilon");
 }
 

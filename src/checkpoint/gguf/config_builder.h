@@ -57,7 +57,7 @@ class ConfigBuilder {
   // Each reads a group of keys into `config`, under Llama's names.
   void read_heads();
   void read_rope(double default_theta = 1e4);
-  // These three, with the MLP's width and the norms' epsilon.
+  // Those two, with the MLP's width and the norms' epsilon.
   void read_decoder(double default_theta = 1e4);
   // Sets attention_bias and mlp_bias if there are such tensors.
   void read_biases();

@@ -27,6 +27,7 @@ constexpr std::uint64_t kMaxKeys = 1 << 12;
 constexpr std::uint64_t kMaxEntries = 1 << 17;
 constexpr std::size_t kMaxNameBytes = 1 << 10;
 constexpr std::size_t kMaxSettingItems = 1 << 13;
+constexpr std::size_t kMaxGroupItems = 1 << 17;
 constexpr std::uint32_t kMaxAxes = 4;
 
 // By Type. A text takes at least the 8 bytes of its length.
@@ -166,8 +167,14 @@ Json json_of_number(double number, const GgufValue& value) {
   return is_whole ? Json(static_cast<std::int64_t>(number)) : Json(number);
 }
 
-Json json_of(const GgufValue& value) {
-  if (value.count > kMaxSettingItems) return fmt::format("an array of {} items", value.count);
+// `num_items` counts those of the group's arrays so far.
+Json json_of(const GgufValue& value, std::size_t& num_items) {
+  if (value.is_array) {
+    if (value.count > std::min(kMaxSettingItems, kMaxGroupItems - num_items)) {
+      return fmt::format("an array of {} items", value.count);
+    }
+    num_items += value.count;
+  }
   Json items = Json::array();
   for (const std::string_view text : value.texts()) items.emplace_back(text);
   for (const double number : value.numbers()) items.push_back(json_of_number(number, value));
@@ -182,6 +189,7 @@ void set_type(std::uint32_t type, StoredTensor& tensor) {
   }
   std::vector<std::string_view> known;
   for (const BlockScheme& scheme : block_schemes()) {
+    if (!scheme.is_in_gguf()) continue;
     known.push_back(scheme.name);
     if (static_cast<std::uint32_t>(scheme.type) != type) continue;
     tensor.dtype = DType::kU8;
@@ -271,9 +279,10 @@ GgufFile::GgufFile(std::shared_ptr<const FileBytes> file) : file_(std::move(file
 Config GgufFile::settings(std::string_view group) const {
   const std::string prefix = fmt::format("{}.", group);
   Json object = Json::object();
+  std::size_t num_items = 0;
   for (auto entry = metadata_.lower_bound(prefix);
        entry != metadata_.end() && entry->first.starts_with(prefix); ++entry) {
-    object[entry->first.substr(prefix.size())] = gguf::json_of(entry->second);
+    object[entry->first.substr(prefix.size())] = gguf::json_of(entry->second, num_items);
   }
   Json root;
   root[std::string(group)] = std::move(object);
@@ -324,7 +333,7 @@ std::vector<StoredTensor> GgufFile::tensors() const {
   std::vector<StoredTensor> tensors;
   tensors.reserve(entries_.size());
   for (const Entry& entry : entries_) tensors.push_back(locate(entry));
-  std::ranges::stable_sort(tensors, {}, [](const StoredTensor& each) { return each.bytes.data(); });
+  std::ranges::sort(tensors, {}, [](const StoredTensor& each) { return each.bytes.data(); });
   for (std::size_t i = 1; i < tensors.size(); ++i) {
     const StoredTensor& before = tensors[i - 1];
     if (before.bytes.data() + before.bytes.size() <= tensors[i].bytes.data()) continue;

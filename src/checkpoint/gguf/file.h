@@ -63,8 +63,9 @@ class GgufFile {
   // keys in full. An array of booleans becomes one of 0 and 1. A vocabulary is too long for it.
   [[nodiscard]] Config settings(std::string_view group) const;
 
-  // In file order, with torch's order of axes, which is the reverse of GGUF's. Fails on a type that
-  // graft does not read, and unless the tensors lie within the file, aligned and apart.
+  // In the order of their data, with torch's order of axes, which is the reverse of GGUF's. Fails
+  // on a type that graft does not read, and unless the tensors lie within the file, aligned and
+  // apart.
   [[nodiscard]] std::vector<StoredTensor> tensors() const;
 
  private:

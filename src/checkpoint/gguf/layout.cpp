@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <limits>
@@ -220,11 +221,38 @@ class Restorer {
         skip(std::move(tensor), "the file also has the module whole");
         skip(std::move(second.mapped()), "the file also has the module whole");
         entry = pending_.erase(entry);
+      } else if (rule->may_stay_apart && tensor.blocks != second.mapped().blocks) {
+        keep_apart(key, *rule, {tensor, second.mapped()});
+        entry = pending_.erase(entry);
       } else {
         tensor = join_rows(undo(rule->change, tensor), with_heads_stacked(second.mapped()));
         ++entry;
       }
     }
+  }
+
+  void keep_apart(const Key& key, const Rule& rule, std::array<StoredTensor, 2> parts) {
+    for (const StoredTensor& part : parts) {
+      if (part.shape.size() != 2) refuse_shape(part);
+    }
+    const Order order = rule.rows(parts[0].shape[0] + parts[1].shape[0]);
+    if (order.empty()) refuse_shape(parts[0]);
+    Order rows(order.size());
+    for (int row = 0; row < std::ssize(order); ++row) rows[order[row]] = row;
+    auto next = rows.begin();
+    for (int index = 0; StoredTensor & part : parts) {
+      part.arrangement = std::make_shared<const Arrangement>(Arrangement{
+          .stored_bytes = part.bytes.size(), .rows_in_whole = Order(next, next + part.shape[0])});
+      next += part.shape[0];
+      emit(key, fmt::format("{}.{}{}", rule.name, index++, key.suffix), std::move(part));
+    }
+  }
+
+  // `name` is relative to the key's layer, if it has one.
+  void emit(const Key& key, const std::string& name, StoredTensor tensor) {
+    const std::string layer = key.layer ? fmt::format("{}.{}.", layout_.layers, *key.layer) : "";
+    tensor.former_name = std::exchange(tensor.name, layer + name);
+    result_.tensors.push_back(std::move(tensor));
   }
 
   [[nodiscard]] bool is_also_stored_whole(const Key& key, const Rule& rule) const {
@@ -253,10 +281,8 @@ class Restorer {
         tensor = reorder_columns(tensor, rule->columns(shape.back()));
       }
     }
-    std::string name = key.layer ? fmt::format("{}.{}.", layout_.layers, *key.layer) : "";
-    name += fmt::format(fmt::runtime(rule->name), key.expert.value_or(0));
-    tensor.former_name = std::exchange(tensor.name, whole != nullptr ? name : name + key.suffix);
-    result_.tensors.push_back(std::move(tensor));
+    const std::string name = fmt::format(fmt::runtime(rule->name), key.expert.value_or(0));
+    emit(key, whole != nullptr ? name : name + key.suffix, std::move(tensor));
   }
 
   const Layout& layout_;

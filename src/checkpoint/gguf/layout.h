@@ -37,6 +37,8 @@ struct Rule {
   MakeOrder rows;  // of the weight and the bias, after any joining
   MakeOrder columns;
   std::string joined;  // a stored module whose rows follow this one's
+  // Whether the model can run the two as they are stored. See Arrangement::rows_in_whole.
+  bool may_stay_apart = false;
 };
 
 struct Layout {

@@ -128,7 +128,7 @@ TEST(QuantizationFlag, MayNotContradictTheCheckpoint) {
       {"ct-fp8-dynamic", "fp8", "quantized with compressed-tensors"},
       {"modelopt-fp8-kv", "modelopt_fp4", "quantized with modelopt"},
       {"plain", "awq", "declares no quantization"},
-      {"plain", "gguf", "not a method"}};
+      {"plain", "hqq", "not a method"}};
   for (const auto& [recipe, flag, cause] : cases) {
     const auto load = [name = recipe, value = flag] {
       Checkpoint(fixture("quantized") / name, value);

@@ -88,7 +88,7 @@ void read_deepseek(ConfigBuilder& builder) {
     config["rope_parameters"].update({{"mscale", 10 * *tenth}, {"mscale_all_dim", 10 * *tenth}});
   }
   read_grouped_mlps(builder);
-  // Converters wrote no groups until late 2025. These are DeepSeek-V3's; Kimi has one group.
+  // Older converters wrote no groups. These are DeepSeek-V3's; Kimi has one group.
   if (!builder.find<int>("expert_group_count") && builder.find<int>("expert_count") == 256) {
     config.update({{"n_group", 8}, {"topk_group", 4}});
   }
