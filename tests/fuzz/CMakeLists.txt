@@ -8,7 +8,7 @@ target_compile_options(graft_fuzzed PUBLIC -fsanitize=fuzzer-no-link)
 target_link_libraries(graft_fuzzed PUBLIC graft_internal Threads::Threads)
 
 add_custom_target(fuzzers)
-foreach(name IN ITEMS config formats safetensors torch_file)
+foreach(name IN ITEMS config formats gguf safetensors torch_file)
   add_executable(fuzz_${name} fuzz_${name}.cpp)
   target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
   target_link_libraries(fuzz_${name} PRIVATE graft_fuzzed)

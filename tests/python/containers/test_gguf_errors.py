@@ -67,7 +67,9 @@ BROKEN = {
     "'a' has type IQ2_XS": file_of(tensors=[tensor("a", [256], IQ2_XS)]),
     "'a' has type number 200": file_of(tensors=[tensor("a", [256], 200)]),
     "'general.architecture' is missing": file_of([]),
-    "'general.architecture' is 'rwkv7'": file_of([key("general.architecture", TEXT, text("rwkv7"))]),
+    "'general.architecture' is 'rwkv7'": file_of(
+        [key("general.architecture", TEXT, text("rwkv7"))]
+    ),
     "--lora-modules": file_of([LLAMA, key("general.type", TEXT, text("adapter"))]),
     "--mmproj": file_of([key("general.architecture", TEXT, text("clip"))]),
     "'llama.block_count' is missing": file_of(),

@@ -142,7 +142,7 @@ def test_only_a_file_of_floats_is_quantized_at_load(tmp_path):
     assert "INT8 at load, groups of 128" in formats_of(floats, quantization="int8")
     assert formats_of(floats, quantization="gguf") == {"BF16"}
     assert formats_of(blocks, quantization="gguf") == formats_of(blocks)
-    with pytest.raises(OptionError, match="int8 contradicts the checkpoint.* gguf"):
+    with pytest.raises(OptionError, match=r"int8 contradicts the checkpoint.* gguf"):
         LLM(blocks, tokenizer=LLAMA, quantization="int8")
     with pytest.raises(OptionError, match="gguf needs a checkpoint in that format"):
         LLM(LLAMA, quantization="gguf")

@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from gguf_patches import model_of, unpack
 from repack import narrowed, read_tensors, repack
 from support import (
     ADAPTERS,
@@ -116,6 +117,15 @@ def test_a_mix_has_the_same_bits_on_two_ranks_before_and_after_a_sleep():
             llm.sleep()
             llm.wake_up()
     assert seen == seen[:1] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter"),
+    [("qwen3.5+q4_k_m", "qwen3.5-dora-norms"), ("qwen3-next+q4_0", "qwen3-next-all")],
+)
+def test_gguf_blocks_have_the_same_bits_on_two_ranks(name, adapter, tmp_path):
+    tokenizer = MODELS / model_of(name)
+    assert_same_on((2,), unpack(name, tmp_path), [ADAPTERS / adapter], tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize(
