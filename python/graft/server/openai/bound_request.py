@@ -31,7 +31,7 @@ class BoundRequest(Generic[_Request_co]):
     async def with_images(target: Target, request: _Request, id: str) -> "BoundRequest[_Request]":
         loader = target.model.images
         if isinstance(request, DecisionRequest):
-            images = await loader.of_messages_async([{"content": request.image_parts()}])
+            images = await loader.of_sources_async(request.image_urls())
             return BoundRequest(target, request, id, images)
         if not isinstance(request, ConversationFields) or not request.messages:
             return BoundRequest(target, request, id)

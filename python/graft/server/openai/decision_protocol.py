@@ -4,10 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, StrictBool, StrictStr
+from pydantic import BaseModel, BeforeValidator, Field, StrictBool, StrictStr
+from pydantic_core import ErrorDetails
 
 from graft.base.files import Json
+from graft.server.errors import ApiError, malformed
 from graft.server.openai.protocol import ModelRequest
+from graft.server.transport.body import describe
 
 MAX_QUESTIONS = 64  # each is a prompt that holds the whole input
 MAX_CHOICES = 26  # one for each letter
@@ -36,9 +39,6 @@ class DecisionJson(BaseModel):
 class DecisionImage(BaseModel):
     type: Literal["input_image"]
     image_url: str
-
-    def chat_part(self) -> Json:
-        return {"type": "image_url", "image_url": {"url": self.image_url}}
 
 
 _TextPart = Annotated[DecisionText | DecisionJson, Field(discriminator="type")]
@@ -81,7 +81,11 @@ class DecisionCallOutput(BaseModel):
         return f"result of call {self.call_id}"
 
 
-_Item = DecisionMessage | DecisionCall | DecisionCustomCall | DecisionCallOutput
+_Item = Annotated[
+    DecisionMessage | DecisionCall | DecisionCustomCall | DecisionCallOutput,
+    Field(discriminator="type"),
+    BeforeValidator(lambda item: {"type": "message", **item} if isinstance(item, dict) else item),
+]
 
 
 class _Question(BaseModel):
@@ -133,10 +137,20 @@ class DecisionRequest(ModelRequest):
     def num_sequences(self) -> int:
         return len(self.questions)
 
-    def image_parts(self) -> list[Json]:
-        """The input's images, in order, as the parts of a chat message."""
-        parts = (part for item in self._items() for part in _parts(item))
-        return [part.chat_part() for part in parts if isinstance(part, DecisionImage)]
+    @classmethod
+    def explain(cls, error: ErrorDetails) -> ApiError:
+        # pydantic also lists the member of a union that it tried, such as list[...].
+        place = [str(step) for step in error["loc"] if str(step).replace("_", "").isalnum()]
+        return malformed(f"{'.'.join(place)}: {describe(error)}", place[0])
+
+    def image_urls(self) -> dict[str, object]:
+        """The input's images, in order, by the names that errors give them."""
+        return {
+            f"Part {j} of input[{i}]": part.image_url
+            for i, item in enumerate(self._items())
+            for j, part in enumerate(_parts(item))
+            if isinstance(part, DecisionImage)
+        }
 
     def input_text(self) -> str:
         """The input without its images. Items are named, unless the user wrote them all."""

@@ -13,7 +13,7 @@ from graft.runtime.model import Model
 from graft.runtime.prompts import make_prompt
 from graft.runtime.sampling import Sampling
 from graft.server.openai.bound_request import BoundRequest
-from graft.server.openai.conversation import decode_conversation
+from graft.server.openai.conversation import decode_conversation, thinking_switches
 from graft.server.openai.decision_protocol import (
     ChoiceQuestion,
     DecisionRequest,
@@ -68,11 +68,12 @@ class DecisionExchange(Exchange):
         return {"model": self._bound.target.name, "answers": answers, "usage": usage}
 
     def _render(self, text: str) -> str:
-        target, images = self._bound.target, self._bound.request.image_parts()
+        target, urls = self._bound.target, self._bound.request.image_urls().values()
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         content = [*images, {"type": "text", "text": text}] if images else text
         fields = ConversationFields(
             messages=[{"role": "user", "content": content}],
-            chat_template_kwargs={"enable_thinking": False, "thinking": False},
+            chat_template_kwargs=thinking_switches(False),
         )
         prompt = decode_conversation(fields, target.args).render(target.model)
         return prompt + _end_of_reasoning(target.model, prompt)

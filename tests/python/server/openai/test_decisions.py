@@ -96,7 +96,7 @@ def test_an_image_changes_the_answer(exact):
     with Server(MODELS / "qwen3.5") as server:
         first, second = (decide(server, input=looking_at(one)) for one in ("wide.png", "tall.png"))
     assert first.answers[0].probability != second.answers[0].probability
-    with pytest.raises(openai.BadRequestError, match="is an image"):
+    with pytest.raises(openai.BadRequestError, match=r"Part 0 of input\[0\] is an image"):
         decide(exact, input=looking_at("wide.png"))
 
 
@@ -124,6 +124,7 @@ def test_a_reasoning_model_is_made_to_answer_at_once(prompts, parser, opening, e
         ({"questions": [CHOICE | {"choices": CHOICES[:1] * 2}]}, "must all differ"),
         ({"questions": [SCORE | {"levels": LEVELS * 6}]}, "at most 10"),
         ({"questions": [{"type": "rank", "instructions": "a"}]}, "'rank'"),
+        ({"input": [{"type": "function_call", "call_id": "c"}]}, "input.0.function_call.name"),
         ({"input": "word " * 2000}, "maximum context length"),
         ({"extra_body": {"joint": True}}, "joint"),
         ({"model": "head"}, "score head"),

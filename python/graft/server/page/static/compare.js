@@ -10,6 +10,7 @@ import { hideTooltip } from "./tooltip.js";
 // A browser opens six connections to a server, and the polling needs one.
 const MAX_STREAMS = 5;
 const DEFAULT_MAX_TOKENS = 128;
+const NOTES = { length: "cut off at the limit", abort: "ended by the server" };
 
 let running = null; // the AbortController of the latest run
 
@@ -32,7 +33,7 @@ async function fill(answer, question, signal, onChange) {
     let note = "";
     for await (const { tokens, finishReason } of streamAnswer(answer.name, question, signal)) {
       answer.add(tokens);
-      if (finishReason === "length") note = "cut off at the limit";
+      note = NOTES[finishReason] ?? "";
       onChange();
     }
     answer.end(note);
