@@ -13,6 +13,7 @@
 #include "graft/errors.h"
 #include "lora/assign_tensors.h"
 #include "lora/check_change.h"
+#include "lora/gguf_adapter.h"
 #include "lora/module_roles.h"
 #include "quant/compare.h"
 
@@ -52,6 +53,25 @@ void check_other_files(const fs::path& folder, PeftAdapter& adapter) {
     }
     adapter.warnings.push_back(fmt::format("{} is not read, and so has no effect.", path));
   }
+}
+
+PeftAdapter assign_folder(const fs::path& folder, const ModuleTable& model,
+                          std::string_view expert_layout) {
+  PeftAdapter adapter{PeftConfig(Config::read(folder / "adapter_config.json")),
+                      read_weight_file(folder)};
+  adapter.warnings = adapter.config.warnings();
+  check_other_files(folder, adapter);
+  const bool is_pickled = !adapter.file->name().ends_with(".safetensors");
+  assign_tensors(is_pickled ? read_torch_file(adapter.file) : read_safetensors(adapter.file), model,
+                 expert_layout, adapter);
+  return adapter;
+}
+
+PeftAdapter assign_gguf(const fs::path& file, const ModuleTable& model) {
+  const UnconvertedAdapter saved = read_gguf_adapter(file, model);
+  PeftAdapter adapter{PeftConfig(saved.config), saved.file};
+  assign_tensors(saved.tensors, model, {}, adapter);
+  return adapter;
 }
 
 void warn_of_zero_alpha(PeftAdapter& adapter) {
@@ -177,13 +197,9 @@ ModuleChange& PeftAdapter::change_of(const Module& module) {
 
 PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model,
                               std::string_view expert_layout) {
-  PeftAdapter adapter{PeftConfig(Config::read(folder / "adapter_config.json")),
-                      read_weight_file(folder)};
-  adapter.warnings = adapter.config.warnings();
-  check_other_files(folder, adapter);
-  const bool is_pickled = !adapter.file->name().ends_with(".safetensors");
-  assign_tensors(is_pickled ? read_torch_file(adapter.file) : read_safetensors(adapter.file), model,
-                 expert_layout, adapter);
+  const std::optional<fs::path> gguf = find_gguf_adapter(folder);
+  PeftAdapter adapter =
+      gguf ? assign_gguf(*gguf, model) : assign_folder(folder, model, expert_layout);
   if (adapter.changes.empty() && adapter.as_stored.empty()) {
     throw CheckpointError(
         fmt::format("{}: holds no tensors. Save the adapter again.", adapter.file->name()));

@@ -87,7 +87,8 @@ struct PeftAdapter {
   ModuleChange& change_of(const Module& module);
 };
 
-// All of these throw CheckpointError. `expert_layout` is as in split_fused_loras().
+// All of these throw CheckpointError. `expert_layout` is as in split_fused_loras(). `folder`
+// may also be a GGUF file, or hold one.
 PeftAdapter read_peft_adapter(const std::filesystem::path& folder, const ModuleTable& model,
                               std::string_view expert_layout = {});
 [[noreturn]] void refuse_conflict(const StoredTensor& one, const StoredTensor& other);

@@ -194,7 +194,8 @@ class WeightReader::Impl {
 
 WeightReader::WeightReader(const SideConfigs& side_configs, const Config& config,
                            const std::string& quantization, Ledger& ledger)
-    : impl_(std::make_unique<Impl>(detect_format(side_configs, config), quantization, ledger)) {}
+    : config_(config),
+      impl_(std::make_unique<Impl>(detect_format(side_configs, config), quantization, ledger)) {}
 
 WeightReader::~WeightReader() = default;
 

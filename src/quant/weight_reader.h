@@ -60,6 +60,9 @@ class WeightReader {
                const std::string& quantization, Ledger& ledger);
   ~WeightReader();
 
+  // The model's config.json.
+  [[nodiscard]] const Config& config() const { return config_; }
+
   // Whether linear layers are quantized, in the files or at load.
   [[nodiscard]] bool is_quantized() const;
   // Whether the tool that wrote the checkpoint can rescale channels, and whether it is AWQ, which
@@ -85,6 +88,7 @@ class WeightReader {
 
  private:
   class Impl;
+  Config config_;
   std::unique_ptr<Impl> impl_;
 };
 

@@ -12,7 +12,7 @@ from graft import _core
 from graft.adapters.loader import rebase_note
 from graft.adapters.rebasing import Rebaser
 from graft.args.engine import EngineArgs
-from graft.checkpoint.layout import COMPANIONS, CONFIG, WEIGHTS, files_in
+from graft.checkpoint.layout import COMPANIONS, CONFIG, GGUF_WEIGHTS, WEIGHTS, files_in
 from graft.errors import AdapterError, OptionError
 
 
@@ -37,9 +37,10 @@ def export_rebased_adapter(args: EngineArgs, adapter: str, output: Path) -> str:
             served = os.path.abspath(model) if os.path.isdir(os.path.expanduser(name)) else name
             engine.write_moved_adapter(source, rebasing.scales, folder, served)
         else:
-            copied += [source / CONFIG, files_in(source, WEIGHTS)[0]]
+            weights = files_in(source, (*WEIGHTS, GGUF_WEIGHTS))
+            copied += [*files_in(source, [CONFIG]), weights[0] if weights else source]
         for file in copied:
-            target = folder / file.relative_to(source)
+            target = folder / (file.name if file == source else file.relative_to(source))
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
     return rebase_note(handle, rebasing)

@@ -1,9 +1,10 @@
-"""A folder of adapters, each named by its path inside it."""
+"""A folder of adapters, each named by its path inside it, less a GGUF file's ending."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from graft.base.gguf import SUFFIX
 from graft.checkpoint.layout import CONFIG
 from graft.errors import OptionError
 
@@ -18,24 +19,27 @@ class AdapterFolder:
             )
 
     def find(self, name: str) -> str | None:
-        """The folder of the adapter `name`. Paths and symlinks that leave the root give None."""
+        """The adapter's folder or file. Paths and symlinks that leave the root give None."""
         if any(not part or part.startswith(".") for part in name.split("/")):
             return None
         try:
             folder = Path(os.path.realpath(self._root / name))
-            is_adapter = folder.is_relative_to(self._root) and (folder / CONFIG).is_file()
+            if folder.is_relative_to(self._root) and (folder / CONFIG).is_file():
+                return str(folder)
+            file = Path(os.path.realpath(self._root / (name + SUFFIX)))
+            return str(file) if file.is_relative_to(self._root) and file.is_file() else None
         except (OSError, ValueError):  # the name is too long or has an illegal character
             return None
-        return str(folder) if is_adapter else None
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        """Yields (name, folder). Adapters nested in another adapter's folder are not listed."""
-        for parent, children, _ in os.walk(self._root):
+        """Yields (name, path). Adapters nested in another adapter's folder are not listed."""
+        for parent, children, files in os.walk(self._root):
             others = []
-            for child in sorted(children):
+            stems = (file.removesuffix(SUFFIX) for file in files if file.endswith(SUFFIX))
+            for child in sorted({*children, *filter(None, stems)}):
                 name = Path(parent, child).relative_to(self._root).as_posix()
-                if folder := self.find(name):
-                    yield name, folder
-                elif not child.startswith("."):
+                if path := self.find(name):
+                    yield name, path
+                elif child in children and not child.startswith("."):
                     others.append(child)
             children[:] = others

@@ -195,6 +195,11 @@ class Hub:
         )
 
     def adapter(self, name: str) -> Path:
+        if remote := self.remote_gguf(name):
+            return self._fetch_gguf(remote, None, remote.parts)
+        # The engine looks into a folder itself, and takes a GGUF file only if it is the only one.
+        if not os.path.isdir(os.path.expanduser(name)) and (file := _local_gguf(name)):
+            return file
         files = [layout.CONFIG, layout.WEIGHTS[0], *layout.OTHER_TRAINED_WEIGHTS, *_TOKENIZER_FILES]
         return self._resolve(name, None, files, _other_adapter_files)
 

@@ -1,4 +1,4 @@
-"""The files of an adapter's folder."""
+"""The files of an adapter's folder. An adapter may also be one GGUF file, with no companions."""
 
 import os
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from pathlib import Path
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+GGUF_WEIGHTS = "*.gguf"  # read only if none of WEIGHTS is there
 # The engine refuses an adapter that has one of these files, so they must be downloaded too.
 OTHER_TRAINED_WEIGHTS = (
     "vit.safetensors",
@@ -31,10 +32,13 @@ def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return found
 
 
-def stamp(folder: Path, patterns: Iterable[str] = (CONFIG, *WEIGHTS, *COMPANIONS)) -> Stamp:
+def stamp(
+    folder: Path, patterns: Iterable[str] = (CONFIG, *WEIGHTS, GGUF_WEIGHTS, *COMPANIONS)
+) -> Stamp:
     """A value that changes when a matching file is written or replaced. Empty if none exists."""
     try:
-        stats = {file.name: file.stat() for file in files_in(folder, patterns)}
+        files = [folder] if os.path.isfile(folder) else files_in(folder, patterns)
+        stats = {file.name: file.stat() for file in files}
     except (OSError, ValueError):
         return ()
     return tuple((name, s.st_size, s.st_ino, s.st_ctime_ns) for name, s in stats.items())
@@ -42,4 +46,4 @@ def stamp(folder: Path, patterns: Iterable[str] = (CONFIG, *WEIGHTS, *COMPANIONS
 
 def weight_bytes(folder: Path) -> int:
     """The size of the weights on disk, or 0 if they are not there."""
-    return next((size for _, size, _, _ in stamp(folder, WEIGHTS)), 0)
+    return next((size for _, size, _, _ in stamp(folder, (*WEIGHTS, GGUF_WEIGHTS))), 0)
