@@ -134,6 +134,12 @@ StoredTensor map_values(const StoredTensor& tensor, float (*function)(float)) {
   return mapped;
 }
 
+StoredTensor reshaped(StoredTensor tensor, Shape shape) {
+  if (tensor.blocks != nullptr) tensor = map_values(tensor);
+  tensor.shape = std::move(shape);
+  return tensor;
+}
+
 Order paired_rows_order(std::int64_t num_rows, int num_heads) {
   if (num_heads < 1 || num_rows > std::numeric_limits<std::int32_t>::max() ||
       num_rows % (std::int64_t{2} * num_heads) != 0) {

@@ -43,6 +43,8 @@ StoredTensor join_rows(const StoredTensor& first, const StoredTensor& second);
 StoredTensor swap_last_axes(const StoredTensor& tensor);
 // Applies `function`, if it is not null, to each value, and gives F32.
 StoredTensor map_values(const StoredTensor& tensor, float (*function)(float) = nullptr);
+// `shape` must have as many values as the tensor. Blocks give F32.
+StoredTensor reshaped(StoredTensor tensor, Shape shape);
 
 // The rows of q_proj or k_proj, where RoPE's pairs are stored as neighbours and the original has
 // them in the two halves of each head. Empty unless the rows make heads of an even size.

@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "checkpoint/config.h"
 #include "checkpoint/ledger.h"
@@ -10,12 +12,19 @@
 
 namespace graft {
 
-// Where a model is. The paths are the engine options of the same names.
+// Where a model is. All but `has_values` are the engine options of the same names.
 struct CheckpointSource {
   std::filesystem::path model;
   std::filesystem::path hf_config_path;
   std::filesystem::path mmproj;
   bool has_values = true;  // as in Ledger
+  bool language_model_only = false;
+};
+
+// Sentences for the log, as in EngineInfo.
+struct Remarks {
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
 };
 
 // A model as transformers would see it, whichever container holds it.
@@ -25,6 +34,7 @@ struct Checkpoint {
   // Maps the tensors, under Hugging Face's names and with its meaning. It is a separate step, so
   // that a model is refused for its config before its files are looked at.
   std::function<std::unique_ptr<Ledger>()> map_tensors;
+  Remarks remarks;
 };
 
 // Chooses the container. It and map_tensors() throw CheckpointError, or OptionError for an option

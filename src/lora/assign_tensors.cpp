@@ -27,6 +27,15 @@ bool is_packing(const AdapterKey& key) {
 }
 
 bool are_equal(const StoredTensor& a, const StoredTensor& b) {
+  // GGUF keeps a single number, such as a clipping bound, in F32. It may be infinite.
+  if (a.dtype != b.dtype && a.num_elements() == 1 && b.num_elements() == 1) {
+    if (!a.has_values) return true;
+    float first = 0;
+    float second = 0;
+    widen(a.dtype, a.bytes.data(), {&first, 1});
+    widen(b.dtype, b.bytes.data(), {&second, 1});
+    return first == second;
+  }
   return a.dtype == b.dtype && (!a.has_values || std::ranges::equal(a.bytes, b.bytes));
 }
 

@@ -14,10 +14,18 @@ constexpr EncoderNames kGemma3Names{.attention_norm = "layer_norm1",
                                     .output = "out_proj",
                                     .mlp_norm = "layer_norm2"};
 
+constexpr const char* kSoftToken = "<image_soft_token>";
+// Its stand-in, where a GGUF file's vocabulary lacks it. Images replace either one's embedding.
+constexpr const char* kPadToken = "<pad>";
+
+bool pads_images(const Config& root) { return root.find<std::string>("image_token") == kPadToken; }
+
 ImageTokens read_gemma3_tokens(const Config& root) {
-  return {"<start_of_image>", "<image_soft_token>", root.find<int>("image_token_index"),
-          "<start_of_image>"};
+  return {"<start_of_image>", pads_images(root) ? kPadToken : kSoftToken,
+          root.find<int>("image_token_index"), "<start_of_image>"};
 }
+
+TilePlan plan_padded_gemma3(ProcessorSettings& settings, const PatchShape& shape, Size image);
 
 Processor make_gemma3_processor(const VisionParts& parts, const Config& config) {
   PatchShape shape = read_fixed_shape(config, 224, read_patch_size(config, 16), 1);
@@ -28,8 +36,8 @@ Processor make_gemma3_processor(const VisionParts& parts, const Config& config) 
                       "does not share out the tower's patches evenly. Correct it.");
   }
   shape.block_size = patches_per_side / tokens_per_side;
-  return {plan_gemma3, shape, ProcessorSettings::read(parts.side_configs),
-          parts.mm_processor_kwargs};
+  return {pads_images(parts.config) ? plan_padded_gemma3 : plan_gemma3, shape,
+          ProcessorSettings::read(parts.side_configs), parts.mm_processor_kwargs};
 }
 
 // SigLIP, and Gemma 3's projector.
@@ -97,14 +105,13 @@ std::vector<Box> gemma3_crops(ProcessorSettings& settings, Size image) {
   return crops;
 }
 
-}  // namespace
-
-TilePlan plan_gemma3(ProcessorSettings& settings, const PatchShape& shape, Size image) {
+TilePlan plan_gemma3_with(const char* token, ProcessorSettings& settings, const PatchShape& shape,
+                          Size image) {
   TilePlan plan = start_plan(settings, {.filter = Filter::kBilinear});
   require_tile_size(settings, shape);
   plan.views = {{shape.tile()}};
   const std::string one = fmt::format("\n\n<start_of_image>{}<end_of_image>\n\n",
-                                      repeat("<image_soft_token>", shape.tokens_per_tile()));
+                                      repeat(token, shape.tokens_per_tile()));
   const std::vector<Box> crops = gemma3_crops(settings, image);
   for (const Box& crop : crops) plan.views.push_back({.resized = shape.tile(), .part = crop});
   const auto num_crops = static_cast<int>(crops.size());
@@ -115,6 +122,16 @@ TilePlan plan_gemma3(ProcessorSettings& settings, const PatchShape& shape, Size 
         repeat(" " + one, num_crops));
   }
   return plan;
+}
+
+TilePlan plan_padded_gemma3(ProcessorSettings& settings, const PatchShape& shape, Size image) {
+  return plan_gemma3_with(kPadToken, settings, shape, image);
+}
+
+}  // namespace
+
+TilePlan plan_gemma3(ProcessorSettings& settings, const PatchShape& shape, Size image) {
+  return plan_gemma3_with(kSoftToken, settings, shape, image);
 }
 
 std::unique_ptr<Vision> make_gemma3_vision(const VisionParts& parts) {

@@ -3,6 +3,7 @@
 #include "checkpoint/gguf/architectures.h"
 #include "checkpoint/gguf/config_builder.h"
 #include "checkpoint/gguf/file.h"
+#include "checkpoint/gguf/projector/tower_builder.h"
 #include "checkpoint/ledger.h"
 #include "graft/errors.h"
 #include "quant/canonical.h"
@@ -40,6 +41,13 @@ void read_model(const GgufFile& file) {
   }
 }
 
+void read_projector(const GgufFile& file) {
+  const Config model = Config::parse("{}", "fuzz");
+  gguf::TowerBuilder tower(file, model);
+  gguf::find_tower_type(file).read(tower);
+  for (const StoredTensor& tensor : tower.finish().tensors) read_every_value(tensor);
+}
+
 }  // namespace
 }  // namespace graft
 
@@ -47,7 +55,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   using namespace graft;
   const auto bytes = std::as_bytes(std::span(data, size));
   try {
-    read_model(GgufFile(FileBytes::adopt("fuzz", {bytes.begin(), bytes.end()})));
+    const GgufFile file(FileBytes::adopt("fuzz", {bytes.begin(), bytes.end()}));
+    (file.metadata().contains("clip.vision.patch_size") ? read_projector : read_model)(file);
   } catch (const CheckpointError&) {
   }
   return 0;

@@ -30,10 +30,18 @@ class ImageLoader:
     The synchronous methods block, and may be called from any thread.
     """
 
-    def __init__(self, engine: _core.Engine, limits: ImageLimits, *, is_switched_off: bool) -> None:
+    def __init__(
+        self,
+        engine: _core.Engine,
+        limits: ImageLimits,
+        *,
+        is_switched_off: bool,
+        takes_projector: bool = False,
+    ) -> None:
         self._engine = engine
         self._limits = limits
         self._is_switched_off = is_switched_off
+        self._takes_projector = takes_projector
 
     @functools.cached_property
     def tokens(self) -> _core.ImageTokens | None:
@@ -111,7 +119,14 @@ class ImageLoader:
             )
         if self._is_switched_off:
             return "--language-model-only left out the vision tower. Send only text."
-        return None if self.tokens else "this model has no vision tower. Send only text."
+        if self.tokens:
+            return None
+        if self._takes_projector:
+            return (
+                "this GGUF model was loaded without a projector. If it has one, name that file "
+                "with --mmproj. Otherwise send only text."
+            )
+        return "this model has no vision tower. Send only text."
 
     @functools.cached_property
     def _fetcher(self) -> "Fetcher":

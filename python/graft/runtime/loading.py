@@ -94,7 +94,12 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         max_logprobs=info.vocab_size if args.max_logprobs == -1 else args.max_logprobs,
         args=args,
         folder=folder,
-        images=ImageLoader(engine, args.image_limits(), is_switched_off=args.language_model_only),
+        images=ImageLoader(
+            engine,
+            args.image_limits(),
+            is_switched_off=args.language_model_only,
+            takes_projector=is_gguf(folder),
+        ),
         activity=Activity(engine),
     )
 

@@ -45,12 +45,6 @@ float log_of_negated(float value) {
   return std::log(value == 0 ? std::numeric_limits<float>::min() : -value);
 }
 
-StoredTensor reshaped(StoredTensor tensor, Shape shape) {
-  if (tensor.blocks != nullptr) tensor = map_values(tensor);
-  tensor.shape = std::move(shape);
-  return tensor;
-}
-
 StoredTensor flattened(const StoredTensor& tensor) {
   std::int64_t count = 1;
   for (const std::int64_t extent : tensor.value_shape()) count *= extent;

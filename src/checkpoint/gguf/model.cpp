@@ -10,6 +10,7 @@
 #include "checkpoint/gguf/config_builder.h"
 #include "checkpoint/gguf/end_tokens.h"
 #include "checkpoint/gguf/parts.h"
+#include "checkpoint/gguf/projector/projector.h"
 
 namespace graft {
 namespace gguf {
@@ -77,8 +78,11 @@ Checkpoint open_gguf(const std::filesystem::path& file, const CheckpointSource& 
   gguf::require_model(first);
   const gguf::Architecture& architecture = gguf::find_architecture(first.settings("general"));
   std::vector<StoredTensor> stored = tensors_of(parts);
-  const Config config = gguf::with_format(
-      given ? *given : gguf::make_config(first, architecture, stored, source.has_values), stored);
+  const Config own =
+      given ? *given : gguf::make_config(first, architecture, stored, source.has_values);
+  Remarks remarks;
+  std::optional<gguf::Projector> projector = gguf::find_projector(source, first, own, remarks);
+  const Config config = gguf::with_format(projector ? projector->config : own, stored);
 
   SideConfigs side_configs;
   if (given) side_configs.folder = std::filesystem::absolute(given->file_name()).parent_path();
@@ -89,6 +93,11 @@ Checkpoint open_gguf(const std::filesystem::path& file, const CheckpointSource& 
   gguf::Layout layout = architecture.layout(config);
   gguf::RestoredTensors restored = gguf::restore_tensors(
       layout, std::move(stored), gguf::first_draft_layer(first.settings(architecture.name)));
+  if (projector) {
+    side_configs.made.emplace("preprocessor_config.json", projector->processor);
+    std::ranges::move(projector->tensors.tensors, std::back_inserter(restored.tensors));
+    restored.skip_reasons.merge(projector->tensors.skip_reasons);
+  }
   auto map_tensors = [name = first.name(), has_values = source.has_values,
                       layout = std::move(layout), restored = std::move(restored)] {
     auto ledger = std::make_unique<Ledger>(
@@ -97,7 +106,7 @@ Checkpoint open_gguf(const std::filesystem::path& file, const CheckpointSource& 
     for (const auto& [tensor, reason] : restored.skip_reasons) ledger->skip(tensor, reason);
     return ledger;
   };
-  return {config, std::move(side_configs), std::move(map_tensors)};
+  return {config, std::move(side_configs), std::move(map_tensors), std::move(remarks)};
 }
 
 }  // namespace graft

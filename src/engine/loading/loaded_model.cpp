@@ -48,7 +48,8 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Weig
 }  // namespace
 
 CheckpointSource source_of(const EngineOptions& options, bool has_values) {
-  return {options.model, options.hf_config_path, options.mmproj, has_values};
+  return {options.model, options.hf_config_path, options.mmproj, has_values,
+          options.language_model_only};
 }
 
 LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
@@ -60,6 +61,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
                          ThreadPool& pool, std::size_t budget_bytes,
                          const LoadSettings& settings) try
     : config_(with_overrides(checkpoint.config, options.hf_overrides)),
+      remarks_(checkpoint.remarks),
       eos_token_ids_(read_eos_token_ids(checkpoint.side_configs, config_)),
       make_model_(find_family(config_)),
       ledger_(checkpoint.map_tensors()),
@@ -135,6 +137,8 @@ void LoadedModel::describe(EngineInfo& info) const {
   }
   device_.log.add_to(info);
   info.weight_bytes = modules_.size_bytes();
+  std::ranges::copy(remarks_.notes, std::back_inserter(info.notes));
+  std::ranges::copy(remarks_.warnings, std::back_inserter(info.warnings));
   std::ranges::copy(modules_.describe_formats(), std::back_inserter(info.notes));
   std::ranges::copy(ledger_->describe_skipped(), std::back_inserter(info.notes));
   if (const auto unread = list_unread_files(ledger_->source(), *ledger_); !unread.empty()) {

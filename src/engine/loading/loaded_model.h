@@ -59,6 +59,7 @@ class LoadedModel {
   void load_onto_gpu(const GpuInUse& gpu, ThreadPool& pool);
 
   Config config_;
+  Remarks remarks_;
   std::vector<TokenId> eos_token_ids_;
   ModelFactory make_model_;
   std::unique_ptr<Ledger> ledger_;
