@@ -40,8 +40,8 @@ _PATCH_CONFIG = "Put the setting in hf_overrides."
 _ONE_KIND_OF_SHARING = "graft shares a model only with --tensor-parallel-size."
 _ONE_FORMAT = "graft reads Hugging Face's files, as transformers does."
 # The files decide the format, and vLLM's loaders of safetensors files differ only in speed.
-_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
-_LOAD_FORMATS += ("gguf",)
+_SAFETENSORS_LOADERS = ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+_LOAD_FORMATS = ("auto", "hf", "gguf", *_SAFETENSORS_LOADERS)
 # vLLM's shorthand arguments, old and new, each with the key of speculative_config that it sets.
 _SPECULATIVE_KEYS = {
     "spec_method": "method",

@@ -12,7 +12,7 @@ _PART = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<count>\d{5})\.gguf", r
 _PROJECTOR = "mmproj"
 # Projectors, importance matrices and draft heads are GGUF files too.
 _NOT_A_MODEL = re.compile(rf"{_PROJECTOR}|^imatrix|imatrix[^-]*$|^(mtp|eagle3|dflash)-", re.I)
-_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
+_OTHER_WEIGHTS = re.compile(r"[^/]*\.safetensors|(pytorch_model|consolidated)[^/]*")
 _DEFAULT_TYPES = ("Q4_K_M", "Q8_0")  # llama.cpp's
 # A projector is small and suffers most from rounding, so the 16-bit types come first.
 _PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")
@@ -34,7 +34,7 @@ def files_under(folder: Path, depth: int = 2) -> list[str]:
 
 
 def has_other_weights(files: Iterable[str]) -> bool:
-    return any(file.endswith(_OTHER_WEIGHTS) and "/" not in file for file in files)
+    return any(map(_OTHER_WEIGHTS.fullmatch, files))
 
 
 def models(files: Iterable[str]) -> list[str]:

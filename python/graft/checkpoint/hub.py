@@ -289,7 +289,7 @@ class Hub:
 
 def downloaded_projector(model: Path) -> Path | None:
     """The projector that came with a GGUF file from the hub, which may be in a folder above it."""
-    root = next((each for each in model.parents if each.parent.name == _SNAPSHOTS), None)
+    root = next((each for each in model.parents if each.match(f"models--*/{_SNAPSHOTS}/*")), None)
     if root is None or not is_gguf(model):
         return None
     files = gguf_choice.files_under(root, _MAX_DEPTH)

@@ -130,7 +130,7 @@ def load_text_assets(args: EngineArgs, model: Path) -> "TextAssetCache":
         folder = model
     else:
         folder = args.hub().tokenizer(os.fspath(args.tokenizer or args.model), revision)
-    tokenizer = Tokenizer(folder.absolute())
+    tokenizer = Tokenizer(folder)
     if is_gguf(model) and not has_chat_template(folder):
         folder = model
     override = None if args.chat_template is None else os.fspath(args.chat_template)

@@ -5,7 +5,7 @@ to llama.cpp.
 """
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tokenizers import (
     AddedToken,
@@ -24,6 +24,7 @@ from graft.text import sentencepiece, word_rules
 from graft.text.sentencepiece import SPACE
 
 _T = TypeVar("_T")
+_Merges = list[Any]  # of pairs of texts, which the library checks
 _KEY = "tokenizer.ggml."
 _MUST_JOIN = "must hold pairs of tokens that join into a third"
 # Values of tokenizer.ggml.token_type.
@@ -127,7 +128,7 @@ class GgufVocabulary:
         backend.post_processor = self._ends(self._flag("add_bos_token", steps.adds_bos))
         return backend
 
-    def _sentencepiece(self, vocab: dict[str, int], merges: list[tuple[str, ...]]) -> Tokenizer:
+    def _sentencepiece(self, vocab: dict[str, int], merges: _Merges) -> Tokenizer:
         unknown = self.special_tokens().get("unk_token")
         options = {"unk_token": unknown} if unknown in vocab else {}
         backend = self._bpe(vocab, merges, byte_fallback=True, fuse_unk=True, **options)
@@ -145,7 +146,7 @@ class GgufVocabulary:
         backend.post_processor = self._ends(adds_bos)
         return backend
 
-    def _stored_merges(self) -> list[tuple[str, ...]]:
+    def _stored_merges(self) -> _Merges:
         lines = self._metadata.array(f"{_KEY}merges", str)
         if not lines:
             raise self._metadata.malformed(f"{_KEY}merges", "is missing")
@@ -153,7 +154,7 @@ class GgufVocabulary:
             raise self._metadata.malformed(f"{_KEY}merges", _MUST_JOIN)
         return [tuple(line.split(" ")) for line in lines]
 
-    def _scored_merges(self, types: list[int]) -> list[tuple[str, ...]]:
+    def _scored_merges(self, types: list[int]) -> _Merges:
         """SentencePiece joins the neighbours that make the best piece, the leftmost if they tie."""
         texts, scores = self._texts, self._per_token("scores", float, 0.0)
         ids = [i for i, token_type in enumerate(types) if token_type == _NORMAL]
@@ -163,11 +164,9 @@ class GgufVocabulary:
             scores = [-i if text.strip(SPACE) else -len(texts) for i, text in enumerate(texts)]
         # In a run of tied pieces, the leftmost is the one that has already grown.
         ids.sort(key=lambda i: (-scores[i], -len(texts[i])))
-        return list(sentencepiece.merges_of(dict.fromkeys(texts[i] for i in ids)))
+        return sentencepiece.merges_of(dict.fromkeys(texts[i] for i in ids))
 
-    def _bpe(
-        self, vocab: dict[str, int], merges: list[tuple[str, ...]], **options: object
-    ) -> Tokenizer:
+    def _bpe(self, vocab: dict[str, int], merges: _Merges, **options: object) -> Tokenizer:
         try:
             return Tokenizer(models.BPE(vocab, merges, **options))
         except Exception as error:  # the library raises nothing narrower

@@ -44,11 +44,10 @@ def load_pipeline(config: TokenizerConfig) -> Pipeline:
     if config.gguf is None:
         return _from_folder(config)
     stored = GgufVocabulary(config.gguf)
-    if any((config.folder / name).exists() for name in _VOCABULARY_FILES):
-        pipeline = _from_folder(config)
-    else:
-        pipeline = Pipeline(*stored.pipeline(), has_post_processor=True)
-    if not config.settings or not pipeline.default_special_tokens:
+    if not any((config.folder / name).exists() for name in _VOCABULARY_FILES):
+        return Pipeline(*stored.pipeline(), stored.special_tokens(), has_post_processor=True)
+    pipeline = _from_folder(config)
+    if not config.settings:
         pipeline.default_special_tokens = stored.special_tokens()
     return pipeline
 

@@ -18,7 +18,7 @@ class Tokenizer:
 
     def __init__(self, source: Path, gguf: Path | None = None) -> None:
         """`source` is a folder or a GGUF file. `gguf` supplies whatever a folder lacks."""
-        self.source = source
+        self.source = source.absolute()
         config = read_tokenizer_config(source, gguf)
         with heap.loading():
             pipeline = load_pipeline(config)

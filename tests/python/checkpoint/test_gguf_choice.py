@@ -14,7 +14,7 @@ from graft.errors import HubError
 
 SPLIT = [f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
 FILES = ["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.q4_0.gguf", *SPLIT]
-FILES += ["mmproj-BF16.gguf", "mmproj-F16.gguf", "imatrix.gguf", "config.json", "README.md"]
+FILES += ["mmproj-BF16.gguf", "mmproj-F16.gguf", "imatrix.gguf", "imatrix.bin", "config.json"]
 # Prints the model and the projector that the engine would be given, or the error.
 RESOLVE = """
 import json, sys

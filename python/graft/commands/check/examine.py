@@ -11,6 +11,7 @@ from pathlib import Path
 
 from graft import _core
 from graft.args.engine import EngineArgs
+from graft.base.gguf import SUFFIX
 from graft.checkpoint.hub import is_hub_id
 from graft.checkpoint.redirects import redirected
 from graft.commands.check.adapters import AdapterCheck
@@ -62,11 +63,15 @@ class _Examination:
         """Adds findings, with the model's folder (long, and maybe temporary) cut from paths."""
 
         def short(text: str) -> str:
-            text = text.removeprefix(f"{self._folder}/").replace(f" in {self._folder}/", " in ")
-            return self._report.model if text == str(self._folder) else text
+            if text == str(self._folder):
+                return self._report.model
+            return text.removeprefix(f"{home}/").replace(f" in {home}/", " in ")
 
+        home = self._folder
+        if home and home.suffix == SUFFIX:
+            home = home.parent
         for finding in findings:
-            message = short(finding.message).removeprefix(f"{self._folder}: ")
+            message = short(finding.message.removeprefix(f"{self._folder}: "))
             finding = dataclasses.replace(finding, subject=short(finding.subject), message=message)
             self._report.findings.append(finding)
 
