@@ -121,6 +121,19 @@ def test_what_other_versions_of_the_converter_write_gives_the_same(name, edit, t
     assert errors_of(rewrite(unpack(name, tmp_path), edit), name).max() < EXACT
 
 
+def test_a_granite_hybrid_with_no_mamba_layer_keeps_the_hybrids_names(tmp_path):
+    def keep_the_attention_layer(metadata, tensors):
+        for key in list(metadata):
+            metadata[key.replace("granitehybrid", "granite")] = metadata.pop(key)
+        metadata |= {"general.architecture": "granite", "granite.block_count": 1}
+        metadata["granite.attention.head_count_kv"] = metadata["granite.attention.head_count_kv"][1]
+        layers = {name: tensors.pop(name) for name in list(tensors) if name.startswith("blk.")}
+        tensors |= {k.replace(".1.", ".0."): v for k, v in layers.items() if ".1." in k}
+
+    facts = facts_of(rewrite(unpack("granite-hybrid-dense", tmp_path), keep_the_attention_layer))
+    assert "model.layers.0.shared_mlp.input_linear" in facts.formats[0].modules
+
+
 def test_a_split_model_loads_from_any_part_or_from_its_folder(tmp_path):
     parts = split(unpack("llama", tmp_path), 8)
     assert len(parts) == 3
