@@ -3,7 +3,7 @@
 Start the server, then run this where torch, peft, trl and graft are installed. It needs no vLLM.
 
     VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 graft serve \\
-        HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --logprobs-mode processed_logprobs
+        HuggingFaceTB/SmolLM2-135M-Instruct --no-int8-rounding --logprobs-mode processed_logprobs
     graft as-vllm examples/grpo.py
 """
 
@@ -51,7 +51,7 @@ class CheckedTrainer(GRPOTrainer):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
         mask = batch["completion_mask"].bool()
-        own, served = (batch[f"{kind}_per_token_logps"][mask] for kind in ("old", "sampling"))
+        own, served = self._own_logprobs(batch)[mask], batch["sampling_per_token_logps"][mask]
         name = self.vllm_generation.lora_name
         stale = self._score(self.comparisons[-1].name, batch) if self.comparisons else None
         self.comparisons.append(
@@ -64,6 +64,15 @@ class CheckedTrainer(GRPOTrainer):
             )
         )
         return batch
+
+    @torch.no_grad()
+    def _own_logprobs(self, batch: dict[str, Any]) -> torch.Tensor:
+        ids, mask = (
+            torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], dim=1)
+            for part in ("ids", "mask")
+        )
+        length = batch["completion_ids"].shape[1]
+        return self._get_per_token_logps_and_entropies(self.model, ids, mask, length)[0]
 
     def _score(self, name: str, batch: dict[str, Any]) -> torch.Tensor:
         """graft's logprobs of the rollouts under a version that TRL has unloaded."""
@@ -116,8 +125,9 @@ def train(server: httpx.Client, num_steps: int, folder: str) -> list[Comparison]
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a LoRA with GRPO against graft serve.")
     parser.add_argument("--server", default="http://127.0.0.1:8000")
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--tolerance", type=float, default=1e-3, help="for --dtype float32")
+    parser.add_argument("--steps", type=int, default=3)
+    # The trainer computes in float32, and the server keeps its keys and values in 16 bits.
+    parser.add_argument("--tolerance", type=float, default=0.03)
     args = parser.parse_args()
     with (
         httpx.Client(base_url=args.server, timeout=600) as server,

@@ -234,3 +234,15 @@ def test_bad_members_are_refused(members):
 @pytest.mark.parametrize("weight", [1e-7, -2.5, 1e20, 0.1 + 0.2])
 def test_a_mixs_name_spells_it(weight):
     assert parse_mix(LoRAMix({A: weight, B: 1}).name) == [("a", weight), ("b", 1)]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("responses", {"input": "Hi", "max_output_tokens": 16}),
+        ("messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}),
+    ],
+)
+def test_every_api_takes_a_mix_and_says_its_version(mixing, route, body):
+    reply = mixing.http.post(f"/v1/{route}", json=body | {"model": "a+0.5*b"}).raise_for_status()
+    assert reply.headers["x-adapter-version"] == ask(mixing, "0.5*b+a").json()["adapter_version"]

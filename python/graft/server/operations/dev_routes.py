@@ -31,7 +31,7 @@ class SleepQuery(RequestBody):
 
 
 class WakeQuery(RequestBody):
-    tags: list[WakeTag] = []
+    tags: list[WakeTag] = Field([])
 
 
 class InfoQuery(RequestBody):

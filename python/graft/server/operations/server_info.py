@@ -38,7 +38,7 @@ def _sections(context: Context) -> Json:
             "model": os.fspath(model.args.model),
             "served_model_name": context.args.served_model_names[0],
             "dtype": "torch.float32",  # of the activations between ops, whatever is stored
-            "quantization": model.args.quantization,
+            "quantization": model.args.quantization,  # the flag, not the checkpoint's method
             "max_model_len": info.max_model_len,
             "max_logprobs": model.args.max_logprobs,
             "logprobs_mode": options.logprobs_mode,

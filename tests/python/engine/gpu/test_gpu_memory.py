@@ -62,16 +62,25 @@ def answer():
     params = SamplingParams(max_tokens=3, temperature=0, logprobs=1)
     return llm.generate("a b", params, lora_request=mix)[0].outputs
 
-before = answer()
+def free_bytes():
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    assert driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    return free.value
+
+driver, context, taken = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+assert driver.cuCtxPushCurrent_v2(context) == 0
+before, free_awake = answer(), free_bytes()
 llm.sleep()
-other = LLM(sys.argv[1], kv_cache_memory_bytes="100M")
+freed = free_bytes() - free_awake
+assert driver.cuMemAlloc_v2(ctypes.byref(taken), ctypes.c_size_t(free_bytes() - 2**25)) == 0
 try:
     llm.wake_up()
 except OptionError as error:
     refusal = str(error)
-other.sleep()
+assert driver.cuMemFree_v2(taken) == 0
 llm.wake_up()
-print(json.dumps([refusal, answer() == before]))
+print(json.dumps([freed, refusal, answer() == before]))
 """
 
 
@@ -95,9 +104,10 @@ def test_a_dropped_llm_leaves_its_memory_to_the_next():
     assert first == second
 
 
-def test_a_sleeping_llm_lends_its_cache_to_another_and_wakes_once_that_is_free():
+def test_a_sleeping_llm_lends_its_caches_memory_and_wakes_once_that_is_free():
     variables = {"GRAFT_DEVICE": "cuda", "GRAFT_SIM_MEMORY_MB": 300}
     folders = MODELS / "llama", ADAPTERS / "llama-r8", ADAPTERS / "llama-qv"
-    refusal, is_same = run_script(_SLEEPS, *folders, **variables)
+    freed_bytes, refusal, is_same = run_script(_SLEEPS, *folders, **variables)
+    assert freed_bytes > 90e6
     assert "no longer fits" in refusal
     assert is_same
