@@ -12,8 +12,8 @@ GRAFT_OPTION(std::string, dtype, "auto",
              "plain reference kernels.")
 // Naming the checkpoint's own method is allowed. Naming a different one is an error.
 GRAFT_OPTION(std::string, quantization, {},
-             "int8, fp8 or bitsandbytes quantizes plain weights at load. A quantized checkpoint "
-             "is detected without it.")
+             "int4, int8, fp8 or bitsandbytes quantizes plain weights at load. A quantized "
+             "checkpoint is detected without it.")
 GRAFT_OPTION(std::string, kv_cache_dtype, "auto",
              "auto (16 bits; 32 with --dtype float32), fp8, fp8_e4m3, fp8_e5m2 or "
              "int8_per_token_head.")
@@ -85,3 +85,8 @@ GRAFT_OPTION(std::filesystem::path, hf_config_path, {},
              "file's metadata.")
 GRAFT_OPTION(std::filesystem::path, mmproj, {},
              "The projector file that lets a GGUF model take images.")
+GRAFT_OPTION(std::string, load_format, "auto",
+             "mistral reads consolidated.safetensors where a folder has Hugging Face's weights "
+             "too.")
+GRAFT_OPTION(std::string, config_format, "auto",
+             "mistral reads params.json where a folder has config.json too.")

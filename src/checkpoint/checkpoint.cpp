@@ -6,6 +6,8 @@
 
 #include "checkpoint/gguf/model.h"
 #include "checkpoint/gguf/parts.h"
+#include "checkpoint/mistral_params.h"
+#include "checkpoint/mistral_tensors.h"
 #include "checkpoint/model_folder.h"
 
 namespace graft {
@@ -13,9 +15,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Config read_model_config(const fs::path& folder) {
-  if (auto config = Config::read_if_present(folder / "config.json")) return *config;
+Config read_model_config(const CheckpointSource& source, SideConfigs& side_configs) {
+  const fs::path& folder = source.model;
   std::error_code error;
+  if (source.wants_mistral_config || !fs::exists(folder / "config.json", error)) {
+    const auto params = Config::read_if_present(folder / "params.json");
+    if (params) return config_of_mistral_params(*params, side_configs);
+  }
+  if (auto config = Config::read_if_present(folder / "config.json")) return *config;
   const bool is_adapter = fs::exists(folder / "adapter_config.json", error);
   throw CheckpointError(fmt::format(
       "{}: there is no config.json. {}", folder.string(),
@@ -27,6 +34,14 @@ std::optional<Config> read_given_config(const fs::path& path) {
   if (path.empty()) return std::nullopt;
   std::error_code error;
   return Config::read(fs::is_directory(path, error) ? path / "config.json" : path);
+}
+
+std::unique_ptr<Ledger> map_folder(const CheckpointSource& source, const Config& config) {
+  std::vector<StoredTensor> tensors = map_model_tensors(source.model, source.wants_mistral_weights);
+  if (has_mistral_names(tensors)) {
+    return ledger_of_mistral(source.model.string(), std::move(tensors), config, source.has_values);
+  }
+  return std::make_unique<Ledger>(source.model.string(), std::move(tensors), source.has_values);
 }
 
 }  // namespace
@@ -45,10 +60,9 @@ Checkpoint open_checkpoint(const CheckpointSource& source) {
         "--mmproj names the projector of a GGUF model, but {} holds none. Leave it out.",
         folder.string()));
   }
-  return {given ? *given : read_model_config(folder), {folder}, [source] {
-            return std::make_unique<Ledger>(source.model.string(), map_model_tensors(source.model),
-                                            source.has_values);
-          }};
+  SideConfigs side_configs{folder};
+  const Config config = given ? *given : read_model_config(source, side_configs);
+  return {config, std::move(side_configs), [source, config] { return map_folder(source, config); }};
 }
 
 }  // namespace graft

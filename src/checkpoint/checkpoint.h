@@ -12,13 +12,16 @@
 
 namespace graft {
 
-// Where a model is. All but `has_values` are the engine options of the same names.
+// Where a model is. The paths and `language_model_only` are the engine options of those names.
 struct CheckpointSource {
   std::filesystem::path model;
   std::filesystem::path hf_config_path;
   std::filesystem::path mmproj;
   bool has_values = true;  // as in Ledger
   bool language_model_only = false;
+  // Which to read where a folder has both Mistral's own files and Hugging Face's.
+  bool wants_mistral_weights = false;
+  bool wants_mistral_config = false;
 };
 
 // Sentences for the log, as in EngineInfo.

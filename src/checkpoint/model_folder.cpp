@@ -12,6 +12,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/torch_file.h"
 
 namespace graft {
 namespace {
@@ -35,14 +36,14 @@ WeightMap read_weight_map(const Config& index) {
   return map;
 }
 
-// Empty if there is no index, or if model.safetensors takes precedence over it.
-WeightMap find_weight_map(const fs::path& folder) {
+// Empty if `single` has no index, or is there itself and takes precedence over it.
+WeightMap find_weight_map(const fs::path& folder, const std::string& single) {
   std::error_code error;
-  const bool has_single_file = fs::exists(folder / kSingleWeightFile, error);
+  const bool has_single_file = fs::exists(folder / single, error);
   try {
-    const auto index = Config::read_if_present(folder / "model.safetensors.index.json");
+    const auto index = Config::read_if_present(folder / (single + ".index.json"));
     WeightMap map = index ? read_weight_map(*index) : WeightMap();
-    const auto is_single = [](const auto& entry) { return entry.second == kSingleWeightFile; };
+    const auto is_single = [&](const auto& entry) { return entry.second == single; };
     if (!has_single_file || std::ranges::any_of(map, is_single)) return map;
   } catch (const CheckpointError&) {
     if (!has_single_file) throw;
@@ -50,27 +51,52 @@ WeightMap find_weight_map(const fs::path& folder) {
   return {};
 }
 
-std::set<std::string> find_files_to_read(const fs::path& folder, const WeightMap& map) {
-  std::set<std::string> files;
-  for (const auto& [tensor, file] : map) files.insert(file);
-  if (!files.empty()) return files;
-  if (std::error_code error; fs::exists(folder / kSingleWeightFile, error)) {
-    return {kSingleWeightFile};
+struct WeightFiles {
+  std::set<std::string> names;
+  WeightMap map;
+};
+
+// The file `single`, or its shards. No names if the folder has neither.
+WeightFiles find_whole_or_shards(const fs::path& folder, const std::string& single) {
+  WeightFiles files{.map = find_weight_map(folder, single)};
+  for (const auto& [tensor, file] : files.map) files.names.insert(file);
+  if (std::error_code error; files.names.empty() && fs::exists(folder / single, error)) {
+    files.names = {single};
   }
+  return files;
+}
+
+// No names if the folder has none of Mistral's files, whose shards need no index.
+WeightFiles find_consolidated(const fs::path& folder) {
+  WeightFiles files = find_whole_or_shards(folder, "consolidated.safetensors");
+  if (!files.names.empty()) return files;
+  for (const std::string& name : list_weight_files(folder)) {
+    if (name.starts_with("consolidated") && name.ends_with(".safetensors"))
+      files.names.insert(name);
+  }
+  return files;
+}
+
+WeightFiles find_files_to_read(const fs::path& folder) {
+  WeightFiles files = find_whole_or_shards(folder, kSingleWeightFile);
+  if (files.names.empty()) files = find_consolidated(folder);
+  if (!files.names.empty()) return files;
   std::string other_format;
   for (const std::string& name : list_weight_files(folder)) {
     if (name.starts_with("adapter_model.")) continue;
     if (name.ends_with(".safetensors")) {
-      files.insert(name);
+      files.names.insert(name);
     } else {
-      other_format = fmt::format(", and graft does not read {}", printable(name));
+      other_format = fmt::format(", and graft does not read {} alone", printable(name));
     }
   }
-  if (!files.empty()) return files;
+  if (files.names.empty()) files = find_whole_or_shards(folder, "pytorch_model.bin");
+  if (!files.names.empty()) return files;
   throw CheckpointError(
       Fault::kMissingFile, folder.string(),
-      fmt::format("{}: there is no model.safetensors or other safetensors file{}. Download the "
-                  "weights, or save them with transformers' save_pretrained.",
+      fmt::format("{}: there is no model.safetensors, other safetensors file or "
+                  "pytorch_model.bin{}. Download the weights, or save them with transformers' "
+                  "save_pretrained.",
                   folder.string(), other_format));
 }
 
@@ -91,13 +117,22 @@ void drop_superseded(std::vector<StoredTensor>& tensors, const WeightMap& map) {
 
 }  // namespace
 
-std::vector<StoredTensor> map_model_tensors(const fs::path& folder) {
-  const WeightMap map = find_weight_map(folder);
-  std::vector<StoredTensor> tensors;
-  for (const std::string& file : find_files_to_read(folder, map)) {
-    std::ranges::move(read_safetensors(FileBytes::map(folder / file)), std::back_inserter(tensors));
+std::vector<StoredTensor> map_model_tensors(const fs::path& folder, bool only_consolidated) {
+  const WeightFiles files =
+      only_consolidated ? find_consolidated(folder) : find_files_to_read(folder);
+  if (files.names.empty()) {
+    throw CheckpointError(
+        Fault::kMissingFile, folder.string(),
+        fmt::format("{}: there is no consolidated.safetensors, which --load-format mistral asks "
+                    "for. Download it, or leave the flag out.",
+                    folder.string()));
   }
-  drop_superseded(tensors, map);
+  std::vector<StoredTensor> tensors;
+  for (const std::string& file : files.names) {
+    const auto read = file.ends_with(".bin") ? read_torch_file : read_safetensors;
+    std::ranges::move(read(FileBytes::map(folder / file)), std::back_inserter(tensors));
+  }
+  drop_superseded(tensors, files.map);
   for (StoredTensor& tensor : tensors) {
     std::string name = plain_name(tensor.name);
     if (name != tensor.name) tensor.former_name = std::exchange(tensor.name, std::move(name));

@@ -40,6 +40,7 @@ enum class Opcode : std::uint8_t {
   kSetItems = 'u',
   kEmptyDict = '}',
   kProto = 0x80,
+  kNewObj = 0x81,
   kTuple1 = 0x85,
   kTuple2 = 0x86,
   kTuple3 = 0x87,
@@ -68,6 +69,8 @@ class Parser {
     }
     reader_.fail("its pickle is longer than any list of tensors");
   }
+
+  [[nodiscard]] std::size_t remaining() const { return reader_.remaining(); }
 
  private:
   // read_leaf(), combine() and skip_bookkeeping() each return whether they handled the opcode.
@@ -128,6 +131,7 @@ class Parser {
         return add_items(pop_mark());
       case Opcode::kBinPersId:
         return push({.kind = Kind::kPersistentId, .arguments = pop()});
+      case Opcode::kNewObj:
       case Opcode::kReduce: {
         const Pickled* arguments = pop();
         return push({.kind = Kind::kCall, .callee = pop(), .arguments = arguments});
@@ -242,7 +246,10 @@ class Parser {
 
 }  // namespace
 
-Pickle::Pickle(std::span<const std::byte> bytes, std::string_view file_name)
-    : root_(Parser({bytes, file_name}, values_).parse()) {}
+Pickle::Pickle(std::span<const std::byte> bytes, std::string_view file_name) {
+  Parser parser({bytes, file_name}, values_);
+  root_ = parser.parse();
+  size_bytes_ = bytes.size() - parser.remaining();
+}
 
 }  // namespace graft

@@ -42,10 +42,13 @@ class Pickle {
 
   [[nodiscard]] const Pickled& root() const { return *root_; }
   [[nodiscard]] const std::deque<Pickled>& values() const { return values_; }
+  // Where it ends in `bytes`.
+  [[nodiscard]] std::size_t size_bytes() const { return size_bytes_; }
 
  private:
   std::deque<Pickled> values_;
-  const Pickled* root_;
+  std::size_t size_bytes_ = 0;
+  const Pickled* root_ = nullptr;
 };
 
 }  // namespace graft

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/small_floats.h"
 #include "base/text.h"
 #include "checkpoint/json.h"
+#include "checkpoint/torchao_parts.h"
 #include "graft/errors.h"
 
 namespace graft {
@@ -95,6 +97,28 @@ void require_exact_tiling(const FileBytes& file, std::vector<StoredTensor>& tens
     fail(file, "there are bytes after the last tensor", kCorrupt);
 }
 
+// torchao flattens a tensor subclass into its parts, and describes it under the weight's name.
+void name_torchao_parts(const Header& metadata, std::vector<StoredTensor>& tensors) {
+  std::map<std::string, StoredTensor*, std::less<>> flattened;
+  for (StoredTensor& tensor : tensors) {
+    if (tensor.name.find("._") != std::string::npos) flattened[tensor.name] = &tensor;
+  }
+  if (flattened.empty() || !metadata.is_object()) return;
+  for (const auto& item : metadata.items()) {
+    if (!item.value().is_string()) continue;
+    const Header entry = Header::parse(item.value().get<std::string>(), nullptr, false);
+    const auto type = entry.find("_type");
+    if (type == entry.end() || !type->is_string() || *type == "Tensor") continue;
+    const TorchaoTensor whole{item.key(), type->get_ref<const std::string&>()};
+    const std::string prefix = whole.flattened_prefix();
+    for (auto part = flattened.lower_bound(prefix);
+         part != flattened.end() && part->first.starts_with(prefix); part = flattened.erase(part)) {
+      part->second->former_name = part->first;
+      whole.name_part(part->first.substr(prefix.size()), *part->second);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<StoredTensor> read_safetensors(const std::shared_ptr<const FileBytes>& file) {
@@ -119,6 +143,9 @@ std::vector<StoredTensor> read_safetensors(const std::shared_ptr<const FileBytes
     locate(tensor, item.value(), data);
   }
   require_exact_tiling(*file, tensors, data);
+  if (const auto metadata = header.find("__metadata__"); metadata != header.end()) {
+    name_torchao_parts(*metadata, tensors);
+  }
   return tensors;
 }
 

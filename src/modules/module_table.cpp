@@ -36,6 +36,20 @@ auto find_enclosing(const Trees& trees, std::string_view name) {
   return trees.find(name);
 }
 
+// torch.save stores a tied head as a second name for the embeddings' tensors.
+bool skip_if_alias(Ledger& ledger, const std::string& head, const std::string& embedding) {
+  const auto bytes_of = [](const StoredTensor* tensor) {
+    return std::pair(tensor->bytes.data(), tensor->bytes.size());
+  };
+  const std::vector<const StoredTensor*> tensors = ledger.with_prefix(head + ".weight");
+  if (tensors.empty() || !std::ranges::equal(tensors, ledger.with_prefix(embedding + ".weight"), {},
+                                             bytes_of, bytes_of)) {
+    return false;
+  }
+  for (const StoredTensor* tensor : tensors) ledger.skip(tensor->name, "it is the embeddings");
+  return true;
+}
+
 }  // namespace
 
 ModuleTable::ModuleTable(Ledger& ledger, const WeightReader& reader, const Backend& backend,
@@ -136,7 +150,8 @@ const Module& ModuleTable::add_head(const std::string& name, const Module& embed
   token_embedding_ = &embedding;
   module.is_tied_in_config = may_tie;
   skip_if_zero(name + ".bias");
-  if (ledger_.has_module(name)) return module;
+  const bool is_alias = may_tie && skip_if_alias(ledger_, name, embedding.name);
+  if (ledger_.has_module(name) && !is_alias) return module;
   if (!may_tie) {
     throw CheckpointError(
         Fault::kMissingTensor, name + ".weight",

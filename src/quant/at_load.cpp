@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "quant/bitsandbytes.h"
 #include "quant/codes.h"
@@ -80,7 +82,86 @@ float round_nf4_block(const std::array<float, kNf4BlockSize>& values, std::byte*
   return absmax;
 }
 
+constexpr int kInt4GroupSize = 64;
+// Padded with zeros, which round exactly and so change no fit.
+using Int4Group = std::array<float, kInt4GroupSize>;
+
+struct Int4Grid {
+  float scale = 1;
+  float zero = 0;
+
+  // code - zero. Adding and subtracting 1.5 * 2^23 rounds to an integer.
+  [[nodiscard]] float level_of(float value) const {
+    constexpr float kMagic = 0x1.8p23F;
+    return std::min(std::max((value / scale + kMagic) - kMagic, -zero), 15 - zero);
+  }
+};
+
+// Refits the scale to the levels that `grid` gives. Returns the sum of squares that this explains.
+float refit(const Int4Group& values, Int4Grid& grid) {
+  constexpr int kLanes = 8;  // separate sums vectorize, and their order stays fixed
+  std::array<float, kLanes> products{};
+  std::array<float, kLanes> squares{};
+  for (int first = 0; first < kInt4GroupSize; first += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const float level = grid.level_of(values[first + lane]);
+      products[lane] += level * values[first + lane];
+      squares[lane] += level * level;
+    }
+  }
+  const float dot = std::accumulate(products.begin(), products.end(), 0.0F);
+  grid.scale = dot / std::accumulate(squares.begin(), squares.end(), 0.0F);
+  return dot * grid.scale;
+}
+
+// Writes a group's codes, one to a byte.
+Int4Grid round_int4_group(Int4Group values, std::span<std::uint8_t> codes) {
+  const float magnitude = largest_magnitude(values);
+  Int4Grid best;
+  if (magnitude > 0) {
+    for (float& value : values) value /= magnitude;  // so that no sum overflows
+    const float low = std::min(0.0F, std::ranges::min(values));
+    const float step = (std::max(0.0F, std::ranges::max(values)) - low) / 15;
+    float best_fit = 0;
+    for (const float share : {1.0F, 0.96F, 0.92F, 0.88F}) {
+      for (const float zero : {std::floor(-low / step), std::ceil(-low / step)}) {
+        Int4Grid grid{share * step, std::min(zero, 15.0F)};
+        if (const float fit = refit(values, grid); fit > best_fit) {
+          best_fit = fit;
+          best = grid;
+        }
+      }
+    }
+  }
+  for (std::size_t i = 0; i < codes.size(); ++i) {
+    codes[i] = static_cast<std::uint8_t>(best.level_of(values[i]) + best.zero);
+  }
+  return {std::min(best.scale * magnitude, std::numeric_limits<float>::max() / 16), best.zero};
+}
+
 }  // namespace
+
+AffineIntForm round_to_int4(const CanonicalWeight& dense) {
+  constexpr Block kGroup = Block::group(kInt4GroupSize);
+  std::vector<float> scales;
+  std::vector<std::uint8_t> zeros;
+  CodeBuffer buffer(dense.rows, dense.cols, 4);
+  std::vector<float> row(dense.cols);
+  std::vector<std::uint8_t> codes(dense.cols);
+  for (int n = 0; n < dense.rows; ++n) {
+    dequantize_row(dense, n, row);
+    for_each_block(row, kGroup, [&](std::size_t, std::size_t k, std::span<const float> values) {
+      Int4Group group{};
+      std::ranges::copy(values, group.begin());
+      const Int4Grid grid = round_int4_group(group, std::span(codes).subspan(k, values.size()));
+      scales.push_back(grid.scale);
+      zeros.push_back(static_cast<std::uint8_t>(grid.zero));
+    });
+    buffer.set_row(n, codes);
+  }
+  return {buffer.codes(), group_scales(scales, kGroup, dense.rows, dense.cols),
+          spread_over_rows(zeros, kGroup, dense.rows, dense.cols)};
+}
 
 AffineIntForm round_to_int8(const CanonicalWeight& dense, Block block) {
   auto [codes, scales] = round_blocks(dense, block, 127, [](float value) {

@@ -10,6 +10,10 @@ namespace graft {
 // Symmetric codes from -127 to 127, with scale = the block's largest magnitude / 127.
 AffineIntForm round_to_int8(const CanonicalWeight& dense, Block block);
 
+// Asymmetric codes in groups of 64 inputs. A group's range is clipped, and its scale then fitted,
+// for the least squared error.
+AffineIntForm round_to_int4(const CanonicalWeight& dense);
+
 // Scale = the block's largest magnitude / 448.
 Fp8Form round_to_fp8(const CanonicalWeight& dense, Block block);
 

@@ -2,71 +2,14 @@
 
 #include <fmt/format.h>
 
-#include <array>
+#include <algorithm>
 
 #include "quant/codes.h"
 #include "quant/int_scheme.h"
+#include "quant/nibble_words.h"
 
 namespace graft {
 namespace {
-
-// In the gemm layout a word holds eight outputs. Output i is in this nibble of it.
-constexpr std::array<int, 8> kNibbleOfOutput = {0, 4, 1, 5, 2, 6, 3, 7};
-
-// One stage of a transposition: swaps the off-diagonal squares of side kSide.
-template <int kSide, std::uint32_t kMask>
-void swap_squares(std::array<std::uint32_t, 8>& words) {
-#pragma GCC unroll 8
-  for (int i = 0; i < 8; ++i) {
-    if ((i & kSide) != 0) continue;
-    const std::uint32_t change = ((words[i] >> (4 * kSide)) ^ words[i + kSide]) & kMask;
-    words[i] ^= change << (4 * kSide);
-    words[i + kSide] ^= change;
-  }
-}
-
-// Transposes eight input channels' rows, of `width` words each, into one word per output channel.
-void transpose_nibbles(std::array<const std::byte*, 8> inputs, std::size_t width,
-                       std::uint32_t* __restrict out) {
-  for (std::size_t j = 0; j < width; ++j) {
-    std::array<std::uint32_t, 8> words{};
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) words[i] = load_unaligned<std::uint32_t>(inputs[i] + 4 * j);
-    swap_squares<4, 0x0000FFFF>(words);
-    swap_squares<2, 0x00FF00FF>(words);
-    swap_squares<1, 0x0F0F0F0F>(words);
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) out[8 * j + i] = words[kNibbleOfOutput[i]];
-  }
-}
-
-// Repacks [cols, rows / 8] words as [cols / 8, rows], which keeps reads and writes sequential.
-Codes gemm_codes(const StoredTensor& qweight) {
-  const std::size_t cols = qweight.shape[0];
-  const std::size_t width = qweight.shape[1];
-  const std::size_t num_bands = ceil_div(cols, 8);
-  const auto memory = allocate_codes(num_bands * width * 8 * 4);
-  auto* words = reinterpret_cast<std::uint32_t*>(memory.get());
-  for (std::size_t band = 0; band < num_bands; ++band) {
-    std::array<const std::byte*, 8> inputs{};
-    for (std::size_t i = 0; i < 8; ++i) {
-      inputs[i] = &qweight.bytes[std::min(8 * band + i, cols - 1) * width * 4];
-    }
-    transpose_nibbles(inputs, width, words + band * width * 8);
-  }
-  qweight.release();
-  return {4, reinterpret_cast<const std::byte*>(words), 4, width * 8 * 4, memory};
-}
-
-std::vector<std::uint8_t> gemm_zeros(const StoredTensor& qzeros) {
-  std::vector<std::uint8_t> zeros(8 * qzeros.num_elements());
-  for (std::size_t j = 0; j < qzeros.num_elements(); ++j) {
-    const auto word = load_unaligned<std::uint32_t>(&qzeros.bytes[4 * j]);
-    for (int i = 0; i < 8; ++i) zeros[8 * j + i] = (word >> (4 * kNibbleOfOutput[i])) & 0xF;
-  }
-  qzeros.release();
-  return zeros;
-}
 
 void require_4_bits(const ModuleTensors& module, const IntScheme& scheme) {
   if (scheme.bits == 4) return;
@@ -129,7 +72,8 @@ AffineIntForm read_awq_gemm(ModuleTensors& module, const IntScheme& scheme) {
   const auto& qzeros =
       module.take("qzeros", {DType::kI32}, {ceil_div(module.cols(), scheme.group.cols), width});
   if (!qweight.has_values) return {};
-  return {gemm_codes(qweight), std::move(scales), gemm_zeros(qzeros)};
+  return {NibbleWords{qweight}.codes_packed_by_output(), std::move(scales),
+          NibbleWords{qzeros}.unpack()};
 }
 
 Format awq_format(const FormatConfig& config) {

@@ -33,6 +33,8 @@ constexpr auto kMethods = std::to_array<Method>({
     {"gptq", gptq_format, kGptqFile},
     {"modelopt", modelopt_format, kModelOptFile},
     {"mxfp4", mxfp4_format, ""},
+    {"quark", quark_format, ""},
+    {"torchao", torchao_format, ""},
 });
 
 std::optional<Config> find_inline(const Config& config) {
@@ -86,7 +88,7 @@ std::optional<Format> detect_format(const SideConfigs& side_configs, const Confi
   }
   refuse(*main, "quant_method",
          "is not among the methods that graft reads (awq, gptq, auto-round, compressed-tensors, "
-         "fp8, fbgemm_fp8, modelopt, mxfp4 and bitsandbytes)");
+         "fp8, fbgemm_fp8, modelopt, mxfp4, quark, torchao and bitsandbytes)");
 }
 
 void refuse(const Config& config, std::string_view key, std::string_view reason) {

@@ -68,6 +68,8 @@ Format gguf_format(const FormatConfig& config);
 Format gptq_format(const FormatConfig& config);
 Format modelopt_format(const FormatConfig& config);
 Format mxfp4_format(const FormatConfig& config);
+Format quark_format(const FormatConfig& config);
+Format torchao_format(const FormatConfig& config);
 
 // Fails with "<key> is <value>, which <reason>".
 [[noreturn]] void refuse(const Config& config, std::string_view key, std::string_view reason);

@@ -21,9 +21,12 @@ Form fp8(const CanonicalWeight& dense) {
   return round_to_fp8(dense, {kBlockRows, kBlockCols});
 }
 
+Form int4(const CanonicalWeight& dense) { return round_to_int4(dense); }
+
 Form nf4(const CanonicalWeight& dense) { return round_to_nf4(dense); }
 
-constexpr std::array<Rounding, 8> kRoundings = {{
+constexpr std::array<Rounding, 9> kRoundings = {{
+    {"int4", "INT4 at load, groups of 64", int4},
     {"int8", "INT8 at load, groups of 128", int8<1, 128>},
     {"int8_per_channel_weight_only", "INT8 at load, per channel", int8<1, Block::kAll>},
     {"fp8", "FP8 at load, per channel", fp8<1, Block::kAll>},
@@ -66,6 +69,8 @@ constexpr auto kSpellings = std::to_array<std::pair<std::string_view, std::strin
     {"modelopt_mxfp8", "modelopt_mxfp8"},
     {"mxfp4", "mxfp4"},
     {"gpt_oss_mxfp4", "mxfp4"},
+    {"quark", "quark"},
+    {"torchao", "torchao"},
 });
 
 }  // namespace
@@ -86,7 +91,8 @@ const Rounding* resolve_quantization_flag(std::string_view flag,
   if (!is_known) {
     throw OptionError(fmt::format(
         "--quantization '{}' is not a method that graft has. Leave the flag out to take the "
-        "checkpoint as it is, or use int8, fp8 or bitsandbytes to quantize a plain one at load.",
+        "checkpoint as it is, or use int4, int8, fp8 or bitsandbytes to quantize a plain one at "
+        "load.",
         printable(flag)));
   }
   if (format) {
@@ -97,7 +103,8 @@ const Rounding* resolve_quantization_flag(std::string_view flag,
   }
   throw OptionError(fmt::format(
       "--quantization {} needs a checkpoint in that format, but this one's config declares no "
-      "quantization. Leave the flag out, or use int8, fp8 or bitsandbytes to quantize it at load.",
+      "quantization. Leave the flag out, or use int4, int8, fp8 or bitsandbytes to quantize it at "
+      "load.",
       name));
 }
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/mistral_params.h"
 #include "graft/errors.h"
 #include "quant/format.h"
 
@@ -41,8 +42,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     const Config config = Config::parse({reinterpret_cast<const char*>(data), size}, "config.json");
     visit(config, size);
     (void)config.assumed_values();
-    // The working folder has no side files.
-    const std::optional<Format> format = detect_format(".", config);
+    SideConfigs made;
+    attempt([&] { return config_of_mistral_params(config, made); });
+    const std::optional<Format> format = detect_format({}, config);
     if (!format) return;
     // Matches the config's patterns against a name before it misses the first tensor.
     Ledger ledger("fuzz", {});

@@ -44,6 +44,12 @@ std::string compressed_tensors(const Sizes& s, std::string_view more) {
                      s.bits, s.group, s.bits, s.group, more);
 }
 
+std::string quark(const Sizes& s, std::string_view dtype, std::string_view scheme, int axis) {
+  return fmt::format(R"({{"quant_method": "quark", "export": {{}}, "global_quant_config": {{
+      "weight": {{"dtype": "{}", "qscheme": "{}", "ch_axis": {}, "group_size": {}}}}}}})",
+                     dtype, scheme, axis, s.group);
+}
+
 Module bitsandbytes(const Sizes& s, bool is_nested) {
   const std::int64_t num_blocks = ceil_div(s.rows * s.cols, s.group);
   const std::string state =
@@ -77,6 +83,8 @@ std::vector<Module> sound_modules(const Sizes& s, DType word) {
   const Tensor block_scale = {"weight_scale", kF32, {ceil_div(n, s.bits), g}};
   const Tensor fp8_scale = {"weight_scale", kF8E4M3, {n, g}};
   const Tensor fp8 = {"weight", kF8E4M3, {n, k}};
+  const Tensor scale_by_group = {"weight_scale", kBF16, {g, n}};
+  const std::string torchao = R"({"quant_method": "torchao"})";
   return {
       {packed_ints(s, "gptq", "gptq"), gptq},
       {packed_ints(s, "gptq", "gptq_v2"), gptq},
@@ -111,6 +119,25 @@ std::vector<Module> sound_modules(const Sizes& s, DType word) {
       {"null", plain, "int8"},
       {"null", plain, "fp8_per_block"},
       {"null", plain, "bitsandbytes"},
+      {"null", plain, "int4"},
+      {quark(s, "int4", "per_group", 1),
+       {{"weight", kI32, {k, ceil_div(n, 8)}},
+        {"weight_zero_point", kI32, {g, ceil_div(n, 8)}},
+        scale_by_group}},
+      {quark(s, "uint4", "per_channel", 0),
+       {{"weight", kI32, {n, ceil_div(k, 8)}},
+        {"weight_zero_point", kI32, {ceil_div(n, 8)}},
+        {"weight_scale", kF32, {n}}}},
+      {quark(s, "int8", "per_group", 1),
+       {{"weight", kI8, {k, n}}, {"weight_zero_point", kI8, {g, n}}, scale_by_group}},
+      {quark(s, "fp4", "per_group", -1),
+       {{"weight", kU8, {n, ceil_div(k, 2)}}, {"weight_scale", kU8, {n, g}}}},
+      {torchao, {fp8, block_scale}},
+      {torchao, {{"weight", kI8, {n, k}}, {"weight_zero_point", kI8, {n, g}}, group_scale}},
+      {torchao,
+       {{"weight_packed", kI8, {n, ceil_div(k, 2)}},
+        {"weight_offset", kBF16, {g, n}},
+        scale_by_group}},
   };
 }
 

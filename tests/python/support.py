@@ -17,6 +17,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from graft import LoRARequest, SamplingParams
 from graft.args.engine import EngineArgs
 from graft.commands.main import parse_args
 from graft.runtime.loading import load_model
@@ -78,6 +79,14 @@ def published_template(name):
 
 def reference_cases(name):
     return read_json(FIXTURES / "expected" / f"{name}.json")["cases"]
+
+
+def answer_with(llm, adapter=None):
+    """Tokens and logprobs after a prompt that is longer than the fixtures' windows."""
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=2, ignore_eos=True)
+    lora = adapter and LoRARequest(adapter.name, 1, adapter)
+    prompt = {"prompt_token_ids": list(range(40, 110))}
+    return llm.generate(prompt, params, lora_request=lora, use_tqdm=False)[0].outputs
 
 
 def wait_until(condition):

@@ -16,7 +16,7 @@ from graft.errors import AdapterError
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILES = ("*config.json", "*.safetensors", "*.safetensors.index.json")
+_MODEL_FILES = ("*config.json", "*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin")
 
 
 class ScaleCache:

@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
+from graft.base import mistral
 from graft.base.gguf import is_gguf
 from graft.checkpoint.layout import (
     MODEL_CONFIG,
@@ -91,6 +92,8 @@ class TextAssetCache:
     def _tokenizer_files(self, folder: Path) -> list[Path]:
         base = self._base_source
         vocabulary = files_in(folder, VOCABULARY) or files_in(base, VOCABULARY)
+        if not files_in(folder, VOCABULARY) and (own := mistral.vocabulary_of(base)):
+            vocabulary = [own]
         settings = {f.name: f for one in (base, folder) for f in files_in(one, TOKEN_SETTINGS)}
         if files_in(folder, TOKEN_SETTINGS[:1]):
             # The base's legacy token files must not override the adapter's tokenizer_config.json.

@@ -38,10 +38,11 @@ _INT64_MAX = 2**63 - 1
 _LORA_MEMORY_BYTES = 2 * 2**30
 _PATCH_CONFIG = "Put the setting in hf_overrides."
 _ONE_KIND_OF_SHARING = "graft shares a model only with --tensor-parallel-size."
-_ONE_FORMAT = "graft reads Hugging Face's files, as transformers does."
+_LAYOUTS = "graft reads Hugging Face's files, as transformers does, or Mistral's."
+_LAYOUT_OPTIONS = ("config_format", "tokenizer_mode")
 # The files decide the format, and vLLM's loaders of safetensors files differ only in speed.
 _SAFETENSORS_LOADERS = ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
-_LOAD_FORMATS = ("auto", "hf", "gguf", *_SAFETENSORS_LOADERS)
+_LOAD_FORMATS = ("auto", "hf", "gguf", "mistral", *_SAFETENSORS_LOADERS)
 # vLLM's shorthand arguments, old and new, each with the key of speculative_config that it sets.
 _SPECULATIVE_KEYS = {
     "spec_method": "method",
@@ -88,7 +89,9 @@ class EngineArgs(VllmFlags):
         short="-q",
     )
     load_format: str | None = option(
-        str, "auto, safetensors or gguf. bitsandbytes is the same as --quantization bitsandbytes."
+        str,
+        f"auto, safetensors or gguf. {_HELP['load_format']} bitsandbytes is the same as "
+        "--quantization bitsandbytes.",
     )
     kv_cache_dtype: str | None = option(str, _HELP["kv_cache_dtype"])
     int8_rounding: bool | None = option(bool, _HELP["int8_rounding"])
@@ -199,7 +202,12 @@ class EngineArgs(VllmFlags):
     convert: str | None = no_effect(str, choices=("auto", "none", "classify"))
     task: str | None = no_effect(str, choices=("auto", "generate", "classify"))
     lora_dtype: str | None = no_effect(str)
-    tokenizer_mode: str | None = no_effect(str, unmet=_ONE_FORMAT)
+    tokenizer_mode: str | None = option(
+        str,
+        "mistral reads tekken.json or tokenizer.model.v*, and writes mistral-common's prompts, "
+        "where a folder has Hugging Face's tokenizer too.",
+        unmet=_LAYOUTS,
+    )
     speculative_config: dict[str, Any] | None = option(
         parse_json_object,
         _HELP["speculative_config"],
@@ -253,7 +261,7 @@ class EngineArgs(VllmFlags):
     ngram_prompt_lookup_max: int | None = count(argparse.SUPPRESS)
     ngram_prompt_lookup_min: int | None = count(argparse.SUPPRESS)
 
-    config_format: str | None = no_effect(str, unmet=_ONE_FORMAT)
+    config_format: str | None = option(str, _HELP["config_format"], unmet=_LAYOUTS)
     long_prefill_token_threshold: int | None = count(_HELP["long_prefill_token_threshold"], low=0)
     hf_config_path: str | os.PathLike[str] | None = option(
         str, _HELP["hf_config_path"], metavar="PATH"
@@ -278,9 +286,13 @@ class EngineArgs(VllmFlags):
             self.quantization = "bitsandbytes"
         elif self.load_format not in (None, *_LOAD_FORMATS):
             raise OptionError(
-                f"load_format must be auto, safetensors, gguf, or bitsandbytes with no other "
-                f"quantization, not {brief(self.load_format)}."
+                f"load_format must be auto, safetensors, gguf, mistral, or bitsandbytes with no "
+                f"other quantization, not {brief(self.load_format)}."
             )
+
+    def without_effect(self) -> list[str]:
+        others = [name for name in _LAYOUT_OPTIONS if getattr(self, name) not in (None, "mistral")]
+        return super().without_effect() + others
 
     def _coerce_device_arguments(self) -> None:
         """A bad device argument must not stop a start. At worst graft warns and uses the CPU."""
@@ -332,7 +344,12 @@ class EngineArgs(VllmFlags):
         )
 
     def hub(self) -> Hub:
-        return Hub(self.download_dir, self.hf_token)
+        return Hub(
+            self.download_dir,
+            self.hf_token,
+            wants_mistral_weights=self.load_format == "mistral",
+            wants_mistral_tokenizer=self.tokenizer_mode == "mistral",
+        )
 
     def fetch_model(self) -> Path:
         """The model's folder or GGUF file, downloaded if need be."""

@@ -1,6 +1,8 @@
 """Turns the name of a model, tokenizer or adapter into a path, downloading it if need be."""
 
+import fnmatch
 import glob
+import logging
 import math
 import os
 import re
@@ -8,11 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from graft.base import mistral
 from graft.base.files import read_optional_json
 from graft.base.gguf import SUFFIX, is_gguf
 from graft.checkpoint import gguf_choice, layout
 from graft.checkpoint.redirects import redirected
 from graft.errors import GatedError, HubError, NoSuchPathError, OfflineError
+
+logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # OWNER/NAME:TYPE, OWNER/NAME/FILE.gguf or OWNER/NAME.
@@ -29,10 +34,13 @@ _MODEL_CONFIGS = [
     "hf_quant_config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    mistral.PARAMS,
     _INDEX,
 ]
+PICKLED_WEIGHTS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"]
 _MODEL_FILES = [*_MODEL_CONFIGS, "model.safetensors"]
 _TOKENIZER, *_OLDER_VOCABULARIES = layout.VOCABULARY
+_ALL_VOCABULARIES = (*layout.VOCABULARY, *mistral.VOCABULARIES)
 _TOKENIZER_FILES = [layout.MODEL_CONFIG, _TOKENIZER, *layout.TOKEN_SETTINGS, *layout.TEMPLATES]
 # vLLM downloads these files only when it needs them, so a cache that vLLM filled may lack them.
 _OFTEN_ABSENT = {*_MODEL_CONFIGS[2:], "chat_template.json"}
@@ -144,28 +152,37 @@ class Hub:
 
     download_dir: str | None = None
     token: str | None = field(default=None, repr=False)
+    # Which to take where a repository has both Mistral's own files and Hugging Face's.
+    wants_mistral_weights: bool = False
+    wants_mistral_tokenizer: bool = False
 
     def model(self, name: str, revision: str | None = None, *, with_projector: bool = True) -> Path:
         name = redirected(name)
         if remote := self.remote_gguf(name, revision):
             return self._fetch_gguf(remote, revision, remote.files(with_projector=with_projector))
-        return _local_gguf(name) or self._resolve(name, revision, _MODEL_FILES, _other_weight_files)
+        if gguf := _local_gguf(name):
+            return gguf
+        if self.wants_mistral_weights:
+            return self._resolve(name, revision, [*_MODEL_CONFIGS, *mistral.WEIGHTS])
+        return self._resolve(name, revision, _MODEL_FILES, _other_weight_files, _pickled_files)
 
     def tokenizer(self, name: str, revision: str | None = None) -> Path:
         name = redirected(name)
-        if layout.files_in(local := Path(os.path.expanduser(name)), layout.VOCABULARY):
+        if own := self._mistral_vocabulary(name, revision):
+            return own
+        if layout.files_in(local := Path(os.path.expanduser(name)), _ALL_VOCABULARIES):
             return local
         if remote := self.remote_gguf(name, revision, _has_vocabulary):
             return self._fetch_gguf(remote, revision, remote.parts[:1])
         return _local_gguf(name) or self._resolve(
-            name, revision, _TOKENIZER_FILES, _other_vocabulary_files
+            name, revision, _TOKENIZER_FILES, _other_vocabulary_files, _mistral_vocabulary_files
         )
 
     def config(self, name: str) -> Path:
         """A config file, or a folder that need not hold the model's weights."""
         if os.path.isfile(local := os.path.expanduser(name)):
             return Path(local)
-        return self._resolve(redirected(name), None, _MODEL_CONFIGS, lambda _: [])
+        return self._resolve(redirected(name), None, _MODEL_CONFIGS)
 
     def remote_gguf(
         self,
@@ -206,6 +223,22 @@ class Hub:
     def snapshot(self, name: str, revision: str | None = None) -> Snapshot:
         return Snapshot(name, self._download(name, revision, _MODEL_CONFIGS), self.token)
 
+    def _mistral_vocabulary(self, name: str, revision: str | None) -> Path | None:
+        """Mistral's own file, if `name` is one, or has one and it is wanted."""
+        folder = Path(os.path.expanduser(name))
+        if mistral.is_vocabulary(folder):
+            return folder
+        if not self.wants_mistral_tokenizer:
+            return None
+        if is_hub_id(name) and not os.path.exists(folder):
+            folder = self._download(name, revision, list(mistral.VOCABULARIES))
+        found = mistral.newest_vocabulary(folder)
+        # Mistral's first tokenizer.model is read as Hugging Face's, which has the template too.
+        if found and found.name not in layout.VOCABULARY:
+            return found
+        logger.warning("--tokenizer-mode mistral is not acted on: %r has no such file.", name)
+        return None
+
     def _cached(self, repo: str, revision: str | None) -> tuple[Path, list[str]]:
         """The snapshot's folder in the download cache, and the files that it has."""
         from huggingface_hub import snapshot_download
@@ -237,11 +270,15 @@ class Hub:
         return folder / files[0]
 
     def _resolve(
-        self, name: str, revision: str | None, files: list[str], rest: Callable[[Path], list[str]]
+        self,
+        name: str,
+        revision: str | None,
+        files: list[str],
+        *stages: Callable[[Path], list[str]],
     ) -> Path:
-        """Downloads `files`, then the fallback files that `rest` says are still needed.
+        """Downloads `files`, then the fallback files that each stage says are still needed.
 
-        The two stages avoid downloading the same content in two formats.
+        The stages avoid downloading the same content in two formats.
         """
         local = os.path.expanduser(name)
         if os.path.isdir(local):
@@ -256,8 +293,9 @@ class Hub:
             folder = self._download(name, revision, files)
         except OfflineError:
             folder = self._download(name, revision, [f for f in files if f not in _OFTEN_ABSENT])
-        if patterns := rest(folder):
-            self._download(name, folder.name, patterns)  # a snapshot is named after its commit
+        for stage in stages:
+            if patterns := stage(folder):
+                self._download(name, folder.name, patterns)  # a snapshot is named after its commit
         return folder
 
     def _download(self, name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -324,11 +362,17 @@ def _can_choose(files: list[str], wanted: str) -> bool:
 
 
 def _has_vocabulary(files: list[str]) -> bool:
-    return any(name in files for name in layout.VOCABULARY)
+    return any(fnmatch.filter(files, pattern) for pattern in _ALL_VOCABULARIES)
 
 
 def _other_vocabulary_files(folder: Path) -> list[str]:
     return [] if (folder / _TOKENIZER).exists() else _OLDER_VOCABULARIES
+
+
+def _mistral_vocabulary_files(folder: Path) -> list[str]:
+    has_settings = layout.files_in(folder, (layout.MODEL_CONFIG, *layout.TOKEN_SETTINGS))
+    is_whole = has_settings and layout.files_in(folder, layout.VOCABULARY)
+    return [] if is_whole else [mistral.PARAMS, *mistral.VOCABULARIES]
 
 
 def _other_adapter_files(folder: Path) -> list[str]:
@@ -342,6 +386,11 @@ def _other_weight_files(folder: Path) -> list[str]:
     if (folder / "model.safetensors").exists() and "model.safetensors" not in shards:
         return []
     return list(map(glob.escape, shards)) or ["*.safetensors"]
+
+
+def _pickled_files(folder: Path) -> list[str]:
+    files = layout.files_in(folder, ["*.safetensors"])
+    return [] if any(file.name != layout.WEIGHTS[0] for file in files) else PICKLED_WEIGHTS
 
 
 def _shards(folder: Path) -> list[str]:

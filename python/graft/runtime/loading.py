@@ -19,6 +19,7 @@ from graft.adapters.store import AdapterStore
 from graft.args import vllm_variables
 from graft.args.cpu_binding import bind_this_thread
 from graft.args.engine import EngineArgs
+from graft.base import mistral
 from graft.base.gguf import is_gguf
 from graft.checkpoint.generation_config import load_sampling_defaults
 from graft.images.loader import ImageLoader
@@ -46,6 +47,8 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     if _stores_on_gpu:
         gc.collect()
     hub, folder = args.hub(), args.fetch_model()
+    if args.config_format == "mistral" and not (folder / mistral.PARAMS).exists():
+        logger.warning("--config-format mistral is not acted on: %s has no params.json.", folder)
     with ThreadPoolExecutor(1, "graft-load") as pool:
         options = args.engine_options(folder)
         loading = pool.submit(_start_engine, options)

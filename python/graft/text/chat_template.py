@@ -10,12 +10,14 @@ from typing import Any
 import jinja2
 
 from graft import _core
+from graft.base import mistral
 from graft.base.files import Json, read_optional_json, read_text
 from graft.base.gguf import Metadata, is_gguf
 from graft.errors import CheckpointError, InvalidRequestError, OptionError, brief
 from graft.text.assistant_turns import AssistantTurns
 from graft.text.jinja import compile_template
 from graft.text.messages import content_text, count_images, developer_as_system, normalize_message
+from graft.text.mistral_template import mistral_template
 from graft.text.omissions import warn_of_omissions
 
 logger = logging.getLogger(__name__)
@@ -303,6 +305,8 @@ def _syntax_problem(source: str) -> str | None:
 def _stored_templates(folder: Path) -> dict[str, str]:
     if is_gguf(folder):
         return _gguf_templates(Metadata(folder))
+    if mistral.is_vocabulary(folder):
+        return {"default": mistral_template(folder)}
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
@@ -311,7 +315,8 @@ def _stored_templates(folder: Path) -> dict[str, str]:
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
         if stored := read_optional_json(path).get("chat_template"):
             return _named_templates(stored, path)
-    return {}
+    own = mistral.vocabulary_of(folder)
+    return {"default": mistral_template(own)} if own else {}
 
 
 def _gguf_templates(metadata: Metadata) -> dict[str, str]:

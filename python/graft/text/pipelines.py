@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from graft.base import mistral
 from graft.base.files import damaged, read_json, read_text, read_utf8
 from graft.errors import CheckpointError
 from graft.text import sentencepiece, word_rules
 from graft.text.gguf_vocabulary import GgufVocabulary
+from graft.text.mistral_vocabulary import SPECIAL_TOKENS, read_mistral_vocabulary
 from graft.text.tiktoken_model import read_tiktoken_model
 from graft.text.tokenizer_config import (
     DEFAULT_SPECIAL_TOKENS,
@@ -54,6 +56,8 @@ def load_pipeline(config: TokenizerConfig) -> Pipeline:
 
 def _from_folder(config: TokenizerConfig) -> Pipeline:
     folder = config.folder
+    if own := mistral.vocabulary_of(folder):
+        return Pipeline(*read_mistral_vocabulary(own), SPECIAL_TOKENS, has_post_processor=True)
     if (folder / "tokenizer.json").exists():
         return _from_tokenizer_json(config)
     if (folder / "tiktoken.model").exists() and config.tokenizer_class == KIMI:

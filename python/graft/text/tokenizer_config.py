@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken
 
+from graft.base import mistral
 from graft.base.files import Json, read_optional_json
 from graft.base.gguf import Metadata, is_gguf
 from graft.errors import CheckpointError, brief
@@ -118,6 +119,8 @@ def read_tokenizer_config(folder: Path, gguf: Path | None = None) -> TokenizerCo
     """`folder` may be a GGUF file. `gguf` is one that stands in for the files that it lacks."""
     if is_gguf(folder):
         return TokenizerConfig(folder, GENERIC, {}, False, Metadata(folder))
+    if mistral.is_vocabulary(folder):
+        return TokenizerConfig(folder, GENERIC, {}, False)
     metadata = Metadata(gguf) if gguf else None
     settings = read_optional_json(folder / "tokenizer_config.json")
     lists_added_tokens = settings.get("added_tokens_decoder") is not None

@@ -48,8 +48,13 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Weig
 }  // namespace
 
 CheckpointSource source_of(const EngineOptions& options, bool has_values) {
-  return {options.model, options.hf_config_path, options.mmproj, has_values,
-          options.language_model_only};
+  return {.model = options.model,
+          .hf_config_path = options.hf_config_path,
+          .mmproj = options.mmproj,
+          .has_values = has_values,
+          .language_model_only = options.language_model_only,
+          .wants_mistral_weights = options.load_format == "mistral",
+          .wants_mistral_config = options.config_format == "mistral"};
 }
 
 LoadedModel::LoadedModel(const EngineOptions& options, ThreadPool& pool, std::size_t budget_bytes,
@@ -143,9 +148,13 @@ void LoadedModel::describe(EngineInfo& info) const {
   std::ranges::copy(ledger_->describe_skipped(), std::back_inserter(info.notes));
   if (const auto unread = list_unread_files(ledger_->source(), *ledger_); !unread.empty()) {
     // Repositories often hold the same weights in another format too.
-    const auto is_other_format = [](const std::string& name) {
-      return name.starts_with("pytorch_model") || name.starts_with("consolidated") ||
-             name.ends_with(".gguf");
+    const auto is_mistrals = [](const std::string& name) {
+      return name.starts_with("consolidated");
+    };
+    const std::filesystem::path read = ledger_->with_prefix("").front()->file->name();
+    const auto is_other_format = [&](const std::string& name) {
+      return name.starts_with("pytorch_model") || name.ends_with(".gguf") || is_mistrals(name) ||
+             (is_mistrals(read.filename()) && name.starts_with("model"));
     };
     const auto odd = std::ranges::find_if_not(unread, is_other_format);
     (odd == unread.end() ? info.notes : info.warnings)

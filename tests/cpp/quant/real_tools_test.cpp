@@ -103,6 +103,7 @@ bool is_needed(const StoredTensor& tensor) {
 // Whether the format gives the tensor a default.
 bool is_optional(const std::string& recipe, const std::string& name) {
   return name.ends_with("weight_shape") || name.ends_with("weight_format") ||
+         (recipe.starts_with("torchao") && name.ends_with("zero_point")) ||
          (name.ends_with("g_idx") && !recipe.ends_with("act-order"));
 }
 
@@ -234,6 +235,10 @@ TEST(RealTools, AConfigThatContradictsTheTensorsIsAnError) {
       {"ct-nvfp4", weights(R"("strategy": "group")"), "weight_scale"},
       {"modelopt-nvfp4", R"({"quant_algo": "FP8"})", "F8_E4M3"},
       {"modelopt-fp8-channel", R"({"quant_algo": "FP8"})", "per tensor"},
+      {"quark-int4-order", R"({"global_quant_config": {"weight": {"group_size": 64}}})",
+       "groups of 64"},
+      {"quark-mixed", R"({"layer_quant_config": null})", "weight"},
+      {"torchao-int8", "null", "declares no quantization"},
       {"bnb-nf4", R"({"load_in_8bit": true})", "8-bit"},
       {"bnb-int8", R"({"load_in_8bit": false, "_load_in_8bit": false})", "quant_state"},
       {"ct-fp8-dynamic", "null", "declares no quantization"},
@@ -310,6 +315,36 @@ TEST(RealTools, NestedConfigsAreFound) {
 TEST(RealTools, RoundingAtLoadGivesTheToolsOwnNf4) {
   const Sample sample("bnb-nf4");
   sample.expect_values(Checkpoint(fixture("quantized/plain"), "bitsandbytes"));
+}
+
+TEST(Torchao, KeepsFourBitIntegersAtFourBits) {
+  for (const auto& [recipe, bits] : {std::pair{"torchao-8da4w", 4}, {"torchao-int6-asym", 8}}) {
+    const auto read =
+        Checkpoint(Sample(recipe).folder()).reader.read({.name = kKeys, .rows = 64, .cols = 192});
+    EXPECT_EQ(std::get<AffineIntForm>(read.weight.form).codes.bits, bits);
+  }
+}
+
+TEST(Torchao, NamesAClassOrAnAttributeThatItDoesNotRead) {
+  const std::vector<std::array<std::string, 4>> cases = {
+      {"quantized/torchao-int8", "model.safetensors", "Int8Tensor", "MXX8Tensor"},
+      {"quantized/torchao-int8", "model.safetensors", "weight_zero_point\":{",
+       "weight_act_pre_scale\":{"},
+      {"models/llama-mha-torchao-mixed-pickled", "pytorch_model.bin", "Int8Tensor", "MXX8Tensor"},
+      {"models/llama-mha-torchao-affine", "pytorch_model.bin", "PlainAQT", "TiledAQT"}};
+  for (const auto& [source, file, from, to] : cases) {
+    const TempFolder folder(source);
+    std::string text = folder.read(file);
+    text.replace(text.find(from), from.size(), to);
+    if (const std::size_t growth = to.size() - from.size(); growth > 0) {
+      const std::uint64_t header_bytes =
+          load_unaligned<std::uint64_t>(std::as_bytes(std::span(text)).data()) + growth;
+      std::memcpy(text.data(), &header_bytes, sizeof(header_bytes));
+    }
+    folder.write(file, text);
+    const std::string word = to.starts_with("weight") ? "act_pre_scale" : to;
+    EXPECT_THAT([&] { Checkpoint{folder.path()}; }, throws_with<CheckpointError>(file, word));
+  }
 }
 
 TEST(Experts, EqualTheToolsOwnDequantizationAndUseEveryTensor) {

@@ -22,6 +22,11 @@ std::string compressed_tensors(std::string_view fields) {
   return fmt::format(R"({{"quant_method": "compressed-tensors", {}}})", fields);
 }
 
+std::string quark(std::string_view rest) {
+  return fmt::format(R"({{"quant_method": "quark", "export": {{}}, "global_quant_config": {}}})",
+                     rest);
+}
+
 std::string with_weights(std::string_view fields) {
   return compressed_tensors(fmt::format(
       R"("config_groups": {{"g": {{"targets": ["Linear"], "weights": {{{}}}}}}})", fields));
@@ -56,6 +61,15 @@ TEST(WeightReader, RefusesWhatItCannotReadByName) {
       {R"({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"})", "'W4A16_AWQ'"},
       {R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W8A16"}}})",
        "'W8A16'"},
+      {R"({"quant_method": "quark"})", "'quantization_config.export'"},
+      {R"({"quant_method": "quark", "export": {"weight_format": "fake_quantized"}})", "fake"},
+      {quark(R"({"weight": {"dtype": "fp6_e2m3"}})"), "'fp6_e2m3'"},
+      {quark(R"({"weight": {"dtype": "fp4", "scale_format": "e5m3"}})"), "'e5m3'"},
+      {quark(R"({"weight": {"dtype": "int8", "qscheme": "per_channel", "ch_axis": 1}})"),
+       "ch_axis"},
+      {quark(R"({"weight": [{"dtype": "fp8_e4m3", "qscheme": "per_tensor"}, {}]})"), "stages"},
+      {quark(R"({"bias": {"dtype": "int8"}})"), "biases"},
+      {quark(R"({}, "algo_config": [{"name": "rotation", "r4": true}])"), "rotation"},
       {compressed_tensors(R"("format": "marlin-24")"), "'marlin-24'"},
       {compressed_tensors(R"("sparsity_config": {"format": "sparse-24-bitmask"})"), "sparse"},
       {compressed_tensors(R"("config_groups": {"W9A9": ["Linear"]})"), "W9A9"},
@@ -174,6 +188,34 @@ TEST(AtLoad, Int8IsTheNearestStepOfItsGroup) {
   };
   check_rounding("int8", 1, 128, check);
   check_rounding("int8_per_channel_weight_only", 1, 999, check);
+}
+
+TEST(AtLoad, Int4BeatsRoundingOnEachGroupsWholeRange) {
+  constexpr int kRows = 9;
+  constexpr int kCols = 261;
+  const std::vector<float> plain = random_weights(kRows, kCols);
+  const Checkpoint checkpoint("null", {floats("m.weight", {kRows, kCols}, plain)}, "int4");
+  const std::vector<float> rounded = checkpoint.values("m", kRows, kCols);
+  double total = 0;
+  double simple_total = 0;
+  for (int first = 0, count = 0; first < kRows * kCols; first += count) {
+    count = std::min(64, kCols - first % kCols);
+    const auto group = std::span(plain).subspan(first, count);
+    const float low = std::min(0.0F, std::ranges::min(group));
+    const float step = std::max((std::max(0.0F, std::ranges::max(group)) - low) / 15, 1e-30F);
+    const float zero = std::round(-low / step);
+    double error = 0;
+    double simple_error = 0;
+    for (int i = first; i < first + count; ++i) {
+      const float level = std::clamp(std::round(plain[i] / step), -zero, 15 - zero);
+      error += std::pow(rounded[i] - plain[i], 2);
+      simple_error += std::pow(level * step - plain[i], 2);
+    }
+    EXPECT_LE(error, simple_error * 1.0001) << first;
+    total += error;
+    simple_total += simple_error;
+  }
+  EXPECT_LT(total, 0.95 * simple_total);
 }
 
 TEST(AtLoad, Fp8IsWithinHalfAPlaceOfThreeBits) {

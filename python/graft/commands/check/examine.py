@@ -111,7 +111,11 @@ class _Examination:
                 files = gguf.files(with_projector=self._args.wants_own_projector)
                 yield write_sparse_gguf(gguf.snapshot, files, Path(folder))
             else:
-                write_sparse_copy(self._hub.snapshot(name, revision), Path(folder))
+                write_sparse_copy(
+                    self._hub.snapshot(name, revision),
+                    Path(folder),
+                    wants_mistral=self._hub.wants_mistral_weights,
+                )
                 yield Path(folder)
 
     def _inspect(

@@ -169,8 +169,8 @@ TEST_F(LoadingTest, GenerationStopsOnEveryIdThatGenerationConfigLists) {
 TEST_F(LoadingTest, AFolderThatIsNoModelSaysWhatItIs) {
   EXPECT_THAT([] { Engine(options_for(fixture("adapters/llama-r8"))); },
               throws_with<CheckpointError>("--lora-modules"));
-  std::filesystem::rename(model_.path() / "model.safetensors", model_.path() / "pytorch_model.bin");
-  EXPECT_THAT(load(), throws_with<CheckpointError>("pytorch_model.bin", "safetensors"));
+  std::filesystem::rename(model_.path() / "model.safetensors", model_.path() / "weights.pth");
+  EXPECT_THAT(load(), throws_with<CheckpointError>("weights.pth", "safetensors"));
 }
 
 TEST_F(LoadingTest, ABadOptionNamesItsFlag) {
