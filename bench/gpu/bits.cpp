@@ -70,17 +70,25 @@ void print_matmuls(cuda::Path path) {
   const auto device = std::make_shared<cuda::Device>(0);
   if (path == cuda::Path::kWgmma && device->gpu().architecture != 90) return;
   cuda::CudaBackend gpu(device, path);
-  for (const test::Form form : test::kAllForms) {
+  const auto print = [&](std::string_view name, const auto& make_weight) {
     test::Random random(5);
     const Arena::Scope scope(gpu.arena());
-    const auto weight = gpu.make_weight(test::random_weight(form, kOutputs, kInputs, {}, random),
-                                        WeightUse::kLayer);
+    const auto weight = gpu.make_weight(make_weight(random), WeightUse::kLayer);
     const Tensor x = gpu.allocate(kTokens, kInputs);
     const Tensor out = gpu.allocate(kTokens, kOutputs);
     gpu.write(test::random_floats(product(kTokens, kInputs), random), x);
     gpu.linear(x, std::vector<LinearOp>{{weight.get(), out, {{0, kTokens}}}});
-    fmt::print("{} matmul by {}: {}\n", cuda::name_of(path), test::name_of(form),
-               digest_of(gpu.read(out)));
+    fmt::print("{} matmul by {}: {}\n", cuda::name_of(path), name, digest_of(gpu.read(out)));
+  };
+  for (const test::Form form : test::kAllForms) {
+    print(test::name_of(form), [&](test::Random& random) {
+      return test::random_weight(form, kOutputs, kInputs, {}, random);
+    });
+  }
+  for (const BlockScheme& scheme : block_schemes()) {
+    print(scheme.name, [&](test::Random& random) {
+      return test::random_blocks(scheme, kOutputs, kInputs, random);
+    });
   }
 }
 

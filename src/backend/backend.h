@@ -58,6 +58,11 @@ class Backend {
                                                                   WeightUse use) const;
   [[nodiscard]] virtual std::unique_ptr<EmbeddingTable> make_embedding_table(
       const CanonicalWeight& weight) const = 0;
+  // The table of an embedding from whose weight `head` was made. It may read the head's memory.
+  [[nodiscard]] virtual std::unique_ptr<EmbeddingTable> make_tied_table(
+      const CanonicalWeight& weight, const Weight& /*head*/) const {
+    return make_embedding_table(weight);
+  }
   [[nodiscard]] virtual std::unique_ptr<Vector> make_vector(std::vector<float> values) const = 0;
   [[nodiscard]] virtual std::unique_ptr<ExpertBank> make_expert_bank(
       std::vector<Expert> experts) const = 0;

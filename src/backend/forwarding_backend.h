@@ -9,6 +9,7 @@ namespace graft {
 
 // Hands every call to another backend. A wrapper derives from it and overrides what it changes.
 // Latent attention keeps Backend's defaults, so that the ops it is composed of reach the wrapper.
+// So does a tied table, since a wrapper's Weight may not be the inner backend's.
 class ForwardingBackend : public Backend {
  public:
   explicit ForwardingBackend(std::unique_ptr<Backend> inner) : inner_(std::move(inner)) {}

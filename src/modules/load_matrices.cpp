@@ -37,7 +37,8 @@ void ModuleTable::load_matrix(Module& module) {
   const auto fill = [&](Module& each) {
     each.format = stored.format;
     if (each.kind == Module::Kind::kEmbedding) {
-      each.table = backend_.make_embedding_table(stored.weight);
+      each.table = &each == &module ? backend_.make_embedding_table(stored.weight)
+                                    : backend_.make_tied_table(stored.weight, *module.weight);
     } else if (each.split) {
       each.weight = backend_.make_split_weight(stored.weight, *each.split, WeightUse::kLayer);
     } else {

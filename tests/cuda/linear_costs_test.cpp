@@ -35,8 +35,11 @@ class LinearCosts : public CudaTest {
   }
 
   json main_loop(Form form, int group_size, int num_tokens) {
-    const Layer layer(*gpu_, random_weight(form, 128, 1024, {group_size}, random_),
-                      {{0, num_tokens}});
+    return main_loop(random_weight(form, 128, 1024, {group_size}, random_), num_tokens);
+  }
+
+  json main_loop(const CanonicalWeight& weight, int num_tokens) {
+    const Layer layer(*gpu_, weight, {{0, num_tokens}});
     tuning().split_k = false;
     const std::string name = fmt::format("matmul_{}_{}", cuda::name_of(GetParam()), num_tokens);
     return profile({&layer, 1}, num_tokens).at(name).at("main_loop");
@@ -121,6 +124,23 @@ TEST_P(TensorCoreCosts, MainLoopsHaveNoBankConflictsAndUseEverySectorWhole) {
   }
 }
 
+// For the commonest types, the limit on instructions is that of 4-bit weights, scaled by the bytes.
+// Q2_K, Q3_K and IQ4_XS are bound by instructions.
+TEST_P(TensorCoreCosts, BlockTypesHaveNoBankConflictsAndFewInstructions) {
+  using enum BlockType;
+  for (const BlockScheme& scheme : block_schemes()) {
+    SCOPED_TRACE(scheme.name);
+    const json loop = main_loop(random_blocks(scheme, 128, 1024, random_), 8);
+    EXPECT_EQ(loop.at("bank_conflicts"), 0);
+    EXPECT_GT(loop.at("load_bytes"), 0);
+    EXPECT_EQ(loop.at("excess_sectors"), 0);
+    const bool is_common = std::ranges::count(std::array{kQ40, kQ4K, kQ6K, kQ80}, scheme.type) > 0;
+    const double bits = 8.0 * scheme.block_bytes / scheme.block_cols;
+    const double each = loop.at("instructions").get<double>() / loop.at("mma").get<double>();
+    EXPECT_LE(each, is_common ? 35 * bits / 4 : 60);
+  }
+}
+
 GRAFT_ON_PATHS(TensorCoreCosts, Path::kMma, Path::kWgmma);
 
 using PlainCosts = LinearCosts;
@@ -178,6 +198,15 @@ TEST_P(SmallSharedMemory, EveryFormRunsInEveryTile) {
         expect_layer(layer.run(x), GetParam(), weight, {{0, 1}}, x);
       }
     }
+  }
+}
+
+TEST_P(SmallSharedMemory, TheWidestBlockTypesRunInTheWidestTile) {
+  tuning().tile_tokens = 128;
+  for (const BlockType type : {BlockType::kQ4K, BlockType::kQ6K, BlockType::kQ80}) {
+    const auto weight = random_blocks(scheme_of(type), 16, 256, random_);
+    const std::vector<float> x = random_floats(weight.cols, random_);
+    expect_layer(Layer(*gpu_, weight, {{0, 1}}).run(x), GetParam(), weight, {{0, 1}}, x);
   }
 }
 

@@ -118,6 +118,8 @@ class CudaBackend final : public Backend {
   // In embedding.cpp.
   [[nodiscard]] std::unique_ptr<EmbeddingTable> make_embedding_table(
       const CanonicalWeight& weight) const override;
+  [[nodiscard]] std::unique_ptr<EmbeddingTable> make_tied_table(const CanonicalWeight& weight,
+                                                                const Weight& head) const override;
   void embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) override;
 
   // In recurrent.cpp.

@@ -1,10 +1,11 @@
 #include "backend/cuda/kernels/embedding.h"
 
 #include <algorithm>
+#include <optional>
 #include <variant>
 #include <vector>
 
-#include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/matmul.h"
 
 namespace graft::cuda {
 namespace {
@@ -14,12 +15,27 @@ class DeviceEmbeddingTable final : public EmbeddingTable {
  public:
   DeviceEmbeddingTable(Device& device, const CanonicalWeight& weight)
       : device_(device), view_{.rows = weight.rows, .cols = weight.cols} {
-    std::visit([this](const auto& form) { this->take(form); }, weight.form);
+    std::visit(
+        [&]<class Form>(const Form& form) {
+          if constexpr (std::is_same_v<Form, BlockForm>) {
+            blocks_ = &own_blocks_.emplace(device, pack_plain(weight));
+            size_bytes_ = blocks_->size_bytes();
+          } else {
+            this->take(form);
+          }
+        },
+        weight.form);
     release_file_pages(weight, 0, weight.rows);
   }
 
+  // Reads the rows of a weight in blocks, which must outlive the table's last lookup.
+  DeviceEmbeddingTable(Device& device, const DeviceWeight& blocks)
+      : device_(device), blocks_(&blocks) {}
+
   [[nodiscard]] std::size_t size_bytes() const override { return size_bytes_; }
   [[nodiscard]] const TableView& view() const { return view_; }
+  // If this is not null, view() is unused.
+  [[nodiscard]] const DeviceWeight* blocks() const { return blocks_; }
 
  private:
   template <class Values>
@@ -51,10 +67,6 @@ class DeviceEmbeddingTable final : public EmbeddingTable {
 
   void take(const Fp8Form& form) { take_codes(TableForm::kFp8, form.codes, form.scales); }
 
-  static void take(const BlockForm& form) {
-    form.tensor.fail("is in GGUF blocks, which the CUDA backend cannot read. Use --device cpu.");
-  }
-
   void take_codes(TableForm form, const Codes& codes, const GroupScales& scales) {
     const int words_per_row = ceil_div(view_.cols, codes.codes_per_word());
     std::vector<std::uint32_t> words;
@@ -74,6 +86,8 @@ class DeviceEmbeddingTable final : public EmbeddingTable {
   Device& device_;
   TableView view_;
   std::vector<DeviceBuffer> buffers_;
+  std::optional<DeviceWeight> own_blocks_;
+  const DeviceWeight* blocks_ = nullptr;
   std::size_t size_bytes_ = 0;
 };
 
@@ -84,11 +98,25 @@ std::unique_ptr<EmbeddingTable> CudaBackend::make_embedding_table(
   return std::make_unique<DeviceEmbeddingTable>(*device_, weight);
 }
 
+std::unique_ptr<EmbeddingTable> CudaBackend::make_tied_table(const CanonicalWeight& weight,
+                                                             const Weight& head) const {
+  const auto& packed = static_cast<const DeviceWeight&>(head);
+  if (!packed.view().has_blocks() || packed.is_lossy()) return make_embedding_table(weight);
+  return std::make_unique<DeviceEmbeddingTable>(*device_, packed);
+}
+
 void CudaBackend::embed(const EmbeddingTable& table, std::span<const TokenId> tokens, Tensor out) {
-  const TableView& view = static_cast<const DeviceEmbeddingTable&>(table).view();
-  const int num_threads = std::min(round_up(view.cols, 32), kMaxEmbedThreads);
-  stream_.launch("embed_tokens", {{out.rows, ceil_div(view.cols, num_threads)}, num_threads},
-                 EmbedArgs{view, stream_.put(tokens), stream_.token_slots(), out.data});
+  const auto launch = [&]<class View>(const char* kernel, const View& view, int threads_per_row) {
+    const int num_threads = std::min(round_up(threads_per_row, 32), kMaxEmbedThreads);
+    stream_.launch(kernel, {{out.rows, ceil_div(threads_per_row, num_threads)}, num_threads},
+                   EmbedArgs<View>{view, stream_.put(tokens), stream_.token_slots(), out.data});
+  };
+  const auto& own = static_cast<const DeviceEmbeddingTable&>(table);
+  if (const DeviceWeight* blocks = own.blocks()) {
+    launch("embed_blocks", blocks->view(), blocks->cols() / kOctet);
+  } else {
+    launch("embed_tokens", own.view(), own.view().cols);
+  }
 }
 
 }  // namespace graft::cuda

@@ -49,10 +49,7 @@ void round_inputs(Stream& stream, Tensor x, std::span<const LinearOp> ops,
 
 std::unique_ptr<Weight> CudaBackend::make_weight(const CanonicalWeight& weight,
                                                  WeightUse use) const {
-  const PackedWeight packed = pack_for_path(weight, use, path_);
-  DeviceBuffer buffer = device_->upload_bytes(packed.bytes());
-  const WeightView view = packed.view_at(buffer.as());
-  return std::make_unique<DeviceWeight>(std::move(buffer), view, packed.order_digest());
+  return std::make_unique<DeviceWeight>(*device_, pack_for_path(weight, use, path_));
 }
 
 void CudaBackend::linear(Tensor x, std::span<const LinearOp> ops) {

@@ -2,10 +2,10 @@
 
 #include <cstdint>
 #include <span>
-#include <utility>
 
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/kernels/matmul.h"
+#include "backend/cuda/packing.h"
 #include "base/digest.h"
 
 // Grouped matmuls over a table of problems in device memory. linear() builds its table on the host.
@@ -18,20 +18,23 @@ namespace graft::cuda {
 
 class DeviceWeight final : public Weight {
  public:
-  DeviceWeight(DeviceBuffer buffer, const WeightView& view, Digest order_digest)
-      : Weight(view.rows, view.cols),
-        buffer_(std::move(buffer)),
-        view_(view),
-        order_digest_(order_digest) {}
+  DeviceWeight(Device& device, const PackedWeight& packed)
+      : Weight(packed.shape().rows, packed.shape().cols),
+        buffer_(device.upload_bytes(packed.bytes())),
+        view_(packed.view_at(buffer_.as())),
+        order_digest_(packed.order_digest()),
+        is_lossy_(packed.is_lossy()) {}
 
   [[nodiscard]] std::size_t size_bytes() const override { return buffer_.size_bytes(); }
   [[nodiscard]] const WeightView& view() const { return view_; }
   [[nodiscard]] const Digest& order_digest() const { return order_digest_; }
+  [[nodiscard]] bool is_lossy() const { return is_lossy_; }
 
  private:
   DeviceBuffer buffer_;
   WeightView view_;
   Digest order_digest_;
+  bool is_lossy_;
 };
 
 // `weight` must come from a CudaBackend. The view holds device pointers.

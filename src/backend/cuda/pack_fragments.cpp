@@ -130,7 +130,7 @@ WeightView fragment_shape(const CanonicalWeight& weight, Encoding encoding, int 
 PackedWeight::Sizes fragment_sizes(const WeightView& shape, std::size_t num_order) {
   return {.data_bytes = ceil_div(shape.rows, kStep) * bytes_of_row_tile(shape),
           .num_scales = product(shape.rows),
-          .table_bytes = shape.encoding == Encoding::kCodebook ? 32U : 0U,
+          .table_bytes = shape.encoding == Encoding::kCodebook ? product(kHalfTableBytes) : 0,
           .num_order = num_order};
 }
 
@@ -185,10 +185,8 @@ class FragmentPacker {
     for (const float value : form.table) largest = std::max(largest, std::abs(value));
     const int exponent = largest == 0 ? 0 : std::ilogb(largest);
     unit_ = std::ldexp(double{form.tensor_scale}, exponent);
-    for (std::size_t code = 0; code < form.table.size(); ++code) {
-      const std::uint16_t half = float_to_f16(std::ldexp(form.table[code], -exponent));
-      packed_.table()[code] = static_cast<std::byte>(half & 0xFF);
-      packed_.table()[code + form.table.size()] = static_cast<std::byte>(half >> 8);
+    for (int code = 0; code < std::ssize(form.table); ++code) {
+      packed_.set_table_half(code, std::ldexp(form.table[code], -exponent));
     }
   }
 
@@ -296,6 +294,7 @@ void FragmentPacker::place_scales(int first, int num_rows, std::byte* tile) {
 
 std::optional<PackedWeight> pack_fragments(const CanonicalWeight& weight) {
   if (weight.is_dense()) return pack_dense_fragments(weight);
+  if (std::holds_alternative<BlockForm>(weight.form)) return pack_blocks(weight, true);
   const ColumnPlan plan = plan_columns(scales_of(weight), weight.cols);
   if (plan.packed_cols > round_up(weight.cols + weight.cols / 4, kChunkCols)) return std::nullopt;
   return FragmentPacker(weight, plan).pack();

@@ -8,15 +8,6 @@
 namespace graft::cuda {
 namespace {
 
-// Releases the mapped file pages of finished rows. Call it after each row, so that a large dense
-// weight is never resident twice.
-void release_rows_up_to(const CanonicalWeight& weight, int row) {
-  constexpr int kRowsPerRelease = 1024;
-  if ((row + 1) % kRowsPerRelease == 0 || row + 1 == weight.rows) {
-    release_file_pages(weight, row / kRowsPerRelease * kRowsPerRelease, row + 1);
-  }
-}
-
 // float_to_f16 for a value that cannot overflow. It has no branch, so that loops over it vectorize.
 std::uint16_t finite_to_f16(float value) {
   const auto bits = std::bit_cast<std::int32_t>(value);
@@ -122,6 +113,12 @@ PackedWeight::PackedWeight(const WeightView& shape, const Sizes& sizes) : shape_
   bytes_.resize(end);
 }
 
+void PackedWeight::set_table_half(int code, float value) {
+  const std::uint16_t half = float_to_f16(value);
+  table()[code] = static_cast<std::byte>(half & 0xFF);
+  table()[code + 16] = static_cast<std::byte>(half >> 8);
+}
+
 WeightView PackedWeight::view_at(const std::byte* address) const {
   const auto place = [&]<class T>(const T*& pointer, std::size_t offset) {
     if (offset != 0) pointer = reinterpret_cast<const T*>(address + offset);
@@ -141,6 +138,7 @@ Digest PackedWeight::order_digest() const {
 }
 
 PackedWeight pack_plain(const CanonicalWeight& weight) {
+  if (std::holds_alternative<BlockForm>(weight.form)) return pack_blocks(weight, false);
   const auto* dense = std::get_if<DenseForm>(&weight.form);
   return dense != nullptr ? pack_plain_dense(weight, dense->tensor) : pack_plain_quantized(weight);
 }
@@ -156,6 +154,13 @@ PackedWeight pack_adapter(const CanonicalWeight& weight) {
     place_row(shape, row, halves.data(), packed.data());
   }
   return packed;
+}
+
+void release_rows_up_to(const CanonicalWeight& weight, int row) {
+  constexpr int kRowsPerRelease = 1024;
+  if ((row + 1) % kRowsPerRelease == 0 || row + 1 == weight.rows) {
+    release_file_pages(weight, row / kRowsPerRelease * kRowsPerRelease, row + 1);
+  }
 }
 
 Encoding encoding_of(const CanonicalWeight& weight) {

@@ -37,7 +37,13 @@ class PackedWeight {
   std::byte* table() { return at<std::byte>(table_); }
   std::int32_t* groups() { return at<std::int32_t>(groups_); }
   std::int32_t* order() { return at<std::int32_t>(order_); }
+  // For an FP16 table, which is its 16 low bytes and then its 16 high bytes.
+  void set_table_half(int code, float value);
+  void mark_lossy() { is_lossy_ = true; }
 
+  // Block types only: whether a scale was rounded, being too far below its row's largest.
+  [[nodiscard]] bool is_lossy() const { return is_lossy_; }
+  [[nodiscard]] const WeightView& shape() const { return shape_; }
   [[nodiscard]] std::span<const std::byte> bytes() const { return bytes_; }
   [[nodiscard]] WeightView view_at(const std::byte* address) const;
   [[nodiscard]] Digest order_digest() const;
@@ -56,6 +62,7 @@ class PackedWeight {
   std::size_t table_ = 0;
   std::size_t groups_ = 0;
   std::size_t order_ = 0;
+  bool is_lossy_ = false;
 };
 
 // Packs into the plain layout, losslessly.
@@ -70,7 +77,14 @@ std::optional<PackedWeight> pack_fragments(const CanonicalWeight& weight);
 
 // What the packers share.
 
-// These three require a quantized weight.
+// For tensor cores, each row's scales are divided by a power of two. Otherwise they are as stored.
+PackedWeight pack_blocks(const CanonicalWeight& weight, bool for_tensor_cores);
+
+// Releases the mapped file pages of finished rows. Call it after each row, so that a large weight
+// is never resident twice.
+void release_rows_up_to(const CanonicalWeight& weight, int row);
+
+// These three require a weight that is neither dense nor in blocks.
 Encoding encoding_of(const CanonicalWeight& weight);
 const Codes& codes_of(const CanonicalWeight& weight);
 const GroupScales& scales_of(const CanonicalWeight& weight);

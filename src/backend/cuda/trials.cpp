@@ -5,6 +5,7 @@
 #include <array>
 #include <numeric>
 #include <random>
+#include <variant>
 
 #include "backend/cuda/kernels/fragments.h"
 
@@ -12,6 +13,8 @@ namespace graft::cuda {
 namespace {
 
 enum class TrialForm : std::uint8_t { kInt4, kInt8, kCodebook, kFp8, kDense };
+
+using TrialType = std::variant<TrialForm, const BlockScheme*>;
 
 // The inputs of one trial, which are the same in every run of it.
 class TrialInputs {
@@ -37,8 +40,9 @@ class TrialInputs {
 
   const Vector* vector(std::size_t size) { return keep(backend_.make_vector(values(size))); }
 
-  const Weight* weight(TrialForm form, int rows, int cols, WeightUse use = WeightUse::kLayer) {
-    return keep(backend_.make_weight(canonical(form, rows, cols), use));
+  const Weight* weight(TrialType type, int rows, int cols, WeightUse use = WeightUse::kLayer) {
+    const auto make = [&](auto form) { return canonical(form, rows, cols); };
+    return keep(backend_.make_weight(std::visit(make, type), use));
   }
 
   template <class T>
@@ -69,6 +73,30 @@ class TrialInputs {
     return {rows, cols, AffineIntForm{codes, scales, zeros}};
   }
 
+  // Any bytes are valid codes and multipliers.
+  CanonicalWeight canonical(const BlockScheme* scheme, int rows, int cols) {
+    const int row_bytes = cols / scheme->block_cols * scheme->block_bytes;
+    std::vector<std::byte> bytes(product(rows, row_bytes));
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
+    for (std::size_t block = 0; block < bytes.size(); block += scheme->block_bytes) {
+      std::byte* factors = &bytes[block + scheme->scale_offset];
+      if (scheme->type == BlockType::kMxfp4) {
+        *factors = static_cast<std::byte>(127 + random_() % 2);
+        continue;
+      }
+      // With this high byte, FP16 and BF16 values are from 0.5 to 2, and outweigh the adapter.
+      factors[1] = std::byte{0x3F};
+      if (scheme->has_minimums) factors[3] = std::byte{0x3F};
+    }
+    const auto file = FileBytes::adopt("memory", std::move(bytes));
+    return block_weight({.name = "trial",
+                         .dtype = DType::kU8,
+                         .shape = {rows, row_bytes},
+                         .bytes = file->bytes(),
+                         .file = file,
+                         .blocks = scheme});
+  }
+
   Backend& backend_;
   Arena::Scope scope_;
   bool is_exact_;
@@ -77,7 +105,7 @@ class TrialInputs {
 };
 
 // The first rows have an adapter, and the others do not.
-std::vector<float> multiply(Backend& backend, TrialForm form, int cols, bool is_exact,
+std::vector<float> multiply(Backend& backend, TrialType form, int cols, bool is_exact,
                             bool in_pieces) {
   constexpr int kRows = 11;
   constexpr int kAdapted = 4;
@@ -183,7 +211,7 @@ std::vector<float> decode(Backend& backend, bool in_pieces) {
 
 std::vector<Trial> self_test_trials() {
   std::vector<Trial> trials;
-  const auto add_matmul = [&](TrialForm form, const char* name, int cols, bool is_exact) {
+  const auto add_matmul = [&](TrialType form, std::string_view name, int cols, bool is_exact) {
     Trial& trial =
         trials.emplace_back(Trial{fmt::format("the {} matmul", name),
                                   [=](Backend& backend, bool in_pieces) {
@@ -200,6 +228,7 @@ std::vector<Trial> self_test_trials() {
   add_matmul(TrialForm::kFp8, "FP8", 256, true);
   add_matmul(TrialForm::kDense, "dense", 256, true);
   add_matmul(TrialForm::kInt4, "rounded 4-bit", 1024, false);
+  for (const BlockScheme& scheme : block_schemes()) add_matmul(&scheme, scheme.name, 256, false);
 
   // In the first case, the sliding window straddles two spans of keys.
   for (const auto& [head_dim, length] :

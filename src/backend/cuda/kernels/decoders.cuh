@@ -142,7 +142,9 @@ class Decoder {
   GRAFT_DEVICE Decoder(const Codes& codes, int slot_shift)
       : codes_(codes), slot_shift_(kIsOneSlot ? kWholeChunkShift : slot_shift) {}
 
-  [[nodiscard]] GRAFT_DEVICE int slot_shift() const { return slot_shift_; }
+  [[nodiscard]] GRAFT_DEVICE int chunk_bytes() const {
+    return cuda::chunk_bytes(kEncoding, slot_shift_);
+  }
 
   GRAFT_DEVICE void decode(const std::byte* chunk, int half, Fragment (&out)[kSteps]) const {
     constexpr int kStepWords = bits_of(kEncoding) / 4;
@@ -196,25 +198,5 @@ class Decoder {
   Codes codes_;
   int slot_shift_;
 };
-
-// Calls `use` with the weight's decoder. Every decoder's main loop is compiled into the same
-// kernel, so that one launch can mix encodings.
-template <class Use>
-GRAFT_DEVICE void with_decoder(const WeightView& weight, const Use& use) {
-  const int shift = weight.slot_shift;
-  if (has_own_loop(weight.encoding, shift)) {
-    use(Decoder<Int4Codes, true>({}, shift));
-  } else if (weight.encoding == Encoding::kInt4) {
-    use(Decoder<Int4Codes>({}, shift));
-  } else if (weight.encoding == Encoding::kInt8) {
-    use(Decoder<Int8Codes>({}, shift));
-  } else if (weight.encoding == Encoding::kFp8) {
-    use(Decoder<Fp8Codes>({}, shift));
-  } else if (weight.encoding == Encoding::kCodebook) {
-    use(Decoder<CodebookCodes>(CodebookCodes(weight.table), shift));
-  } else {
-    use(Decoder<DenseCodes>({}, shift));
-  }
-}
 
 }  // namespace graft::cuda

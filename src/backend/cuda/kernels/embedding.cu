@@ -1,4 +1,4 @@
-#include "backend/cuda/kernels/device.cuh"
+#include "backend/cuda/kernels/block_values.cuh"
 #include "backend/cuda/kernels/embedding.h"
 
 namespace graft::cuda {
@@ -25,14 +25,33 @@ GRAFT_DEVICE float table_value(const TableView& table, int row, int col) {
   return static_cast<float>(static_cast<int>(code) - table.zeros[index]) * scale;
 }
 
+template <class Table>
+GRAFT_DEVICE int token_of_block(const EmbedArgs<Table>& args) {
+  const int token = args.tokens[blockIdx.x];
+  return token < 0 ? args.token_slots[~token] : token;
+}
+
 }  // namespace
 
-GRAFT_KERNEL(kMaxEmbedThreads) embed_tokens(const EmbedArgs args) {
+GRAFT_KERNEL(kMaxEmbedThreads) embed_tokens(const EmbedArgs<TableView> args) {
   const int col = static_cast<int>(blockIdx.y * blockDim.x + threadIdx.x);
   if (col >= args.table.cols) return;
-  const int token = args.tokens[blockIdx.x];
   args.out[std::size_t{blockIdx.x} * args.table.cols + col] =
-      table_value(args.table, token < 0 ? args.token_slots[~token] : token, col);
+      table_value(args.table, token_of_block(args), col);
+}
+
+GRAFT_KERNEL(kMaxEmbedThreads) embed_blocks(const EmbedArgs<WeightView> args) {
+  const WeightView& table = args.table;
+  const int octet = static_cast<int>(blockIdx.y * blockDim.x + threadIdx.x);
+  if (octet * kOctet >= table.cols) return;
+  float values[kOctet];
+  decode_blocks(table, token_of_block(args), octet, values);
+  float* out = args.out + std::size_t{blockIdx.x} * table.cols;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    const int col = octet * kOctet + i;
+    out[table.order == nullptr ? col : table.order[col]] = values[i];
+  }
 }
 
 }  // namespace graft::cuda

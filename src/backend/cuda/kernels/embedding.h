@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/cuda/kernels/matmul.h"
+
 namespace graft::cuda {
 
 enum class TableForm : std::uint8_t { kF32, kF16, kBf16, kAffineInt, kCodebook, kFp8 };
@@ -25,9 +27,11 @@ struct TableView {
 
 inline constexpr int kMaxEmbedThreads = 256;
 
-// Arguments of embed_tokens. blockIdx.x is the token, and each thread writes one column.
+// Arguments of embed_tokens, in which each thread writes one column of a TableView, and of
+// embed_blocks, in which it writes an octet of a WeightView. blockIdx.x is the token.
+template <class Table>
 struct EmbedArgs {
-  TableView table;
+  Table table;
   const std::int32_t* tokens;  // a negative entry means token_slots[~token]
   const std::int32_t* token_slots;
   float* out;

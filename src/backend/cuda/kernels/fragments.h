@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/kernels/blocks.h"
 #include "backend/cuda/kernels/matmul.h"
 
 // The fragment layout of weights for tensor cores, and the thread block shapes that read it.
@@ -19,6 +20,8 @@
 // Scales: a slot is 16, 32, 64 or 128 columns of one quantization group. For each slot and each g,
 //         the chunk stores the FP16 scales of rows g and g + 8. In the integer encodings, the two
 //         rows' FP16 zero points follow, each plus the offset that unpacking adds to its codes.
+//
+// The chunks of GGUF's block types are described in blocks.h.
 
 namespace graft::cuda {
 
@@ -26,6 +29,7 @@ inline constexpr int kStep = 16;
 inline constexpr int kChunkCols = 128;
 inline constexpr int kWholeChunkShift = 3;  // the slot_shift at which a chunk is one slot
 inline constexpr int kLoadBytes = 32 * 16;
+inline constexpr int kHalfTableBytes = 32;
 
 // Unpacking converts integers to FP16 with an OR. A code ORed into the low bits of FP16 1024 gives
 // 1024 + code, and a code ORed into bits 4 to 7 of FP16 64 gives 64 + code.
@@ -51,6 +55,20 @@ constexpr int slot_bytes(Encoding encoding) {
 
 constexpr int chunk_bytes(Encoding encoding, int slot_shift) {
   return chunk_code_bytes(encoding) + (slot_bytes(encoding) << (kWholeChunkShift - slot_shift));
+}
+
+// Bounds on the chunks that one main loop reads. Of kOtherBlocks, Q6_K's are the largest.
+constexpr int most_chunk_bytes(Encoding encoding, int least_slot_shift) {
+  if (encoding == Encoding::kBlocks4) return block_chunk_bytes(4, BlockScales::kBytePairs);
+  if (encoding == Encoding::kBlocks8) return block_chunk_bytes(8, BlockScales::kScales);
+  if (encoding == Encoding::kOtherBlocks) return block_chunk_bytes(6, BlockScales::kSignedBytes);
+  return chunk_bytes(encoding, least_slot_shift);
+}
+
+constexpr int least_chunk_bytes(Encoding encoding) {
+  if (encoding == Encoding::kBlocks4) return 4 * kPlaneBytesPerBit;
+  if (encoding == Encoding::kBlocks8) return 8 * kPlaneBytesPerBit;
+  return encoding == Encoding::kOtherBlocks ? 2 * kPlaneBytesPerBit : chunk_code_bytes(encoding);
 }
 
 // The K dimension is summed in at most kMaxParts parts of part_cols() columns, which are then added
@@ -99,7 +117,7 @@ constexpr PipelineShape pipeline_shape(Encoding encoding, int slot_shift, int ti
                                        bool is_wgmma) {
   const int x_bytes = tile_tokens * chunk_cols(encoding) * 2;
   const int row_tile_bytes =
-      chunk_bytes(encoding, has_own_loop(encoding, slot_shift) ? slot_shift : 0);
+      most_chunk_bytes(encoding, has_own_loop(encoding, slot_shift) ? slot_shift : 0);
   const int stage_bytes = (x_bytes + kMatmulWarps * row_tile_bytes + 1023) / 1024 * 1024;
   // Every supported GPU allows a thread block 99 KiB of shared memory. Hopper has 228 KiB per SM.
   const int budget_bytes = (is_wgmma ? 220 / blocks_per_multiprocessor(tile_tokens) : 96) * 1024;

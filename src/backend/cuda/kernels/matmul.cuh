@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/kernels/block_decoders.cuh"
 #include "backend/cuda/kernels/decoders.cuh"
 #include "backend/cuda/kernels/matmul_epilogue.cuh"
 
@@ -32,6 +33,32 @@ constexpr unsigned offset_of_octet(unsigned token, unsigned octet) {
   return (octet / kPanelOctets * kTokens + token) * kPanelRowBytes + (octet ^ token) % 8 * 16;
 }
 
+// Calls `use` with the weight's decoder. Every decoder's main loop is compiled into the same
+// kernel, so that one launch can mix encodings.
+template <class Use>
+GRAFT_DEVICE void with_decoder(const WeightView& weight, const Use& use) {
+  const int shift = weight.slot_shift;
+  if (has_own_loop(weight.encoding, shift)) {
+    use(Decoder<Int4Codes, true>({}, shift));
+  } else if (weight.encoding == Encoding::kInt4) {
+    use(Decoder<Int4Codes>({}, shift));
+  } else if (weight.encoding == Encoding::kInt8) {
+    use(Decoder<Int8Codes>({}, shift));
+  } else if (weight.encoding == Encoding::kFp8) {
+    use(Decoder<Fp8Codes>({}, shift));
+  } else if (weight.encoding == Encoding::kCodebook) {
+    use(Decoder<CodebookCodes>(CodebookCodes(weight.table), shift));
+  } else if (weight.encoding == Encoding::kBlocks4) {
+    use(BlockDecoder<Encoding::kBlocks4>(weight));
+  } else if (weight.encoding == Encoding::kBlocks8) {
+    use(BlockDecoder<Encoding::kBlocks8>(weight));
+  } else if (weight.encoding == Encoding::kOtherBlocks) {
+    use(BlockDecoder<Encoding::kOtherBlocks>(weight));
+  } else {
+    use(Decoder<DenseCodes>({}, shift));
+  }
+}
+
 // The columns that a block sums.
 struct ColumnRange {
   int begin;
@@ -46,7 +73,7 @@ class Pipeline {
   GRAFT_DEVICE Pipeline(const Decoder& decoder, const MatmulProblem& problem,
                         const OutputTile& tile, const ColumnRange& columns)
       : decoder_(decoder),
-        chunk_bytes_(chunk_bytes(Decoder::kEncoding, decoder.slot_shift())),
+        chunk_bytes_(decoder.chunk_bytes()),
         num_chunks_((columns.end - columns.begin) / Decoder::kCols),
         part_chunks_(columns.part_cols / Decoder::kCols),
         tokens_left_(tile.num_tokens - static_cast<int>(threadIdx.x / kOctets)),
@@ -114,16 +141,16 @@ class Pipeline {
   // Past the last chunk this commits an empty cp.async group, so that every wait can use the same
   // group count.
   GRAFT_DEVICE void fetch(int chunk, int stage_offset) {
-    constexpr int kCodeBytes = chunk_code_bytes(Decoder::kEncoding);
     if (chunk < num_chunks_) {
       const std::uint32_t stage = shared_address(matmul_memory) + kMatmulHeaderBytes + stage_offset;
       const int lane_offset = threadIdx.x % kWarpSize * 16;
       const std::uint32_t to =
           stage + kShape.x_bytes + threadIdx.x / kWarpSize * kShape.row_tile_bytes + lane_offset;
 #pragma unroll
-      for (int at = 0; at < kCodeBytes; at += kLoadBytes) copy_async(to + at, weights_ + at);
-      if (kCodeBytes + lane_offset < chunk_bytes_) {
-        copy_async(to + kCodeBytes, weights_ + kCodeBytes);
+      for (int at = 0; at < kShape.row_tile_bytes; at += kLoadBytes) {
+        if (at < least_chunk_bytes(Decoder::kEncoding) || at + lane_offset < chunk_bytes_) {
+          copy_async(to + at, weights_ + at);
+        }
       }
       const unsigned token = threadIdx.x / kOctets;
       const std::uint32_t x_to =

@@ -12,10 +12,13 @@ namespace graft::cuda {
 enum class Encoding : std::uint8_t {
   kInt4,
   kInt8,
-  kCodebook,
+  kCodebook,  // also the block types IQ4_NL and MXFP4
   kFp8,
-  kScaledF16,  // FP16 values with a power-of-two scale per row
-  kF16,        // kF16, kBf16 and kF32 occur only in the plain layout
+  kBlocks4,      // Q4_0 and Q4_K
+  kBlocks8,      // Q8_0
+  kOtherBlocks,  // the other block types
+  kScaledF16,    // FP16 values with a power-of-two scale per row
+  kF16,          // kF16, kBf16 and kF32 occur only in the plain layout
   kBf16,
   kF32,
 };
@@ -23,24 +26,50 @@ enum class Encoding : std::uint8_t {
 // An octet is eight consecutive columns of one row.
 inline constexpr int kOctet = 8;
 
+// Not for block types, whose BlockLayout has their bits.
 constexpr int bits_of(Encoding encoding) {
   if (encoding == Encoding::kInt4 || encoding == Encoding::kCodebook) return 4;
   if (encoding == Encoding::kInt8 || encoding == Encoding::kFp8) return 8;
   return encoding == Encoding::kF32 ? 32 : 16;
 }
 
+// blocks.h describes each.
+enum class BlockScales : std::uint8_t {
+  kScales,
+  kScalesAndOffsets,
+  kBytePairs,
+  kSignedBytes,
+  kNibblePairs,
+};
+
+// How a block type is packed.
+struct alignas(8) BlockLayout {
+  std::uint16_t chunk_bytes = 0;
+  std::uint8_t low_bits = 0;   // 2, 4 or 8
+  std::uint8_t high_bits = 0;  // 0, 1 or 2
+  // What tensor cores subtract from each code: the type's zero point, or the middle code if its
+  // minimums have multipliers.
+  std::uint8_t center = 0;
+  BlockScales scales = BlockScales::kScales;
+  bool has_table = false;
+  bool has_bf16_factors = false;  // in place of FP16; never for tensor cores
+};
+
 // A weight on the device, in one of two layouts.
 //
 // Plain:     `data` is [ceil(cols / 8), rows, 8], padded with zeros. Scales, zeros and table are as
 //            in the canonical weight. With kScaledF16, the per-row scales follow the data.
 // Fragments: for tensor cores, as fragments.h describes. `scales` is a power of two per row.
+//
+// Block types are laid out as blocks.h describes in either case, with a power of two per row and an
+// FP16 table, and `is_fragments` says only which kernel multiplies by them.
 struct WeightView {
   const std::byte* data = nullptr;
   const float* scales = nullptr;
   const std::uint8_t* zeros = nullptr;
   const void* table = nullptr;
   const std::int32_t* groups = nullptr;  // plain: each column's group, padded to whole octets
-  // Fragments: the column permutation to pass to round_rows() for x, with `packed_cols`, or null.
+  // Fragments and block types: x's column for each of `packed_cols`, as in round_rows(), or null.
   const std::int32_t* order = nullptr;
   int rows = 0;
   int cols = 0;
@@ -49,6 +78,9 @@ struct WeightView {
   bool is_fragments = false;
   bool splits_octets = false;   // plain: whether an octet may have columns of several groups
   std::uint8_t slot_shift = 0;  // fragments: 16 << slot_shift columns share a scale
+  BlockLayout blocks;
+
+  [[nodiscard]] constexpr bool has_blocks() const { return blocks.chunk_bytes != 0; }
 };
 
 // Tokens [begin, end) of a problem compute gain * (W x + scale * B (A x)) + bias. A null pointer

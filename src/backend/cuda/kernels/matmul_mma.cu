@@ -32,8 +32,10 @@ class MmaCore {
     if (!has_work_) return;
     constexpr int kSteps = Decoder::kSteps;
     const unsigned lane = threadIdx.x % kWarpSize;
-    // The widest tile has too few registers to decode both halves of a chunk at once.
-#pragma unroll(kTokens == kMaxTileTokens ? 1 : 2)
+    // The widest tile has too few registers to decode both halves of a chunk at once. The longest
+    // decoder is repeated only for narrow tiles, which it limits, to keep the build short.
+    constexpr bool kIsLong = Decoder::kEncoding == Encoding::kOtherBlocks;
+#pragma unroll(kTokens == kMaxTileTokens || (kIsLong && kTokens > 16) ? 1 : 2)
     for (int half = 0; half < 2; ++half) {
       Fragment a[kRowTiles][kSteps];
 #pragma unroll

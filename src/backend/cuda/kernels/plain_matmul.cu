@@ -3,6 +3,7 @@
 // are added in order. For batch invariance, the number of warps must depend only on the number of
 // columns.
 
+#include "backend/cuda/kernels/block_values.cuh"
 #include "backend/cuda/kernels/segments.cuh"
 
 namespace graft::cuda {
@@ -78,6 +79,7 @@ GRAFT_DEVICE void decode_codes(const WeightView& weight, int row, int octet, Oct
 
 GRAFT_DEVICE void decode(const WeightView& weight, int row, int octet, Octet& out) {
   if (weight.encoding >= Encoding::kScaledF16) return decode_dense(weight, row, octet, out);
+  if (weight.has_blocks()) return decode_blocks(weight, row, octet, out);
   decode_codes(weight, row, octet, out);
   float scale = 0;
   float zero = 0;
@@ -146,7 +148,9 @@ GRAFT_DEVICE void multiply(const WeightView& weight, int row, const float* x, in
   float sums[kPlainTile] = {};
 #pragma unroll 1
   for (int first = threadIdx.x - lane; first < weight.cols; first += blockDim.x) {
-    copy_column(x, weight.cols, first + lane, num_tokens, &tile[0][lane]);
+    // A weight with a column order has a multiple of 32 columns.
+    const int input = weight.order == nullptr ? first + lane : __ldg(weight.order + first + lane);
+    copy_column(x, weight.cols, input, num_tokens, &tile[0][lane]);
     __syncwarp();
     const int count = min(weight.cols - first, kPlainTile);
 #pragma unroll 1
