@@ -12,6 +12,7 @@ from graft.server.anthropic.errors import AnthropicDialect
 from graft.server.errors import ApiError
 from graft.server.itemized.exchange import ItemizedExchange
 from graft.server.openai.bound_request import BoundRequest
+from graft.server.openai.exchange import model_fields
 from graft.server.openai.protocol import ChatRequest
 
 # The type of each kind of item's delta, and the key of its text.
@@ -29,7 +30,7 @@ class MessagesExchange(ItemizedExchange):
             "id": f"msg_{bound.id}",
             "type": "message",
             "role": "assistant",
-            "model": bound.target.name,
+            **model_fields(bound.target),
         }
 
     def failure_chunks(self, error: ApiError) -> list[Json]:

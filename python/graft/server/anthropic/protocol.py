@@ -65,7 +65,7 @@ _ContentBlocks = Annotated[list[Annotated[ContentBlock, BY_TYPE]], FAIL_FAST]
 class ToolResultBlock(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[_ContentBlocks, or_string(_ContentBlocks, _text_block)] = []
+    content: Annotated[_ContentBlocks, or_string(_text_block)] = []
     is_error: bool = False
 
 
@@ -90,7 +90,7 @@ _TextBlocks = Annotated[list[TextBlock], FAIL_FAST]
 
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[_Blocks, or_string(_Blocks, _text_block)]
+    content: Annotated[_Blocks, or_string(_text_block)]
 
 
 class Tool(Fields):
@@ -150,7 +150,7 @@ class CountTokensRequest(ItemizedRequest):
     }
 
     messages: Annotated[list[Message], FAIL_FAST]
-    system: Annotated[_TextBlocks, or_string(_TextBlocks, _text_block)] = []
+    system: Annotated[_TextBlocks, or_string(_text_block)] = []
     tools: Annotated[list[Tool], FAIL_FAST] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError, core_schema
 
 from graft.base.files import Json
 from graft.errors import InvalidRequestError, brief
@@ -17,11 +17,15 @@ FAIL_FAST = Field(fail_fast=True)
 BY_TYPE = Field(discriminator="type")
 
 
-def or_string(listed: object, as_item: Callable[[str], Json]) -> BeforeValidator:
-    """Lets a string stand for a list of one item. `listed` is the list's type."""
-    return BeforeValidator(
-        lambda given: [as_item(given)] if isinstance(given, str) else given,
-        json_schema_input_type=listed | str,
+def or_string(as_item: Callable[[str], Json]) -> GetPydanticSchema:
+    """Lets a string stand for a list of one item. A union would blur the errors in a list."""
+
+    def as_list(given: object) -> object:
+        return [as_item(given)] if isinstance(given, str) else given
+
+    return GetPydanticSchema(
+        lambda listed, build: core_schema.no_info_before_validator_function(as_list, build(listed)),
+        lambda schema, build: {"anyOf": [{"type": "string"}, build(schema)]},
     )
 
 

@@ -12,6 +12,7 @@ from graft.runtime.generation import Choice, Delta
 from graft.server.errors import ApiError
 from graft.server.itemized.exchange import ItemizedExchange
 from graft.server.openai.bound_request import BoundRequest
+from graft.server.openai.exchange import model_fields
 from graft.server.openai.protocol import ChatRequest
 from graft.server.responses.history import History, output_item_id
 from graft.server.responses.protocol import ResponsesRequest
@@ -51,7 +52,7 @@ class ResponsesExchange(ItemizedExchange):
             "id": self._id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": bound.target.name,
+            **model_fields(bound.target),
             "status": "in_progress",
             "output": [],
             "background": False,

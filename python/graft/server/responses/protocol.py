@@ -39,7 +39,7 @@ class InputImage(Fields):
 
 ContentPart = TextPart | RefusalPart | InputImage
 _Parts = Annotated[list[Annotated[ContentPart, BY_TYPE]], FAIL_FAST]
-_Content = Annotated[_Parts, or_string(_Parts, lambda text: {"type": "input_text", "text": text})]
+_Content = Annotated[_Parts, or_string(lambda text: {"type": "input_text", "text": text})]
 
 
 class _Item(Fields):
@@ -161,7 +161,7 @@ class ResponsesRequest(ItemizedRequest):
         "reasoning_effort": "reasoning.effort",
     }
 
-    input: Annotated[_Items, or_string(_Items, lambda text: {"role": "user", "content": text})] = []
+    input: Annotated[_Items, or_string(lambda text: {"role": "user", "content": text})] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True

@@ -155,6 +155,10 @@ def test_model_names_an_adapter_as_in_chat(qwen_server):
         messages = [{"role": "user", "content": "Hi"}]
         chat = qwen_server.post("chat/completions", messages=messages, max_tokens=12, **common)
         assert (reply.model, reply.output_text) == (model, chat["choices"][0]["message"]["content"])
+        message = qwen_server.post("messages", messages=messages, max_tokens=12, **common)
+        assert message["content"][0]["text"] == reply.output_text
+        versions = {one.get("adapter_version") for one in (chat, reply.model_extra, message)}
+        assert [bool(version) for version in versions] == [model != "base"]
         return reply.output_text
 
     assert answers("base") != answers("llama-r8")

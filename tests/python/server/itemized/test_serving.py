@@ -17,6 +17,7 @@ from support import (
     scrape,
     serve_process,
     wait_until,
+    wait_until_idle,
 )
 
 from graft.server.transport import request_tracker
@@ -83,6 +84,7 @@ def test_metrics_count_the_reply_and_its_tokens(small, path):
 
 @EACH_API
 def test_a_full_server_refuses_and_a_disconnect_cancels(small, path):
+    wait_until_idle(small.engine)  # so that the running request below is the blocking one
     with open_request(small.address, **BLOCKING):
         wait_until(lambda: small.engine.stats().num_running > 0)
         with small.http.stream("POST", path, json=BODIES[path] | {"stream": True}) as waiting:
