@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--server", default="http://127.0.0.1:8000")
     parser.add_argument("--steps", type=int, default=3)
     # The trainer computes in float32, and the server keeps its keys and values in 16 bits.
-    parser.add_argument("--tolerance", type=float, default=0.03)
+    parser.add_argument("--tolerance", type=float, default=0.01)
     args = parser.parse_args()
     with (
         httpx.Client(base_url=args.server, timeout=600) as server,
