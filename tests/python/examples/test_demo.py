@@ -27,7 +27,10 @@ def test_without_a_network_the_demo_says_so_and_uses_a_fixture(offline):
 
 def test_on_a_terminal_the_demo_keeps_the_page_up_until_interrupted(offline):
     ours, its = pty.openpty()
+    # In a background job SIGINT is ignored, and the demo would inherit that.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     demo = subprocess.Popen(DEMO, stdin=its, stdout=its, env=offline)
+    signal.signal(signal.SIGINT, previous)
     os.close(its)
     with demo, open(ours, errors="replace") as screen:
         try:

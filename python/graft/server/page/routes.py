@@ -3,8 +3,7 @@
 import html
 import time
 from collections.abc import Awaitable, Callable
-from importlib import resources
-from pathlib import PurePath
+from pathlib import Path
 from string import Template
 from urllib.parse import quote
 
@@ -21,6 +20,7 @@ from graft.server.transport.replies import JsonResponse
 
 STATUS_PATH = "/page/status"
 
+_FOLDER = Path(__file__).parent
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # Only this server is reachable, and the browser refuses to parse any string as HTML or script.
 _POLICY = (
@@ -38,24 +38,22 @@ _HEADERS = {
 
 def page_routes(context: Context, metrics: Metrics) -> list[Route]:
     """These are no part of the API. The files hold nothing about the model, and need no key."""
-    folder = resources.files(__package__)
-    static = {file.name: file for file in folder.joinpath("static").iterdir()}
+    static = {one.name: one for one in _FOLDER.glob("static/*") if one.suffix in _MEDIA_TYPES}
 
     def page(name: str) -> Callable[[Request], Awaitable[Response]]:
         async def serve(request: Request) -> Response:
             # Without --root-path, relative links still work behind a proxy that adds a prefix.
             root = html.escape(quote(request.scope.get("root_path", ""))) or "."
-            text = Template(folder.joinpath(name).read_text("utf-8")).substitute(root=root)
+            text = Template((_FOLDER / name).read_text("utf-8")).substitute(root=root)
             return Response(text, headers=_HEADERS, media_type="text/html")
 
         return serve
 
     async def file(request: Request) -> Response:
-        name = request.path_params["name"]
-        media_type = _MEDIA_TYPES.get(PurePath(name).suffix)
-        if name not in static or not media_type:
+        path = static.get(request.path_params["name"])
+        if path is None:
             raise HTTPException(404)
-        return Response(static[name].read_bytes(), headers=_HEADERS, media_type=media_type)
+        return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
 
     async def status(_: Request) -> Response:
         return JsonResponse(_status(context, metrics), headers={"Cache-Control": "no-store"})

@@ -102,3 +102,15 @@ def test_no_read_of_a_stored_response_gets_a_server_error(target, path, mode):
             assert server.http.get(url, params=case.query).status_code < 500
 
     run()
+
+
+def test_no_model_id_gets_a_server_error(target):
+    server, description = target
+    operation = schemathesis.openapi.from_dict(description)["/v1/models/{id}"]["GET"]
+
+    @SETTINGS
+    @hypothesis.given(operation.as_strategy())
+    def run(case):
+        assert server.http.get(case.formatted_path).status_code < 500
+
+    run()
