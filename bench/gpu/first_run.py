@@ -121,6 +121,9 @@ def test_models(run: Run) -> None:
     tests = [sys.executable, "-m", "pytest", "-q", "tests/python/engine/test_reference.py"]
     tests += ["-k", "llama-awq"] * run.is_rehearsal
     run.jobs(120, [Job("Models against transformers", tests)])
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/python/containers/test_gguf_families.py"]
+    tests += ["-k", "quantized_files" + " and llama" * run.is_rehearsal]
+    run.jobs(60, [Job("GGUF files against transformers", tests)])
     jobs = []
     cases = sorted(KIT.glob("corpus/cases/*/*.json"))[: 1 if run.is_rehearsal else None]
     checker = [sys.executable, KIT / "check.py", "--graft", WORK / "graft"]

@@ -41,6 +41,7 @@ WHEELS = [
     "starlette",
     "uvicorn",
     "uvloop",
+    "zstandard",
 ]
 
 
@@ -72,6 +73,8 @@ def gather_wheels(python_version: str) -> None:
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     command += [f"--python-version={python_version}", *platforms, f"--dest={KIT / 'wheels'}"]
     subprocess.run([*command, *WHEELS], check=True)
+    # What gguf needs, transformers does too, and NumPy is too large to carry.
+    subprocess.run([*command, "--no-deps", "gguf"], check=True)
 
 
 def size_of(path: Path) -> int:
