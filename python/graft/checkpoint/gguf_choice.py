@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
-from graft.base.gguf import SUFFIX
-from graft.errors import HubError
+from graft.base.gguf import SUFFIX, is_gguf
+from graft.errors import HubError, NoSuchPathError
 
 _PART = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
 _PROJECTOR = "mmproj"
@@ -63,6 +63,32 @@ def choose_model(source: str, files: Sequence[str], wanted: str | None) -> str:
     raise HubError(
         f"{source!r} has {cause}. Name one of these, as {source}/FILE or {source}:TYPE: {listed}."
     )
+
+
+def local_file(name: str) -> Path | None:
+    """The file meant by FILE, by FOLDER:TYPE, or by a folder with no other weights."""
+    path, wanted = os.path.expanduser(name), None
+    if is_gguf(Path(path)):
+        return Path(parts_of(path)[0])
+    if not os.path.exists(path):
+        if path.lower().endswith(SUFFIX):
+            raise NoSuchPathError(
+                f"{name!r}: no such file, and not one on the hub (OWNER/NAME/FILE). Check it."
+            )
+        path, _, wanted = path.rpartition(":")
+    if not os.path.isdir(path):
+        return None
+    files = files_under(Path(path))
+    if not wanted and (has_other_weights(files) or not models(files)):
+        return None
+    return Path(path, choose_model(path.rstrip("/"), files, wanted))
+
+
+def can_choose(files: list[str], wanted: str) -> bool:
+    try:
+        return bool(choose_model("", files, wanted))
+    except HubError:
+        return False
 
 
 def parts_of(file: str) -> list[str]:

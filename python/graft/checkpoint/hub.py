@@ -12,7 +12,7 @@ from pathlib import Path
 
 from graft.base import mistral
 from graft.base.files import read_optional_json
-from graft.base.gguf import SUFFIX, is_gguf
+from graft.base.gguf import is_gguf
 from graft.checkpoint import gguf_choice, layout
 from graft.checkpoint.redirects import redirected
 from graft.errors import GatedError, HubError, NoSuchPathError, OfflineError
@@ -160,7 +160,7 @@ class Hub:
         name = redirected(name)
         if remote := self.remote_gguf(name, revision):
             return self._fetch_gguf(remote, revision, remote.files(with_projector=with_projector))
-        if gguf := _local_gguf(name):
+        if gguf := gguf_choice.local_file(name):
             return gguf
         if self.wants_mistral_weights:
             return self._resolve(name, revision, [*_MODEL_CONFIGS, *mistral.WEIGHTS])
@@ -174,7 +174,7 @@ class Hub:
             return local
         if remote := self.remote_gguf(name, revision, _has_vocabulary):
             return self._fetch_gguf(remote, revision, remote.parts[:1])
-        return _local_gguf(name) or self._resolve(
+        return gguf_choice.local_file(name) or self._resolve(
             name, revision, _TOKENIZER_FILES, _other_vocabulary_files, _mistral_vocabulary_files
         )
 
@@ -201,7 +201,7 @@ class Hub:
         try:
             folder, files = self._listed(repo, revision)
         except Exception as error:  # the cache may be enough, as it is for other formats
-            if wanted and not _can_choose(files, wanted):
+            if wanted and not gguf_choice.can_choose(files, wanted):
                 raise _failure(f"{name!r} is not a file", error, revision) from error
         if not wanted and (has_other_form(files) or not gguf_choice.models(files)):
             return None
@@ -215,7 +215,7 @@ class Hub:
         if remote := self.remote_gguf(name):
             return self._fetch_gguf(remote, None, remote.parts)
         # The engine looks into a folder itself, and takes a GGUF file only if it is the only one.
-        if not os.path.isdir(os.path.expanduser(name)) and (file := _local_gguf(name)):
+        if not os.path.isdir(os.path.expanduser(name)) and (file := gguf_choice.local_file(name)):
             return file
         files = [layout.CONFIG, layout.WEIGHTS[0], *layout.OTHER_TRAINED_WEIGHTS, *_TOKENIZER_FILES]
         return self._resolve(name, None, files, _other_adapter_files)
@@ -333,32 +333,6 @@ def downloaded_projector(model: Path) -> Path | None:
     files = gguf_choice.files_under(root, _MAX_DEPTH)
     projector = gguf_choice.choose_projector(files, str(model.relative_to(root)))
     return root / projector if projector else None
-
-
-def _local_gguf(name: str) -> Path | None:
-    """The file meant by FILE, by FOLDER:TYPE, or by a folder with no other weights."""
-    path, wanted = os.path.expanduser(name), None
-    if is_gguf(Path(path)):
-        return Path(gguf_choice.parts_of(path)[0])
-    if not os.path.exists(path):
-        if path.lower().endswith(SUFFIX):
-            raise NoSuchPathError(
-                f"{name!r}: no such file, and not one on the hub (OWNER/NAME/FILE). Check it."
-            )
-        path, _, wanted = path.rpartition(":")
-    if not os.path.isdir(path):
-        return None
-    files = gguf_choice.files_under(Path(path))
-    if not wanted and (gguf_choice.has_other_weights(files) or not gguf_choice.models(files)):
-        return None
-    return Path(path, gguf_choice.choose_model(path.rstrip("/"), files, wanted))
-
-
-def _can_choose(files: list[str], wanted: str) -> bool:
-    try:
-        return bool(gguf_choice.choose_model("", files, wanted))
-    except HubError:
-        return False
 
 
 def _has_vocabulary(files: list[str]) -> bool:

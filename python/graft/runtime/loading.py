@@ -26,7 +26,7 @@ from graft.images.loader import ImageLoader
 from graft.parsers.detection import BY_TEMPLATE
 from graft.runtime.activity import Activity
 from graft.runtime.model import Model
-from graft.runtime.tracing import check_tracing
+from graft.runtime.tracing import start_tracing
 
 if TYPE_CHECKING:
     from graft.adapters.text_assets import TextAssetCache
@@ -43,7 +43,7 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     began = time.monotonic()
     args.log_unused()
     vllm_variables.log_unread()
-    check_tracing(args)
+    start_tracing(args)
     if _stores_on_gpu:
         gc.collect()
     hub, folder = args.hub(), args.fetch_model()

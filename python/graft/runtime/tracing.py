@@ -1,20 +1,22 @@
 """Traces generations if --otlp-traces-endpoint is set. Otherwise OpenTelemetry is not imported."""
 
 import functools
+import logging
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from graft.args.engine import EngineArgs
-from graft.errors import OptionError
 from graft.runtime.generation import Generation
 
 if TYPE_CHECKING:
     from graft.runtime.tracer import Tracer
 
+logger = logging.getLogger(__name__)
 
-def check_tracing(args: EngineArgs) -> None:
-    """Raises if tracing is asked for and cannot work."""
+
+def start_tracing(args: EngineArgs) -> None:
+    """Reports a missing extra or a bad setting at start, and not at the first request."""
     if args.otlp_traces_endpoint:
         _tracer(args.otlp_traces_endpoint)
 
@@ -30,24 +32,25 @@ def trace(
     The span's parent is the one that `headers` name in W3C's form, or else the current one.
     """
     args = generation.model.args
-    if args.otlp_traces_endpoint:
+    if args.otlp_traces_endpoint and (tracer := _tracer(args.otlp_traces_endpoint)):
         names = args.served_model_name or os.fspath(args.model)
         attributes = {
             "gen_ai.request.id": request_id,
             "gen_ai.response.model": adapter or (names if isinstance(names, str) else names[0]),
             "graft.adapter": adapter or None,
         }
-        _tracer(args.otlp_traces_endpoint).follow(generation, attributes, headers or {})
+        tracer.follow(generation, attributes, headers or {})
 
 
 @functools.cache
-def _tracer(endpoint: str) -> "Tracer":
+def _tracer(endpoint: str) -> "Tracer | None":
     try:
         from graft.runtime.tracer import Tracer
     except ImportError as error:
-        raise OptionError(
-            f"--otlp-traces-endpoint needs OpenTelemetry, but {error.name} cannot be imported. Run "
-            "`pip install opentelemetry-sdk opentelemetry-exporter-otlp`, which are graft's extra "
-            "`otel`, or leave the flag out."
-        ) from error
+        logger.warning(
+            "--otlp-traces-endpoint is not acted on, as %s cannot be imported. Run `pip install "
+            "opentelemetry-sdk opentelemetry-exporter-otlp`, which are graft's extra `otel`.",
+            error.name,
+        )
+        return None
     return Tracer(endpoint)

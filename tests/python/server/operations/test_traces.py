@@ -194,14 +194,13 @@ def test_an_unknown_protocol_is_refused(collector, monkeypatch):
         LLM(LLAMA, otlp_traces_endpoint=f"{collector.url}/")
 
 
-def test_only_tracing_needs_the_extra(collector):
+def test_without_the_extra_the_flag_only_warns(collector):
     program = f"""
 import sys
 sys.modules["opentelemetry"] = None
 import graft, graft.server.http_server
-graft.LLM({str(LLAMA)!r}).generate("a", use_tqdm=False)
-graft.LLM({str(LLAMA)!r}, otlp_traces_endpoint={collector.url!r})
+graft.LLM({str(LLAMA)!r}, otlp_traces_endpoint={collector.url!r}).generate("a", use_tqdm=False)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "line 6" in done.stderr
-    assert "pip install opentelemetry-sdk" in done.stderr.splitlines()[-1]
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("pip install opentelemetry-sdk") == 1
