@@ -97,16 +97,21 @@ struct Int4Grid {
   }
 };
 
-// Refits the scale to the levels that `grid` gives. Returns the sum of squares that this explains.
+// Refits the scale to the levels that `grid` gives. Returns the weighted sum of squares that
+// this explains.
 float refit(const Int4Group& values, Int4Grid& grid) {
+  // Clipping a large weight harms a model more than its squared error says. The values are at most
+  // 1, and this is about their root mean square.
+  constexpr float kBaseImportance = 0.4F;
   constexpr int kLanes = 8;  // separate sums vectorize, and their order stays fixed
   std::array<float, kLanes> products{};
   std::array<float, kLanes> squares{};
   for (int first = 0; first < kInt4GroupSize; first += kLanes) {
     for (int lane = 0; lane < kLanes; ++lane) {
       const float level = grid.level_of(values[first + lane]);
-      products[lane] += level * values[first + lane];
-      squares[lane] += level * level;
+      const float importance = kBaseImportance + std::abs(values[first + lane]);
+      products[lane] += importance * level * values[first + lane];
+      squares[lane] += importance * level * level;
     }
   }
   const float dot = std::accumulate(products.begin(), products.end(), 0.0F);

@@ -11,7 +11,7 @@ namespace graft {
 AffineIntForm round_to_int8(const CanonicalWeight& dense, Block block);
 
 // Asymmetric codes in groups of 64 inputs. A group's range is clipped, and its scale then fitted,
-// for the least squared error.
+// for the least squared error, in which larger weights count for more.
 AffineIntForm round_to_int4(const CanonicalWeight& dense);
 
 // Scale = the block's largest magnitude / 448.

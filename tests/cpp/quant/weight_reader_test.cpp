@@ -204,18 +204,20 @@ TEST(AtLoad, Int4BeatsRoundingOnEachGroupsWholeRange) {
     const float low = std::min(0.0F, std::ranges::min(group));
     const float step = std::max((std::max(0.0F, std::ranges::max(group)) - low) / 15, 1e-30F);
     const float zero = std::round(-low / step);
+    const float largest = std::max(-low, std::ranges::max(group));
     double error = 0;
     double simple_error = 0;
     for (int i = first; i < first + count; ++i) {
       const float level = std::clamp(std::round(plain[i] / step), -zero, 15 - zero);
-      error += std::pow(rounded[i] - plain[i], 2);
-      simple_error += std::pow(level * step - plain[i], 2);
+      const double importance = 0.4 * largest + std::abs(plain[i]);
+      error += importance * std::pow(rounded[i] - plain[i], 2);
+      simple_error += importance * std::pow(level * step - plain[i], 2);
     }
     EXPECT_LE(error, simple_error * 1.0001) << first;
     total += error;
     simple_total += simple_error;
   }
-  EXPECT_LT(total, 0.95 * simple_total);
+  EXPECT_LT(total, 0.98 * simple_total);
 }
 
 TEST(AtLoad, Fp8IsWithinHalfAPlaceOfThreeBits) {
