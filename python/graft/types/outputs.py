@@ -1,6 +1,6 @@
 """What a request returns, in vLLM's classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graft.parsers import Reply
 from graft.types.lora_request import AnyLoRA
@@ -39,7 +39,8 @@ class CompletionOutput:
     # The stop string or token id that matched; None for the tokenizer's own end of sequence.
     stop_reason: int | str | None = None
     reply: Reply | None = None  # the text's reasoning, content and tool calls, with parse_reply
-    weight_versions: list[WeightVersionSpan] | None = None  # set once the sample has finished
+    # Set once the sample has finished. Equal samples from different adapters compare equal.
+    weight_versions: list[WeightVersionSpan] | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
