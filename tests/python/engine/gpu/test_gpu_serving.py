@@ -50,7 +50,8 @@ def test_an_awq_model_with_two_adapters_answers_as_the_cpus_reference_does(monke
 
 
 def test_a_fault_ends_the_engine_with_its_message_and_fails_the_health_check():
-    at_start = start(enforce_eager=True)["counters"]["launches"]
+    counters = start(enforce_eager=True)["counters"]
+    at_start = counters["launches"] + counters["graph_kernels"]  # the self-test replays graphs
     with (
         serve(LLAMA, "--enforce-eager", GRAFT_SIM_FAIL_LAUNCH=at_start + 200) as (_, url, _),
         client(url) as http,
