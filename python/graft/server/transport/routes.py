@@ -83,12 +83,7 @@ class Routes:
         method: str = "GET",
     ) -> None:
         """A route that reads no body, and is answered however busy the server is."""
-
-        async def serve(request: Request, send: Send) -> None:
-            response = await handler()
-            await response(request.scope, request.receive, send)
-
-        self.operations.append(Operation(method, path, summary, None, serve))
+        self._add_bodiless(method, path, summary, handler)
 
     def get_one(
         self,
@@ -98,12 +93,7 @@ class Routes:
         method: str = "GET",
     ) -> None:
         """As get(), for a path with one parameter: `{name}`, or `{name:path}` to allow slashes."""
-
-        async def serve(request: Request, send: Send) -> None:
-            response = await handler(*request.path_params.values())
-            await response(request.scope, request.receive, send)
-
-        self.operations.append(Operation(method, path, summary, None, serve))
+        self._add_bodiless(method, path, summary, handler)
 
     def query(
         self,
@@ -114,12 +104,7 @@ class Routes:
         method: str = "GET",
     ) -> None:
         """As get(), for a route that takes a query string."""
-
-        async def serve(request: Request, send: Send) -> None:
-            response = await handler(parse_query(request, query))
-            await response(request.scope, request.receive, send)
-
-        self.operations.append(Operation(method, path, summary, None, serve, query))
+        self._add_bodiless(method, path, summary, handler, query)
 
     def query_one(
         self,
@@ -129,13 +114,7 @@ class Routes:
         handler: Callable[[str, _Fields], Awaitable[Response]],
     ) -> None:
         """As get_one(), for a route that also takes a query string."""
-
-        async def serve(request: Request, send: Send) -> None:
-            (name,) = request.path_params.values()
-            response = await handler(name, parse_query(request, query))
-            await response(request.scope, request.receive, send)
-
-        self.operations.append(Operation("GET", path, summary, None, serve, query))
+        self._add_bodiless("GET", path, summary, handler, query)
 
     def post(
         self,
@@ -162,6 +141,23 @@ class Routes:
 
     def for_starlette(self) -> list[Route]:
         return [Route(one.path, one, methods=[one.method]) for one in self.operations]
+
+    def _add_bodiless(
+        self,
+        method: str,
+        path: str,
+        summary: str,
+        handler: Callable[..., Awaitable[Response]],
+        query: type[RequestBody] | None = None,
+    ) -> None:
+        """The handler gets the path's parameters, and then the parsed query if there is one."""
+
+        async def serve(request: Request, send: Send) -> None:
+            parsed = [parse_query(request, query)] if query else []
+            response = await handler(*request.path_params.values(), *parsed)
+            await response(request.scope, request.receive, send)
+
+        self.operations.append(Operation(method, path, summary, None, serve, query))
 
     async def _yield_to_loop(self) -> None:
         """Limits how many requests run per event loop iteration.
