@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "graft/channel_scales.h"
+#include "graft/pooling.h"
 
 namespace graft {
 
@@ -21,7 +22,7 @@ struct AdapterInfo {
   // The vocabulary size for requests that use this adapter. It can differ from the model's if the
   // adapter saves its own embeddings.
   int vocab_size = 0;
-  int num_labels = 0;  // of its classification head; 0 if it generates
+  int num_labels = 0;  // of its own classification head; 0 if it has none
   // Whether rebasing changed any of the adapter's tensors, and a sentence that says so or why not.
   // The sentence is empty if the adapter was loaded without channel scales.
   bool is_moved = false;
@@ -29,6 +30,9 @@ struct AdapterInfo {
   // 32 hex digits that depend on its weight file and scaling, not on its path, on rebasing or on
   // the process. Those of a mix depend on its members' versions and weights.
   std::string version;
+  // These replace EngineInfo's for requests that use this adapter.
+  std::vector<Task> tasks;
+  PoolingInfo pooling;
 };
 
 // One of the adapters that Engine::load_mix adds up.

@@ -55,6 +55,9 @@ struct EngineInfo {
   int max_num_batched_tokens = 0;
   // The memory that a GPU keeps free for adapters. Unset on the CPU.
   std::optional<std::size_t> lora_memory_bytes;
+  // What a request with no adapter may ask for. The first, if any, is what the model is for.
+  std::vector<Task> tasks;
+  PoolingInfo pooling;
 };
 
 // As of the end of the latest step. Counts of steps, tokens and preemptions are totals since start.

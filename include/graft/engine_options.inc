@@ -90,3 +90,11 @@ GRAFT_OPTION(std::string, load_format, "auto",
              "too.")
 GRAFT_OPTION(std::string, config_format, "auto",
              "mistral reads params.json where a folder has config.json too.")
+GRAFT_OPTION(std::string, runner, "auto",
+             "generate, or pooling for embeddings and scores. auto goes by the checkpoint.")
+GRAFT_OPTION(std::string, convert, "auto",
+             "embed or classify serves a model for that task, whatever it was saved for. none "
+             "never does.")
+GRAFT_OPTION(std::string, pooler_config, {},
+             "A JSON object such as {\"pooling_type\": \"MEAN\"}, which overrides how the "
+             "checkpoint pools.")

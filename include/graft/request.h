@@ -9,6 +9,7 @@
 
 #include "graft/adapter.h"
 #include "graft/image.h"
+#include "graft/pooling.h"
 
 namespace graft {
 
@@ -58,8 +59,7 @@ struct Request {
   std::shared_ptr<const Adapter> adapter;
   // Requests share cached prefixes only if their salts are equal.
   std::string cache_salt;
-  // Asks for the adapter's label logits in place of tokens, and makes `sampling` meaningless. It
-  // must be set exactly if the adapter has a classification head.
+  // The same as a `task` of kClassify.
   bool classify = false;
   // Lower goes first. Only the "priority" scheduling policy takes anything but 0.
   std::int64_t priority = 0;
@@ -76,6 +76,12 @@ struct Request {
   // If set, it is used in place of `sampling`. The engine holds one copy for all the requests of a
   // submission that point to it.
   std::shared_ptr<const SamplingParams> shared_sampling;
+  // One of the adapter's AdapterInfo::tasks, or else of EngineInfo::tasks. A pooling task reads
+  // `pooling` in place of `sampling`, and has one Output.
+  Task task = Task::kGenerate;
+  PoolingParams pooling;
+  // For each token, which text of a pair it belongs to. Empty: all 0.
+  std::vector<int> token_type_ids;
 };
 
 // The distribution at one position. By default it is the model's own, before any bias, penalty or
@@ -112,12 +118,15 @@ struct Output {
   // Set on the last Output of a request. Every request gets exactly one such Output.
   std::optional<FinishReason> finish_reason;
   std::string error;  // the cause, with kError
-  // With Request::classify: one for each label, at the last token that is not the model's padding.
+  // With Task::kClassify: the values before any activation.
   std::vector<float> label_logits;
   // From submission until it was first scheduled, or until it ended if it never was.
   double queued_seconds = 0.0;
   // With kError: the request's own sampling parameters and mask ruled out every token.
   bool no_token_allowed = false;
+  // A pooling task's result, row by row: one row, or one for each token.
+  std::vector<float> values;
+  int num_values_per_row = 0;
 };
 
 }  // namespace graft

@@ -20,6 +20,8 @@ void join(Output& earlier, Output later) {
   earlier.finish_reason = later.finish_reason;
   earlier.error = std::move(later.error);
   earlier.label_logits = std::move(later.label_logits);
+  earlier.values = std::move(later.values);
+  earlier.num_values_per_row = later.num_values_per_row;
   earlier.queued_seconds = later.queued_seconds;
   earlier.no_token_allowed = later.no_token_allowed;
 }

@@ -73,12 +73,17 @@ struct Step {
   Tensor image_features;
 
   // The output rows, whose logits or final hidden state are read: their ascending indexes, and
-  // their segments. A span's output rows are always its last rows.
+  // their segments. A cached span's output rows are always its last rows.
   std::vector<int> output_indexes;
   Rows output_rows;
 
   // If set, gets each layer's output, and may change it. The embedding is layer -1.
   std::function<void(int layer, Tensor hidden)> after_layer;
+
+  // For a bidirectional model, which has no cache: the rows of each input, in order, and the type
+  // of each token. An input's positions count from 0.
+  std::vector<TokenRange> inputs;
+  std::vector<TokenId> token_types;
 
   // Gathers the output rows of `x` into a new tensor. Returns `x` itself if it has no columns.
   [[nodiscard]] Tensor keep_output_rows(Tensor x) const;

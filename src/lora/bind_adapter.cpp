@@ -50,6 +50,7 @@ class Binder {
     info_.base_model_name = adapter.config.text_of("base_model_name_or_path");
     info_.vocab_size = adapter.changes.at(model.token_embedding().id).rows();
     if (adapter.is_classifier) info_.num_labels = adapter.changes.at(model.head().id).rows();
+    info_.tasks = {adapter.is_classifier ? Task::kClassify : Task::kGenerate};
   }
 
   std::shared_ptr<const LoraAdapter> bind() {

@@ -72,6 +72,10 @@ class Decoder final : public Model {
     return !spec_.ropes.empty() && !spec_.ropes.front().axes.empty();
   }
 
+  [[nodiscard]] ClassifierSpecs classifiers() const override {
+    return {PoolingMode::kLast, {{"score", false}}, {{"score", true}}};
+  }
+
   [[nodiscard]] Tensor forward(const Step& step) const override {
     Stream stream = embed(step);
     close_layer(step, -1, stream);

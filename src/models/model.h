@@ -3,12 +3,14 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "cache/kv_cache.h"
 #include "checkpoint/config.h"
 #include "checkpoint/side_configs.h"
+#include "layers/classifier_spec.h"
 #include "layers/step.h"
 #include "modules/module_table.h"
 
@@ -37,10 +39,20 @@ class Model {
   // positions (s, s + row, s + column), and the text after it resumes at s + max(rows, columns).
   [[nodiscard]] virtual bool has_grid_positions() const = 0;
 
+  // Whether each token sees all of its input, so one step must compute all. Such a model has no
+  // cache, and no head for logits.
+  [[nodiscard]] virtual bool is_bidirectional() const { return false; }
+  // 0 if the model does not read Step::token_types.
+  [[nodiscard]] virtual int num_token_types() const { return 0; }
+  // The pooler declares these layers and runs them.
+  [[nodiscard]] virtual ClassifierSpecs classifiers() const = 0;
+
   // Runs the step's tokens, and returns the final hidden state of its output rows.
   [[nodiscard]] virtual Tensor forward(const Step& step) const = 0;
-  // The rows' adapters must agree on the number of outputs: tokens, or a classifier's labels.
-  [[nodiscard]] virtual Tensor logits(const Rows& rows, Tensor hidden) const = 0;
+  // The rows' adapters must agree on the number of tokens.
+  [[nodiscard]] virtual Tensor logits(const Rows& /*rows*/, Tensor /*hidden*/) const {
+    throw std::logic_error("logits were asked of a model with no head");
+  }
 };
 
 // What a model is built from, and declares its modules and caches to.
@@ -52,6 +64,7 @@ struct ModelParts {
   bool language_model_only = false;
   std::string mm_processor_kwargs;   // JSON text, or empty
   std::optional<int> max_model_len;  // as the user set it
+  bool generates = true;             // if not, the model omits its head
 };
 
 using ModelFactory = std::function<std::unique_ptr<Model>(const ModelParts& parts)>;

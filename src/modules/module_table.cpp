@@ -69,6 +69,12 @@ Module& ModuleTable::add(const std::string& name, Module::Kind kind, int rows, i
   return module;
 }
 
+Module& ModuleTable::add_absent(const std::string& name, Module::Kind kind, int rows, int cols) {
+  const int id = -1 - static_cast<int>(absent_.size());
+  return absent_.emplace_back(
+      Module{.id = id, .name = name, .kind = kind, .rows = rows, .cols = cols});
+}
+
 Module& ModuleTable::add_bare(const std::string& name, Module::Kind kind, int rows, int cols,
                               const Shape& shape) {
   ledger_.take(name).require_shape(shape);
@@ -163,6 +169,11 @@ const Module& ModuleTable::add_head(const std::string& name, const Module& embed
   }
   module.tied_to = &embedding;
   return module;
+}
+
+void ModuleTable::omit_head(const Module& embedding) {
+  head_ = &add_absent("lm_head", Module::Kind::kHead, embedding.rows, embedding.cols);
+  token_embedding_ = &embedding;
 }
 
 const Module& ModuleTable::add_parameter(const std::string& name, const Shape& shape) {

@@ -49,7 +49,7 @@ struct ExpertsForm {
 struct Module {
   enum class Kind : std::uint8_t { kLinear, kEmbedding, kHead, kNorm, kParameter };
 
-  int id = 0;        // counts up from 0
+  int id = 0;        // counts up from 0, or down from -1 if is_absent()
   std::string name;  // as in the checkpoint
   Kind kind = Kind::kLinear;
   int rows = 0;  // outputs, tokens, or the size of a norm or parameter
@@ -74,7 +74,12 @@ struct Module {
   std::optional<LatentShape> split;
   // If positive, the module is fused, and a fold rescales its outputs from this one on.
   int first_folded_row = 0;
+  // Whether it belongs to a classification head, and whether its rows are that head's labels.
+  bool is_in_classifier = false;
+  bool has_labels = false;
 
+  // Whether the checkpoint lacks it, so that it has parameters only where an adapter brings them.
+  [[nodiscard]] bool is_absent() const { return id < 0; }
   [[nodiscard]] bool is_matrix() const { return cols > 0; }
   [[nodiscard]] bool is_conv1d() const { return is_transposed && !is_bare && num_experts == 0; }
 
@@ -141,6 +146,12 @@ class ModuleTable {
   // A stored head is always used. With none stored, `may_tie` shares the embedding.
   const Module& add_head(const std::string& name, const Module& embedding, bool may_tie,
                          WeightUse use);
+  // In place of add_head(), for a model that gives no logits. head() is then absent.
+  void omit_head(const Module& embedding);
+  // A linear layer of a classification head. It is absent if the checkpoint lacks it, or unless
+  // `uses_stored`. Without `rows`, it has as many as are stored, one for each label.
+  const Module& add_classifier_layer(const std::string& name, std::optional<int> rows, int cols,
+                                     bool has_bias, bool uses_stored);
 
   // These three take a tensor by its full name, with no ".weight" added. A parameter is small, must
   // be finite, and is flattened into Module::gain. A table's last axis is its row width. A
@@ -163,6 +174,7 @@ class ModuleTable {
   // Throws OptionError as soon as the weights outgrow `budget_bytes`.
   void load_matrices(ThreadPool& pool, std::size_t budget_bytes);
 
+  // Without those that are absent.
   [[nodiscard]] const std::deque<Module>& all() const { return modules_; }
   [[nodiscard]] const std::deque<ExpertLayer>& expert_layers() const { return expert_layers_; }
   [[nodiscard]] const std::vector<Fold>& folds() const { return folds_; }
@@ -170,7 +182,7 @@ class ModuleTable {
   [[nodiscard]] const Module* find(std::string_view name) const;
   [[nodiscard]] const ExpertLayer* find_experts(std::string_view name) const;
   [[nodiscard]] const std::string* reason_to_skip(std::string_view name) const;
-  // Once add_head() has been called: the head, and the embedding that it was given.
+  // Once add_head() or omit_head() has been called: the head, and the embedding that it was given.
   [[nodiscard]] const Module& head() const { return *head_; }
   [[nodiscard]] const Module& token_embedding() const { return *token_embedding_; }
   [[nodiscard]] std::size_t size_bytes() const;
@@ -204,6 +216,7 @@ class ModuleTable {
 
  private:
   Module& add(const std::string& name, Module::Kind kind, int rows, int cols);
+  Module& add_absent(const std::string& name, Module::Kind kind, int rows, int cols);
   Module& add_bare(const std::string& name, Module::Kind kind, int rows, int cols,
                    const Shape& shape);
   std::unique_ptr<Vector> take_vector(const std::string& name, const Shape& shape,
@@ -215,6 +228,7 @@ class ModuleTable {
   const WeightReader& reader_;
   const Backend& backend_;
   std::deque<Module> modules_;
+  std::deque<Module> absent_;
   std::deque<ExpertLayer> expert_layers_;
   // These three are keyed by common_name().
   std::unordered_map<std::string, const Module*> by_name_;

@@ -1,6 +1,7 @@
 // graft._core: the public C++ API, one to one. The build generates its type stub.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -82,6 +83,36 @@ void bind_options(nb::module_& module) {
   module.attr("OPTION_HELP") = help_by_name;
 }
 
+void bind_pooling(nb::module_& module) {
+  nb::enum_<Task>(module, "Task")
+      .value("GENERATE", Task::kGenerate)
+      .value("EMBED", Task::kEmbed)
+      .value("CLASSIFY", Task::kClassify)
+      .value("TOKEN_EMBED", Task::kTokenEmbed)
+      .value("TOKEN_CLASSIFY", Task::kTokenClassify);
+
+  nb::class_<PoolingParams>(module, "PoolingParams")
+      .def(nb::init<>())
+      .def_rw("dimensions", &PoolingParams::dimensions, nb::arg().none())
+      .def_rw("use_activation", &PoolingParams::use_activation, nb::arg().none())
+      .def_rw("num_skipped_tokens", &PoolingParams::num_skipped_tokens);
+
+  nb::class_<PoolingInfo>(module, "PoolingInfo")
+      .def_ro("embedding_size", &PoolingInfo::embedding_size)
+      .def_ro("token_embedding_size", &PoolingInfo::token_embedding_size)
+      .def_ro("matryoshka_dimensions", &PoolingInfo::matryoshka_dimensions)
+      .def_ro("modes", &PoolingInfo::modes)
+      .def_ro("normalizes", &PoolingInfo::normalizes)
+      .def_ro("labels", &PoolingInfo::labels)
+      .def_ro("activation", &PoolingInfo::activation)
+      .def_ro("prompts", &PoolingInfo::prompts)
+      .def_ro("default_prompt_name", &PoolingInfo::default_prompt_name)
+      .def_ro("includes_prompt", &PoolingInfo::includes_prompt)
+      .def_ro("do_lower_case", &PoolingInfo::do_lower_case)
+      .def_ro("is_bidirectional", &PoolingInfo::is_bidirectional)
+      .def_ro("num_token_types", &PoolingInfo::num_token_types);
+}
+
 void bind_status(nb::module_& module) {
   nb::class_<EngineInfo>(module, "EngineInfo")
       .def_ro("model_type", &EngineInfo::model_type)
@@ -103,7 +134,9 @@ void bind_status(nb::module_& module) {
       .def_ro("device", &EngineInfo::device)
       .def_ro("gpu_name", &EngineInfo::gpu_name)
       .def_ro("max_num_batched_tokens", &EngineInfo::max_num_batched_tokens)
-      .def_ro("lora_memory_bytes", &EngineInfo::lora_memory_bytes);
+      .def_ro("lora_memory_bytes", &EngineInfo::lora_memory_bytes)
+.def_ro("tasks", &EngineInfo::tasks)
+.def_ro("pooling", &EngineInfo::pooling);
 
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("num_running", &EngineStats::num_running)
@@ -138,7 +171,9 @@ void bind_adapter(nb::module_& module) {
       .def_prop_ro("num_labels", from_info(&AdapterInfo::num_labels))
       .def_prop_ro("is_moved", from_info(&AdapterInfo::is_moved))
       .def_prop_ro("rebase_note", from_info(&AdapterInfo::rebase_note))
-      .def_prop_ro("version", from_info(&AdapterInfo::version));
+      .def_prop_ro("version", from_info(&AdapterInfo::version))
+.def_prop_ro("tasks", from_info(&AdapterInfo::tasks))
+.def_prop_ro("pooling", from_info(&AdapterInfo::pooling));
 }
 
 void bind_images(nb::module_& module) {
@@ -216,6 +251,9 @@ void bind_requests(nb::module_& module) {
       .def_rw("sampling", &Request::sampling)
       .def_rw("cache_salt", &Request::cache_salt)
       .def_rw("classify", &Request::classify)
+.def_rw("task", &Request::task)
+.def_rw("pooling", &Request::pooling)
+.def_rw("token_type_ids", &Request::token_type_ids)
       .def_rw("priority", &Request::priority)
       .def_rw("is_constrained", &Request::is_constrained)
       .def_rw("image_token_id", &Request::image_token_id, nb::arg().none())
@@ -240,6 +278,11 @@ void bind_requests(nb::module_& module) {
             request.adapter = handle != nullptr ? handle->adapter : nullptr;
           },
           nb::for_setter(nb::arg().none()), nb::for_getter(nb::rv_policy::move));
+}
+
+// A view, which keeps its Output alive.
+nb::ndarray<nb::numpy, float, nb::ndim<1>> values_of(Output& output) {
+  return {output.values.data(), {output.values.size()}};
 }
 
 void bind_outputs(nb::module_& module) {
@@ -267,6 +310,8 @@ void bind_outputs(nb::module_& module) {
       .def_ro("error", &Output::error)
       .def_ro("no_token_allowed", &Output::no_token_allowed)
       .def_ro("label_logits", &Output::label_logits)
+      .def_prop_ro("values", values_of, nb::rv_policy::reference_internal)
+      .def_ro("num_values_per_row", &Output::num_values_per_row)
       .def_ro("queued_seconds", &Output::queued_seconds);
 }
 
@@ -350,6 +395,7 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = GRAFT_VERSION;
   graft::bind_errors(module);
   graft::bind_options(module);
+  graft::bind_pooling(module);
   graft::bind_adapter(module);
   graft::bind_images(module);
   graft::bind_status(module);

@@ -50,22 +50,24 @@ struct SentRequest {
 template <class Archive>
 void serialize(Archive& archive, SentRequest& sent) {
   auto& [prompt, sampling, adapter, cache_salt, classify, priority, is_constrained, images,
-         image_token_id, num_choices, shared_sampling] = sent.request;
+         image_token_id, num_choices, shared_sampling, task, pooling, token_type_ids] = sent.request;
   archive(prompt, sampling, sent.adapter, cache_salt, classify, priority, is_constrained,
-          sent.images, image_token_id, num_choices, shared_sampling);
+          sent.images, image_token_id, num_choices, shared_sampling, task, pooling, token_type_ids);
 }
 
 GRAFT_MEMBERS(Status, stats, failure, outputs)
 GRAFT_MEMBERS(EngineInfo, model_type, vocab_size, max_model_len, eos_token_ids, instruction_set,
               num_threads, weight_bytes, kv_cache_bytes, block_size, num_blocks, notes, warnings,
               pad_token_id, may_be_rescaled, is_awq, fingerprint, image_tokens, device, gpu_name,
-              max_num_batched_tokens, lora_memory_bytes)
+              max_num_batched_tokens, lora_memory_bytes, tasks, pooling)
+GRAFT_MEMBERS(PoolingParams, dimensions, use_activation, num_skipped_tokens)
+GRAFT_MEMBERS(PoolingInfo, embedding_size, token_embedding_size, matryoshka_dimensions, modes, normalizes, labels, activation, prompts, default_prompt_name, includes_prompt, do_lower_case, is_bidirectional, num_token_types)
 GRAFT_MEMBERS(EngineStats, num_running, num_waiting, num_used_blocks, num_steps,
               num_computed_tokens, num_generated_tokens, num_preemptions, num_prefix_queries,
               num_prefix_hits, step_seconds_so_far, num_gathers, num_gathered_bytes, num_drafts,
               num_draft_tokens, num_accepted_tokens_per_position)
 GRAFT_MEMBERS(AdapterInfo, rank, num_modules, size_bytes, warnings, digest, base_model_name,
-              vocab_size, num_labels, is_moved, rebase_note, version)
+              vocab_size, num_labels, is_moved, rebase_note, version, tasks, pooling)
 GRAFT_MEMBERS(OriginalPart, module, num_rows, fused_is_transposed)
 GRAFT_MEMBERS(SamplingParams, max_tokens, min_tokens, temperature, top_k, top_p, min_p,
               repetition_penalty, frequency_penalty, presence_penalty, seed, choice_index,
@@ -73,6 +75,6 @@ GRAFT_MEMBERS(SamplingParams, max_tokens, min_tokens, temperature, top_k, top_p,
               bad_words, logprob_token_ids)
 GRAFT_MEMBERS(TokenLogprobs, token_id, logprob, rank, top_token_ids, top_logprobs, chosen_logprobs)
 GRAFT_MEMBERS(Output, request_id, token_ids, logprobs, prompt_logprobs, num_cached_tokens,
-              finish_reason, error, label_logits, queued_seconds, no_token_allowed)
+              finish_reason, error, label_logits, queued_seconds, no_token_allowed, values, num_values_per_row)
 
 }  // namespace graft

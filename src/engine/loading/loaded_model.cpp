@@ -126,6 +126,7 @@ KvCache LoadedModel::make_cache_for_one(int num_blocks, int max_chunk_tokens) co
 void LoadedModel::describe(EngineInfo& info) const {
   info.model_type = config_.require<std::string>("model_type");
   info.vocab_size = model_->vocab_size();
+  info.tasks = {Task::kGenerate};
   info.eos_token_ids = eos_token_ids_;
   for (const Config& config : {config_, decoder_config_of(config_)}) {
     const auto ids = config.find<std::vector<int>>("pad_token_id");

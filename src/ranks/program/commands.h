@@ -53,6 +53,8 @@ struct SentStep {
   std::vector<float> image_features;
   std::vector<int> output_indexes;
   SentRows output_rows;
+  std::vector<TokenRange> inputs;
+  std::vector<TokenId> token_types;
 };
 
 struct SentImage {
@@ -85,7 +87,7 @@ struct AdapterReport {
 
 GRAFT_MEMBERS(SentSpan, first_row, num_tokens, first_index, block_table, images)
 GRAFT_MEMBERS(SentStep, rows, tokens, positions, sequences, states, image_rows, image_features,
-              output_indexes, output_rows)
+              output_indexes, output_rows, inputs, token_types)
 GRAFT_MEMBERS(SentImage, tiles, values, adapter)
 GRAFT_MEMBERS(AdapterSource, folder, scales, mix)
 GRAFT_MEMBERS(LoadReport, rank_name, thrown, fingerprint, instruction_set, facts, num_local_ranks,

@@ -105,7 +105,9 @@ class Follower {
               .cache = &cache_,
               .image_rows = std::move(sent.image_rows),
               .output_indexes = std::move(sent.output_indexes),
-              .output_rows = rows_from(sent.output_rows, held)};
+              .output_rows = rows_from(sent.output_rows, held),
+.inputs = std::move(sent.inputs),
+.token_types = std::move(sent.token_types)};
     for (const std::vector<SentSpan>& group : sent.sequences) {
       std::vector<SequenceSpan>& spans = step.sequences.emplace_back();
       for (const SentSpan& span : group) {

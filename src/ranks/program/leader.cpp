@@ -100,7 +100,9 @@ void Leader::forward(const Step& step) {
                 .states = step.states,
                 .image_rows = step.image_rows,
                 .output_indexes = step.output_indexes,
-                .output_rows = to_send(step.output_rows)};
+                .output_rows = to_send(step.output_rows),
+.inputs = step.inputs,
+.token_types = step.token_types};
   if (!step.image_rows.empty()) sent.image_features = step.rows.backend->read(step.image_features);
   for (const std::vector<SequenceSpan>& group : step.sequences) {
     std::vector<SentSpan>& spans = sent.sequences.emplace_back();
