@@ -152,7 +152,8 @@ class Backend {
   virtual void linear(Tensor x, std::span<const LinearOp> ops) = 0;
 
   // Runs `ops`, whose outputs together fill `gate` and `up`, and then computes gate =
-  // activation(gate) * up. The contents of `up` are unspecified afterwards.
+  // activation(gate) * up. The contents of `up` are unspecified afterwards. If `up` has no rows,
+  // gate = activation(gate).
   virtual void gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
                             Activation activation) {
     linear(x, ops);
@@ -172,6 +173,18 @@ class Backend {
 
   // out = x - mean(x), for each row. `out` may be `x`.
   virtual void center(Tensor x, Tensor out) = 0;
+
+  virtual void layer_norm(const LayerNormOp& op) {
+    if (op.residual.rows > 0) add_to(op.x, op.residual);
+    center(op.x, op.out);
+    std::vector<VectorSegment> weights;
+    weights.reserve(op.segments.size());
+    for (const NormSegment& run : op.segments) weights.push_back({run.begin, run.end, run.weight});
+    rms_norm_by_segment(op.out, weights, op.eps, op.out);
+    for (const NormSegment& run : op.segments) {
+      if (run.bias != nullptr) shift_columns(op.out.slice(run.begin, run.end), *run.bias);
+    }
+  }
 
   // Row t of `out` gets factor * cos(positions[t][axes[i]] * frequencies[i]) for each i, followed
   // by the matching sines. If `axes` is empty, every frequency uses axis 0.

@@ -106,6 +106,7 @@ class ForwardingBackend : public Backend {
     inner_->rms_norm_by_segment(x, weights, eps, out);
   }
   void center(Tensor x, Tensor out) override { inner_->center(x, out); }
+  void layer_norm(const LayerNormOp& op) override { inner_->layer_norm(op); }
   void rope_angles(std::span<const Position> positions, const Vector& frequencies,
                    std::span<const int> axes, float factor, Tensor out) override {
     inner_->rope_angles(positions, frequencies, axes, factor, out);

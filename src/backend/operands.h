@@ -82,7 +82,8 @@ enum class WeightUse : std::uint8_t {
   kHead,
   kAdapterA,
   kAdapterB,
-  kDequantized,  // a layer's weight in float32, decoded from integer or codebook codes
+  kDequantized,   // a layer's weight in float32, decoded from integer or codebook codes
+  kPrefillLayer,  // a layer of a model that never decodes, whose speed is bound by arithmetic
 };
 
 // Time, row and column. For text all three are equal.
@@ -101,6 +102,23 @@ struct VectorSegment {
   int begin = 0;
   int end = 0;
   const Vector* vector = nullptr;
+};
+
+// Rows [begin, end) use these parameters of a LayerNorm. The bias may be null.
+struct NormSegment {
+  int begin = 0;
+  int end = 0;
+  const Vector* weight = nullptr;
+  const Vector* bias = nullptr;
+};
+
+// out = weight * (s - mean(s)) / sqrt(variance(s) + eps) + bias, for each row of s = x + residual.
+struct LayerNormOp {
+  Tensor x;                               // overwritten, if there is a residual
+  Tensor residual;                        // with no rows for none
+  Tensor out;                             // may be `x`
+  std::span<const NormSegment> segments;  // in order, covering every row once
+  float eps = 0.0F;
 };
 
 // Rows [begin, end) of a linear layer compute gain * (W x + scale * B (A x)) + bias. A null
@@ -311,7 +329,7 @@ struct LatentAttentionOp {
   float scale = 1.0F;
 };
 
-// Attention with no mask and no cache: a token sees all of its group, such as an image or a tile.
+// Bidirectional attention with no cache, within each group: an image, a tile or an encoder's input.
 struct WholeAttentionOp {
   Tensor q;  // [tokens, heads * head_dim]
   Tensor k;  // [tokens, kv_heads * head_dim], as is v
@@ -320,6 +338,16 @@ struct WholeAttentionOp {
   int head_dim = 0;
   std::span<const TokenRange> groups;  // of rows; in order, covering every row once
   float scale = 1.0F;
+  std::optional<int> reach;  // if set, a token sees only the keys at most this many rows away
+  // [heads, 2n + 1], or no rows for none. After `scale`, a score gets the entry n + d of its head,
+  // where d is the key's row minus the query's, clamped to [-n, n].
+  Tensor distance_bias;
+
+  [[nodiscard]] TokenRange visible_keys(TokenRange group, int row) const {
+    if (!reach) return group;
+    return {row - std::min(*reach, row - group.begin),
+            row + std::min(*reach, group.end - 1 - row) + 1};
+  }
 };
 
 // Consecutive tokens of one sequence, as a recurrent layer sees them. No slot that one span of a

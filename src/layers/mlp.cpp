@@ -46,8 +46,10 @@ Tensor GatedMlp::operator()(const Rows& rows, Tensor x) const {
 }
 
 Tensor UngatedMlp::operator()(const Rows& rows, Tensor x) const {
-  const Tensor inner = up_(rows, x);
-  rows.backend->activate(inner, activation_, {});
+  const Tensor inner = rows.allocate(up_.module().rows);
+  std::vector<LinearOp> ops;
+  plan_linear(up_.module(), rows, 0, inner, ops);
+  rows.backend->gated_linear(x, ops, inner, {}, activation_);
   return down_(rows, inner);
 }
 

@@ -3,25 +3,16 @@
 #include "layers/parameter.h"
 
 namespace graft {
-namespace {
-
-// Normalizes each module.rows-wide slice of each row with the gain of the row's adapter, in one op.
-void normalize_parts(const Rows& rows, const Module& module, float eps, Tensor x, Tensor out) {
-  std::vector<VectorSegment> gains = runs_by_gain(rows, module);
-  const int num_parts = x.cols / module.rows;
-  for (VectorSegment& run : gains) {
-    run.begin *= num_parts;
-    run.end *= num_parts;
-  }
-  rows.backend->rms_norm_by_segment(x.split_rows(module.rows), gains, eps,
-                                    out.split_rows(module.rows));
-}
-
-}  // namespace
 
 Tensor RmsNorm::operator()(const Rows& rows, Tensor x) const {
   const Tensor out = rows.allocate(x.cols);
-  normalize_parts(rows, *module_, eps_, x, out);
+  const int size = module_->rows;
+  std::vector<VectorSegment> gains = runs_by_gain(rows, *module_);
+  for (VectorSegment& run : gains) {
+    run.begin *= x.cols / size;
+    run.end *= x.cols / size;
+  }
+  rows.backend->rms_norm_by_segment(x.split_rows(size), gains, eps_, out.split_rows(size));
   return out;
 }
 
@@ -31,18 +22,21 @@ Tensor PlainRmsNorm::operator()(const Rows& rows, Tensor x) const {
   return out;
 }
 
-Tensor LayerNorm::operator()(const Rows& rows, Tensor x) const {
-  const Tensor out = rows.allocate(x.cols);
+Tensor LayerNorm::normalize(const Rows& rows, Tensor x, Tensor residual, Tensor out) const {
   const int size = module_->rows;
-  rows.backend->center(x.split_rows(size), out.split_rows(size));
-  normalize_parts(rows, *module_, eps_, out, out);
-  const auto bias_of = [&](const Segment& segment) -> const Vector& {
+  const int num_parts = x.cols / size;
+  std::vector<NormSegment> runs;
+  for (const Segment& segment : rows.segments) {
+    const Vector* weight = &gain_of(*module_, segment);
     const auto& saved = segment.override_of(*module_).bias;
-    return saved ? *saved : *module_->bias;
-  };
-  for (const VectorSegment& run : runs_by_vector(rows, bias_of)) {
-    rows.backend->shift_columns(out.slice(run.begin, run.end).split_rows(size), *run.vector);
+    const Vector* bias = saved ? saved.get() : module_->bias.get();
+    if (runs.empty() || runs.back().weight != weight || runs.back().bias != bias) {
+      runs.push_back({segment.begin * num_parts, 0, weight, bias});
+    }
+    runs.back().end = segment.end * num_parts;
   }
+  rows.backend->layer_norm(
+      {x.split_rows(size), residual.split_rows(size), out.split_rows(size), runs, eps_});
   return out;
 }
 

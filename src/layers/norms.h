@@ -59,14 +59,22 @@ class PlainRmsNorm {
 
 class LayerNorm {
  public:
-  LayerNorm(const WeightScope& scope, int size, float eps)
-      : module_(&scope.table->add_norm(scope.name, size, {.has_bias = true})), eps_(eps) {}
+  LayerNorm(const WeightScope& scope, int size, float eps, bool has_bias = true)
+      : module_(&scope.table->add_norm(scope.name, size, {.has_bias = has_bias})), eps_(eps) {}
 
   [[nodiscard]] const Module& module() const { return *module_; }
 
-  Tensor operator()(const Rows& rows, Tensor x) const;
+  Tensor operator()(const Rows& rows, Tensor x) const {
+    return normalize(rows, x, {}, rows.allocate(x.cols));
+  }
+  // Replaces x with the norm of x + residual, and returns it.
+  Tensor of_sum(const Rows& rows, Tensor x, Tensor residual) const {
+    return normalize(rows, x, residual, x);
+  }
 
  private:
+  Tensor normalize(const Rows& rows, Tensor x, Tensor residual, Tensor out) const;
+
   const Module* module_;
   float eps_;
 };

@@ -3,6 +3,7 @@
 #include "backend/cpu/linear.h"
 #include "backend/cpu/packed_weight.h"
 #include "backend/cpu/paged_attention.h"
+#include "backend/cpu/whole_attention.h"
 #include "backend/host/host_backend.h"
 
 namespace graft {
@@ -53,6 +54,15 @@ class CpuBackend final : public HostBackend {
                  [&](int row) { kernels_.rms_norm(x.row(row), gains, eps, x.cols, out.row(row)); });
   }
 
+  void layer_norm(const LayerNormOp& op) override {
+    for_each_row(op.x, [&](int row) {
+      const NormSegment& run = *std::ranges::upper_bound(op.segments, row, {}, &NormSegment::end);
+      kernels_.layer_norm({op.x.row(row), op.residual.rows > 0 ? op.residual.row(row) : nullptr,
+                           values_from(run.weight, 0), values_from(run.bias, 0), op.eps, op.x.cols,
+                           op.out.row(row)});
+    });
+  }
+
   void activate(Tensor x, Activation activation, Tensor multiplier) override {
     for_each_row(x, [&](int row) {
       kernels_.activate(activation, x.row(row), multiplier.rows > 0 ? multiplier.row(row) : nullptr,
@@ -64,6 +74,10 @@ class CpuBackend final : public HostBackend {
     static_cast<cpu::PagedKvStore&>(store).attend(op, kernels_, pool(), arena());
   }
 
+  void whole_attention(const WholeAttentionOp& op) override {
+    cpu::run_whole_attention(op, kernels_, pool(), arena());
+  }
+
  private:
   [[nodiscard]] std::unique_ptr<cpu::PackedWeight> pack(const CanonicalWeight& weight,
                                                         WeightUse use) const {
@@ -73,8 +87,9 @@ class CpuBackend final : public HostBackend {
     const bool may_round = use == WeightUse::kHead || use == WeightUse::kDequantized;
     if (may_round && int8_rounding_) return cpu::pack_dense_as_int8(weight, kernels_);
     const bool is_adapter = use == WeightUse::kAdapterA || use == WeightUse::kAdapterB;
-    if (is_adapter && dense->tensor.dtype == DType::kF32) {
-      return cpu::pack_dense_as_bf16(weight, kernels_);
+    if (use == WeightUse::kPrefillLayer ||
+        (is_adapter && (int8_rounding_ || dense->tensor.dtype == DType::kF32))) {
+      return cpu::pack_dense_as_int16(weight, kernels_);
     }
     return cpu::pack_dense(weight);
   }

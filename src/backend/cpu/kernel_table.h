@@ -24,6 +24,7 @@ enum class Encoding : std::uint8_t {
   kF16,       // [2 columns, 16 outputs]
   kBf16,      // [16 outputs, 2 columns]
   kFp8,       // [4 columns, 16 outputs]
+  kInt16,     // as kBf16, signed, with a float32 scale for each kInt16SlabCols columns
   kInt8,      // [16 outputs, 4 columns], unsigned
   kInt4,      // [16 outputs, 4 bytes]: columns 0 to 3 in the low nibbles, 4 to 7 in the high ones
   kCodebook,  // as kInt4
@@ -84,13 +85,20 @@ struct Int8Slab {
   Block blocks[kSlabCols / kMinBlockSize];
 };
 
+// The same for int16, which needs no outliers. Rows of weights are rounded in the same way.
+inline constexpr int kInt16SlabCols = 256;
+struct Int16Slab {
+  float scale;
+  std::int16_t codes[kInt16SlabCols];
+};
+
 // sums[t, n] += dot(x[t], weight[n]), for the outputs n in a range of panels.
 struct MatmulTask {
   const PanelMatrix* weight;
   int first_panel;
   int num_panels;
   int num_tokens;
-  // For int8_matmul and block_matmul, `x` is the first token's first Int8Slab and `x_stride` is the
+  // For the integer matmuls, `x` is the first token's first slab and `x_stride` is the
   // number of tokens in the [slabs, tokens] matrix. For float_matmul, `x` is the first token's row
   // and `x_stride` is the row stride in 32-bit words.
   const void* x;
@@ -100,6 +108,32 @@ struct MatmulTask {
   std::byte* scratch;  // kMatmulScratchBytes, aligned to a line
 };
 inline constexpr std::size_t kMatmulScratchBytes = std::size_t{64} << 10;
+
+// out[t, i] = activation(gain[i] * sums[t, i] + bias[i]) * multipliers[t, i]. A null pointer leaves
+// its term out, and `out` may be `sums`.
+struct EpilogueTask {
+  const float* sums;
+  const float* multipliers;
+  std::ptrdiff_t stride;  // of both
+  int num_tokens;
+  int count;
+  const float* gain;
+  const float* bias;
+  Activation activation;
+  float* out;
+  std::ptrdiff_t out_stride;
+};
+
+// One row of a LayerNormOp. `residual` and `bias` may be null.
+struct LayerNormTask {
+  const float* x;
+  const float* residual;
+  const float* weight;
+  const float* bias;
+  float eps;
+  int count;
+  float* out;
+};
 
 // One head's share of a cache block is: keys [head_dim, 16 tokens], values [16 tokens, padded_dim],
 // and for the 8-bit encodings float scales [16 tokens] for the keys and again for the values. A
@@ -154,6 +188,29 @@ struct AttentionTask {
   float* partials;
 };
 
+// Some queries of one head of one group of a WholeAttentionOp. The pointers are to the head's
+// channels in the group's first row, from which queries and keys are counted.
+inline constexpr int kWholeBlockQueries = 64;
+inline constexpr int kWholeSpanKeys = 64;
+struct WholeAttentionTask {
+  const float* q;
+  const float* k;
+  const float* v;
+  float* out;
+  std::ptrdiff_t q_stride;  // and that of `out`
+  std::ptrdiff_t kv_stride;
+  int head_dim;
+  int padded_dim;  // rounded up to a multiple of 16
+  int first_query;
+  int end_query;
+  int num_keys;
+  int reach;  // at most num_keys
+  float scale;
+  const float* distance_bias;  // null, or [2 * max_bias_distance + 1]
+  int max_bias_distance;
+  float* scratch;  // [2 * padded_dim + kWholeSpanKeys, kWholeBlockQueries], aligned to a line
+};
+
 // The operand types: 4-bit codes by int8, 8-bit codes by int8, or float32 by float32.
 enum class Multiplier : std::uint8_t { kNarrow, kWide, kFloat };
 
@@ -165,18 +222,23 @@ struct KernelTable {
 
   void (*int8_matmul)(const MatmulTask& task);
   void (*block_matmul)(const MatmulTask& task);
+  void (*int16_matmul)(const MatmulTask& task);
   void (*float_matmul)(const MatmulTask& task);
+  void (*run_epilogue)(const EpilogueTask& task);
   void (*attend)(const AttentionTask& task);
+  void (*attend_whole)(const WholeAttentionTask& task);
   RecurrentKernels recurrent;
   std::int64_t (*run_peak)(Multiplier multiplier, int rounds);
 
   void (*round_to_int8)(const float* x, int count, int block_size, Int8Slab* out,
                         std::ptrdiff_t slab_stride);
   void (*sum_groups)(const PanelMatrix& weight, Int8Slab* x, std::ptrdiff_t slab_stride);
+  void (*round_to_int16)(const float* x, int count, Int16Slab* out, std::ptrdiff_t slab_stride);
   void (*round_to_bf16)(const float* x, int count, std::uint16_t* out);
   void (*round_to_f16)(const float* x, int count, std::uint16_t* out);
   void (*widen_f16)(const std::byte* halves, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
+  void (*layer_norm)(const LayerNormTask& task);
   void (*activate)(Activation activation, float* x, const float* multiplier, int count);
   float (*max)(const float* x, int count);
   double (*exp_sum)(const float* x, int count, float shift, float factor, float* out);

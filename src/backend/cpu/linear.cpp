@@ -31,7 +31,7 @@ bool take_the_same_input(const PackedWeight& a, const PackedWeight& b) {
   return key(a.matrix()) == key(b.matrix()) && a.column_order == b.column_order;
 }
 
-enum class InputType { kFloat, kBf16, kInt8 };
+enum class InputType { kFloat, kBf16, kInt16, kInt8 };
 
 // Some rows of x, converted to the type and column order that one or more weights need.
 struct Input {
@@ -43,6 +43,7 @@ struct Input {
 
   [[nodiscard]] void* token(int index) const {
     if (type == InputType::kInt8) return static_cast<Int8Slab*>(data) + index;
+    if (type == InputType::kInt16) return static_cast<Int16Slab*>(data) + index;
     return static_cast<float*>(data) + index * stride;
   }
 };
@@ -63,7 +64,7 @@ struct LoraTask {
   int end;
 };
 
-// One output to compute: `op` alone, or activation(op) * multiplier for a gated pair of ops.
+// One output to compute: activation(op), times the multiplier for a gated pair of ops.
 struct Product {
   int op;
   std::optional<int> multiplier;
@@ -117,8 +118,24 @@ class LinearRun {
 
   [[nodiscard]] InputType input_type(const PackedWeight& weight) const {
     if (weight.takes_int8) return InputType::kInt8;
+    if (weight.matrix().encoding == Encoding::kInt16) return InputType::kInt16;
     const bool is_bf16 = weight.matrix().encoding == Encoding::kBf16 && kernels_.has_bf16_dot;
     return is_bf16 ? InputType::kBf16 : InputType::kFloat;
+  }
+
+  Input allocate_input(Tensor x, const PackedWeight& weight) {
+    const InputType type = input_type(weight);
+    const int cols = weight.matrix().cols;
+    if (type == InputType::kInt8) {
+      return {type, x, &weight,
+              arena_.allocate<Int8Slab>(product(ceil_div(cols, kSlabCols), x.rows)), x.rows};
+    }
+    if (type == InputType::kInt16) {
+      return {type, x, &weight,
+              arena_.allocate<Int16Slab>(product(ceil_div(cols, kInt16SlabCols), x.rows)), x.rows};
+    }
+    const int stride = type == InputType::kBf16 ? cols / 2 : cols;
+    return {type, x, &weight, arena_.allocate<float>(product(x.rows, stride)), stride};
   }
 
   Input input_for(const LinearOp& op, const PackedWeight& weight) {
@@ -133,14 +150,7 @@ class LinearRun {
       if (input->source.data != x.data || input->source.rows != x.rows) break;
       if (input->type == type && take_the_same_input(*input->like, weight)) return *input;
     }
-    Input& input = inputs_.emplace_back(Input{type, x, &weight});
-    if (type == InputType::kInt8) {
-      input.stride = x.rows;
-      input.data = arena_.allocate<Int8Slab>(product(ceil_div(cols, kSlabCols), x.rows));
-    } else {
-      input.stride = type == InputType::kBf16 ? cols / 2 : cols;
-      input.data = arena_.allocate<float>(product(x.rows, input.stride));
-    }
+    const Input& input = inputs_.emplace_back(allocate_input(x, weight));
     const int tokens_per_task = std::max(1, kValuesPerPrepareTask / x.cols);
     for (int begin = 0; begin < x.rows; begin += tokens_per_task) {
       prepare_tasks_.push_back({input, begin, std::min(x.rows, begin + tokens_per_task)});
@@ -155,11 +165,9 @@ class LinearRun {
       if (segment.lora_a == nullptr) continue;
       const PackedWeight& b = packed(segment.lora_b);
       const int width = round_up(b.cols(), kPanelRows);
-      low_ranks[i] = {input_type(b),
-                      {},
-                      &b,
-                      arena_.allocate<float>(product(segment.end - segment.begin, width)),
-                      width};
+      const int num_tokens = segment.end - segment.begin;
+      low_ranks[i] = allocate_input(
+          {arena_.allocate<float>(product(num_tokens, width)), num_tokens, width}, b);
       const Input x = input_for(op, packed(segment.lora_a));
       for (int begin = segment.begin; begin < segment.end; begin += kTokensPerLoraTask) {
         lora_tasks_.push_back(
@@ -175,8 +183,8 @@ class LinearRun {
     if (!order.empty()) {
       std::ranges::transform(order, buffer, [&](int col) { return col < 0 ? 0.0F : row[col]; });
       row = buffer;
-    } else if (matrix.cols != x_.cols) {
-      std::fill(std::copy_n(row, x_.cols, buffer), buffer + matrix.cols, 0.0F);
+    } else if (matrix.cols > input.source.cols) {
+      std::fill(std::copy_n(row, input.source.cols, buffer), buffer + matrix.cols, 0.0F);
       row = buffer;
     }
     void* out = input.token(token);
@@ -184,6 +192,8 @@ class LinearRun {
       auto* slabs = static_cast<Int8Slab*>(out);
       kernels_.round_to_int8(row, matrix.cols, matrix.block_size, slabs, input.stride);
       if (has_blocks(matrix)) kernels_.sum_groups(matrix, slabs, input.stride);
+    } else if (input.type == InputType::kInt16) {
+      kernels_.round_to_int16(row, matrix.cols, static_cast<Int16Slab*>(out), input.stride);
     } else if (input.type == InputType::kBf16) {
       kernels_.round_to_bf16(row, matrix.cols, static_cast<std::uint16_t*>(out));
     } else {
@@ -196,6 +206,7 @@ class LinearRun {
     task.weight = &packed(weight).matrix();
     task.x = x.token(first_token);
     task.x_stride = x.stride;
+    if (x.type == InputType::kInt16) return kernels_.int16_matmul(task);
     if (x.type != InputType::kInt8) return kernels_.float_matmul(task);
     if (has_blocks(*task.weight)) return kernels_.block_matmul(task);
     kernels_.int8_matmul(task);
@@ -207,8 +218,8 @@ class LinearRun {
 
   void shrink(const LoraTask& task, const Scratch& scratch) const {
     const LinearSegment& segment = *task.segment;
-    const Tensor out{static_cast<float*>(task.low_rank.token(task.begin - segment.begin)),
-                     task.end - task.begin, static_cast<int>(task.low_rank.stride)};
+    const int first = task.begin - segment.begin;
+    const Tensor out = task.low_rank.source.slice(first, task.end - segment.begin);
     std::fill(out.data, out.row(out.rows), 0.0F);
     multiply(segment.lora_a, task.x, task.begin,
              {.num_panels = out.cols / kPanelRows,
@@ -217,11 +228,7 @@ class LinearRun {
               .sums_stride = out.cols,
               .scratch = scratch.kernel});
     std::for_each(out.data, out.row(out.rows), [&](float& value) { value *= segment.scale; });
-    if (task.low_rank.type != InputType::kBf16) return;
-    for (int row = 0; row < out.rows; ++row) {
-      kernels_.round_to_bf16(out.row(row), out.cols,
-                             reinterpret_cast<std::uint16_t*>(out.row(row)));
-    }
+    for (int row = 0; row < out.rows; ++row) prepare(task.low_rank, first + row, scratch.row);
   }
 
   void compute(const Product& product, const Tile& tile, Activation activation,
@@ -229,23 +236,30 @@ class LinearRun {
     const Tensor out = ops_[product.op].out;
     const int first = tile.first_panel * kPanelRows;
     const int count = std::min(tile.num_panels * kPanelRows, out.cols - first);
-    const Tensor sums = sum_tile(product.op, tile, count, scratch.sums, scratch.kernel);
-    const Tensor multipliers = product.multiplier ? sum_tile(*product.multiplier, tile, count,
-                                                             scratch.multipliers, scratch.kernel)
-                                                  : Tensor();
-    for (int row = 0; row < sums.rows; ++row) {
-      if (product.multiplier) {
-        kernels_.activate(activation, sums.row(row), multipliers.row(row), count);
-      }
-      std::copy_n(sums.row(row), count, out.row(tile.begin + row) + first);
+    const int stride = tile.num_panels * kPanelRows + kSumsPadding;
+    if (product.multiplier) {
+      compute_tile(*product.multiplier, tile, scratch.multipliers, scratch.kernel,
+                   {.stride = stride,
+                    .count = count,
+                    .activation = Activation::kIdentity,
+                    .out = scratch.multipliers,
+                    .out_stride = stride});
     }
+    compute_tile(product.op, tile, scratch.sums, scratch.kernel,
+                 {.multipliers = product.multiplier ? scratch.multipliers : nullptr,
+                  .stride = stride,
+                  .count = count,
+                  .activation = activation,
+                  .out = out.row(tile.begin) + first,
+                  .out_stride = out.cols});
   }
 
-  // Computes one tile of an op's output into `memory`. Columns from `count` on are padding.
-  Tensor sum_tile(int index, const Tile& tile, std::size_t count, float* memory,
-                  std::byte* kernel_scratch) const {
+  // Sums one tile of an op in `memory`, and runs `epilogue` on it with each segment's gain and
+  // bias.
+  void compute_tile(int index, const Tile& tile, float* memory, std::byte* kernel_scratch,
+                    const EpilogueTask& epilogue) const {
     const LinearOp& op = ops_[index];
-    const Tensor sums{memory, tile.end - tile.begin, tile.num_panels * kPanelRows + kSumsPadding};
+    const Tensor sums{memory, tile.end - tile.begin, static_cast<int>(epilogue.stride)};
     const auto task_for = [&](int begin, int end) {
       return MatmulTask{.first_panel = tile.first_panel,
                         .num_panels = tile.num_panels,
@@ -261,15 +275,21 @@ class LinearRun {
       const LinearSegment& segment = op.segments[i];
       const int begin = std::max(tile.begin, segment.begin);
       const int end = std::min(tile.end, segment.end);
-      if (begin < end && segment.lora_b != nullptr) {
+      if (begin >= end) continue;
+      if (segment.lora_b != nullptr) {
         multiply(segment.lora_b, low_ranks_[index][i], begin - segment.begin, task_for(begin, end));
       }
-      for (int token = begin; token < end; ++token) {
-        float* row = sums.row(token - tile.begin);
-        apply_gain_and_bias(segment, tile.first_panel * kPanelRows, {row, count});
-      }
+      const int row = begin - tile.begin;
+      const int first_output = segment.first_output + tile.first_panel * kPanelRows;
+      EpilogueTask part = epilogue;
+      part.sums = sums.row(row);
+      if (part.multipliers != nullptr) part.multipliers += row * part.stride;
+      part.num_tokens = end - begin;
+      part.gain = values_from(segment.gain, first_output);
+      part.bias = values_from(segment.bias, first_output);
+      part.out += row * part.out_stride;
+      kernels_.run_epilogue(part);
     }
-    return sums;
   }
 
   Tensor x_;
@@ -297,7 +317,7 @@ std::vector<Product> pair_ops(std::span<const LinearOp> ops, Tensor gate, Tensor
       ups.push_back(op);
     }
   }
-  if (products.size() != ups.size()) return {};
+  if (up.rows > 0 && products.size() != ups.size()) return {};
   for (std::size_t i = 0; i < ups.size(); ++i) {
     const Tensor left = ops[products[i].op].out;
     const Tensor right = ops[ups[i]].out;
@@ -315,7 +335,7 @@ void run_linear(Tensor x, std::span<const LinearOp> ops, const KernelTable& kern
   const Arena::Scope scope(arena);
   std::vector<Product> products(ops.size());
   for (int op = 0; op < std::ssize(ops); ++op) products[op].op = op;
-  LinearRun(x, ops, kernels, pool, arena).run(products, {});
+  LinearRun(x, ops, kernels, pool, arena).run(products, Activation::kIdentity);
 }
 
 bool run_gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,

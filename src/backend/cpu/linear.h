@@ -12,7 +12,8 @@ namespace graft::cpu {
 // Backend::linear over PackedWeights, in three passes:
 // 1. x is converted to each input type that some weight needs.
 // 2. The adapters' A matmuls run.
-// 3. Each output tile gets its base matmul, B matmuls, gain and bias while it is in the CPU cache.
+// 3. Each output tile gets its base matmul, B matmuls, gain, bias and activation while it is in the
+// CPU cache.
 void run_linear(Tensor x, std::span<const LinearOp> ops, const KernelTable& kernels,
                 ThreadPool& pool, Arena& arena);
 

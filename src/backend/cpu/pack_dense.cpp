@@ -28,12 +28,6 @@ void scatter(const void* row, std::size_t row_bytes, std::byte* codes, int lane)
   if (row_bytes > 0) std::memcpy(out, in, row_bytes);
 }
 
-std::unique_ptr<PackedWeight> allocate_plain(const CanonicalWeight& weight, Encoding encoding) {
-  const int line_cols = encoding == Encoding::kF32 ? 1 : 2;
-  const PanelMatrix layout{.encoding = encoding, .cols = round_up(weight.cols, line_cols)};
-  return std::make_unique<PackedWeight>(weight.rows, weight.cols, layout, line_cols, false);
-}
-
 DType dtype_of(const CanonicalWeight& weight) {
   return std::get<DenseForm>(weight.form).tensor.dtype;
 }
@@ -49,7 +43,10 @@ void widen_row(const CanonicalWeight& weight, const KernelTable& kernels, const 
 std::unique_ptr<PackedWeight> pack_dense(const CanonicalWeight& weight) {
   const DType dtype = dtype_of(weight);
   const Encoding half = dtype == DType::kF16 ? Encoding::kF16 : Encoding::kBf16;
-  auto packed = allocate_plain(weight, dtype == DType::kF32 ? Encoding::kF32 : half);
+  const int line_cols = dtype == DType::kF32 ? 1 : 2;
+  const PanelMatrix layout{.encoding = dtype == DType::kF32 ? Encoding::kF32 : half,
+                           .cols = round_up(weight.cols, line_cols)};
+  auto packed = std::make_unique<PackedWeight>(weight.rows, weight.cols, layout, line_cols, false);
   const std::size_t row_bytes = product(weight.cols, size_of(dtype));
   for_each_row(weight, *packed, [&](std::byte* panel, int lane, const std::byte* row) {
     if (dtype == DType::kF16) return scatter<2>(row, row_bytes, panel, lane);
@@ -58,15 +55,24 @@ std::unique_ptr<PackedWeight> pack_dense(const CanonicalWeight& weight) {
   return packed;
 }
 
-std::unique_ptr<PackedWeight> pack_dense_as_bf16(const CanonicalWeight& weight,
-                                                 const KernelTable& kernels) {
-  auto packed = allocate_plain(weight, Encoding::kBf16);
-  std::vector<float> values(weight.cols);
-  std::vector<std::uint16_t> rounded(weight.cols);
+std::unique_ptr<PackedWeight> pack_dense_as_int16(const CanonicalWeight& weight,
+                                                  const KernelTable& kernels) {
+  const PanelMatrix layout{.encoding = Encoding::kInt16,
+                           .cols = round_up(weight.cols, 2),
+                           .group_size = kInt16SlabCols,
+                           .scale_type = ScaleType::kF32};
+  auto packed = std::make_unique<PackedWeight>(weight.rows, weight.cols, layout, 2, false);
+  const std::size_t codes_offset = packed->matrix().codes_offset;
+  std::vector<float> values(layout.cols);
+  std::vector<Int16Slab> slabs(ceil_div(layout.cols, kInt16SlabCols));
   for_each_row(weight, *packed, [&](std::byte* panel, int lane, const std::byte* row) {
     widen_row(weight, kernels, row, values.data());
-    kernels.round_to_bf16(values.data(), weight.cols, rounded.data());
-    scatter<4>(rounded.data(), std::span(rounded).size_bytes(), panel, lane);
+    kernels.round_to_int16(values.data(), layout.cols, slabs.data(), 1);
+    for (int index = 0, col = 0; col < layout.cols; ++index, col += kInt16SlabCols) {
+      scatter<4>(&slabs[index].scale, sizeof(float), panel + product(index, kLineBytes), lane);
+      scatter<4>(slabs[index].codes, product(std::min(kInt16SlabCols, layout.cols - col), 2),
+                 panel + codes_offset + product(col / 2, kLineBytes), lane);
+    }
   });
   return packed;
 }

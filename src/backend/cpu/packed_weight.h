@@ -58,8 +58,8 @@ std::unique_ptr<PackedWeight> pack_dense(const CanonicalWeight& weight);
 std::unique_ptr<PackedWeight> pack_quantized(const CanonicalWeight& weight);
 
 // Lossy packing of a dense weight.
-std::unique_ptr<PackedWeight> pack_dense_as_bf16(const CanonicalWeight& weight,
-                                                 const KernelTable& kernels);
+std::unique_ptr<PackedWeight> pack_dense_as_int16(const CanonicalWeight& weight,
+                                                  const KernelTable& kernels);
 std::unique_ptr<PackedWeight> pack_dense_as_int8(const CanonicalWeight& weight,
                                                  const KernelTable& kernels);
 

@@ -86,6 +86,7 @@ void CudaBackend::linear(Tensor x, std::span<const LinearOp> ops) {
 void CudaBackend::gated_linear(Tensor x, std::span<const LinearOp> ops, Tensor gate, Tensor up,
                                Activation activation) {
   linear(x, ops);
+  if (up.rows == 0) return activate(gate, activation, up);
   apply_gating(stream_, gate, up, {.activation = activation});
 }
 

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "backend/host/embedding_table.h"
-#include "backend/host/paged_groups.h"
 
 namespace graft {
 namespace {
@@ -67,18 +66,6 @@ std::span<const float> transposed_values_of(const Vector& vector, int rows) {
     }
   }
   return host.transposed;
-}
-
-void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<float> sums) {
-  first += segment.first_output;
-  if (segment.gain != nullptr) {
-    const float* gain = values_of(*segment.gain).data() + first;
-    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] *= gain[i];
-  }
-  if (segment.bias != nullptr) {
-    const float* bias = values_of(*segment.bias).data() + first;
-    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += bias[i];
-  }
 }
 
 HostBackend::HostBackend(ThreadPool& pool, LogitsMath math, const RecurrentKernels& recurrent)
@@ -224,13 +211,6 @@ void HostBackend::rotate(Tensor x, const Rotation& rotation, Tensor angles) {
       }
     }
   });
-}
-
-// Runs the backend's paged attention over a temporary KV cache.
-void HostBackend::whole_attention(const WholeAttentionOp& op) {
-  const PagedGroups groups(op.groups);
-  const auto store = make_kv_store({op.k.cols / op.head_dim, op.head_dim}, groups.num_blocks());
-  attention(groups.as_paged(op), *store);
 }
 
 Pending<std::vector<Sampled>> HostBackend::sample(Tensor logits, std::span<const SampleOp> ops) {

@@ -57,7 +57,6 @@ class HostBackend : public Backend {
                    std::span<const int> axes, float factor, Tensor out) final;
   void rotate(Tensor x, const Rotation& rotation, Tensor angles) final;
   void experts(const ExpertsOp& op) final;
-  void whole_attention(const WholeAttentionOp& op) final;
   void convolve(const ConvOp& op, StateStore& store) final;
   void delta_rule(const DeltaOp& op, StateStore& store) final;
   void selective_scan(const ScanOp& op, StateStore& store) final;
@@ -109,11 +108,12 @@ inline bool holds(Tensor whole, Tensor part) {
 
 // The values of a vector that a HostBackend made.
 std::span<const float> values_of(const Vector& vector);
+// The same from entry `first` on, or null for no vector.
+inline const float* values_from(const Vector* vector, int first) {
+  return vector == nullptr ? nullptr : values_of(*vector).data() + first;
+}
 // The transpose of a vector that holds a matrix of `rows` rows. The vector keeps it from the first
 // call on, so only the thread that runs the ops may call this, and always with the same `rows`.
 std::span<const float> transposed_values_of(const Vector& vector, int rows);
-
-// sums = gain * sums + bias, where sums[0] is output `first` of the segment.
-void apply_gain_and_bias(const LinearSegment& segment, int first, std::span<float> sums);
 
 }  // namespace graft

@@ -160,6 +160,22 @@ class ReferenceKvStore final : public KvStore {
   Buffer memory_;
 };
 
+// out = the sum of softmax(scores)[i] * value_of(i) over i < count. It overwrites the scores.
+template <class ValueOf>
+void mix_by_softmax(std::span<float> scores, int count, std::span<float> out,
+                    const ValueOf& value_of) {
+  const auto size = static_cast<int>(scores.size());
+  const float best = max_or_nan(scores.data(), size);
+  const auto total = static_cast<float>(exp_sum(scores.data(), size, best, 1.0F, scores.data()));
+  std::ranges::fill(out, 0.0F);
+  for (int i = 0; i < count; ++i) {
+    const float* value = value_of(i);
+    const float share = scores[i] / total;
+    for (std::size_t channel = 0; channel < out.size(); ++channel)
+      out[channel] += share * value[channel];
+  }
+}
+
 void attend(const AttentionOp& op, const ReferenceKvStore& store, const SequenceSpan& sequence,
             int token, int head) {
   const int head_dim = store.layout().head_dim;
@@ -176,15 +192,24 @@ void attend(const AttentionOp& op, const ReferenceKvStore& store, const Sequence
     if (op.score_cap) scores[i] = *op.score_cap * std::tanh(scores[i] / *op.score_cap);
   }
   if (op.sinks.rows > 0) scores.push_back(op.sinks.row(sequence.first_row + token)[head]);
-  const auto size = static_cast<int>(scores.size());
-  const float best = max_or_nan(scores.data(), size);
-  const auto total = static_cast<float>(exp_sum(scores.data(), size, best, 1.0F, scores.data()));
-  std::fill_n(out, value_dim, 0.0F);
-  for (int i = 0; i < count; ++i) {
-    const float* value = store.value(sequence, begin + i, kv_head);
-    const float share = scores[i] / total;
-    for (int channel = 0; channel < value_dim; ++channel) out[channel] += share * value[channel];
+  mix_by_softmax(scores, count, {out, product(value_dim)},
+                 [&, first = begin](int i) { return store.value(sequence, first + i, kv_head); });
+}
+
+void attend(const WholeAttentionOp& op, TokenRange group, int row, int head) {
+  const std::size_t column = product(head, op.head_dim);
+  const std::size_t kv_column = product(head / (op.q.cols / op.k.cols), op.head_dim);
+  const auto [begin, end] = op.visible_keys(group, row);
+  const int far = op.distance_bias.cols / 2;
+  std::vector<float> scores;
+  for (int key = begin; key < end; ++key) {
+    scores.push_back(dot(op.q.row(row) + column, op.k.row(key) + kv_column, op.head_dim) *
+                     op.scale);
+    if (op.distance_bias.rows == 0) continue;
+    scores.back() += op.distance_bias.row(head)[far + std::clamp(key - row, -far, far)];
   }
+  mix_by_softmax(scores, end - begin, {op.out.row(row) + column, product(op.head_dim)},
+                 [&, first = begin](int i) { return op.v.row(first + i) + kv_column; });
 }
 
 class ReferenceBackend final : public HostBackend {
@@ -216,8 +241,12 @@ class ReferenceBackend final : public HostBackend {
       for (const LinearSegment& segment : op.segments) {
         const Tensor out = op.out.slice(segment.begin, segment.end);
         if (segment.lora_a != nullptr) add_delta(x.slice(segment.begin, segment.end), segment, out);
+        const float* gain = values_from(segment.gain, segment.first_output);
+        const float* bias = values_from(segment.bias, segment.first_output);
         for (int row = 0; row < out.rows; ++row) {
-          apply_gain_and_bias(segment, 0, {out.row(row), product(out.cols)});
+          float* sums = out.row(row);
+          if (gain != nullptr) std::transform(sums, sums + out.cols, gain, sums, std::multiplies());
+          if (bias != nullptr) std::transform(sums, sums + out.cols, bias, sums, std::plus());
         }
       }
     }
@@ -253,6 +282,14 @@ class ReferenceBackend final : public HostBackend {
         for (int token = 0; token < sequence.num_tokens; ++token) {
           attend(op, store, sequence, token, head);
         }
+      });
+    }
+  }
+
+  void whole_attention(const WholeAttentionOp& op) override {
+    for (const TokenRange& group : op.groups) {
+      pool().run(op.q.cols / op.head_dim, [&](int head, int /*thread*/) {
+        for (int row = group.begin; row < group.end; ++row) attend(op, group, row, head);
       });
     }
   }

@@ -180,7 +180,7 @@ class ShardedBackend final : public ForwardingBackend {
     const Arena::Scope scope(arena());
     const Gather gather = begin_gather({split_outputs(gate)});
     const Tensor own_gate = gather.own();
-    const Tensor own_up = allocate(own_gate.rows, own_gate.cols);
+    const Tensor own_up = allocate(up.rows, own_gate.cols);
     const auto own = own_ops(ops, [&](std::size_t index) {
       const Tensor out = ops[index].out;
       const bool is_gate = holds(gate, out);

@@ -99,6 +99,62 @@ TEST_P(LinearTest, RoundingToInt8ErrsByAtMostHalfAStep) {
   }
 }
 
+TEST_P(LinearTest, RoundingToInt16ErrsByAtMostHalfAStep) {
+  constexpr double kHalfStep = 0.5 * 16 / 46300;  // of a slab whose values all have the magnitude 1
+  for (const Form form : {Form::kF32, Form::kF16, Form::kBf16}) {
+    for (const Case& shape : kCases) {
+      SCOPED_TRACE(fmt::format("{} [{}, {}]", name_of(form), shape.rows, shape.cols));
+      const auto weight = random_weight(form, shape.rows, shape.cols, {}, random_);
+      Matrix x(29, weight.cols, random_);
+      const auto packed = tuned_->make_weight(weight, WeightUse::kPrefillLayer);
+      Matrix whole = multiply(*tuned_, *packed, x.tensor());
+      expect_product(whole, weight, x, {2e-6, kHalfStep, kHalfStep});
+      for (int size = 1, begin = 0; size <= 7; begin += size++) {
+        Matrix part = multiply(*tuned_alone_, *packed, x.tensor().slice(begin, begin + size));
+        EXPECT_TRUE(same_bits(part.tensor(), whole.tensor().slice(begin, begin + size))) << size;
+      }
+    }
+  }
+}
+
+// A row times itself is the largest sum that its scale allows.
+TEST_P(LinearTest, Int16SumsOverflowAtNoMagnitude) {
+  Matrix rows(4, 512, random_);
+  std::fill_n(rows.values.begin(), 512, 1.0F);
+  std::fill_n(&rows.at(1, 0), 512, 0.0F);
+  rows.at(1, 2) = rows.at(1, 3) = -1.0F;
+  rows.at(2, 300) = 1e4F;
+  const auto packed = tuned_->make_weight(dense_weight(rows.rows, rows.cols, rows.values),
+                                          WeightUse::kPrefillLayer);
+  for (const float factor : {1.0F, -1.0F, 1e-25F, 1e25F}) {
+    Matrix x = rows;
+    tuned_->scale(x.tensor(), factor);
+    Matrix out = multiply(*tuned_, *packed, x.tensor());
+    for (int t = 0; t < rows.rows; ++t) {
+      const float* row = rows.tensor().row(t);
+      const double exact = std::inner_product(row, row + rows.cols, row, 0.0);
+      EXPECT_NEAR(out.at(t, t) / factor, exact, exact * 4e-4) << t << " times " << factor;
+    }
+  }
+  rows.at(0, 40) = NAN;
+  rows.at(2, 5) = INFINITY;
+  Matrix out = multiply(*tuned_, *packed, rows.tensor());
+  for (int t = 0; t < rows.rows; ++t) EXPECT_EQ(std::isfinite(out.at(t, 1)), t % 2 == 1) << t;
+}
+
+TEST_P(LinearTest, AnActivatedProductHasTheBitsOfItsTwoSteps) {
+  Matrix x(40, 160, random_);
+  const auto weight = tuned_->make_weight(random_weight(Form::kF32, 150, x.cols, {}, random_),
+                                          WeightUse::kPrefillLayer);
+  Matrix expected = multiply(*tuned_alone_, *weight, x.tensor());
+  tuned_alone_->activate(expected.tensor(), Activation::kGelu, {});
+  Matrix out(x.rows, weight->rows());
+  tuned_->gated_linear(x.tensor(),
+                       std::array{LinearOp{weight.get(), out.tensor(), {{0, 7}, {7, x.rows}}}},
+                       out.tensor(), {}, Activation::kGelu);
+  EXPECT_TRUE(same_bits(out.tensor(), expected.tensor()));
+}
+
 TEST_P(LinearTest, TheTableOfBitsandbytesFp4IsNotRounded) {
   auto weight = random_weight(Form::kCodebook, 70, 192, {64}, random_);
   const std::array<float, 8> magnitudes = {0, 1, 128, 192, 64, 96, 32, 48};
@@ -352,8 +408,8 @@ TEST_P(LinearTest, AdaptersGainsAndBiasesMatchTheReference) {
         error = std::hypot(error, actual[layer].at(t, n) - expected[layer].at(t, n));
         size = std::hypot(size, expected[layer].at(t, n));
       }
-      // A, B and their intermediate may each be rounded to BF16, by 2^-9 at most.
-      EXPECT_LE(error, size * 3 * 0x1p-9) << "layer " << layer << ", token " << t;
+      // Rounding A, B and their intermediate to int16 costs each about 2^-13.
+      EXPECT_LE(error, size * 3 * 0x1p-13) << "layer " << layer << ", token " << t;
     }
   }
 }

@@ -29,6 +29,23 @@ TEST_P(RowwiseTest, RmsNormMatchesTheReference) {
   }
 }
 
+TEST_P(RowwiseTest, LayerNormOfASumMatchesTheReference) {
+  for (const int width : kWidths) {
+    Matrix x(3, width, random_);
+    Matrix residual(3, width, random_);
+    for (float& value : residual.values) value += 3.0F;
+    const auto weight = reference_->make_vector(random_floats(width, random_));
+    const auto other = reference_->make_vector(random_floats(width, random_));
+    const std::array<NormSegment, 2> runs = {
+        {{0, 1, weight.get(), other.get()}, {1, 3, other.get()}}};
+    Matrix expected = x;
+    reference_->layer_norm({expected.tensor(), residual.tensor(), expected.tensor(), runs, 1e-2F});
+    tuned_->layer_norm({x.tensor(), residual.tensor(), x.tensor(), runs, 1e-2F});
+    for (std::size_t i = 0; i < x.values.size(); ++i)
+      ASSERT_NEAR(x.values[i], expected.values[i], 2e-6) << i;
+  }
+}
+
 TEST_P(RowwiseTest, SiluMatchesTheReferenceFarFromZeroToo) {
   for (const int width : kWidths) {
     Matrix gate(3, width, random_);

@@ -55,7 +55,7 @@ TEST(ComparePaths, FindsAKernelThatIsBrokenOnlyWhenDecoding) {
 
 TEST(ComparePaths, FindsAKernelThatOnlyAnAdapterUses) {
   KernelTable broken = sound();
-  broken.float_matmul = [](const MatmulTask& /*task*/) {};
+  broken.int16_matmul = [](const MatmulTask& /*task*/) {};
   EXPECT_EQ(agreement_of(broken, "llama-awq").first_departure, std::nullopt);
   EXPECT_EQ(agreement_of(broken, "llama-awq", test::fixture("adapters/llama-r8")).first_departure,
             1);

@@ -115,6 +115,7 @@ class AsyncBackend final : public ForwardingBackend {
                            Tensor out) override {
     queue("rms_norm_by_segment").rms_norm_by_segment(x, weights, eps, out);
   }
+  void layer_norm(const LayerNormOp& op) override { queue("layer_norm").layer_norm(op); }
   void rotate(Tensor x, const Rotation& rotation, Tensor angles) override {
     queue("rotate").rotate(x, rotation, angles);
   }

@@ -25,18 +25,33 @@ GRAFT_INLINE F32 normal_cdf(F32 x) {
 }
 
 template <class Function>
-void apply(float* x, const float* multiplier, int count, const Function& function) {
-  for_each_piece(count, [&](Piece piece) GRAFT_LAMBDA {
-    const F32 values = function(piece.read(x));
-    piece.write(x, multiplier == nullptr ? values : values * piece.read(multiplier));
-  });
+void apply(const EpilogueTask task, const Function& function) {
+  for (std::ptrdiff_t token = 0; token < task.num_tokens; ++token) {
+    for_each_piece(task.count, [&](Piece piece) GRAFT_LAMBDA {
+      F32 values = piece.read(task.sums + token * task.stride);
+      if (task.gain != nullptr) values *= piece.read(task.gain);
+      if (task.bias != nullptr) values += piece.read(task.bias);
+      values = function(values);
+      if (task.multipliers != nullptr) values *= piece.read(task.multipliers + token * task.stride);
+      piece.write(task.out + token * task.out_stride, values);
+    });
+  }
 }
 
 }  // namespace
 
 void activate(Activation activation, float* x, const float* multiplier, int count) {
-  const auto with = [&](const auto& function) { apply(x, multiplier, count, function); };
-  switch (activation) {
+  run_epilogue({.sums = x,
+                .multipliers = multiplier,
+                .num_tokens = 1,
+                .count = count,
+                .activation = activation,
+                .out = x});
+}
+
+void run_epilogue(const EpilogueTask& task) {
+  const auto with = [&](const auto& function) { apply(task, function); };
+  switch (task.activation) {
     case Activation::kSilu:
       return with([](F32 v) { return times_sigmoid(v, v); });
     case Activation::kGelu:

@@ -8,6 +8,7 @@
 namespace graft::cpu::GRAFT_BASE_ISA {
 
 decltype(GRAFT_ISA::attend) attend;
+decltype(GRAFT_ISA::attend_whole) attend_whole;
 decltype(GRAFT_ISA::int8_matmul) int8_matmul;
 decltype(GRAFT_ISA::block_matmul) block_matmul;
 decltype(GRAFT_ISA::sum_groups) sum_groups;
@@ -19,6 +20,8 @@ decltype(GRAFT_ISA::float_matmul) float_matmul;
 namespace graft::cpu::GRAFT_ISA {
 
 void attend(const AttentionTask& task) { GRAFT_BASE_ISA::attend(task); }
+
+void attend_whole(const WholeAttentionTask& task) { GRAFT_BASE_ISA::attend_whole(task); }
 
 void decode_blocks(const PanelMatrix& weight, const std::byte* panel, int begin, int end,
                    std::byte* out) {

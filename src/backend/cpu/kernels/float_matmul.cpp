@@ -273,6 +273,8 @@ void float_matmul(const MatmulTask& task) {
       return multiply<IntegerDecoder<4, true>>(task);
     case Encoding::kBlocks:
       return multiply_blocks(task);
+    case Encoding::kInt16:
+      __builtin_trap();
   }
 }
 

@@ -30,9 +30,21 @@ void sum_groups(const PanelMatrix& weight, Int8Slab* x, std::ptrdiff_t slab_stri
 void decode_blocks(const PanelMatrix& weight, const std::byte* panel, int begin, int end,
                    std::byte* out);
 
+// sums[t, n] += sum over slabs of (x_scale * w_scale) * sum over k of x_code * w_code.
+//
+// Takes:    kInt16 weights; any number of tokens and panels. With VNNI it does twice as many
+//           products in an instruction as float32 does.
+// Accuracy: the inner sum is an exact integer. Each slab then adds one multiply-add, in order.
+void int16_matmul(const MatmulTask& task);
+
+// Quantizes a token or a weight's row, of an even length, to int16. A slab's scale follows from its
+// Euclidean norm, so that no dot product of two slabs overflows 32 bits. The error is 0.01% of the
+// slab's root mean square, half of F16's. A slab that holds a NaN or an infinity gets a NaN scale.
+void round_to_int16(const float* x, int count, Int16Slab* out, std::ptrdiff_t slab_stride);
+
 // sums[t, n] += sum over k of x[t, k] * W[n, k], with W decoded to float32.
 //
-// Takes:    every encoding; any number of tokens and panels.
+// Takes:    every encoding but kInt16; any number of tokens and panels.
 // Accuracy: one multiply-add for each column (or each pair of BF16 columns), in order.
 void float_matmul(const MatmulTask& task);
 
@@ -43,6 +55,13 @@ void float_matmul(const MatmulTask& task);
 //           an exact zero, so the result does not depend on which queries share a task, nor on
 //           whether the task is done in parts.
 void attend(const AttentionTask& task);
+
+// Bidirectional softmax attention without a cache.
+//
+// Accuracy: a query's sums run over its keys in order, and are rescaled at each multiple of
+//           kWholeSpanKeys. A key out of reach adds an exact zero, so the result does not depend on
+//           which queries share a task.
+void attend_whole(const WholeAttentionTask& task);
 
 // The gated delta rule for one head.
 //
@@ -75,6 +94,8 @@ void round_to_bf16(const float* x, int count, std::uint16_t* out);
 void round_to_f16(const float* x, int count, std::uint16_t* out);
 void widen_f16(const std::byte* halves, int count, float* out);
 void rms_norm(const float* x, const float* weight, float eps, int count, float* out);
+void layer_norm(const LayerNormTask& task);
+void run_epilogue(const EpilogueTask& task);
 // `multiplier` may be null.
 void activate(Activation activation, float* x, const float* multiplier, int count);
 

@@ -123,6 +123,33 @@ void rms_norm(const float* x, const float* weight, float eps, int count, float* 
       count, [&](Piece piece) { piece.write(out, piece.read(weight) * (piece.read(x) * factor)); });
 }
 
+void layer_norm(const LayerNormTask& task) {
+  const float* x = task.x;
+  const float* residual = task.residual;
+  const float* weight = task.weight;
+  const float* bias = task.bias;
+  const int count = task.count;
+  float* out = task.out;
+  F32 sums{};
+  for_each_piece(count, [&](Piece piece) {
+    const F32 values = residual == nullptr ? piece.read(x) : piece.read(x) + piece.read(residual);
+    piece.write(out, values);
+    sums += values;
+  });
+  const float mean = fold<float>(sums, kAdd) / static_cast<float>(count);
+  F32 squares{};
+  for_each_piece(count, [&](Piece piece) {
+    const F32 centered = piece.read(out, mean) - mean;
+    squares += centered * centered;
+  });
+  const float variance = fold<float>(squares, kAdd) / static_cast<float>(count);
+  const float factor = 1.0F / __builtin_sqrtf(variance + task.eps);
+  for_each_piece(count, [&](Piece piece) {
+    const F32 values = piece.read(weight) * ((piece.read(out) - mean) * factor);
+    piece.write(out, bias == nullptr ? values : values + piece.read(bias));
+  });
+}
+
 float max_or_nan(const float* x, int count) {
   F32 best = splat(-kInfinity);
   I32 magnitudes{};

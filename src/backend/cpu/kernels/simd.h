@@ -20,11 +20,11 @@ inline constexpr float kRoundingBias = 0x1.8p23F;
 
 // For scalars and vectors. If `b` is NaN, the result is `a`.
 template <class T>
-GRAFT_INLINE T larger(T a, T b) {
+GRAFT_INLINE constexpr T larger(T a, T b) {
   return b > a ? b : a;
 }
 template <class T>
-GRAFT_INLINE T smaller(T a, T b) {
+GRAFT_INLINE constexpr T smaller(T a, T b) {
   return b < a ? b : a;
 }
 

@@ -64,6 +64,18 @@ GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
 // The accumulating steps are inline assembly because GCC otherwise reassociates the additions and
 // runs out of registers.
 
+GRAFT_INLINE I16 prepare_int16_pairs(I16 pairs) { return pairs; }
+
+GRAFT_INLINE I32 add_int16_dot(I32 sums, I16 a, I16 b) {
+#ifdef GRAFT_HAS_INT8_DOT
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#else
+  I32 products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+#endif
+  return sums;
+}
+
 #ifdef GRAFT_HAS_INT8_DOT
 // Without the prefix, the assembler would choose AVX-512's encoding, which these CPUs lack.
 GRAFT_INLINE I32 add_int8_dot(I32 sums, U8 a, I8 b) {

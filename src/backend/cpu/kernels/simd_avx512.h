@@ -61,6 +61,18 @@ GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
 
 // The accumulating steps are inline assembly because GCC spills accumulators around the intrinsics.
 
+GRAFT_INLINE I16 prepare_int16_pairs(I16 pairs) { return pairs; }
+
+GRAFT_INLINE I32 add_int16_dot(I32 sums, I16 a, I16 b) {
+#ifdef GRAFT_HAS_INT8_DOT
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#else
+  I32 products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+#endif
+  return sums;
+}
+
 #ifdef GRAFT_HAS_INT8_DOT
 // Adds to each lane the products of its four unsigned bytes of `a` and signed bytes of `b`.
 GRAFT_INLINE I32 add_int8_dot(I32 sums, U8 a, I8 b) {

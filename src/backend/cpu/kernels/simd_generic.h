@@ -46,6 +46,17 @@ GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0x
 // Keeps the compiler from loading a value again for each of its uses.
 GRAFT_INLINE U8 in_register(U8 value) { return value; }
 
+// Puts a pair of values for each lane into the order that add_int16_dot() takes for `a`.
+GRAFT_INLINE I16 prepare_int16_pairs(I16 pairs) { return pairs; }
+
+// Adds to each lane, with wraparound, the products of its pairs of `a` and of `b`. Every lane of
+// `b` must be the same.
+GRAFT_INLINE I32 add_int16_dot(I32 sums, I16 a, I16 b) {
+  const I32 low = (as<I32>(as<U32>(a) << 16) >> 16) * int{b[0]};
+  const I32 high = (as<I32>(a) >> 16) * int{b[1]};
+  return as<I32>(as<U32>(sums) + as<U32>(low) + as<U32>(high));
+}
+
 // table[index] for each byte, where every 16 bytes of `table` are the same.
 GRAFT_INLINE U8 look_up_bytes(U8 table, U8 indexes) {
   U8 result{};

@@ -54,6 +54,17 @@ GRAFT_INLINE F32 look_up_floats(const float* table, U32 indexes) {
   return as<F32>(vqtbl4q_u8(bytes, as<U8>(offsets)));
 }
 
+GRAFT_INLINE I16 prepare_int16_pairs(I16 pairs) {
+  return I16{pairs[0], pairs[2], pairs[4], pairs[6], pairs[1], pairs[3], pairs[5], pairs[7]};
+}
+
+GRAFT_INLINE I32 add_int16_dot(I32 sums, I16 a, I16 b) {
+  asm("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]"
+      : "+&w"(sums)
+      : "w"(a), "x"(as<U32>(b)[0]));
+  return sums;
+}
+
 // Adds to each lane the products of its four bytes of `a` and of `b`, whose lanes must all be the
 // same. The instruction takes one lane of `b`, so the caller's broadcast is never made.
 GRAFT_INLINE I32 add_int8_dot(I32 sums, I8 a, I8 b) {
