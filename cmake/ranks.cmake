@@ -1,4 +1,4 @@
-# Tensor parallelism. The library only starts the job and speaks to it; graft-rank alone links MPI.
+# Ranks and replicas. The library only starts their jobs and speaks to them; graft-rank alone links MPI.
 if(GRAFT_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI QUIET COMPONENTS CXX)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command on the first of two made-up hosts: network namespaces joined by a virtual cable,
-# each with half of the CPUs. HOSTFILE lists both for mpirun. Needs root.
+# each with half of the CPUs. HOSTFILE lists both for mpirun, and NUM_CPUS counts the CPUs of both.
+# Needs root.
 set -euo pipefail
 readonly net=10.213.77 last_cpu=$(($(nproc) - 1))
 folder=$(mktemp -d)
@@ -24,5 +25,6 @@ exec ip netns exec graft-$$-2 taskset -c $((last_cpu / 2 + 1))-$last_cpu \
 END
 chmod +x "$folder/enter"
 
+export NUM_CPUS=$((last_cpu + 1))
 export HOSTFILE=$folder/hosts OMPI_MCA_plm_rsh_agent=$folder/enter OMPI_MCA_btl=self,tcp OMPI_MCA_pml=ob1
 ip netns exec "graft-$$-1" taskset -c "0-$((last_cpu / 2))" unshare --uts sh -c 'hostname first; exec "$@"' - "$@"

@@ -1,21 +1,29 @@
-"""Measures two ranks against one process: their speed, their traffic, or their memory."""
+"""Measures two ranks, or two replicas, against one process."""
 
 import argparse
+import json
 import os
 import random
 import statistics
+import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from bench.models.llama import LLAMA_8B, NUM_ADAPTERS
 from bench.models.repeated import checkpoint
+from graft.base.files import Json
 from graft.commands.bench import processes
-from graft.commands.bench.servers import Graft, Setup, adapter_name, serve
+from graft.commands.bench.servers import Graft, Server, Setup, adapter_name, serve
 from graft.commands.bench.workloads import WORKLOADS, Sizes, random_prompt, warm_up
 
 HOSTFILE = os.environ.get("HOSTFILE")  # set by namespaces.sh
-RANKS = ["--tensor-parallel-size", "2", *(["--hostfile", HOSTFILE] if HOSTFILE else [])]
+HOSTS = ["--hostfile", HOSTFILE] if HOSTFILE else []
+RANKS = ["--tensor-parallel-size", "2", *HOSTS]
+REPLICAS = ["--data-parallel-size", "2", *HOSTS]
 
 
 def graft(model: Path, num_threads: int, flags: list[str]) -> Graft:
@@ -23,26 +31,80 @@ def graft(model: Path, num_threads: int, flags: list[str]) -> Graft:
     return Graft(model, ["--num-threads", num_threads, *flags], adapters)
 
 
+@contextmanager
+def on_every_cpu() -> Iterator[None]:
+    """Programs started meanwhile get the CPUs of both of namespaces.sh's hosts."""
+    own = os.sched_getaffinity(0)
+    if HOSTFILE:
+        os.sched_setaffinity(0, range(int(os.environ["NUM_CPUS"])))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+@contextmanager
+def serve_both(model: Path, flags: list[str], setup: Setup) -> Iterator[list[Server]]:
+    """One process of two threads, and two of one thread each, warmed up."""
+    with ExitStack() as stack:
+        with on_every_cpu():
+            servers = [stack.enter_context(serve(graft(model, 2, []), setup))]
+        servers.append(stack.enter_context(serve(graft(model, 1, flags), setup)))
+        for server in servers:
+            warm_up(server)
+        yield servers
+
+
+def print_header(other: str) -> None:
+    print(f"| Workload | One process | {other} | Ratio | Range of ratios |\n|---|---|---|---|---|")
+
+
+def print_row(servers: list[Server], name: str, sizes: Sizes, rounds: int) -> None:
+    workload = WORKLOADS[name]
+    runs = [
+        [workload.run(server, sizes, random.Random(i))[name] for server in servers]
+        for i in range(rounds)
+    ]
+    one, two = map(statistics.median, zip(*runs, strict=True))
+    ratios = [split / alone for alone, split in runs]
+    print(
+        f"| {workload.title(sizes)} ({workload.unit}) | {one:.3g} | {two:.3g} "
+        f"| {statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |",
+        flush=True,
+    )
+
+
 def speed(model: Path, rounds: int, workloads: list[str]) -> None:
-    programs, sizes = [graft(model, 2, []), graft(model, 1, RANKS)], Sizes()
-    print("| Workload | One process | Two ranks | Ratio | Range of ratios |\n|---|---|---|---|---|")
+    print_header("Two ranks")
     for name in workloads:
-        workload = WORKLOADS[name]
-        with ExitStack() as stack:
-            servers = [stack.enter_context(serve(each, workload.setup(sizes))) for each in programs]
-            for server in servers:
-                warm_up(server)
-            runs = [
-                [workload.run(server, sizes, random.Random(i))[name] for server in servers]
-                for i in range(rounds)
-            ]
-        one, two = map(statistics.median, zip(*runs, strict=True))
-        ratios = [split / alone for alone, split in runs]
-        print(
-            f"| {workload.title(sizes)} ({workload.unit}) | {one:.3g} | {two:.3g} "
-            f"| {statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |",
-            flush=True,
-        )
+        with serve_both(model, RANKS, WORKLOADS[name].setup(Sizes())) as servers:
+            print_row(servers, name, Sizes(), rounds)
+
+
+def top_logprobs(server: Server, body: Json) -> list[Json]:
+    parts = (event["choices"][0]["logprobs"] for _, event in server.stream(body))
+    return [top for part in parts for top in part["top_logprobs"]]
+
+
+def replicas(model: Path, rounds: int, sizes: Sizes) -> None:
+    print_header("Two replicas")
+    with serve_both(model, REPLICAS, WORKLOADS["mixed"].setup(sizes)) as servers:
+        with servers[1].connect() as connection:  # graft also starts if a replica does not
+            connection.request("GET", "/health")
+            if json.loads(connection.getresponse().read() or "{}") != {"replicas": 2, "lost": []}:
+                sys.exit("Two replicas did not start. Run graft serve to see its warning.")
+        print_row(servers, "mixed", sizes, rounds)
+        rng = random.Random(rounds)
+        bodies = [
+            {"model": adapter_name(i % NUM_ADAPTERS), "prompt": random_prompt(rng, 8), "seed": i}
+            | {"max_tokens": 4, "ignore_eos": True, "logprobs": 5, "stream": True}
+            for i in range(sizes.burst_requests)
+        ]
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            alone, split = (list(pool.map(partial(top_logprobs, one), bodies)) for one in servers)
+    print(f"They give one process's logprobs for all {len(bodies)} requests: {alone == split}")
+    if alone != split:
+        sys.exit(1)
 
 
 def cable_bytes() -> int:
@@ -86,8 +148,7 @@ def traffic(model: Path) -> None:
     replies = []
     for flags in ([], RANKS):
         with serve(graft(model, 1, flags), Setup(1, 256, 1)) as server:
-            parts = (event["choices"][0]["logprobs"] for _, event in server.stream(body))
-            replies.append([top for part in parts for top in part["top_logprobs"]])
+            replies.append(top_logprobs(server, body))
     alone, split = replies
     print(f"A server over it gives one process's logprobs, all {len(alone)}: {alone == split}")
 
@@ -112,13 +173,15 @@ def memory(models: Path | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "traffic", "memory"])
+    parser.add_argument("what", choices=["speed", "traffic", "memory", "replicas"])
     parser.add_argument(
         "models", type=Path, nargs="?", help="the folder that bench.models.make wrote"
     )
     parser.add_argument("--rounds", type=int, default=5)
     choices = ["mixed", "prefill", "decode"]
     parser.add_argument("--workloads", nargs="+", choices=choices, default=choices)
+    parser.add_argument("--prompt", type=int, default=Sizes.burst_prompt, help="for replicas")
+    parser.add_argument("--output", type=int, default=Sizes.burst_output, help="for replicas")
     arguments = parser.parse_args()
     if arguments.what == "memory":
         return memory(arguments.models)
@@ -127,6 +190,11 @@ def main() -> None:
     model = arguments.models.resolve() / "awq"
     if arguments.what == "traffic":
         return traffic(model)
+    if arguments.what == "replicas":
+        sizes = Sizes(
+            burst_requests=32, burst_prompt=arguments.prompt, burst_output=arguments.output
+        )
+        return replicas(model, arguments.rounds, sizes)
     return speed(model, arguments.rounds, arguments.workloads)
 
 

@@ -58,6 +58,9 @@ struct EngineInfo {
   // What a request with no adapter may ask for. The first, if any, is what the model is for.
   std::vector<Task> tasks;
   PoolingInfo pooling;
+  // The replicas that started. Threads, bytes of weights and cache, and blocks are their sums.
+  int num_replicas = 1;
+  int num_gpus = 0;  // that the engine could see, if it runs on one
 };
 
 // As of the end of the latest step. Counts of steps, tokens and preemptions are totals since start.
@@ -83,6 +86,9 @@ struct EngineStats {
   std::uint64_t num_drafts = 0;
   std::uint64_t num_draft_tokens = 0;
   std::vector<std::uint64_t> num_accepted_tokens_per_position;
+  // With replicas: for each, why it is lost, or an empty string. The counts above are their sums.
+  std::vector<std::string> replica_failures;
+  std::uint64_t num_retried_requests = 0;  // that moved from a lost replica to another
 };
 
 // A model and a step loop that runs it on threads of its own. Every method may be called from any

@@ -98,3 +98,11 @@ GRAFT_OPTION(std::string, convert, "auto",
 GRAFT_OPTION(std::string, pooler_config, {},
              "A JSON object such as {\"pooling_type\": \"MEAN\"}, which overrides how the "
              "checkpoint pools.")
+// The engine starts with as many as can run, and warns of the rest.
+GRAFT_OPTION(int, data_parallel_size, 1,
+             "Replicas of the model, each an MPI job with its own cores or GPUs. It changes no "
+             "output.")
+GRAFT_OPTION(double, replica_silence_seconds, 10.0,
+             "How long a replica may be silent before its requests move to the others.")
+GRAFT_OPTION(double, replica_step_seconds, 240.0,
+             "How long one step may take before its replica is given up, unless that is the last.")

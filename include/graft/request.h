@@ -82,6 +82,8 @@ struct Request {
   PoolingParams pooling;
   // For each token, which text of a pair it belongs to. Empty: all 0.
   std::vector<int> token_type_ids;
+  // The replica to run on, if there is one of that number and it is not lost.
+  std::optional<int> replica;
 };
 
 // The distribution at one position. By default it is the model's own, before any bias, penalty or

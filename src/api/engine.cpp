@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <iterator>
 #include <numeric>
 #include <span>
 #include <tuple>
@@ -12,6 +13,7 @@
 #include "engine/local_engine.h"
 #include "engine/options.h"
 #include "ranks/remote_engine.h"
+#include "replicas/start.h"
 
 namespace graft {
 namespace {
@@ -26,12 +28,8 @@ class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options) {
     check_options(options);
-    const DeviceLog log = start_on_best_device(options, [&](const EngineOptions& settled) {
-      core_ = settled.tensor_parallel_size > 1
-                  ? make_remote_engine(settled, outbox)
-                  : make_local_engine(settled, probe_process_limits(), outbox);
-    });
-    info = core_->info();
+    const DeviceLog log =
+        start_on_best_device(options, [this](const EngineOptions& settled) { start(settled); });
     log.add_to(info);
   }
 
@@ -61,6 +59,24 @@ class Engine::Impl {
   EngineInfo info;
 
  private:
+  void start(const EngineOptions& options) {
+    StartedReplicas replicas;
+    if (options.data_parallel_size > 1) {
+      replicas = start_replicas(options, probe_process_limits().num_compute_threads(),
+                                make_remote_engine, outbox);
+    }
+    if (replicas.engine) {
+      core_ = std::move(replicas.engine);
+    } else if (options.tensor_parallel_size > 1) {
+      core_ = make_remote_engine(options, Digest::random(), std::nullopt, outbox);
+    } else {
+      core_ = make_local_engine(options, probe_process_limits(), outbox);
+    }
+    info = core_->info();
+    std::ranges::move(replicas.notes, std::back_inserter(info.notes));
+    std::ranges::move(replicas.warnings, std::back_inserter(info.warnings));
+  }
+
   std::unique_ptr<EngineCore> core_;
   pid_t process_ = getpid();
   std::atomic<RequestId> next_id_ = 1;
@@ -107,7 +123,7 @@ std::shared_ptr<const Image> Engine::prepare_image(const Pixels& pixels,
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   std::vector<RequestId> ids = impl_->take_ids(requests);
-  impl_->core().submit(std::move(requests), ids.empty() ? 0 : ids.front());
+  impl_->core().submit(std::move(requests), ids);
   return ids;
 }
 
@@ -119,7 +135,7 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
   impl_->require_own_process();
   impl_->outbox.reserve(ids);
   try {
-    impl_->core().submit(std::move(requests), ids.empty() ? 0 : ids.front());
+    impl_->core().submit(std::move(requests), ids);
   } catch (...) {
     impl_->outbox.cancel(ids);
     throw;

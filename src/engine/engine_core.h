@@ -1,12 +1,14 @@
 #pragma once
 
+#include <span>
+
 #include "engine/activity.h"
 #include "graft/engine.h"
 
 namespace graft {
 
-// The implementation behind an Engine: a model in this process, or a tensor-parallel MPI job. The
-// methods match Engine's of the same names. Outputs go to the Outbox given at construction.
+// The implementation behind an Engine: a model in this process, an MPI job, or several such jobs.
+// The methods match Engine's of the same names. Outputs go to the Outbox given at construction.
 class EngineCore {
  public:
   EngineCore() = default;
@@ -28,8 +30,8 @@ class EngineCore {
   virtual std::shared_ptr<const Image> prepare_image(const Pixels& pixels,
                                                      const std::string& mm_processor_kwargs) = 0;
 
-  // The ids of the requests' choices count up from `first_id`.
-  virtual void submit(std::vector<Request> requests, RequestId first_id) = 0;
+  // `ids` has one for each choice of each request, in order.
+  virtual void submit(std::vector<Request> requests, std::span<const RequestId> ids) = 0;
   virtual void allow_tokens(RequestId id, std::vector<std::uint32_t> mask) = 0;
   virtual void abort(RequestId id) = 0;
   virtual void reset_prefix_cache() = 0;

@@ -119,9 +119,9 @@ class LocalEngine final : public EngineCore {
     return require_vision(loaded_.model(), options_).prepare(pixels, mm_processor_kwargs);
   }
 
-  void submit(std::vector<Request> requests, RequestId first_id) override {
+  void submit(std::vector<Request> requests, std::span<const RequestId> ids) override {
     if (const auto message = gpu_failure()) throw EngineStoppedError(*message);
-    loop_->submit(make_sequences(std::move(requests), first_id, options_, info_, loaded_));
+    loop_->submit(make_sequences(std::move(requests), ids, options_, info_, loaded_));
   }
 
   void allow_tokens(RequestId id, std::vector<std::uint32_t> mask) override {

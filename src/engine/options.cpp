@@ -20,6 +20,11 @@ void require_count(std::string_view flag, std::optional<int> value, int least,
                                 is_low ? "least" : "most", is_low ? least : most, *value));
 }
 
+void require_seconds(std::string_view flag, double value) {
+  if (value > 0) return;
+  throw OptionError(fmt::format("--{} must be above 0, but is {}.", flag, value));
+}
+
 }  // namespace
 
 void check_options(const EngineOptions& options) {
@@ -31,6 +36,9 @@ void check_options(const EngineOptions& options) {
   require_count("max-lora-rank", options.max_lora_rank, 1);
   require_count("num-threads", options.num_threads, 1, 1024);
   require_count("tensor-parallel-size", options.tensor_parallel_size, 1, 256);
+  require_count("data-parallel-size", options.data_parallel_size, 1);
+  require_seconds("replica-silence-seconds", options.replica_silence_seconds);
+  require_seconds("replica-step-seconds", options.replica_step_seconds);
   wants_reference_backend(options);
   kv_type_of(options);
   wants_priorities(options);

@@ -125,6 +125,8 @@ void bind_status(nb::module_& module) {
       .def_ro("kv_cache_bytes", &EngineInfo::kv_cache_bytes)
       .def_ro("block_size", &EngineInfo::block_size)
       .def_ro("num_blocks", &EngineInfo::num_blocks)
+      .def_ro("num_replicas", &EngineInfo::num_replicas)
+      .def_ro("num_gpus", &EngineInfo::num_gpus)
       .def_ro("notes", &EngineInfo::notes)
       .def_ro("warnings", &EngineInfo::warnings)
       .def_ro("may_be_rescaled", &EngineInfo::may_be_rescaled)
@@ -135,8 +137,8 @@ void bind_status(nb::module_& module) {
       .def_ro("gpu_name", &EngineInfo::gpu_name)
       .def_ro("max_num_batched_tokens", &EngineInfo::max_num_batched_tokens)
       .def_ro("lora_memory_bytes", &EngineInfo::lora_memory_bytes)
-.def_ro("tasks", &EngineInfo::tasks)
-.def_ro("pooling", &EngineInfo::pooling);
+      .def_ro("tasks", &EngineInfo::tasks)
+      .def_ro("pooling", &EngineInfo::pooling);
 
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("num_running", &EngineStats::num_running)
@@ -148,6 +150,8 @@ void bind_status(nb::module_& module) {
       .def_ro("num_preemptions", &EngineStats::num_preemptions)
       .def_ro("num_prefix_queries", &EngineStats::num_prefix_queries)
       .def_ro("num_prefix_hits", &EngineStats::num_prefix_hits)
+      .def_ro("replica_failures", &EngineStats::replica_failures)
+      .def_ro("num_retried_requests", &EngineStats::num_retried_requests)
       .def_ro("num_gathers", &EngineStats::num_gathers)
       .def_ro("num_gathered_bytes", &EngineStats::num_gathered_bytes)
       .def_ro("num_drafts", &EngineStats::num_drafts)
@@ -172,8 +176,8 @@ void bind_adapter(nb::module_& module) {
       .def_prop_ro("is_moved", from_info(&AdapterInfo::is_moved))
       .def_prop_ro("rebase_note", from_info(&AdapterInfo::rebase_note))
       .def_prop_ro("version", from_info(&AdapterInfo::version))
-.def_prop_ro("tasks", from_info(&AdapterInfo::tasks))
-.def_prop_ro("pooling", from_info(&AdapterInfo::pooling));
+      .def_prop_ro("tasks", from_info(&AdapterInfo::tasks))
+      .def_prop_ro("pooling", from_info(&AdapterInfo::pooling));
 }
 
 void bind_images(nb::module_& module) {
@@ -251,10 +255,11 @@ void bind_requests(nb::module_& module) {
       .def_rw("sampling", &Request::sampling)
       .def_rw("cache_salt", &Request::cache_salt)
       .def_rw("classify", &Request::classify)
-.def_rw("task", &Request::task)
-.def_rw("pooling", &Request::pooling)
-.def_rw("token_type_ids", &Request::token_type_ids)
+      .def_rw("task", &Request::task)
+      .def_rw("pooling", &Request::pooling)
+      .def_rw("token_type_ids", &Request::token_type_ids)
       .def_rw("priority", &Request::priority)
+      .def_rw("replica", &Request::replica, nb::arg().none())
       .def_rw("is_constrained", &Request::is_constrained)
       .def_rw("image_token_id", &Request::image_token_id, nb::arg().none())
       .def_prop_rw(

@@ -2,9 +2,11 @@
 
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/time.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <system_error>
@@ -72,7 +74,18 @@ std::optional<std::string> Channel::receive() const {
   return message;
 }
 
+void Channel::limit_silence(double seconds) const {
+  const auto microseconds = static_cast<std::int64_t>(std::clamp(seconds, 1e-3, 1e9) * 1e6);
+  const timeval limit{microseconds / 1'000'000, microseconds % 1'000'000};
+  setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+}
+
 void Channel::hang_up() const { shutdown(socket_, SHUT_RDWR); }
+
+bool Channel::has_hung_up() const {
+  pollfd watched{socket_, POLLRDHUP, 0};
+  return poll(&watched, 1, 0) > 0;
+}
 
 void Channel::wait_for_hang_up() const {
   pollfd watched{socket_, POLLRDHUP, 0};

@@ -24,8 +24,11 @@ class Channel {
   void send(std::string_view message);
   // Call from one thread only. Returns nullopt once either side has hung up.
   [[nodiscard]] std::optional<std::string> receive() const;
+  // Makes receive() also return nullopt when no byte has come for this long.
+  void limit_silence(double seconds) const;
 
   void hang_up() const;
+  [[nodiscard]] bool has_hung_up() const;
   void wait_for_hang_up() const;
 
  private:

@@ -1,5 +1,7 @@
 #include "ranks/connection.h"
 
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "base/messages.h"
@@ -13,21 +15,22 @@ constexpr const char* kLost =
 
 }  // namespace
 
-Connection::Connection(const EngineOptions& options, Outbox& outbox)
-    : outbox_(outbox), job_(options), channel_(job_.socket()) {
-  channel_.send(pack(options));
+Connection::Connection(const EngineOptions& options, const Digest& identity,
+                       const std::optional<Seating>& seating, Outbox& outbox)
+    : outbox_(outbox), job_(options, seating), channel_(job_.socket()) {
+  if (seating) max_silence_seconds_ = options.replica_silence_seconds;
+  channel_.send(pack(options, identity));
   reader_ = std::thread([this] { read_messages(); });
 }
 
-void Connection::submit(const std::vector<SentRequest>& requests, RequestId first_id) {
+void Connection::submit(const std::vector<SentRequest>& requests,
+                        const std::vector<RequestId>& ids) {
   const CallId id = next_call_++;
-  RequestId end_id = first_id;
-  for (const SentRequest& sent : requests) end_id += sent.request.num_choices;
   {
     const std::lock_guard lock(mutex_);
-    submissions_[id] = {first_id, end_id};
+    submissions_[id] = ids;
   }
-  channel_.send(pack(Method::kSubmit, id, requests, first_id));
+  channel_.send(pack(Method::kSubmit, id, requests, ids));
   wait_for(id);
 }
 
@@ -42,12 +45,26 @@ std::string Connection::wait_for(CallId id) {
 }
 
 void Connection::read_messages() {
+  bool has_loaded = false;
   while (auto bytes = channel_.receive()) {
     Unpacker message(std::move(*bytes));
     take(message);
+    // Rank 0 is silent while it loads, and reports several times a second from then on.
+    if (max_silence_seconds_ && !std::exchange(has_loaded, true)) {
+      channel_.limit_silence(*max_silence_seconds_);
+    }
   }
+  const bool has_hung_up = channel_.has_hung_up();
+  channel_.hang_up();  // a sender may be blocked on a job that reads nothing
   std::unique_lock lock(mutex_);
-  if (!failure_) failure_ = kLost;
+  if (!failure_) {
+    ending_ = has_hung_up ? Ending::kHangUp : Ending::kSilence;
+    failure_ = has_hung_up ? kLost
+                           : fmt::format(
+                                 "It was silent for {} seconds. Check its machine and the "
+                                 "network, or raise --replica-silence-seconds.",
+                                 max_silence_seconds_.value_or(0));
+  }
   stats_.num_running = stats_.num_waiting = stats_.num_used_blocks = 0;
   stats_.step_seconds_so_far = 0;
   std::vector<Output> outputs;
@@ -73,8 +90,7 @@ void Connection::take(Unpacker& message) {
     const Answer& answer =
         answers_[*id] = {message.next<std::optional<Thrown>>(), message.next<std::string>()};
     if (const auto submitted = submissions_.extract(*id); submitted && !answer.thrown) {
-      const auto [first, end] = submitted.mapped();
-      for (RequestId request = first; request < end; ++request) open_.insert(request);
+      open_.insert(submitted.mapped().begin(), submitted.mapped().end());
     }
     answered_.notify_all();
   }
@@ -85,6 +101,7 @@ void Connection::take(Unpacker& message) {
   if (status.failure && !failure_) {
     // The other ranks may be in the middle of a step that rank 0 has given up.
     failure_ = std::move(status.failure);
+    ending_ = Ending::kReport;
     channel_.hang_up();
   }
 }
@@ -104,6 +121,13 @@ EngineStats Connection::stats() const {
 std::optional<std::string> Connection::failure() const {
   const std::lock_guard lock(mutex_);
   return failure_;
+}
+
+bool Connection::has_crashed() {
+  std::unique_lock lock(mutex_);
+  if (ending_ != Ending::kHangUp) return ending_ == Ending::kReport;
+  lock.unlock();
+  return job_.has_crashed();
 }
 
 void Connection::close() {

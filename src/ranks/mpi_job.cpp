@@ -8,6 +8,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
@@ -65,20 +67,10 @@ class Listener {
   int socket_ = -1;
 };
 
-// Open MPI reads neither a byte-order mark nor Windows' line ends.
-void copy_hostfile(const fs::path& from, const fs::path& to) {
-  std::ifstream in(from);
-  std::string text;
-  if (!std::getline(in, text, '\0')) {
-    throw OptionError(fmt::format("--hostfile {}: {}. Give a file with one host in each line.",
-                                  from.string(), in.eof() ? "it is empty" : std::strerror(errno)));
-  }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  std::erase(text, '\r');
-  std::ofstream(to) << text << '\n';
-}
-
-std::vector<std::string> command_line(const EngineOptions& options, const Listener& listener) {
+std::vector<std::string> command_line(const EngineOptions& options,
+                                      const std::optional<Seating>& seating,
+                                      const Listener& listener) {
+  const int num_processes = options.tensor_parallel_size + (seating && seating->has_relay ? 1 : 0);
   // Ranks choose their own cores, and have nothing to save before they are killed.
   std::vector<std::string> words = {"mpirun",
                                     "--allow-run-as-root",
@@ -89,21 +81,33 @@ std::vector<std::string> command_line(const EngineOptions& options, const Listen
                                     "odls_base_sigkill_timeout",
                                     "0",
                                     "-n",
-                                    std::to_string(options.tensor_parallel_size)};
+                                    std::to_string(num_processes)};
   if (!options.hostfile.empty()) {
-    copy_hostfile(options.hostfile, listener.hostfile());
+    std::ofstream(listener.hostfile())
+        << (seating ? seating->hostfile : read_hostfile(options.hostfile));
     words.insert(words.end(), {"--hostfile", listener.hostfile()});
+  }
+  if (seating) {
+    // Jobs that start or end together race to make and remove the folder that they would share.
+    const fs::path session = listener.address().parent_path().string() + "-mpi";
+    words.insert(words.end(), {"--mca", "orte_top_session_dir", session});
   }
   const fs::path program = options.rank_program.empty() ? "graft-rank" : options.rank_program;
   words.insert(words.end(), {program, listener.address()});
+  if (seating) {
+    if (seating->has_relay) words.emplace_back(kRelayWord);
+    for (const Seat& seat : seating->seats) {
+      words.push_back(fmt::format("{}/{}", seat.index, seat.count));
+    }
+  }
   return words;
 }
 
 }  // namespace
 
-MpiJob::MpiJob(const EngineOptions& options) {
+MpiJob::MpiJob(const EngineOptions& options, const std::optional<Seating>& seating) {
   const Listener listener;
-  launch(command_line(options, listener));
+  launch(command_line(options, seating, listener), flag_that_needs_mpi(seating));
   while ((socket_ = listener.try_accept()) < 0) {
     if (!has_exited()) continue;
     throw OptionError(
@@ -113,7 +117,7 @@ MpiJob::MpiJob(const EngineOptions& options) {
   }
 }
 
-void MpiJob::launch(std::vector<std::string> words) {
+void MpiJob::launch(std::vector<std::string> words, const char* flag) {
   std::vector<char*> arguments;
   arguments.reserve(words.size() + 1);
   for (std::string& word : words) arguments.push_back(word.data());
@@ -135,12 +139,12 @@ void MpiJob::launch(std::vector<std::string> words) {
   posix_spawn_file_actions_destroy(&actions);
   posix_spawnattr_destroy(&attributes);
   if (error == 0) return;
-  throw OptionError(fmt::format("--tensor-parallel-size above 1 needs Open MPI's mpirun: {}. {}",
+  throw OptionError(fmt::format("{} above 1 needs Open MPI's mpirun: {}. {}", flag,
                                 std::strerror(error), kHowToInstallMpi));
 }
 
 bool MpiJob::has_exited() {
-  if (pid_ != 0 && waitpid(pid_, nullptr, WNOHANG) != 0) pid_ = 0;
+  if (pid_ != 0 && waitpid(pid_, &wait_status_, WNOHANG) != 0) pid_ = 0;
   return pid_ == 0;
 }
 
@@ -156,6 +160,14 @@ void MpiJob::end() {
       std::this_thread::sleep_for(5ms);
     }
   }
+}
+
+bool MpiJob::has_crashed() {
+  end();
+  const std::lock_guard lock(mutex_);
+  // mpirun exits as a shell does, with 128 plus the signal that ended a rank.
+  const int signal = WIFEXITED(wait_status_) ? WEXITSTATUS(wait_status_) - 128 : 0;
+  return std::ranges::count(std::array{SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT}, signal) > 0;
 }
 
 }  // namespace graft

@@ -53,10 +53,11 @@ EngineOptions for_ranks(EngineOptions options) {
   return options;
 }
 
-class RemoteEngine final : public EngineCore {
+class RemoteEngine final : public RemoteCore {
  public:
-  RemoteEngine(const EngineOptions& options, Outbox& outbox)
-      : connection_(std::make_shared<Connection>(for_ranks(options), outbox)) {
+  RemoteEngine(const EngineOptions& options, const Digest& identity,
+               const std::optional<Seating>& seating, Outbox& outbox)
+      : connection_(std::make_shared<Connection>(for_ranks(options), identity, seating, outbox)) {
     try {
       info_ = connection_->answer<EngineInfo>(0);
     } catch (const EngineStoppedError& error) {
@@ -108,7 +109,7 @@ class RemoteEngine final : public EngineCore {
                              mm_processor_kwargs);
   }
 
-  void submit(std::vector<Request> requests, RequestId first_id) override {
+  void submit(std::vector<Request> requests, std::span<const RequestId> ids) override {
     std::vector<SentRequest> all;
     for (Request& request : requests) {
       SentRequest& sent = all.emplace_back(SentRequest{std::move(request)});
@@ -119,7 +120,7 @@ class RemoteEngine final : public EngineCore {
         sent.images.push_back(RemoteImage::handle_of(image.get(), *connection_, kForeignImage));
       }
     }
-    connection_->submit(all, first_id);
+    connection_->submit(all, {ids.begin(), ids.end()});
   }
 
   void allow_tokens(RequestId id, std::vector<std::uint32_t> mask) override {
@@ -134,6 +135,7 @@ class RemoteEngine final : public EngineCore {
   [[nodiscard]] std::optional<std::string> failure() const override {
     return connection_->failure();
   }
+  [[nodiscard]] bool has_crashed() override { return connection_->has_crashed(); }
 
  private:
   template <class Result, class... Arguments>
@@ -152,8 +154,10 @@ class RemoteEngine final : public EngineCore {
 
 }  // namespace
 
-std::unique_ptr<EngineCore> make_remote_engine(const EngineOptions& options, Outbox& outbox) {
-  return std::make_unique<RemoteEngine>(options, outbox);
+std::unique_ptr<RemoteCore> make_remote_engine(const EngineOptions& options, const Digest& identity,
+                                               const std::optional<Seating>& seating,
+                                               Outbox& outbox) {
+  return std::make_unique<RemoteEngine>(options, identity, seating, outbox);
 }
 
 }  // namespace graft

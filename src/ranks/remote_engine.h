@@ -1,16 +1,25 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
-#include "engine/engine_core.h"
-#include "engine/outbox.h"
+#include "base/digest.h"
+#include "replicas/replica.h"
+#include "replicas/seating.h"
 
 namespace graft {
 
 // Starts an MPI job of options.tensor_parallel_size ranks, and speaks to it from outside, so that
-// this process outlives a rank. `outbox` must outlive the engine. Throws CheckpointError, or
-// OptionError, as when graft was built without MPI.
-std::unique_ptr<EngineCore> make_remote_engine(const EngineOptions& options, Outbox& outbox);
+// this process outlives a rank. `identity` becomes the model's ModuleTable::identity(). Only a
+// replica has a `seating`, and only a replica is given up when it falls silent. `outbox` must
+// outlive the engine. Throws CheckpointError, or OptionError, as when graft was built without MPI.
+std::unique_ptr<RemoteCore> make_remote_engine(const EngineOptions& options, const Digest& identity,
+                                               const std::optional<Seating>& seating,
+                                               Outbox& outbox);
+
+inline const char* flag_that_needs_mpi(const std::optional<Seating>& seating) {
+  return seating ? "--data-parallel-size" : "--tensor-parallel-size";
+}
 
 // The end of an error that says that a part of MPI is missing.
 inline constexpr const char* kHowToInstallMpi =

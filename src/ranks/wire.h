@@ -14,6 +14,7 @@
 #include <string>
 #include <utility>
 
+#include "base/digest.h"
 #include "graft/engine.h"
 
 // Serialization between processes. Both ends must be the same build of graft.
@@ -77,6 +78,7 @@ void serialize(Archive& archive, EngineOptions& options) {
 #undef GRAFT_OPTION
 }
 
+GRAFT_MEMBERS(Digest, low, high)
 GRAFT_MEMBERS(ImageTokens, marker, feature_token, feature_token_id, placeholder)
 GRAFT_MEMBERS(ImageInfo, text, num_tokens)
 GRAFT_MEMBERS(ChannelScales, verdict, summary, checkpoint, by_module)

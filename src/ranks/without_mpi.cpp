@@ -4,11 +4,12 @@
 
 namespace graft {
 
-std::unique_ptr<EngineCore> make_remote_engine(const EngineOptions& /*options*/,
+std::unique_ptr<RemoteCore> make_remote_engine(const EngineOptions& /*options*/,
+                                               const Digest& /*identity*/,
+                                               const std::optional<Seating>& seating,
                                                Outbox& /*outbox*/) {
-  throw OptionError(
-      std::string("--tensor-parallel-size above 1 needs MPI, but graft was built without it. ") +
-      kHowToInstallMpi);
+  throw OptionError(std::string(flag_that_needs_mpi(seating)) +
+                    " above 1 needs MPI, but graft was built without it. " + kHowToInstallMpi);
 }
 
 }  // namespace graft

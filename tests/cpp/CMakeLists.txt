@@ -10,7 +10,7 @@ else()
 endif()
 if(GRAFT_SANITIZE STREQUAL "thread")
   # The other tests start no threads that these do not, and compiling them is most of the job.
-  list(FILTER test_sources INCLUDE REGEX "/tests/cpp/(base|engine|support)/")
+  list(FILTER test_sources INCLUDE REGEX "/tests/cpp/(base|engine|replicas|support)/")
   # Nor do the sweeps over families and the reference, which would be most of its running time.
   set(test_filter --gtest_filter=-Of/FamilyInvariance.*:Of/OverlappedAnswers.*:On/*/reference)
 endif()

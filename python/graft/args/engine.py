@@ -17,6 +17,7 @@ from graft.args.fields import (
     NO_PLUG_INS,
     choice,
     count,
+    lenient_count,
     no_effect,
     option,
     parse_json_object,
@@ -218,7 +219,9 @@ class EngineArgs(VllmFlags):
     attention_backend: str | None = no_effect(str)
     cpu_offload_gb: float | None = no_effect(float, unmet="A model stays on one device.")
     pipeline_parallel_size: int | None = no_effect(int, short="-pp", unmet=_ONE_KIND_OF_SHARING)
-    data_parallel_size: int | None = no_effect(int, short="-dp", unmet=_ONE_KIND_OF_SHARING)
+    data_parallel_size: int | None = option(
+        int, _HELP["data_parallel_size"], short="-dp", metavar="N"
+    )
     enable_expert_parallel: bool | None = no_effect(bool, short="-ep")
     distributed_executor_backend: str | None = no_effect(str)
     async_scheduling: bool | None = no_effect(bool)
@@ -270,6 +273,17 @@ class EngineArgs(VllmFlags):
     otlp_traces_endpoint: str | None = option(
         str, "An OpenTelemetry collector, which gets a span for each request.", metavar="URL"
     )
+    data_parallel_size_local: int | None = option(
+        int, "Replicas to run here, if there is no --hostfile.", short="-dpl", metavar="N"
+    )
+    data_parallel_rank: int | None = option(
+        int, "The same as --data-parallel-external-lb.", short="-dpn", metavar="N"
+    )
+    data_parallel_external_lb: bool | None = option(
+        bool, "Run one replica: other servers run the rest, behind your own router.", short="-dpe"
+    )
+    replica_silence_seconds: float | None = seconds(_HELP["replica_silence_seconds"])
+    replica_step_seconds: float | None = seconds(_HELP["replica_step_seconds"])
 
     def __post_init__(self) -> None:
         if str(self.max_model_len).strip().lower() in ("auto", str(AUTO)):
@@ -277,6 +291,10 @@ class EngineArgs(VllmFlags):
         if self.dtype is not None:  # scripts pass torch.float16 and the like
             self.dtype = str(self.dtype).removeprefix("torch.")
         self._coerce_device_arguments()
+        self.data_parallel_size = lenient_count("data_parallel_size", self.data_parallel_size)
+        self.data_parallel_size_local = lenient_count(
+            "data_parallel_size_local", self.data_parallel_size_local
+        )
         super().__post_init__()
         self._read_structured_outputs_config()
         self._gather_speculative_config()
@@ -377,6 +395,7 @@ class EngineArgs(VllmFlags):
             "allow_long_max_model_len": is_switched_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
             "device_sets_batched_tokens": self.max_num_batched_tokens is None,
             "lora_memory_bytes": self._gpu_adapter_bytes(),
+            "data_parallel_size": self._count_own_replicas(),
         }
         options = _core.EngineOptions()
         for name in _HELP:
@@ -384,6 +403,12 @@ class EngineArgs(VllmFlags):
             if value is not None:
                 setattr(options, name, _as_json(name, value) if isinstance(value, dict) else value)
         return options
+
+    def _count_own_replicas(self) -> int | None:
+        """vLLM's flags may count replicas that other servers run."""
+        if self.data_parallel_external_lb or self.data_parallel_rank is not None:
+            return 1
+        return (None if self.hostfile else self.data_parallel_size_local) or self.data_parallel_size
 
     def _gpu_adapter_bytes(self) -> int | None:
         """The GPU memory to reserve for adapters. None lets the engine size it for the GPU."""

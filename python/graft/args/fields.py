@@ -58,6 +58,18 @@ def parse_seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{brief(text)} is not a number of seconds")
 
 
+def lenient_count(name: str, value: Any) -> int | None:
+    """For a count that must never stop a start. What is not one draws a warning, and gives None."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if int(value) >= 1:
+            return min(int(value), _INT32_MAX)
+    if value is not None:
+        logger.warning(
+            "%s is not acted on. It must be at least 1, not %s.", _flag_of(name), brief(value)
+        )
+    return None
+
+
 @dataclass(frozen=True)
 class _Flag:
     parse: Parse  # `bool` makes a switch, with a --no- form

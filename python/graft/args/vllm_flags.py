@@ -16,11 +16,8 @@ _IDLE = """
     attention_config/-ac cache_aware_admission_threshold cache_aware_admission_window code_revision
     cohere_format cohere_is_reasoning_model? cp_kv_cache_interleave_size
     cpu_distributed_timeout_seconds cpu_offload_params+ cudagraph_capture_sizes+
-    data_parallel_address/-dpa data_parallel_backend/-dpb
-    data_parallel_coordinator_startup_timeout_seconds data_parallel_external_lb?/-dpe
-    data_parallel_hybrid_lb?/-dph data_parallel_multi_port_external_lb?/-dpm
-    data_parallel_rank/-dpn data_parallel_rpc_port/-dpp data_parallel_size_local/-dpl
-    data_parallel_start_rank/-dpr data_parallel_supervisor_port dbo_decode_token_threshold
+    data_parallel_coordinator_startup_timeout_seconds data_parallel_hybrid_lb?/-dph
+    data_parallel_start_rank/-dpr dbo_decode_token_threshold
     dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size
     dcp_q_replicate? disable_chunked_mm_input? disable_hybrid_kv_cache_manager?
     disable_nccl_for_dp_synchronization? distributed_timeout_seconds
@@ -62,6 +59,10 @@ _UNMET = {
     "graft shares a model only with --tensor-parallel-size and --hostfile.": """
         decode_context_parallel_size/-dcp enable_elastic_ep? nnodes/-n
         prefill_context_parallel_size/-pcp""",
+    "graft starts every replica itself, behind one port. Name their machines in --hostfile.": """
+        data_parallel_address/-dpa data_parallel_backend/-dpb
+        data_parallel_multi_port_external_lb?/-dpm data_parallel_rpc_port/-dpp
+        data_parallel_supervisor_port""",
     "Choose GPUs with CUDA_VISIBLE_DEVICES, and CPUs with VLLM_CPU_OMP_THREADS_BIND.": """
         device_ids numa_bind? numa_bind_cpus+ numa_bind_nodes+""",
     "The model and its cache stay on one device. Size the cache with --kv-cache-memory-bytes.": """

@@ -208,7 +208,7 @@ class LLM(NoWeightUpdates):
         return self.llm_engine.wake_up(tags)
 
     def get_world_size(self, include_dp: bool = True) -> int:
-        return self._model.args.tensor_parallel_size or 1
+        return self._model.world_size(with_replicas=include_dp)
 
     def _generate(
         self,

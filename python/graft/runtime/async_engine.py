@@ -75,6 +75,7 @@ class AsyncEngine:
     def __init__(self, model: Model) -> None:
         self._engine = model.engine
         self._dispatcher = Dispatcher(model.engine)
+        self.replica_log = self._dispatcher.replica_log
         self.pausing = Pausing(model.activity, self._dispatcher)
         self._loop: asyncio.AbstractEventLoop | None = None
 

@@ -134,7 +134,14 @@ class _Run:
         requests = []
         for beam in self.search.beams:
             request = _core.Request()
-            for name in ("adapter", "cache_salt", "images", "image_token_id", "priority"):
+            for name in (
+                "adapter",
+                "cache_salt",
+                "images",
+                "image_token_id",
+                "priority",
+                "replica",
+            ):
                 setattr(request, name, getattr(self._whole, name))
             request.prompt_token_ids = self._prompt + beam.token_ids
             request.share_sampling(self._step_sampling)

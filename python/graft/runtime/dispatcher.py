@@ -9,6 +9,7 @@ from graft.errors import InvalidRequestError
 from graft.runtime.beam_runner import BeamRunner, is_beam_search
 from graft.runtime.generation import Choice, Generation
 from graft.runtime.mask_feeder import MaskFeeder
+from graft.runtime.replica_log import ReplicaLog
 
 Listener = Callable[[Choice], None]
 
@@ -21,6 +22,7 @@ class Dispatcher:
 
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
+        self.replica_log = ReplicaLog(engine)
         self._masks = MaskFeeder(engine)
         self._beams = BeamRunner(engine)
         self._open: dict[int, tuple[Choice, Listener]] = {}
@@ -51,6 +53,7 @@ class Dispatcher:
         return request_ids
 
     def poll(self, timeout_seconds: float = 0.0) -> None:
+        self.replica_log.update()
         for output in self._beams.absorb(self._engine.poll(timeout_seconds)):
             request_id = output.request_id
             if request_id not in self._open:

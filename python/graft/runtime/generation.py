@@ -57,6 +57,7 @@ class Generation:
         self.error_param: str | None = None  # the request field that caused the error, if any
         self.is_cut_by_pause = False  # whether a pause or a sleep aborted it
         self.observer: Observer | None = None
+        self.replica: int | None = None  # the one that the client asks for
         self.num_unfinished = params.n
         # The phase at the end of the prompt. It is computed only if there are rules.
         self.reasoning_phase: Phase = "closed"
@@ -97,6 +98,7 @@ class Generation:
             self.rules.matcher()  # raises if the grammar is invalid
         request, self._request = self._request, None
         assert request
+        request.replica = self.replica
         if self.model.lease:
             request.adapter = self.model.lease.adapter().handle
         return request

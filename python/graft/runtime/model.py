@@ -49,6 +49,11 @@ class Model:
             return self.formats.reasoning
         return REASONING_FORMATS.get(self.args.reasoning_parser or "")
 
+    def world_size(self, *, with_replicas: bool = True) -> int:
+        """The number of ranks."""
+        num_replicas = self.engine.info.num_replicas if with_replicas else 1
+        return (self.args.tensor_parallel_size or 1) * num_replicas
+
     def with_adapter(self, lease: Lease) -> "Model":
         """This model as the leased adapter's requests see it. Blocks until the adapter is read."""
         adapter = lease.adapter()

@@ -62,9 +62,10 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
-        """Shuts down if a tensor-parallel rank has failed, since only a restart can recover."""
+        """Shuts down if a rank or the last replica has failed, since only a restart can recover."""
         model = self._context.model
-        if (model.args.tensor_parallel_size or 1) > 1 and (failure := model.engine.failure()):
+        self._context.engine.replica_log.update()
+        if model.world_size() > 1 and (failure := model.engine.failure()):
             self.failure = failure
             await asyncio.sleep(_FAILURE_NOTICE_SECONDS)
             return True

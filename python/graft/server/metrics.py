@@ -231,6 +231,8 @@ class _EngineCollector(Collector):
         yield _sleep_state(labels, is_awake=not model.activity.is_paused)
         if stats.num_accepted_tokens_per_position:
             yield from _speculation_metrics(stats, labels)
+        if stats.replica_failures:
+            yield from _replica_metrics(stats, labels)
 
         steps = HistogramMetricFamily(
             "vllm:iteration_tokens_total", "Tokens in a step.", labels=list(labels)
@@ -262,6 +264,20 @@ def _sleep_state(labels: dict[str, str], *, is_awake: bool) -> Metric:
     for state, value in {"awake": is_awake, "weights_offloaded": 0, "discard_all": 0}.items():
         family.add_metric([*labels.values(), state], int(value))
     return family
+
+
+def _replica_metrics(stats: _core.EngineStats, labels: dict[str, str]) -> Iterator[Metric]:
+    up = GaugeMetricFamily(
+        "graft:replica_up", "0 once the replica is lost.", labels=[*labels, "replica"]
+    )
+    for index, failure in enumerate(stats.replica_failures):
+        up.add_metric([*labels.values(), str(index)], int(not failure))
+    yield up
+    retried = CounterMetricFamily(
+        "graft:replica_retries", "Requests that moved from a lost replica.", labels=list(labels)
+    )
+    retried.add_metric(list(labels.values()), stats.num_retried_requests)
+    yield retried
 
 
 def _speculation_metrics(stats: _core.EngineStats, labels: dict[str, str]) -> Iterator[Metric]:

@@ -140,6 +140,7 @@ void LoadedModel::describe(EngineInfo& info) const {
   if (device_.gpu) {
     info.device = "cuda";
     info.gpu_name = device_.gpu->gpu.name;
+    info.num_gpus = device_.gpu->num_gpus;
   }
   device_.log.add_to(info);
   info.weight_bytes = modules_.size_bytes();

@@ -202,7 +202,7 @@ const Vision& require_vision(const Model& model, const EngineOptions& options) {
 }
 
 std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> requests,
-                                                      RequestId first_id,
+                                                      std::span<const RequestId> ids,
                                                       const EngineOptions& options,
                                                       const EngineInfo& info,
                                                       const LoadedModel& loaded) {
@@ -219,10 +219,10 @@ std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> reque
     const int adapter_start = adapter ? adapter->find_start(prompt->tokens) : 0;
 
     for (int choice = 0; choice < request.num_choices; ++choice) {
-      const RequestId id = first_id + sequences.size();
+      const RequestId id = ids[sequences.size()];
       sequences.push_back(std::make_unique<Sequence>(
           Sequence{.id = id,
-                   .submission_id = first_id,
+                   .submission_id = ids.front(),
                    .priority = request.priority,
                    .params = params,
                    .adapter = adapter,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "engine/loading/loaded_model.h"
@@ -12,7 +13,7 @@ namespace graft {
 // Checks requests against the model, and makes a sequence for each of their choices. Throws
 // RequestError.
 std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> requests,
-                                                      RequestId first_id,
+                                                      std::span<const RequestId> ids,
                                                       const EngineOptions& options,
                                                       const EngineInfo& info,
                                                       const LoadedModel& loaded);

@@ -93,7 +93,6 @@ GRAFT_MEMBERS(AdapterSource, folder, scales, mix)
 GRAFT_MEMBERS(LoadReport, rank_name, thrown, fingerprint, instruction_set, facts, num_local_ranks,
               num_gpus)
 GRAFT_MEMBERS(AdapterReport, rank_name, thrown, digest)
-GRAFT_MEMBERS(Digest, low, high)
 GRAFT_MEMBERS(Size, width, height)
 GRAFT_MEMBERS(AttentionWindow, window, chunk)
 GRAFT_MEMBERS(BlockCopy, group, from, to)

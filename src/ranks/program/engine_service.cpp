@@ -1,6 +1,3 @@
-#include <unistd.h>
-
-#include <csignal>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -9,7 +6,7 @@
 
 #include "engine/local_engine.h"
 #include "ranks/calls.h"
-#include "ranks/channel.h"
+#include "ranks/program/front_end_link.h"
 #include "ranks/program/leader.h"
 #include "ranks/program/roles.h"
 
@@ -18,16 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
-
-// Rank 0 runs on the front end's machine, so its parent at startup is mpirun itself.
-const pid_t kLauncher = getppid();
-
-[[noreturn]] void end_job() {
-  static std::once_flag asked;
-  if (getppid() == kLauncher) std::call_once(asked, [] { kill(kLauncher, SIGTERM); });
-  std::this_thread::sleep_for(2s);
-  _exit(1);
-}
 
 // Answers the front end's calls, and sends it the engine's outputs.
 class EngineService {
@@ -79,7 +66,7 @@ class EngineService {
       const std::lock_guard lock(order_mutex_);
       send_answer(id, [&] {
         std::vector<Request> requests = resolve(arguments.next<std::vector<SentRequest>>());
-        engine_.submit(std::move(requests), arguments.next<RequestId>());
+        engine_.submit(std::move(requests), arguments.next<std::vector<RequestId>>());
         return std::string();
       });
     } else if (method == Method::kAllowTokens) {
@@ -162,35 +149,31 @@ class EngineService {
 }  // namespace
 
 void serve_front_end(Peers& peers, const ProcessLimits& limits, const fs::path& address) {
-  Channel channel(Channel::connect_to(address));
-  // Whatever this rank is busy with or waiting for, it does not outlive the front end.
-  std::thread([&] {
-    channel.wait_for_hang_up();
-    end_job();
-  }).detach();
+  Channel channel(connect_to_front_end(peers, address));
   auto first = channel.receive();
-  if (!first) end_job();
+  if (!first) await_end_of_job();
 
-  const auto options = Unpacker(std::move(*first)).next<EngineOptions>();
-  const Digest identity = Digest::random();
+  Unpacker start(std::move(*first));
+  const auto options = start.next<EngineOptions>();
+  const auto identity = start.next<Digest>();
   Collective collective(peers);
   Leader leader(collective, options, identity);
   Outbox outbox;
   std::unique_ptr<EngineCore> engine;
   const auto thrown = attempt([&] {
     engine = make_local_engine(options, limits, outbox, settings_for_a_share(collective, identity),
-                               &leader);
+                               peers.size() > 1 ? &leader : nullptr);
   });
   if (thrown) {
     channel.send(pack(Status(), std::optional<CallId>(0), thrown, std::string()));
-    end_job();
+    await_end_of_job();
   }
 
   EngineService service(channel, collective, leader, *engine, outbox);
   service.send_answer(0, [&] { return pack(leader.describe_job(engine->info())); });
   std::thread([&] { service.send_outputs(); }).detach();
   while (auto bytes = channel.receive()) service.take(std::move(*bytes));
-  end_job();
+  await_end_of_job();
 }
 
 }  // namespace graft

@@ -106,8 +106,8 @@ class Follower {
               .image_rows = std::move(sent.image_rows),
               .output_indexes = std::move(sent.output_indexes),
               .output_rows = rows_from(sent.output_rows, held),
-.inputs = std::move(sent.inputs),
-.token_types = std::move(sent.token_types)};
+              .inputs = std::move(sent.inputs),
+              .token_types = std::move(sent.token_types)};
     for (const std::vector<SentSpan>& group : sent.sequences) {
       std::vector<SequenceSpan>& spans = step.sequences.emplace_back();
       for (const SentSpan& span : group) {
@@ -165,7 +165,7 @@ void follow(Peers& peers, const ProcessLimits& limits) {
     report.fingerprint = loaded->modules().fingerprint();
     report.instruction_set = loaded->backend().name();
     report.facts = gather_facts(options, limits, *loaded);
-    report.num_local_ranks = peers.local_size();
+    report.num_local_ranks = peers.seat().count;
     if (const auto& gpu = loaded->gpu()) report.num_gpus = gpu->num_gpus;
   });
   peers.send(0, Kind::kReport, pack(report));

@@ -75,9 +75,17 @@ void Leader::agree(const EngineInfo& info, MemoryFacts& facts) {
 }
 
 EngineInfo Leader::describe_job(EngineInfo info) const {
-  info.notes.push_back(fmt::format(
-      "{} ranks share the model, {} of them on this machine. Threads and memory are given for one.",
-      peers_.size(), peers_.local_size()));
+  if (peers_.size() > 1) {
+    info.notes.push_back(
+        fmt::format("{} ranks share the model, {} of them on this machine. Threads and memory are "
+                    "given for one.",
+                    peers_.size(), peers_.local_size()));
+  } else if (info.num_gpus > 0 && info.num_gpus < peers_.seat().count) {
+    info.warnings.push_back(fmt::format(
+        "{} replicas share {} of the machine's GPUs, which is slower than one replica for each. "
+        "Lower --data-parallel-size, or check CUDA_VISIBLE_DEVICES.",
+        peers_.seat().count, info.num_gpus));
+  }
   if (gpu_note_) info.notes.push_back(*gpu_note_);
   if (gpu_warning_) info.warnings.push_back(*gpu_warning_);
   return info;
@@ -101,8 +109,8 @@ void Leader::forward(const Step& step) {
                 .image_rows = step.image_rows,
                 .output_indexes = step.output_indexes,
                 .output_rows = to_send(step.output_rows),
-.inputs = step.inputs,
-.token_types = step.token_types};
+                .inputs = step.inputs,
+                .token_types = step.token_types};
   if (!step.image_rows.empty()) sent.image_features = step.rows.backend->read(step.image_features);
   for (const std::vector<SequenceSpan>& group : step.sequences) {
     std::vector<SentSpan>& spans = sent.sequences.emplace_back();

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <mpi.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "replicas/seating.h"
 
 namespace graft {
 
@@ -16,15 +21,24 @@ int as_message_count(std::size_t count);
 class Peers {
  public:
   // Messages of one kind from one rank arrive in order. One thread receives each kind.
-  enum class Kind : std::uint8_t { kStep, kAdapter, kReport };
+  enum class Kind : std::uint8_t { kStep, kAdapter, kReport, kRelayed };
 
-  Peers();
+  // `seats` are the program's arguments after the socket.
+  explicit Peers(const std::vector<std::string>& seats);
+
+  // A relay is not one of the ranks. It can only exchange messages with rank 0, through the two
+  // methods below, which rank 0 calls too.
+  [[nodiscard]] bool is_relay() const { return has_relay_ && process_ == 0; }
+  [[nodiscard]] bool has_relay() const { return has_relay_; }
+  void send_relayed(std::string_view message) const;
+  [[nodiscard]] std::string receive_relayed() const;
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
-  // Rank and size among the ranks on this machine.
-  [[nodiscard]] int local_rank() const { return local_rank_; }
+  // The number of this job's ranks on this machine.
   [[nodiscard]] int local_size() const { return local_size_; }
+  // Among all ranks on this machine, those of other replicas too.
+  [[nodiscard]] const Seat& seat() const { return seat_; }
   // Such as "Rank 2, on node-b".
   [[nodiscard]] const std::string& name() const { return name_; }
 
@@ -37,10 +51,13 @@ class Peers {
   void all_gather(float* values, int stride, std::span<const int> counts) const;
 
  private:
+  int process_ = 0;  // among all of the job's
+  bool has_relay_ = false;
+  MPI_Comm ranks_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;
-  int local_rank_ = 0;
   int local_size_ = 0;
+  Seat seat_;
   std::string name_;
 };
 

@@ -31,8 +31,8 @@ void bind_to_share(int index, int count) {
 }  // namespace
 
 ProcessLimits take_share_of_machine(const Peers& peers) {
-  const int count = peers.local_size();
-  bind_to_share(peers.local_rank(), count);
+  const auto [index, count] = peers.seat();
+  bind_to_share(index, count);
   ProcessLimits limits = probe_process_limits();
   if (limits.cpu_quota) *limits.cpu_quota /= count;
   limits.memory_limit_bytes /= count;

@@ -7,6 +7,7 @@
 #include "engine/local_engine.h"
 #include "support/backends.h"
 #include "support/engines.h"
+#include "support/ids.h"
 
 namespace graft::test {
 namespace {
@@ -62,7 +63,7 @@ class AgainstTransformers : public ::testing::TestWithParam<std::string> {
       request.adapter = engine->load_adapter(folder, nullptr);
       is_exact.back() = !is_float32(folder);
     }
-    engine->submit(requests, 0);
+    engine->submit(requests, ids_from(0, requests.size()));
 
     Errors errors;
     std::size_t num_tokens = 0;

@@ -126,7 +126,7 @@ def test_dotted_keys_build_json():
 def test_flags_for_vllms_runtime_are_accepted_and_listed():
     flags = (
         "-cc {} --attention-backend FLASHINFER "
-        "--cpu-offload-gb 4 -pp 2 -dp 2 --enable-expert-parallel --distributed-executor-backend mp "
+        "--cpu-offload-gb 4 -pp 2 --enable-expert-parallel --distributed-executor-backend mp "
         "--no-async-scheduling --disable-custom-all-reduce --fully-sharded-loras --block-size 16 "
         "--trust-remote-code --tokenizer-mode auto --swap-space 4 --lora-dtype auto "
         "--disable-log-requests --runner pooling "

@@ -1,6 +1,5 @@
 """Tensor parallelism, with real MPI jobs. Every answer must have the bits of one process's."""
 
-import base64
 import contextlib
 import os
 import shutil
@@ -11,6 +10,7 @@ import httpx
 import numpy as np
 import pytest
 from gguf_patches import model_of, unpack
+from jobs import ONLY_THIS_MACHINE, is_gone, processes_under, question_about
 from repack import narrowed, read_tensors, repack
 from support import (
     ADAPTERS,
@@ -39,19 +39,13 @@ SAMPLING = SamplingParams(seed=1, max_tokens=4, ignore_eos=True, logprobs=3, pro
 @pytest.fixture(autouse=True, scope="module")
 def without_probing_for_network_cards():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMPI_MCA_pml", "ob1")
-        patch.setenv("OMPI_MCA_btl", "self,vader")
+        for name, value in ONLY_THIS_MACHINE.items():
+            patch.setenv(name, value)
         yield
 
 
 def bits(output):
     return output.prompt_logprobs, output.outputs[0].token_ids, output.outputs[0].logprobs
-
-
-def question_about(image):
-    data = base64.b64encode((FIXTURES / "images" / image).read_bytes()).decode()
-    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
-    return [{"role": "user", "content": [part, {"type": "text", "text": "What is this?"}]}]
 
 
 def answers(model, adapters, num_ranks, *, image=None, prompt=PROMPT, **options):
@@ -193,24 +187,6 @@ def test_pefts_options_have_the_same_bits_on_three_ranks():
     alora = read_json(FIXTURES / "peft/alora/adapter_config.json")["alora_invocation_tokens"]
     adapters = [FIXTURES / "peft" / name for name in names]
     assert_same_on((3,), LLAMA, adapters, prompt=PROMPT[:40] + alora + PROMPT[40:])
-
-
-def processes_under(pid):
-    """Gives each living descendant's pid and name."""
-    found = {}
-    for task in Path(f"/proc/{pid}/task").glob("*"):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            for child in map(int, (task / "children").read_text().split()):
-                found[child] = Path(f"/proc/{child}/comm").read_text().strip()
-                found |= processes_under(child)
-    return found
-
-
-def is_gone(pid):
-    try:
-        return ") Z " in Path(f"/proc/{pid}/stat").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return True
 
 
 def test_adapters_load_swap_and_fail_while_serving_and_masks_reach_the_ranks(tmp_path, monkeypatch):

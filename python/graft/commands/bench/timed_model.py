@@ -93,11 +93,11 @@ class TimedModel:
 
     @cached_property
     def limits(self) -> Limits | None:
-        """None with tensor parallelism, since only this process's limits can be measured."""
+        """None with ranks or replicas, since only this process's limits can be measured."""
         return self.measure_limits()
 
     def measure_limits(self) -> Limits | None:
-        if self._args.tensor_parallel_size != 1:
+        if self._options.tensor_parallel_size * self._options.data_parallel_size != 1:
             return None
         found = _on_engine_cpus(lambda: _core.measure_limits(self._options))
         if found.gpu_name != (self.gpu or ""):  # another program has taken the GPU's memory

@@ -30,6 +30,10 @@ SUMMARY = "Answer a file of requests in OpenAI's batch format. An interrupted ru
 
 # Options that may differ when a run resumes. They change no answer, apart from device rounding.
 _TUNING = (
+    "data_parallel_external_lb",
+    "data_parallel_rank",
+    "data_parallel_size",
+    "data_parallel_size_local",
     "device",
     "download_dir",
     "enable_log_requests",
@@ -45,6 +49,8 @@ _TUNING = (
     "max_num_seqs",
     "num_threads",
     "otlp_traces_endpoint",
+    "replica_silence_seconds",
+    "replica_step_seconds",
     "scheduling_policy",
     "speculative_config",
 )

@@ -38,6 +38,10 @@ class InfoQuery(RequestBody):
     config_format: Literal["json", "text"] = "json"
 
 
+class WorldQuery(RequestBody):
+    include_dp: bool = True
+
+
 def add_dev_routes(routes: Routes, context: Context) -> None:
     model = context.model
 
@@ -51,12 +55,12 @@ def add_dev_routes(routes: Routes, context: Context) -> None:
             info["vllm_config"] = str(info["vllm_config"])
         return Response(json.dumps(info, default=str), media_type=JsonResponse.media_type)
 
-    async def world_size() -> Response:
-        return JsonResponse({"world_size": model.args.tensor_parallel_size or 1})
+    async def world_size(query: WorldQuery) -> Response:
+        return JsonResponse({"world_size": model.world_size(with_replicas=query.include_dp)})
 
     routes.get("/reset_prefix_cache", "Forget cached prompts", reset_prefix_cache, "POST")
     routes.query("/server_info", "The options in force", InfoQuery, server_info)
-    routes.get("/get_world_size", "The number of ranks", world_size)
+    routes.query("/get_world_size", "The number of ranks", WorldQuery, world_size)
     _add_pause_routes(routes, context)
 
 

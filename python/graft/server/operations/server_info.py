@@ -55,7 +55,7 @@ def _sections(context: Context) -> Json:
         "parallel_config": {
             "tensor_parallel_size": options.tensor_parallel_size,
             "pipeline_parallel_size": 1,
-            "data_parallel_size": 1,
+            "data_parallel_size": info.num_replicas,
             "world_size": options.tensor_parallel_size,
         },
         "scheduler_config": {

@@ -20,6 +20,8 @@ def add_status_routes(routes: Routes, context: Context, tracker: RequestTracker)
 
     async def health() -> Response:
         _check_health(context)
+        if failures := context.model.engine.stats().replica_failures:
+            return JsonResponse({"replicas": len(failures), "lost": list(filter(None, failures))})
         return Response()
 
     async def version() -> Response:

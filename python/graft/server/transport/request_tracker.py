@@ -102,6 +102,7 @@ class OpenRequest:
         self._generations = generations
         for generation in generations:
             generation.observer = self._observe
+            generation.replica = _replica_in(self._headers)
             trace(generation, self._id, self.adapter, self._headers)
         if self._tracker.args.enable_log_requests:
             logger.info(
@@ -134,6 +135,12 @@ class OpenRequest:
         if choice.finish_reason:
             self._ends[choice.finish_reason] += 1
             metrics.record_end(self.adapter, choice, time.monotonic() - self._arrival)
+
+
+def _replica_in(headers: Mapping[str, str]) -> int | None:
+    """As in vLLM, a header that is not a number is ignored."""
+    text = headers.get("x-data-parallel-rank", "").strip()
+    return int(text) if text.isdecimal() and len(text) < 10 else None
 
 
 def _overloaded(cause: str) -> ApiError:

@@ -9,6 +9,7 @@
 #include "engine/local_engine.h"
 #include "engine/traffic.h"
 #include "support/async_backend.h"
+#include "support/ids.h"
 
 namespace graft::test {
 
@@ -33,7 +34,7 @@ class Rig {
   std::vector<Output> run(const std::vector<Job>& jobs) {
     const RequestId first = next_id_;
     next_id_ += jobs.size();
-    engine_->submit(requests_of(*engine_, jobs), first);
+    engine_->submit(requests_of(*engine_, jobs), ids_from(first, jobs.size()));
     for (RequestId id = first; id < next_id_; ++id) allow_next(id);
     std::vector<Output> outputs;
     for (RequestId id = first; id < next_id_; ++id) outputs.push_back(wait_for(id));

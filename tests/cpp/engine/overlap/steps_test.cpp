@@ -68,7 +68,7 @@ TEST(Overlap, EightAdaptersTakeTheSameOpsAsOne) {
                                   ? rig.engine().load_adapter(fixture("adapters") / folder, nullptr)
                                   : requests[0].adapter;
       }
-      rig.engine().submit(requests, 1);
+      rig.engine().submit(requests, ids_from(1, requests.size()));
       for (RequestId id = 1; id <= 8; ++id) rig.wait_for(id);
       return records_of(rig).submissions;
     };
@@ -120,7 +120,7 @@ TEST(Overlap, ANanLeavesNothingForARequestThatStartedBeforeItWasSeen) {
       rig.device.on_submit = [&](int submission) {
         if (submission != 1) return;
         if (is_aborted) rig.engine().abort(1);
-        rig.engine().submit({job.request}, 100);
+        rig.engine().submit({job.request}, ids_from(100, 1));
       };
       const Output spoiled = rig.run({job})[0];
       EXPECT_EQ(spoiled.finish_reason, is_aborted ? FinishReason::kAbort : FinishReason::kError);

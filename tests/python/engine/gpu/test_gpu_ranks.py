@@ -1,6 +1,7 @@
-"""Tensor parallelism on simulated GPUs. Every answer must have the bits of one GPU's."""
+"""Ranks and replicas on simulated GPUs. Every answer must have the bits of one GPU's."""
 
 import functools
+import json
 import os
 import shutil
 import subprocess
@@ -25,8 +26,8 @@ from graft import LLM
 from graft import LoRARequest
 from graft import SamplingParams
 
-model, adapter, num_ranks, *images = sys.argv[1:]
-llm = LLM(model, tensor_parallel_size=int(num_ranks), num_threads=1, max_model_len=512)
+model, adapter, options, *images = sys.argv[1:]
+llm = LLM(model, **json.loads(options), num_threads=1, max_model_len=512)
 params = SamplingParams(seed=1, max_tokens=3, ignore_eos=True, logprobs=3, prompt_logprobs=1)
 common = {"lora_request": [None, LoRARequest("a", 1, adapter)], "use_tqdm": False}
 outputs = llm.generate([{"prompt_token_ids": list(range(5, 25))}] * 2, params, **common)
@@ -44,10 +45,11 @@ LLAMA_AWQ = ("llama-awq", "llama-r8")
 
 
 @functools.cache
-def answer(model, adapter, *images, num_ranks=1, **variables):
+def answer(model, adapter, *images, num_ranks=1, num_replicas=1, **variables):
     defaults = {"GRAFT_SIM_DEVICES": 3, "CUDA_VISIBLE_DEVICES": "0,1,2", "GRAFT_DEVICE": "cuda"}
     defaults |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
-    words = [MODELS / model, ADAPTERS / adapter, num_ranks]
+    options = {"tensor_parallel_size": num_ranks, "data_parallel_size": num_replicas}
+    words = [MODELS / model, ADAPTERS / adapter, json.dumps(options)]
     words += [FIXTURES / "images" / image for image in images]
     return run_script(_ANSWER, *words, **defaults | variables)
 
@@ -95,6 +97,15 @@ def test_ranks_that_share_a_gpu_are_warned_of_and_use_mpi(with_nccl):
     shared = answer(*LLAMA_AWQ, num_ranks=2, CUDA_VISIBLE_DEVICES="0", **with_nccl)
     assert has_line(shared["warnings"], "2 ranks share 1 of", "--tensor-parallel-size")
     assert has_line(shared["notes"], "host memory and MPI", "a GPU for each rank")
+    assert shared["bits"] == answer(*LLAMA_AWQ)["bits"]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each replica needs a core")
+@pytest.mark.parametrize("gpus", ["0,1", "0"])
+def test_each_replica_takes_the_next_gpu_and_has_the_bits_of_one(gpus):
+    shared = answer(*LLAMA_AWQ, num_replicas=2, CUDA_VISIBLE_DEVICES=gpus)
+    assert has_line(shared["notes"], "Replica 1: Running on GPU 1 of 2") == (gpus == "0,1")
+    assert has_line(shared["warnings"], "2 replicas share 1 of") == (gpus == "0")
     assert shared["bits"] == answer(*LLAMA_AWQ)["bits"]
 
 
