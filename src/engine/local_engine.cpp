@@ -11,6 +11,7 @@
 #include "engine/loading/largest_step.h"
 #include "engine/options.h"
 #include "engine/scheduling/admission.h"
+#include "engine/speculation/lookup_drafter.h"
 #include "engine/speculation/speculative_config.h"
 #include "engine/step_loop.h"
 #include "lora/load_adapter.h"
@@ -69,9 +70,11 @@ class LocalEngine final : public EngineCore {
                logprobs_mode_of(options), followers, check_weights),
         FeatureSupply(loaded_.model().vision(), backend, options.enable_prefix_caching, followers),
         SchedulerLimits{plan.cache, plan.max_num_seqs, info_.max_num_batched_tokens,
-                        options.max_loras, options.enable_prefix_caching, speculation.lookup,
-                        backend.traits().rows_per_weight_read,
+                        options.max_loras, options.enable_prefix_caching,
                         options.long_prefill_token_threshold},
+        speculation.lookup ? std::make_unique<LookupDrafter>(*speculation.lookup,
+                                                             backend.traits().rows_per_weight_read)
+                           : nullptr,
         outbox);
   }
 

@@ -20,7 +20,7 @@ constexpr int kSlotsPerStep = kNumTokenSlots / 2;
 
 // Whether the host must know a sequence's next token before it can schedule that token.
 bool needs_token_on_host(const Sequence& sequence) {
-  return sequence.is_constrained || sequence.lookup ||
+  return sequence.is_constrained || sequence.is_drafting ||
          (sequence.adapter != nullptr && sequence.adapter->has_token_rows());
 }
 
@@ -111,7 +111,7 @@ void Runner::allocate_cache() {
   if (followers_ != nullptr) followers_->allocate_cache();
 }
 
-Launched Runner::launch(std::vector<Chunk> chunks) {
+Launched Runner::launch(std::vector<Chunk> chunks, Drafter* drafter) {
   // Sort by adapter, so that each adapter's rows form one segment and its weights are read once.
   // Adapters that replace base matrices go last, so that the base weights are also read once.
   std::ranges::sort(chunks, {}, [](const Chunk& chunk) {
@@ -124,6 +124,7 @@ Launched Runner::launch(std::vector<Chunk> chunks) {
   std::vector<OutputRow> output_rows;
   for (const Chunk& chunk : chunks) append(chunk, step, output_rows);
   append_features(chunks, step);
+  if (drafter != nullptr) drafter->tap(chunks, step);
   check_weights_();
   if (followers_ != nullptr) followers_->forward(step);
   const Tensor hidden = model_.forward(step);

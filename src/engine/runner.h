@@ -8,6 +8,7 @@
 #include "cache/kv_cache.h"
 #include "engine/followers.h"
 #include "engine/scheduling/sequence.h"
+#include "engine/speculation/drafter.h"
 #include "models/model.h"
 
 namespace graft {
@@ -67,8 +68,8 @@ class Runner {
   // Launches one forward pass over the chunks, without waiting for it. A constrained sequence's
   // logits are saved in held_logits instead of sampled, so that its mask can be computed meanwhile.
   // For a sequence with n draft tokens, n + 1 tokens are sampled: one after each prefix of the
-  // draft, as if that prefix had been accepted.
-  Launched launch(std::vector<Chunk> chunks);
+  // draft, as if that prefix had been accepted. `drafter` may be null.
+  Launched launch(std::vector<Chunk> chunks, Drafter* drafter);
   // Samples from the held logits of the sequences that are no longer waiting for a mask.
   Launched launch_held(std::span<Sequence* const> sequences);
   // Waits once for all the results. A sequence's predictions come together and in order.

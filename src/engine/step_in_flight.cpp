@@ -1,15 +1,25 @@
 #include "engine/step_in_flight.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace graft {
 
-StepInFlight::StepInFlight(std::span<const Chunk> chunks, Launched launched)
-    : launched_(std::move(launched)) {
+StepInFlight::StepInFlight(std::span<const Chunk> chunks, Launched launched,
+                           Clock::time_point launch_time)
+    : launched_(std::move(launched)), launch_time_(launch_time) {
   for (const Chunk& chunk : chunks) {
     sequences_.push_back(chunk.sequence);
-    num_tokens_ += chunk.end - chunk.begin;
+    ++size_.num_sequences;
+    size_.num_tokens += chunk.end - chunk.begin;
+    size_.num_draft_tokens += chunk.sequence->num_draft_tokens;
   }
+}
+
+StepTime StepInFlight::time(Clock::time_point previous_end, Clock::time_point end) const {
+  StepTime time = size_;
+  time.seconds = seconds_between(std::max(launch_time_, previous_end), end);
+  return time;
 }
 
 void StepInFlight::mark_sequences() {

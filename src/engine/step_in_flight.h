@@ -22,10 +22,12 @@ class StepInFlight {
     std::vector<const Sequence*> ended_not_finite;
   };
 
-  StepInFlight(std::span<const Chunk> chunks, Launched launched);
+  StepInFlight(std::span<const Chunk> chunks, Launched launched, Clock::time_point launch_time);
 
   [[nodiscard]] bool allows_overlap() const { return launched_.allows_overlap; }
-  [[nodiscard]] int num_tokens() const { return num_tokens_; }
+  [[nodiscard]] int num_tokens() const { return size_.num_tokens; }
+  // The step had the device from its launch or from `previous_end`, whichever is later, to `end`.
+  [[nodiscard]] StepTime time(Clock::time_point previous_end, Clock::time_point end) const;
 
   // Sets is_in_flight, and appends a token_in_slot() to each sequence that will go on after the
   // token that this step chooses. The step before must have been collected.
@@ -40,7 +42,8 @@ class StepInFlight {
  private:
   Launched launched_;
   std::vector<Sequence*> sequences_;
-  int num_tokens_ = 0;
+  StepTime size_;
+  Clock::time_point launch_time_;
   // Ended sequences are owned here, so that no new sequence can reuse an address that is a key.
   std::unordered_map<const Sequence*, std::unique_ptr<Sequence>> dropped_;
 };

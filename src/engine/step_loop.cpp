@@ -8,9 +8,9 @@
 namespace graft {
 
 StepLoop::StepLoop(Runner runner, FeatureSupply features, const SchedulerLimits& limits,
-                   Outbox& outbox)
+                   std::unique_ptr<Drafter> drafter, Outbox& outbox)
     : outbox_(outbox),
-      stepper_(std::move(runner), std::move(features), limits),
+      stepper_(std::move(runner), std::move(features), limits, std::move(drafter)),
       stats_(stepper_.count()),
       thread_([this] { run(); }) {}
 

@@ -22,7 +22,8 @@ namespace graft {
 class StepLoop {
  public:
   // The outbox must outlive the loop.
-  StepLoop(Runner runner, FeatureSupply features, const SchedulerLimits& limits, Outbox& outbox);
+  StepLoop(Runner runner, FeatureSupply features, const SchedulerLimits& limits,
+           std::unique_ptr<Drafter> drafter, Outbox& outbox);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop() { stop(); }

@@ -18,13 +18,15 @@ constexpr const char* kNotFinite =
 
 }  // namespace
 
-Stepper::Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& limits)
+Stepper::Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& limits,
+                 std::unique_ptr<Drafter> drafter)
     : caches_prefixes_(limits.enable_prefix_caching),
       runner_(std::move(runner)),
       features_(std::move(features)),
+      drafter_(std::move(drafter)),
       scheduler_(limits),
-      totals_{.num_accepted_tokens_per_position = std::vector<std::uint64_t>(
-                  limits.lookup ? limits.lookup->num_speculative_tokens : 0)} {}
+      totals_{.num_accepted_tokens_per_position =
+                  std::vector<std::uint64_t>(drafter_ ? drafter_->max_draft_tokens() : 0)} {}
 
 void Stepper::allow_tokens(RequestId id, std::vector<std::uint32_t> mask) {
   Sequence* sequence = scheduler_.find(id);
@@ -35,6 +37,7 @@ void Stepper::allow_tokens(RequestId id, std::vector<std::uint32_t> mask) {
 
 void Stepper::reset_prefix_cache() {
   scheduler_.reset_prefix_cache();
+  if (drafter_) drafter_->reset_prefix_cache();
   features_.forget_all();
 }
 
@@ -43,11 +46,14 @@ std::optional<std::string> Stepper::set_activity(Activity activity) {
   if (activity == Activity::kAsleep) {
     scheduler_.start_over();
     features_.forget_all();
+    if (drafter_) drafter_->release_cache();
     runner_.release_cache();
   } else if (activity == Activity::kRunning) {
     try {
+      if (drafter_) drafter_->allocate_cache();
       runner_.allocate_cache();
     } catch (const std::bad_alloc& error) {
+      if (drafter_) drafter_->release_cache();
       return fmt::format(
           "The engine cannot wake up, as its KV cache no longer fits ({}). Free the memory that "
           "was taken while it slept, and try again.",
@@ -61,11 +67,13 @@ std::optional<std::string> Stepper::set_activity(Activity activity) {
 void Stepper::sample_held() { accept(Runner::collect(runner_.launch_held(scheduler_.running()))); }
 
 bool Stepper::step() {
-  const std::vector<Chunk> chunks = scheduler_.schedule();
+  std::vector<Chunk> chunks = scheduler_.schedule();
+  if (drafter_ && !chunks.empty()) add_drafts(chunks);
+  const Clock::time_point launch_time = Clock::now();
   runner_.copy_blocks(scheduler_.take_copies());
   std::optional<StepInFlight> next;
   try {
-    if (!chunks.empty()) next.emplace(chunks, runner_.launch(chunks));
+    if (!chunks.empty()) next.emplace(chunks, runner_.launch(chunks, drafter_.get()), launch_time);
   } catch (const std::bad_alloc& error) {
     if (!runner_.can_give_up()) throw;
     abandon_step(chunks, error);
@@ -82,6 +90,11 @@ bool Stepper::step() {
   return previous || in_flight_;
 }
 
+void Stepper::add_drafts(std::span<Chunk> chunks) {
+  const Drafts drafts = drafter_->propose(chunks, scheduler_.spare_tokens(chunks));
+  for (std::size_t i = 0; i < chunks.size(); ++i) scheduler_.add_draft(chunks[i], drafts[i]);
+}
+
 void Stepper::finish_unless_overlapped() {
   if (in_flight_ && !in_flight_->allows_overlap()) finish();
 }
@@ -92,10 +105,12 @@ void Stepper::finish() {
 
 void Stepper::collect(StepInFlight& step) {
   StepInFlight::Results results = step.collect();
+  const Clock::time_point previous_end = std::exchange(collection_time_, Clock::now());
   ++totals_.num_steps;
   totals_.num_computed_tokens += step.num_tokens();
   for (const Sequence* sequence : results.ended_not_finite) invalidate_cached(*sequence);
   accept(std::move(results.predictions));
+  if (drafter_) drafter_->record_step(step.time(previous_end, collection_time_));
 }
 
 // Fails the chunks of a step that could not be launched. The previous step's results are kept.
@@ -160,6 +175,7 @@ std::span<Prediction> Stepper::verify(std::span<Prediction> predictions) {
   }
   ++totals_.num_drafts;
   totals_.num_draft_tokens += draft.size();
+  drafter_->record_draft(sequence, num_accepted);
   scheduler_.settle(sequence, num_accepted);
   return predictions.first(num_accepted + 1);
 }

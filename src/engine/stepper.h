@@ -26,7 +26,9 @@ namespace graft {
 // end_all(), count() and take_outputs() may be called.
 class Stepper {
  public:
-  Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& limits);
+  // `drafter` may be null.
+  Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& limits,
+          std::unique_ptr<Drafter> drafter);
 
   void add(std::unique_ptr<Sequence> sequence) { scheduler_.add(std::move(sequence)); }
   // These three implement Engine's methods of the same names.
@@ -56,6 +58,7 @@ class Stepper {
   std::vector<Output> take_outputs() { return std::exchange(outputs_, {}); }
 
  private:
+  void add_drafts(std::span<Chunk> chunks);
   void finish();
   void collect(StepInFlight& step);
   void abandon_step(std::span<const Chunk> chunks, const std::bad_alloc& error);
@@ -73,8 +76,10 @@ class Stepper {
   bool is_running_ = true;
   Runner runner_;
   FeatureSupply features_;
+  std::unique_ptr<Drafter> drafter_;  // outlives the sequences
   Scheduler scheduler_;
   std::optional<StepInFlight> in_flight_;  // the latest that was launched
+  Clock::time_point collection_time_;      // of the latest that was collected
   // While step n is collected: the sequences that step n + 1 admitted with a prefix cache hit.
   std::vector<RequestId> unchecked_hits_;
   EngineStats totals_;

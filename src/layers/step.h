@@ -57,6 +57,16 @@ struct Rows {
   }
 };
 
+// Hidden states of all of a step's rows, for a draft head to read.
+struct Taps {
+  static constexpr int kAfterLastNorm = -1;
+
+  // Each is the number of layers that the state has passed through, or kAfterLastNorm.
+  std::vector<int> depths;
+  // Gets the state at depths[index]. Unset on ranks that only take part in computing it.
+  std::function<void(int index, Tensor hidden)> keep;
+};
+
 // The tokens of one forward pass, one to a row.
 struct Step {
   Rows rows;
@@ -84,6 +94,8 @@ struct Step {
   // of each token. An input's positions count from 0.
   std::vector<TokenRange> inputs;
   std::vector<TokenId> token_types;
+
+  Taps taps;
 
   // Gathers the output rows of `x` into a new tensor. Returns `x` itself if it has no columns.
   [[nodiscard]] Tensor keep_output_rows(Tensor x) const;

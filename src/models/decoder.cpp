@@ -22,6 +22,12 @@ void add_positions(const Step& step, const Embedding& table, Tensor hidden) {
   step.rows.backend->add_to(hidden, table(step.rows, indexes));
 }
 
+void offer_to_taps(const Taps& taps, int depth, Tensor hidden) {
+  for (int index = 0; index < std::ssize(taps.depths); ++index) {
+    if (taps.keep && taps.depths[index] == depth) taps.keep(index, hidden);
+  }
+}
+
 // The values of a step that have a row for each of its tokens.
 struct Stream {
   Tensor hidden;
@@ -79,6 +85,7 @@ class Decoder final : public Model {
   [[nodiscard]] Tensor forward(const Step& step) const override {
     Stream stream = embed(step);
     close_layer(step, -1, stream);
+    if (has_late_tap(step)) return run_all_rows(step, stream);
     for (int index = 0; index < last_writer_; ++index) {
       run_layer(index, step, stream);
       close_layer(step, index, stream);
@@ -105,6 +112,23 @@ class Decoder final : public Model {
 
  private:
   [[nodiscard]] int num_layers() const { return static_cast<int>(spec_.layers.size()); }
+
+  // Whether a tap is at a depth that otherwise only the output rows reach.
+  [[nodiscard]] bool has_late_tap(const Step& step) const {
+    return std::ranges::any_of(step.taps.depths, [&](int depth) {
+      return depth == Taps::kAfterLastNorm || depth > last_writer_;
+    });
+  }
+
+  [[nodiscard]] Tensor run_all_rows(const Step& step, const Stream& stream) const {
+    for (int index = 0; index < num_layers(); ++index) {
+      run_layer(index, step, stream);
+      close_layer(step, index, stream);
+    }
+    const Tensor normalized = norm_(step.rows, stream.hidden);
+    offer_to_taps(step.taps, Taps::kAfterLastNorm, normalized);
+    return step.keep_output_rows(normalized);
+  }
 
   [[nodiscard]] Stream embed(const Step& step) const {
     Backend& backend = *step.rows.backend;
@@ -138,6 +162,7 @@ class Decoder final : public Model {
   static void close_layer(const Step& step, int index, const Stream& stream) {
     if (index >= 0) add_deepstack_features(step, index, stream.hidden);
     if (step.after_layer) step.after_layer(index, stream.hidden);
+    offer_to_taps(step.taps, index + 1, stream.hidden);
   }
 
   DecoderSpec spec_;

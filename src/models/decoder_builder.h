@@ -18,6 +18,7 @@ struct FamilyParts {
   WeightScope scope;  // holds the embedding and the layers
   CachePlan* cache_plan;
   std::optional<int> max_model_len;  // as the user set it
+  int first_layer = 0;               // the number in the name of layer 0
 };
 
 // The keys of config.json that some families spell differently.
@@ -51,7 +52,9 @@ struct DecoderDefaults {
 struct DecoderBuilder {
   DecoderBuilder(const FamilyParts& family, const DecoderDefaults& defaults);
 
-  [[nodiscard]] WeightScope layer(int index) const { return parts.scope / layers_name / index; }
+  [[nodiscard]] WeightScope layer(int index) const {
+    return parts.scope / layers_name / (parts.first_layer + index);
+  }
 
   // Gives the attention's projections a bias if `attention_bias` says so.
   void read_attention_bias(bool fallback = false);

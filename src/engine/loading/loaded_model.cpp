@@ -39,9 +39,10 @@ std::unique_ptr<Backend> make_host_backend(const EngineOptions& options, const W
 
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const WeightReader& reader,
                                         ThreadPool& pool, const LoadSettings& settings,
-                                        std::unique_ptr<Backend> on_gpu) {
+                                        std::unique_ptr<Backend> on_gpu, Backend*& unwrapped) {
   auto backend =
       on_gpu ? std::move(on_gpu) : make_host_backend(options, reader, pool, settings.kernels);
+  unwrapped = backend.get();
   return settings.wrap_backend ? settings.wrap_backend(std::move(backend)) : std::move(backend);
 }
 
@@ -74,7 +75,8 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
       device_(settings.headers_only
                   ? ChosenDevice()
                   : open_device(options, settings.gpu_index, settings.num_local_ranks)),
-      backend_(choose_backend(options, reader_, pool, settings, std::move(device_.backend))),
+      backend_(choose_backend(options, reader_, pool, settings, std::move(device_.backend),
+                              unwrapped_backend_)),
       modules_(*ledger_, reader_, *backend_, settings.identity),
       cache_plan_(kv_type_of(options)),
       model_(make_model_({config_, modules_, cache_plan_, checkpoint.side_configs,

@@ -43,6 +43,8 @@ class LoadedModel {
   [[nodiscard]] const ModuleTable& modules() const { return modules_; }
   [[nodiscard]] const CachePlan& cache_plan() const { return cache_plan_; }
   [[nodiscard]] Backend& backend() const { return *backend_; }
+  // The backend inside LoadSettings::wrap_backend, such as one rank's own.
+  [[nodiscard]] Backend& unwrapped_backend() const { return *unwrapped_backend_; }
   // Unset on the CPU.
   [[nodiscard]] const std::optional<GpuInUse>& gpu() const { return device_.gpu; }
 
@@ -65,6 +67,7 @@ class LoadedModel {
   std::unique_ptr<Ledger> ledger_;
   WeightReader reader_;
   ChosenDevice device_;
+  Backend* unwrapped_backend_ = nullptr;  // set while backend_ is made
   std::unique_ptr<Backend> backend_;
   ModuleTable modules_;
   CachePlan cache_plan_;

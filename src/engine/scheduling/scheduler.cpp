@@ -5,8 +5,6 @@
 #include <tuple>
 #include <utility>
 
-#include "engine/speculation/drafts.h"
-
 namespace graft {
 namespace {
 
@@ -43,7 +41,6 @@ std::unique_ptr<Sequence> extract(Queue& queue, int place) {
 }  // namespace
 
 void Scheduler::add(std::unique_ptr<Sequence> sequence) {
-  if (limits_.lookup) sequence->lookup.emplace(*limits_.lookup);
   by_id_.emplace(sequence->id, sequence.get());
   Submission& submission = submissions_[sequence->submission_id];
   sequence->arrival_order = next_turn_++;
@@ -96,7 +93,6 @@ std::vector<Chunk> Scheduler::schedule() {
     sequence.num_computed = end;
     budget -= end - begin;
   }
-  if (limits_.lookup) add_drafts(chunks, budget);
   return chunks;
 }
 
@@ -132,18 +128,20 @@ Scheduler::Reserve Scheduler::reserve_behind(int place, int budget) const {
   return reserve;
 }
 
-void Scheduler::add_drafts(std::span<Chunk> chunks, int budget) {
-  const auto drafts = choose_drafts(chunks, budget, limits_.rows_per_weight_read);
-  for (std::size_t i = 0; i < chunks.size(); ++i) {
-    if (drafts[i].empty()) continue;
-    Chunk& chunk = chunks[i];
-    Sequence& sequence = *chunk.sequence;
-    const int count = cache_.add_draft(sequence.cache, chunk.begin, chunk.end,
-                                       static_cast<int>(drafts[i].size()), chunk.state);
-    std::copy_n(drafts[i].begin(), count, std::back_inserter(sequence.tokens));
-    sequence.num_draft_tokens = count;
-    chunk.end += count;
-  }
+int Scheduler::spare_tokens(std::span<const Chunk> chunks) const {
+  int budget = limits_.max_num_batched_tokens;
+  for (const Chunk& chunk : chunks) budget -= chunk.end - chunk.begin;
+  return std::max(budget, 0);
+}
+
+void Scheduler::add_draft(Chunk& chunk, std::span<const TokenId> draft) {
+  if (draft.empty()) return;
+  Sequence& sequence = *chunk.sequence;
+  const int count = cache_.add_draft(sequence.cache, chunk.begin, chunk.end,
+                                     static_cast<int>(draft.size()), chunk.state);
+  std::copy_n(draft.begin(), count, std::back_inserter(sequence.tokens));
+  sequence.num_draft_tokens = count;
+  chunk.end += count;
 }
 
 void Scheduler::settle(Sequence& sequence, int num_accepted) {
@@ -233,12 +231,13 @@ void Scheduler::requeue(int place) {
   sequence->images.drop_features();
   sequence->holds_logits = false;
   sequence->held_logits.reset();
+  if (sequence->draft_state) sequence->draft_state->release();
   insert(waiting_, std::move(sequence));
 }
 
 bool Scheduler::retry_alone(Sequence& sequence) {
   if (!std::exchange(sequence.cache.may_hold_foreign_tokens, false)) return false;
-  sequence.lookup.reset();
+  sequence.takes_drafts = false;
   sequence.cache.may_copy = false;
   restart(sequence);
   return true;
@@ -267,6 +266,7 @@ std::unique_ptr<Sequence> Scheduler::remove(RequestId id) {
   Queue& queue = queue_of(*entry.mapped());
   std::unique_ptr<Sequence> sequence = extract(queue, index_in(queue, *entry.mapped()));
   cache_.release(sequence->cache);
+  sequence->draft_state.reset();
 
   Submission& submission = submissions_.at(sequence->submission_id);
   if (sequence->is_extra) {

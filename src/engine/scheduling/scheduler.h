@@ -9,7 +9,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "backend/backend.h"
 #include "cache/cache_manager.h"
 #include "engine/scheduling/sequence.h"
 
@@ -21,8 +20,6 @@ struct SchedulerLimits {
   int max_num_batched_tokens = 0;  // an image that cannot be split may exceed it
   std::optional<int> max_loras;
   bool enable_prefix_caching = true;
-  std::optional<LookupSettings> lookup;  // unset: no drafts
-  int rows_per_weight_read = BackendTraits().rows_per_weight_read;
   int max_chunk_tokens = 0;  // of one sequence in a step; 0 for no limit
 };
 
@@ -54,6 +51,11 @@ class Scheduler {
   // Returns the next step's chunks, whose tokens count as computed from now on. The result is empty
   // only if every running sequence was skipped.
   std::vector<Chunk> schedule();
+  // How many more tokens the step of these chunks may compute.
+  [[nodiscard]] int spare_tokens(std::span<const Chunk> chunks) const;
+  // Extends a sequence's last chunk, and its tokens, by as much of `draft` as the cache has room
+  // for.
+  void add_draft(Chunk& chunk, std::span<const TokenId> draft);
   // The block copies to make before the step runs, even if schedule() returned no chunks.
   std::vector<BlockCopy> take_copies() { return cache_.take_copies(); }
   // Call after the step for each sequence that got a draft and has not been removed. Removes the
@@ -105,7 +107,6 @@ class Scheduler {
   };
 
   [[nodiscard]] Reserve reserve_behind(int place, int budget) const;
-  void add_drafts(std::span<Chunk> chunks, int budget);
   bool admit_first(int place);
   std::optional<int> start(Sequence& sequence);
   [[nodiscard]] bool has_adapter_slot(const Sequence& sequence) const;

@@ -10,7 +10,6 @@
 
 #include "cache/cache_manager.h"
 #include "engine/images/prompt_images.h"
-#include "engine/speculation/prompt_lookup.h"
 #include "graft/request.h"
 
 namespace graft {
@@ -26,6 +25,18 @@ inline double seconds_between(Clock::time_point from, Clock::time_point to) {
 struct Prompt {
   std::vector<TokenId> tokens;
   PromptImages images;
+};
+
+// What a Drafter keeps for one sequence.
+class DraftState {
+ public:
+  DraftState() = default;
+  DraftState(const DraftState&) = delete;
+  DraftState& operator=(const DraftState&) = delete;
+  virtual ~DraftState() = default;
+
+  // The sequence has stopped running for now. Frees whatever can be computed again.
+  virtual void release() {}
 };
 
 // One choice of a request, on its way through the engine.
@@ -63,8 +74,10 @@ struct Sequence {
   std::unique_ptr<OwnedTensor> held_logits;  // the buffer is reused for each token
   std::vector<std::uint32_t> mask;
 
-  std::optional<PromptLookup> lookup;  // unset: it takes no drafts
-  // The number of draft tokens at the end of `tokens`, between schedule() and settle().
+  bool takes_drafts = true;
+  bool is_drafting = false;  // the drafter needs its next token before the next step is scheduled
+  std::unique_ptr<DraftState> draft_state;
+  // The number of draft tokens at the end of `tokens`, between add_draft() and settle().
   int num_draft_tokens = 0;
 
   // The scheduler's state. Tokens before num_computed are in the cache.

@@ -55,6 +55,7 @@ struct SentStep {
   SentRows output_rows;
   std::vector<TokenRange> inputs;
   std::vector<TokenId> token_types;
+  std::vector<int> tap_depths;
 };
 
 struct SentImage {
@@ -87,7 +88,7 @@ struct AdapterReport {
 
 GRAFT_MEMBERS(SentSpan, first_row, num_tokens, first_index, block_table, images)
 GRAFT_MEMBERS(SentStep, rows, tokens, positions, sequences, states, image_rows, image_features,
-              output_indexes, output_rows, inputs, token_types)
+              output_indexes, output_rows, inputs, token_types, tap_depths)
 GRAFT_MEMBERS(SentImage, tiles, values, adapter)
 GRAFT_MEMBERS(AdapterSource, folder, scales, mix)
 GRAFT_MEMBERS(LoadReport, rank_name, thrown, fingerprint, instruction_set, facts, num_local_ranks,

@@ -107,7 +107,8 @@ class Follower {
               .output_indexes = std::move(sent.output_indexes),
               .output_rows = rows_from(sent.output_rows, held),
               .inputs = std::move(sent.inputs),
-              .token_types = std::move(sent.token_types)};
+              .token_types = std::move(sent.token_types),
+              .taps = {std::move(sent.tap_depths)}};
     for (const std::vector<SentSpan>& group : sent.sequences) {
       std::vector<SequenceSpan>& spans = step.sequences.emplace_back();
       for (const SentSpan& span : group) {

@@ -110,7 +110,8 @@ void Leader::forward(const Step& step) {
                 .output_indexes = step.output_indexes,
                 .output_rows = to_send(step.output_rows),
                 .inputs = step.inputs,
-                .token_types = step.token_types};
+                .token_types = step.token_types,
+                .tap_depths = step.taps.depths};
   if (!step.image_rows.empty()) sent.image_features = step.rows.backend->read(step.image_features);
   for (const std::vector<SequenceSpan>& group : step.sequences) {
     std::vector<SentSpan>& spans = sent.sequences.emplace_back();

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "engine/speculation/lookup_drafter.h"
 #include "support/properties.h"
 
 namespace graft::test {
@@ -36,7 +37,9 @@ struct NoFeatures final : OwnedTensor {
 // written, so reading another sequence's state or unwritten state is reported as a fault.
 class Driver {
  public:
-  explicit Driver(const SchedulerLimits& limits) : scheduler(limits), limits_(limits) {
+  explicit Driver(const SchedulerLimits& limits, std::optional<LookupSettings> lookup = {})
+      : scheduler(limits), limits_(limits) {
+    if (lookup) drafter_.emplace(*lookup, /*rows_per_weight_read=*/4);
     for (const auto& group : limits.cache.groups) {
       tokens_.emplace_back(product(group.num_blocks, kBlockSize));
     }
@@ -64,7 +67,7 @@ class Driver {
   }
 
   std::vector<Span> step() {
-    const std::vector<Chunk> chunks = scheduler.schedule();
+    const std::vector<Chunk> chunks = schedule();
     copy_blocks();
     check_limits(chunks);
     run_attention(chunks);
@@ -98,7 +101,7 @@ class Driver {
 
   // Simulates a failed step, which ends its sequences and writes nothing to the cache.
   std::size_t fail_step() {
-    const std::vector<Chunk> chunks = scheduler.schedule();
+    const std::vector<Chunk> chunks = schedule();
     copy_blocks();
     for (const Chunk& chunk : chunks) scheduler.remove(chunk.sequence->id);
     scheduler.start_over();
@@ -145,6 +148,14 @@ class Driver {
       prefixes.push_back(prefix);
     }
     return prefixes;
+  }
+
+  std::vector<Chunk> schedule() {
+    std::vector<Chunk> chunks = scheduler.schedule();
+    if (!drafter_) return chunks;
+    const Drafts drafts = drafter_->propose(chunks, scheduler.spare_tokens(chunks));
+    for (std::size_t i = 0; i < chunks.size(); ++i) scheduler.add_draft(chunks[i], drafts[i]);
+    return chunks;
   }
 
   void expect(bool is_met, const char* fault) {
@@ -239,6 +250,7 @@ class Driver {
   }
 
   SchedulerLimits limits_;
+  std::optional<LookupDrafter> drafter_;
   RequestId last_id_ = 0;
   RequestId submission_id_ = 0;
   std::vector<std::vector<std::uint64_t>> tokens_;  // for each group
@@ -353,7 +365,7 @@ TEST(Scheduler, APrefixThatEndsInsideABlockIsCopiedOnceItIsComputed) {
 
 TEST(Scheduler, DraftsShrinkWithTheLoadAndStopWhereTheyAreWrong) {
   const auto run = [](int num_sequences, const std::function<TokenId(int)>& token_at) {
-    Driver driver({full(2000), 64, 256, {}, true, LookupSettings{5, 2, 4}});
+    Driver driver({full(2000), 64, 256}, LookupSettings{5, 2, 4});
     driver.token_at = token_at;
     for (int i = 0; i < num_sequences; ++i) driver.add({i}, 200);
     driver.run();
@@ -435,7 +447,7 @@ TEST(Scheduler, LayersOfShortReachServeAndResumeASequenceFarLongerThanTheirBlock
 
 TEST(Scheduler, AnAcceptedDraftLeavesASnapshotAtItsLastBlock) {
   for (int length = 20; length < 26; ++length) {
-    Driver driver({hybrid(12), 2, 64, {}, true, LookupSettings{5, 2, 4}});
+    Driver driver({hybrid(12), 2, 64}, LookupSettings{5, 2, 4});
     driver.serve(count_up(length), 90 - length);
     std::vector<TokenId> turn = count_up(length);
     turn.resize(90, 7);
@@ -477,7 +489,6 @@ SchedulerLimits any_limits() {
         {attention_window,
          max_held_blocks(attention_window, 128, cache.max_chunk_tokens) + *between(0, 6)});
   }
-  if (*between(0, 1) == 0) limits.lookup = {*between(1, 20), *between(1, 2), *between(2, 4)};
   if (cache.groups.empty() || *between(0, 1) == 0) cache.num_slots = *between(2, 8);
   return limits;
 }
@@ -505,7 +516,9 @@ TEST(Scheduler, AnyTrafficEndsWithEveryRequestServedAndEverythingBack) {
   std::uint64_t num_preemptions = 0;
   std::array<int, 3> counts{};
   check_property(200, [&] {
-    Driver driver(any_limits());
+    std::optional<LookupSettings> lookup;
+    if (*between(0, 1) == 0) lookup = {*between(1, 20), *between(1, 2), *between(2, 4)};
+    Driver driver(any_limits(), lookup);
     driver.token_at = [](int index) { return index % 13 == 0 ? index : 7; };
     std::size_t num_open = 0;
     for (int event = *between(1, 60); event > 0; --event) {

@@ -1,4 +1,4 @@
-#include "engine/speculation/drafts.h"
+#include "engine/speculation/lookup_drafter.h"
 
 #include <algorithm>
 #include <functional>
@@ -6,20 +6,29 @@
 namespace graft {
 namespace {
 
+struct LookupState final : DraftState {
+  explicit LookupState(const LookupSettings& settings) : lookup(settings) {}
+
+  PromptLookup lookup;
+};
+
 struct Candidate {
   DraftToken draft;
   std::size_t chunk = 0;
 };
 
-std::vector<Candidate> gather_candidates(std::span<const Chunk> chunks) {
+std::vector<Candidate> gather_candidates(std::span<const Chunk> chunks,
+                                         const LookupSettings& settings) {
   std::vector<Candidate> candidates;
   for (std::size_t i = 0; i < chunks.size(); ++i) {
     Sequence& sequence = *chunks[i].sequence;
-    const bool is_decoding = chunks[i].end == sequence.num_tokens() && !sequence.output().empty();
-    if (!sequence.lookup || !is_decoding || sequence.is_constrained) continue;
-    int length = sequence.num_tokens();
-    for (const DraftToken& draft : sequence.lookup->propose(sequence.tokens)) {
-      if (++length >= sequence.max_length || sequence.stops_at(draft.token)) break;
+    sequence.is_drafting = sequence.takes_drafts;
+    if (!can_take_draft(chunks[i])) continue;
+    if (!sequence.draft_state) sequence.draft_state = std::make_unique<LookupState>(settings);
+    PromptLookup& lookup = static_cast<LookupState&>(*sequence.draft_state).lookup;
+    int num_drafted = 0;
+    for (const DraftToken& draft : lookup.propose(sequence.tokens)) {
+      if (!can_follow(sequence, num_drafted++, draft.token)) break;
       candidates.push_back({draft, i});
     }
   }
@@ -28,10 +37,9 @@ std::vector<Candidate> gather_candidates(std::span<const Chunk> chunks) {
 
 }  // namespace
 
-std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, int budget,
-                                                int rows_per_weight_read) {
-  std::vector<Candidate> candidates = gather_candidates(chunks);
-  std::vector<std::vector<TokenId>> drafts(chunks.size());
+Drafts LookupDrafter::propose(std::span<const Chunk> chunks, int budget) {
+  std::vector<Candidate> candidates = gather_candidates(chunks, settings_);
+  Drafts drafts(chunks.size());
   if (candidates.empty()) return drafts;
   // Acceptance probability never rises along a draft, so a stable sort keeps each draft in order.
   std::ranges::stable_sort(candidates, std::greater<>(),
@@ -42,7 +50,7 @@ std::vector<std::vector<TokenId>> choose_drafts(std::span<const Chunk> chunks, i
   // ratio nears 1 as the step fills, so a busy engine drafts only near-certain tokens.
   double yield = 0.0;
   for (const Chunk& chunk : chunks) yield += chunk.end - chunk.begin;
-  double cost = yield + rows_per_weight_read / static_cast<double>(chunks.size());
+  double cost = yield + rows_per_weight_read_ / static_cast<double>(chunks.size());
   for (const Candidate& candidate : candidates) {
     if (budget-- <= 0 || candidate.draft.acceptance * cost <= yield) break;
     drafts[candidate.chunk].push_back(candidate.draft.token);
