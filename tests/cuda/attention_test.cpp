@@ -248,6 +248,37 @@ TEST_P(AttentionTest, WholeAttentionMatchesTheReferenceAtAnyAlignment) {
   EXPECT_TRUE(same_bits(run(*gpu_, 1), aligned));
 }
 
+TEST_P(AttentionTest, WholeAttentionHonoursAReachAndADistanceBiasInAnyBatch) {
+  constexpr int kRows = 200;
+  const Problem problem({4, 2, 16}, kRows, random_);
+  std::vector<float> table(4 * 11);
+  std::normal_distribution<float> normal;
+  for (float& value : table) value = normal(random_);
+  // The rows from `first` on, which is where a group begins.
+  const auto run = [&](Backend& backend, int first, std::optional<int> reach, bool has_bias) {
+    std::vector<TokenRange> groups;
+    for (const auto& [begin, end] : {TokenRange{0, 1}, {1, 30}, {30, kRows}}) {
+      if (begin >= first) groups.push_back({begin - first, end - first});
+    }
+    const Operand q(backend, kRows, 64, problem.q);
+    const Operand k(backend, kRows, 32, problem.k);
+    const Operand v(backend, kRows, 32, problem.v);
+    const Operand bias(backend, 4, 11, table);
+    const Operand out(backend, kRows - first, 64);
+    backend.whole_attention({q.tensor().slice(first, kRows), k.tensor().slice(first, kRows),
+                             v.tensor().slice(first, kRows), out.tensor(), 16, groups,
+                             problem.scale, reach, has_bias ? bias.tensor() : Tensor()});
+    return backend.read(out.tensor());
+  };
+  for (const auto& [reach, has_bias] :
+       {std::pair<std::optional<int>, bool>{0, false}, {9, false}, {70, true}, {{}, true}}) {
+    const auto all = run(*gpu_, 0, reach, has_bias);
+    EXPECT_TRUE(all_near(all, run(*reference_, 0, reach, has_bias), tolerance()));
+    EXPECT_TRUE(
+        same_bits(run(*gpu_, 30, reach, has_bias), std::vector(all.begin() + 30 * 64, all.end())));
+  }
+}
+
 TEST_P(AttentionTest, ALatentCacheMatchesTheReferenceAndKeepsItsBitsWhenKeysAreSplit) {
   for (const Heads& heads :
        {Heads{2, 1, 576, {40}, KvType::kAuto, 512}, Heads{2, 1, 544, {20}, KvType::kFp8E4M3, 496},

@@ -113,7 +113,8 @@ void attend_in_tiles(Stream& stream, const TiledKernel& kernel, const AttentionP
   if (common.out != out.data) copy_floats(stream, common.out, out.data, num_floats);
 }
 
-void store_and_attend(CudaBackend& backend, const AttentionOp& op, const PagedCache& cache) {
+void store_and_attend(CudaBackend& backend, const AttentionOp& op, const PagedCache& cache,
+                      std::optional<int> lookahead = {}, const DistanceBias& bias = {}) {
   constexpr float kRoundsToInfiniteHalf = 65520;
   Stream& stream = backend.stream();
   const CacheView& view = cache.view;
@@ -128,7 +129,7 @@ void store_and_attend(CudaBackend& backend, const AttentionOp& op, const PagedCa
 
   const TiledKernel* tiled = find_tiled_kernel(backend.path(), view);
   const AttentionPlan plan =
-      plan_attention(backend, op, view, tiled == nullptr ? 0 : tiled->tiling.max_rows());
+      plan_attention(backend, op, view, tiled == nullptr ? 0 : tiled->tiling.max_rows(), lookahead);
   const int num_heads = op.q.cols / view.head_dim;
   const AttentionArgs args{.cache = view,
                            .q = op.q.data,
@@ -137,7 +138,8 @@ void store_and_attend(CudaBackend& backend, const AttentionOp& op, const PagedCa
                            .group_size = num_heads / view.num_heads,
                            .scale = op.scale,
                            .score_cap = op.score_cap.value_or(0.0F),
-                           .sinks = op.sinks.rows > 0 ? op.sinks.data : nullptr};
+                           .sinks = op.sinks.rows > 0 ? op.sinks.data : nullptr,
+                           .bias = bias};
   if (tiled != nullptr) return attend_in_tiles(stream, *tiled, plan, args, op.out);
   stream.launch("attend_plain", {{op.q.rows * num_heads}, kPlainAttentionThreads}, args);
 }
@@ -164,7 +166,17 @@ void CudaBackend::whole_attention(const WholeAttentionOp& op) {
   PagedCache cache{cache_view_of({op.k.cols / op.head_dim, op.head_dim}, path_)};
   cache.size_bytes = groups.num_blocks() * cache.view.block_bytes();
   cache.view.data = arena().allocate_bytes(cache.size_bytes);
-  store_and_attend(*this, groups.as_paged(op), cache);
+  AttentionOp paged = groups.as_paged(op);
+  std::optional<int> reach;
+  if (op.reach && *op.reach < op.k.rows) {
+    reach = op.reach;
+    paged.attention_window.window = *reach + 1;
+  }
+  DistanceBias bias{};
+  if (op.distance_bias.rows > 0) {
+    bias = {op.distance_bias.data, plan_query_indexes(*this, op), op.distance_bias.cols / 2};
+  }
+  store_and_attend(*this, paged, cache, reach, bias);
 }
 
 }  // namespace graft::cuda

@@ -4,6 +4,7 @@
 #include <bit>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "backend/cuda/table_memo.h"
@@ -38,14 +39,17 @@ KeyRange keys_from(const KeyRange& keys, int begin, int end) {
 }
 
 // Copies the block tables into the stream's table, and returns the key range of each row of op.q.
-std::vector<KeyRange> list_visible_keys(Stream& stream, const AttentionOp& op) {
+std::vector<KeyRange> list_visible_keys(Stream& stream, const AttentionOp& op,
+                                        std::optional<int> lookahead) {
   std::vector<KeyRange> visible(op.q.rows);
   for (const SequenceSpan& sequence : op.sequences) {
     if (sequence.num_tokens == 0) continue;
     const KeyRange in_window{stream.put_variable(blocks_in_window(op, sequence)),
                              op.attention_window.first_visible(sequence.first_index)};
     for (int token = 0; token < sequence.num_tokens; ++token) {
-      const auto [begin, end] = op.visible_keys(sequence, sequence.first_index + token);
+      const int index = sequence.first_index + token;
+      auto [begin, end] = op.visible_keys(sequence, index);
+      if (lookahead) end = std::min(end, index + 1 + *lookahead);
       visible[sequence.first_row + token] = keys_from(in_window, begin, end);
     }
   }
@@ -145,6 +149,11 @@ class KeySplitter {
   int max_spans_;  // the most spans that a task's first part may cover
 };
 
+const std::int32_t* put_once(CudaBackend& backend, const std::vector<std::int32_t>& values) {
+  return backend.state<TableMemo<const std::int32_t*>>().get(
+      backend.stream(), values, [&] { return backend.stream().put(values); });
+}
+
 }  // namespace
 
 const std::int32_t* plan_slots(CudaBackend& backend, const AttentionOp& op) {
@@ -156,12 +165,19 @@ const std::int32_t* plan_slots(CudaBackend& backend, const AttentionOp& op) {
           sequence.block_table[index / kBlockSize] * kBlockSize + index % kBlockSize;
     }
   }
-  return backend.state<TableMemo<const std::int32_t*>>().get(
-      backend.stream(), slots, [&] { return backend.stream().put(slots); });
+  return put_once(backend, slots);
+}
+
+const std::int32_t* plan_query_indexes(CudaBackend& backend, const WholeAttentionOp& op) {
+  std::vector<std::int32_t> indexes(op.q.rows);
+  for (const auto& [begin, end] : op.groups) {
+    std::iota(indexes.begin() + begin, indexes.begin() + end, 0);
+  }
+  return put_once(backend, indexes);
 }
 
 AttentionPlan plan_attention(CudaBackend& backend, const AttentionOp& op, const CacheView& cache,
-                             int max_rows) {
+                             int max_rows, std::optional<int> lookahead) {
   Stream& stream = backend.stream();
   const int group_size = op.q.cols / (cache.num_heads * cache.head_dim);
   std::vector<std::int32_t> key = {op.q.rows,
@@ -172,11 +188,12 @@ AttentionPlan plan_attention(CudaBackend& backend, const AttentionOp& op, const 
                                    op.attention_window.window.value_or(0),
                                    op.attention_window.chunk.value_or(0),
                                    op.has_bidirectional_images,
+                                   lookahead.value_or(-1),
                                    stream.tuning.split_kv ? *stream.tuning.split_kv : -1};
   append_sequences(op, key);
 
   return backend.state<TableMemo<AttentionPlan>>().get(stream, std::move(key), [&] {
-    const std::vector<KeyRange> visible = list_visible_keys(stream, op);
+    const std::vector<KeyRange> visible = list_visible_keys(stream, op, lookahead);
     AttentionPlan plan{stream.put(visible)};
     if (max_rows == 0) return plan;
     const KeySplitter splitter(cut_rows(op, visible, group_size, max_rows), cache, stream);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/kernels/attention.h"
@@ -26,8 +27,12 @@ struct AttentionPlan {
 // The cache slot of each row of op.k, in the format of CacheWrite::slots.
 const std::int32_t* plan_slots(CudaBackend& backend, const AttentionOp& op);
 
-// A task has at most `max_rows` rows. If that is 0, the plan has no tasks.
+// For each row of the op, its index in its group.
+const std::int32_t* plan_query_indexes(CudaBackend& backend, const WholeAttentionOp& op);
+
+// A task has at most `max_rows` rows. If that is 0, the plan has no tasks. With `lookahead`, a
+// token sees at most that many of the keys after its own.
 AttentionPlan plan_attention(CudaBackend& backend, const AttentionOp& op, const CacheView& cache,
-                             int max_rows);
+                             int max_rows, std::optional<int> lookahead = {});
 
 }  // namespace graft::cuda

@@ -237,8 +237,15 @@ class ShardedBackend final : public ForwardingBackend {
   }
 
   void whole_attention(const WholeAttentionOp& op) override {
-    attend_by_heads(op, op.k.cols / op.head_dim, op.head_dim,
-                    [&](const WholeAttentionOp& own) { inner().whole_attention(own); });
+    const int num_kv_heads = op.k.cols / op.head_dim;
+    const Share heads =
+        share_of_query_heads(op.q.cols / op.head_dim, num_kv_heads, rank_, num_ranks_);
+    attend_by_heads(op, num_kv_heads, op.head_dim, [&](WholeAttentionOp own) {
+      if (op.distance_bias.rows > 0) {
+        own.distance_bias = op.distance_bias.slice(heads.first, heads.first + heads.count);
+      }
+      inner().whole_attention(own);
+    });
   }
 
   // A slot of the store has room for all heads, and holds only this rank's.

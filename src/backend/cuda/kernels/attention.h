@@ -17,6 +17,19 @@ struct KeyRange {
   }
 };
 
+// As WholeAttentionOp::distance_bias.
+struct DistanceBias {
+  const float* values;                // null, or [query heads, 2 * max_distance + 1]
+  const std::int32_t* query_indexes;  // each token's index in its sequence
+  int max_distance;
+
+  [[nodiscard]] constexpr float of(int query_head, int distance) const {
+    const int above = distance < -max_distance ? -max_distance : distance;
+    const int clamped = above > max_distance ? max_distance : above;
+    return values[query_head * (2 * max_distance + 1) + max_distance + clamped];
+  }
+};
+
 inline constexpr int kPlainAttentionThreads = 32;
 
 // Arguments of attend_plain, which runs one single-warp thread block per token and query head.
@@ -29,6 +42,7 @@ struct AttentionArgs {
   float scale;
   float score_cap;     // 0 for none
   const float* sinks;  // null, or [tokens, cache.num_heads, group_size]
+  DistanceBias bias;
 };
 
 inline constexpr int kAttentionThreads = 128;

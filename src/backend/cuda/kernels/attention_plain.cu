@@ -38,7 +38,9 @@ GRAFT_DEVICE void attend_one_query(const AttentionArgs& args) {
   const CacheView& cache = args.cache;
   const int lane = threadIdx.x;
   const int head = blockIdx.x / args.group_size % cache.num_heads;
-  const KeyRange keys = args.visible[blockIdx.x / args.group_size / cache.num_heads];
+  const int num_query_heads = args.group_size * cache.num_heads;
+  const int row = blockIdx.x / num_query_heads;
+  const KeyRange keys = args.visible[row];
   const float* query = args.q + std::size_t{blockIdx.x} * cache.head_dim;
   float* out = args.out + std::size_t{blockIdx.x} * cache.value_dim();
 
@@ -59,6 +61,9 @@ GRAFT_DEVICE void attend_one_query(const AttentionArgs& args) {
       }
       score = sum * args.scale;
       if (args.score_cap != 0.0F) score = args.score_cap * tanhf(score / args.score_cap);
+      if (const DistanceBias& bias = args.bias; bias.values != nullptr) {
+        score += bias.of(blockIdx.x % num_query_heads, first + lane - bias.query_indexes[row]);
+      }
     }
     const float earlier = largest;
     largest = fmaxf(earlier, warp_reduce(score, [](float a, float b) { return fmaxf(a, b); }));

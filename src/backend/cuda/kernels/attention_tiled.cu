@@ -81,6 +81,9 @@ struct Assignment {
   [[nodiscard]] GRAFT_DEVICE int token_of(int row) const {
     return (task.first_row + row) / args.common.group_size;
   }
+  [[nodiscard]] GRAFT_DEVICE int query_head_of(int row) const {
+    return head * args.common.group_size + (task.first_row + row) % args.common.group_size;
+  }
   // The row's index among all of the op's tokens and query heads.
   [[nodiscard]] GRAFT_DEVICE int index_of(int row) const {
     const int other_heads = token_of(row) * (args.common.cache.num_heads - 1) + head;
@@ -180,6 +183,7 @@ class WarpRows {
           score = cap * kLog2E * tanh_of_exponent(score * to_exponent);
         });
       }
+      if (work_.args.common.bias.values != nullptr) add_distance_bias(scores, r, first_key);
       if (first_key < begins_[r] || first_key + kKeys > ends_[r]) {
         const int begin = begins_[r] - first_key - first_column();
         const int end = ends_[r] - first_key - first_column();
@@ -273,6 +277,16 @@ class WarpRows {
         mma(products[2 * i + 1], a, b[2], b[3]);
       }
     }
+  }
+
+  GRAFT_DEVICE void add_distance_bias(float (&scores)[kKeys / 8][4], int r, int first_key) const {
+    if (row(r) >= work_.task.num_rows) return;
+    const DistanceBias& bias = work_.args.common.bias;
+    const int head = work_.query_head_of(row(r));
+    const int distance = first_key + first_column() - bias.query_indexes[work_.token_of(row(r))];
+    for_row(scores, r, [&](float& score, int column) {
+      score = fmaf(bias.of(head, distance + column), kLog2E, score);
+    });
   }
 
   // Replaces a row's scores with softmax weights. Each lane totals only its own columns, and
