@@ -23,13 +23,20 @@ constexpr std::array<Respelling, 6> kRespellings = {{
     {".router", ".router.layer"},
 }};
 
-constexpr std::array<std::string_view, 7> kPrefixes = {"model.",
-                                                       "model.language_model.",
-                                                       "language_model.model.",
-                                                       "language_model.",
-                                                       "transformer.",
-                                                       "backbone.",
-                                                       ""};
+constexpr auto kPrefixes = std::to_array<std::string_view>({
+    "model.",
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "transformer.",
+    "backbone.",
+    "bert.",
+    "roberta.",
+    "mpnet.",
+    "distilbert.",
+    "distilbert.transformer.",
+    "",
+});
 
 std::string_view without_prefix(std::string_view name) {
   const auto begins = [&](std::string_view prefix) {
@@ -73,6 +80,9 @@ std::string plain_name(std::string_view stored) {
     if (is_torch_wrapper(word) || (word == previous && word == "language_model")) continue;
     name.append(previous = word).push_back('.');
   }
+  // The first encoders were saved with TensorFlow's names.
+  if (previous == "LayerNorm" && stored == "gamma") stored = "weight";
+  if (previous == "LayerNorm" && stored == "beta") stored = "bias";
   name.append(stored);
   constexpr std::string_view kPeft = "base_model.model.";
   if (name.starts_with(kPeft)) name.erase(0, kPeft.size());

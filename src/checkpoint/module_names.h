@@ -13,7 +13,8 @@ namespace graft {
 bool is_torch_wrapper(std::string_view word);
 
 // A stored tensor name without torch's wrapper words, PEFT's prefix, or the extra "language_model."
-// with which transformers up to 5.5.3 saved Qwen3.5.
+// with which transformers up to 5.5.3 saved Qwen3.5. A LayerNorm's gamma and beta become its weight
+// and bias.
 std::string plain_name(std::string_view stored);
 
 // A key that is the same for all spellings of a module's name and unique to that module, such as

@@ -33,11 +33,6 @@ void replace_tokens(Backend& backend, const ModuleOverride& change, std::span<co
   backend.scatter_rows(own, rows, out);
 }
 
-bool embed_alike(const ModuleOverride& a, const ModuleOverride& b) {
-  return a.table == b.table && a.token_table == b.token_table && a.lora_table == b.lora_table &&
-         a.gain == b.gain;
-}
-
 }  // namespace
 
 Embedding::Embedding(const WeightScope& scope, int num_tokens, int width,
@@ -49,9 +44,7 @@ Embedding::Embedding(const WeightScope& scope, int num_tokens, int width,
 Tensor Embedding::operator()(const Rows& rows, std::span<const TokenId> all_tokens) const {
   Backend& backend = *rows.backend;
   const Tensor all = rows.allocate(module_->cols);
-  const auto are_alike = [&](const Segment& a, const Segment& b) {
-    return embed_alike(a.override_of(*module_), b.override_of(*module_));
-  };
+  const auto are_alike = [&](const Segment& a, const Segment& b) { return is_same_for(a, b); };
   rows.for_each_run(are_alike, [&](std::span<const Segment> run) {
     const ModuleOverride& change = run.front().override_of(*module_);
     const Tensor out = all.slice(run.front().begin, run.back().end);
@@ -63,6 +56,13 @@ Tensor Embedding::operator()(const Rows& rows, std::span<const TokenId> all_toke
     if (change.gain) backend.scale_columns(out, *change.gain);
   });
   return all;
+}
+
+bool Embedding::is_same_for(const Segment& a, const Segment& b) const {
+  const ModuleOverride& one = a.override_of(*module_);
+  const ModuleOverride& other = b.override_of(*module_);
+  return one.table == other.table && one.token_table == other.token_table &&
+         one.lora_table == other.lora_table && one.gain == other.gain;
 }
 
 }  // namespace graft

@@ -19,6 +19,8 @@ class Embedding {
 
   // A token may be a token_in_slot(), unless its adapter has_token_rows().
   Tensor operator()(const Rows& rows, std::span<const TokenId> all_tokens) const;
+  // Whether the two segments' adapters leave every row of the table the same.
+  [[nodiscard]] bool is_same_for(const Segment& a, const Segment& b) const;
 
  private:
   const Module* module_;

@@ -61,6 +61,7 @@ class LayerNorm {
  public:
   LayerNorm(const WeightScope& scope, int size, float eps, bool has_bias = true)
       : module_(&scope.table->add_norm(scope.name, size, {.has_bias = has_bias})), eps_(eps) {}
+  LayerNorm(const Module& module, float eps) : module_(&module), eps_(eps) {}
 
   [[nodiscard]] const Module& module() const { return *module_; }
 

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "base/text.h"
+#include "models/encoders/families.h"
 #include "models/families.h"
 #include "vision/vision.h"
 
@@ -52,6 +53,21 @@ constexpr std::array kFamilies = {
     Family{"olmo3", make_olmo3},
     Family{"smollm3", make_smollm3, true},
     Family{"muse_glimmer_text", make_muse_glimmer},
+};
+
+struct EncoderFamily {
+  std::string_view model_type;
+  EncoderSpec (*make)(const ModelParts& parts);
+};
+
+constexpr std::array kEncoderFamilies = {
+    EncoderFamily{"bert", make_bert},
+    EncoderFamily{"distilbert", make_distilbert},
+    EncoderFamily{"roberta", make_roberta},
+    EncoderFamily{"xlm-roberta", make_roberta},
+    EncoderFamily{"camembert", make_roberta},
+    EncoderFamily{"mpnet", make_mpnet},
+    EncoderFamily{"modernbert", make_modernbert},
 };
 
 // A multimodal model: a decoder of one of the families above, and a vision tower.
@@ -123,6 +139,7 @@ const Family& family_named(std::string_view model_type, const Config& config) {
     known.push_back(family.model_type);
   }
   for (const Wrapper& wrapper : wrappers()) known.push_back(wrapper.model_type);
+  for (const EncoderFamily& encoder : kEncoderFamilies) known.push_back(encoder.model_type);
   refuse_type(config, known);
 }
 
@@ -197,6 +214,12 @@ Config decoder_config_of(const Config& config) {
 
 ModelFactory find_family(const Config& config) {
   const auto model_type = config.require<std::string>("model_type");
+  for (const EncoderFamily& encoder : kEncoderFamilies) {
+    if (encoder.model_type != model_type) continue;
+    return [make = encoder.make](const ModelParts& parts) {
+      return make_encoder(make(parts), parts.modules);
+    };
+  }
   const auto found = std::ranges::find(wrappers(), model_type, &Wrapper::model_type);
   const Wrapper* wrapper = found == wrappers().end() ? nullptr : &*found;
   const Family* family = wrapper != nullptr ? &decoder_of(*wrapper, decoder_config_of(config))

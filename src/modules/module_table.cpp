@@ -134,6 +134,13 @@ const Module& ModuleTable::add_norm(const std::string& name, int size, NormForm 
   return module;
 }
 
+const Module& ModuleTable::add_untrained_norm(const std::string& name, int size, bool has_bias) {
+  Module& module = add(name, Module::Kind::kNorm, size, 0);
+  module.gain = backend_.make_vector(std::vector(size, 1.0F));
+  if (has_bias) module.bias = backend_.make_vector(std::vector(size, 0.0F));
+  return module;
+}
+
 const Module& ModuleTable::add_embedding(const std::string& name, int num_tokens, int width,
                                          bool is_normalized) {
   Module& module = add(name, Module::Kind::kEmbedding, num_tokens, width);

@@ -140,6 +140,8 @@ class ModuleTable {
   // Latent attention's up-projection. It has no bias, and only Backend::latent_attention runs it.
   const Module& add_split_linear(const std::string& name, const LatentShape& shape, int cols);
   const Module& add_norm(const std::string& name, int size, NormForm form = {});
+  // A norm that the checkpoint lacks, as training starts it: with weights of 1 and biases of 0.
+  const Module& add_untrained_norm(const std::string& name, int size, bool has_bias);
   const Module& add_embedding(const std::string& name, int num_tokens, int width,
                               bool is_normalized = false);
   const Module& add_position_embedding(const std::string& name, int num_positions, int width);

@@ -7,9 +7,9 @@
 #include "backend/cuda/attention_plan.h"
 #include "backend/cuda/copy.h"
 #include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/paged_groups.h"
 #include "backend/cuda/rope.h"
 #include "backend/host/kv_rounding.h"
-#include "backend/host/paged_groups.h"
 
 namespace graft::cuda {
 namespace {

@@ -1,0 +1,34 @@
+#include <limits>
+
+#include "models/encoders/families.h"
+
+namespace graft {
+namespace {
+
+Tensor relu_in_place(const Rows& rows, Tensor x) {
+  rows.backend->clamp(x, 0, std::numeric_limits<float>::infinity());
+  return x;
+}
+
+}  // namespace
+
+EncoderSpec make_distilbert(const ModelParts& parts) {
+  const EncoderBuilder encoder(
+      parts, {.prefix = "distilbert",
+              .num_layers = 6,
+              .keys = {"dim", "hidden_dim", "n_layers", "n_heads", "activation", nullptr}});
+  EncoderSpec spec =
+      encoder.post_norm_encoder({.layers = "transformer.layer",
+                                 .qkv = {"attention.q_lin", "attention.k_lin", "attention.v_lin"},
+                                 .output = "attention.out_lin",
+                                 .attention_norm = "sa_layer_norm",
+                                 .up = "ffn.lin1",
+                                 .down = "ffn.lin2",
+                                 .mlp_norm = "output_layer_norm"});
+  encoder.skip_heads({"vocab_transform", "vocab_layer_norm", "vocab_projector"});
+  spec.classifiers = {.of_sequence = {{"pre_classifier", true, relu_in_place}, {"classifier"}},
+                      .of_tokens = {{"classifier"}}};
+  return spec;
+}
+
+}  // namespace graft
