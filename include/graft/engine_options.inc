@@ -36,8 +36,8 @@ GRAFT_OPTION(std::optional<std::size_t>, kv_cache_memory_bytes, {},
 GRAFT_OPTION(std::optional<int>, num_threads, {},
              "Compute threads of each rank. Default: one for each core that the process may use.")
 GRAFT_OPTION(std::string, instruction_set, {},
-             "portable, avx2, avx_vnni, skylake, avx512, avx512_bf16 or neon_dotprod. Default: "
-             "GRAFT_ISA, or the best that the CPU has.")
+             "portable, avx2, avx_vnni, skylake, avx512, avx512_bf16, amx_int8, amx_bf16, "
+             "neon_dotprod or neon_i8mm. Default: GRAFT_ISA, or the best that the CPU has.")
 GRAFT_OPTION(std::uint64_t, seed, 0, "Seed for requests that bring none.")
 GRAFT_OPTION(std::string, scheduling_policy, "fcfs",
              "priority serves requests with a lower `priority` first.")
@@ -106,3 +106,6 @@ GRAFT_OPTION(double, replica_silence_seconds, 10.0,
              "How long a replica may be silent before its requests move to the others.")
 GRAFT_OPTION(double, replica_step_seconds, 240.0,
              "How long one step may take before its replica is given up, unless that is the last.")
+GRAFT_OPTION(bool, bf16_rounding, true,
+             "Let a CPU with BF16 instructions round the inputs of BF16 weights to BF16. Turn it "
+             "off to get the same bits on every CPU.")

@@ -183,7 +183,8 @@ TokenWork follow_token(const LoadedModel& loaded, const LoraAdapter* adapter, bo
 ModelWork count_device_work(const EngineOptions& options,
                             const std::vector<std::filesystem::path>& adapters) {
   ThreadPool pool(num_threads_of(options, probe_process_limits()));
-  const bool has_bf16_dot = cpu::choose_kernels(options.instruction_set).has_bf16_dot;
+  const bool has_bf16_dot =
+      cpu::choose_kernels(options.instruction_set, options.bf16_rounding).has_bf16_dot;
   const auto wrap = [&](std::unique_ptr<Backend> real) {
     return std::make_unique<CountingBackend>(std::move(real), has_bf16_dot);
   };

@@ -87,7 +87,8 @@ double read_rate(std::size_t size_bytes, ThreadPool& pool) {
 }
 
 MachineLimits measure_cpu_limits(const EngineOptions& options) {
-  const cpu::KernelTable& kernels = cpu::choose_kernels(options.instruction_set);
+  const cpu::KernelTable& kernels =
+      cpu::choose_kernels(options.instruction_set, options.bf16_rounding);
   const ProcessLimits process = probe_process_limits();
   ThreadPool pool(num_threads_of(options, process));
   return {

@@ -9,6 +9,7 @@
 #include <numbers>
 #include <utility>
 
+#include "base/repeatable_math.h"
 #include "base/text.h"
 
 namespace graft {
@@ -79,7 +80,7 @@ std::vector<float> base_frequencies(double theta, int width) {
   std::vector<float> frequencies;
   for (int i = 0; i < width; i += 2) {
     const float exponent = static_cast<float>(i) / static_cast<float>(width);
-    frequencies.push_back(1.0F / std::pow(static_cast<float>(theta), exponent));
+    frequencies.push_back(1.0F / repeatable::pow(static_cast<float>(theta), exponent));
   }
   return frequencies;
 }
@@ -103,7 +104,7 @@ void scale_llama3(const RopeSettings& settings, RopeConfig& rope) {
 double yarn_attention_factor(const RopeSettings& settings, double factor) {
   if (settings.object().has("attention_factor")) return settings.required("attention_factor");
   const auto grown = [&](double weight) {
-    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+    return factor <= 1 ? 1 : 0.1 * weight * repeatable::log(factor) + 1;
   };
   const double mscale = settings.optional("mscale", 0);
   const double mscale_all_dim = settings.optional("mscale_all_dim", 0);
@@ -116,7 +117,7 @@ double scale_yarn(const RopeSettings& settings, double theta, RopeConfig& rope) 
   const double factor = settings.optional("factor", settings.max_positions() / length);
   const auto width = static_cast<double>(2 * rope.frequencies.size());
   const auto index_making = [&](double turns) {
-    return width * std::log(length / (turns * kTurn)) / (2 * std::log(theta));
+    return width * repeatable::log(length / (turns * kTurn)) / (2 * repeatable::log(theta));
   };
   double low = index_making(settings.optional("beta_fast", 32));
   double high = index_making(settings.optional("beta_slow", 1));
@@ -151,7 +152,8 @@ void scale_longrope(const RopeSettings& settings, double max_model_len, RopeConf
     rope.frequencies[i] = blend(rope.frequencies[i], factors[i], 0);
   }
   const double factor = settings.optional("factor", settings.max_positions() / length);
-  const double grown = factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(length));
+  const double grown =
+      factor <= 1 ? 1 : std::sqrt(1 + repeatable::log(factor) / repeatable::log(length));
   rope.attention_factor = static_cast<float>(settings.optional("attention_factor", grown));
   if (!is_long) return;
   rope.warning = fmt::format(

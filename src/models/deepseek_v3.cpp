@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "base/repeatable_math.h"
 #include "layers/latent_attention.h"
 #include "models/families.h"
 #include "models/mixtures.h"
@@ -14,7 +15,8 @@ double read_score_factor(const Config& config) {
   const double weight = rope.find<double>("mscale_all_dim").value_or(0);
   if (kind.value_or("default") == "default" || weight == 0) return 1;
   const auto factor = rope.require<double>("factor");
-  return factor <= 1 ? 1 : std::pow(0.1 * weight * std::log(factor) + 1, 2);
+  const double root = factor <= 1 ? 1 : 0.1 * weight * repeatable::log(factor) + 1;
+  return root * root;
 }
 
 LatentAttentionConfig read_latent_attention(const DecoderBuilder& decoder) {

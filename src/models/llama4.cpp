@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <cmath>
 
+#include "base/repeatable_math.h"
 #include "models/families.h"
 #include "models/mixtures.h"
 
@@ -27,7 +27,7 @@ std::function<float(int position)> read_query_factor(const Config& config) {
   return [stride = read_size(config, "floor_scale", 8192, kMaxPositions),
           slope = static_cast<float>(config.get("attn_scale", 0.1))](int position) {
     const int num_strides = (position + 1) / stride;
-    return 1 + slope * std::log1p(static_cast<float>(num_strides));
+    return 1 + slope * repeatable::log1p(static_cast<float>(num_strides));
   };
 }
 

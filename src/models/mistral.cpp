@@ -1,5 +1,5 @@
-#include <cmath>
 
+#include "base/repeatable_math.h"
 #include "models/families.h"
 #include "models/mixtures.h"
 
@@ -24,7 +24,7 @@ std::function<float(int position)> read_ministral_query_factor(const Config& con
   const int length = read_size(rope, "original_max_position_embeddings", {}, kMaxPositions);
   return [=](int position) {
     const int num_lengths = position / length;
-    return 1 + slope * std::log1p(static_cast<float>(num_lengths));
+    return 1 + slope * repeatable::log1p(static_cast<float>(num_lengths));
   };
 }
 

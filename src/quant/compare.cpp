@@ -1,6 +1,5 @@
 #include "quant/compare.h"
 
-#include <cmath>
 #include <vector>
 
 namespace graft {
@@ -15,8 +14,9 @@ bool are_nearly_equal(const CanonicalWeight& a, const CanonicalWeight& b) {
     dequantize_row(a, row, of_a);
     dequantize_row(b, row, of_b);
     for (int col = 0; col < a.cols; ++col) {
-      difference += std::pow(of_a[col] - of_b[col], 2);
-      size += std::pow(of_b[col], 2);
+      const double error = of_a[col] - of_b[col];
+      difference += error * error;
+      size += double{of_b[col]} * of_b[col];
     }
   }
   const double rounding = a.is_dense() && b.is_dense() ? 0.01 : 0.25;

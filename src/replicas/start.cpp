@@ -7,6 +7,7 @@
 #include <future>
 #include <utility>
 
+#include "backend/cpu/instruction_sets.h"
 #include "replicas/replica_set.h"
 
 namespace graft {
@@ -30,10 +31,10 @@ void require_same_bits(const EngineInfo& info, const EngineInfo& first) {
     throw CheckpointError(
         "The model's folder holds another checkpoint than on the first replica. Copy it again.");
   }
-  if (info.instruction_set != first.instruction_set) {
+  if (!cpu::round_alike(info.instruction_set, first.instruction_set)) {
     throw OptionError(fmt::format(
         "It runs the {} kernels, and the first replica the {} ones, which may round differently. "
-        "Give every replica the same kind of GPU, or set GRAFT_ISA to the lower of two CPUs' sets.",
+        "Give every replica the same kind of GPU, or on CPUs pass --no-bf16-rounding.",
         info.instruction_set, first.instruction_set));
   }
 }

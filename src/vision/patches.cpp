@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
+
+#include "base/repeatable_math.h"
 
 namespace graft {
 namespace {
@@ -141,7 +142,7 @@ PatchRope::PatchRope(const Config& config, double default_theta, int head_dim, F
   for (int i = 0; i < std::ssize(frequencies); ++i) {
     const int stagger = form == Form::kStaggered && i >= head_dim / 4 ? 2 : 0;
     const auto step = static_cast<float>(4 * i % head_dim + stagger);
-    frequencies[i] = 1 / std::pow(theta, step / static_cast<float>(head_dim));
+    frequencies[i] = 1 / repeatable::pow(theta, step / static_cast<float>(head_dim));
   }
   frequencies_ = backend.make_vector(std::move(frequencies));
 }

@@ -1,4 +1,5 @@
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER test_sources EXCLUDE REGEX "/support/tile_model.cpp")
 if(CMAKE_CROSSCOMPILING)
   # What depends on the CPU: the kernels, threads and pages, and whole models.
   list(FILTER test_sources INCLUDE REGEX "/tests/cpp/(backend|base|models|support)/")
@@ -29,11 +30,20 @@ target_link_libraries(graft_tests PRIVATE graft graft_internal GTest::gmock_main
   $<TARGET_NAME_IF_EXISTS:rapidcheck>)
 
 get_property(kernel_objects GLOBAL PROPERTY GRAFT_KERNEL_OBJECTS)
-if(GRAFT_SANITIZE OR CMAKE_CROSSCOMPILING)
+file(STRINGS /proc/cpuinfo with_fma REGEX " (fma|asimd) " LIMIT_COUNT 1)
+if(GRAFT_SANITIZE OR CMAKE_CROSSCOMPILING OR NOT with_fma)
   target_compile_definitions(graft_tests PRIVATE GRAFT_NO_STAND_IN)
 else()
-  graft_add_kernels(graft_tests wide support/simd_wide.h -Wno-psabi -O1 -fno-sanitize=all)
+  # Kernel sets in plain C++, which follow the paths of AVX-512 and of AMX on any CPU.
+  add_library(graft_stand_ins STATIC support/tile_model.cpp)
+  target_include_directories(graft_stand_ins PRIVATE .)
+  target_compile_options(graft_stand_ins PRIVATE -O2)
+  graft_add_kernels(graft_stand_ins wide support/simd_wide.h -Wno-psabi -O1)
+  graft_add_kernels(graft_stand_ins wide_amx support/simd_wide_amx.h -Wno-psabi -O1
+    BASE wide OWN matrix/int8_matmul matrix/block_matmul matrix/float_matmul)
   target_include_directories(graft_kernels_wide PRIVATE .)
+  target_include_directories(graft_kernels_wide_amx PRIVATE .)
+  target_link_libraries(graft_tests PRIVATE graft_stand_ins)
 endif()
 
 add_test(NAME kernels_keep_to_their_sets COMMAND_EXPAND_LISTS COMMAND bash
@@ -41,16 +51,17 @@ add_test(NAME kernels_keep_to_their_sets COMMAND_EXPAND_LISTS COMMAND bash
 
 if(CMAKE_CROSSCOMPILING)
   # Tests the kernels and two models on an emulated CPU, whose best set must be `set`.
-  function(graft_test_on cpu page_bytes set other_set)
+  function(graft_test_on cpu page_bytes set other_sets)
     add_test(NAME kernels_on_${cpu}
-      COMMAND graft_tests --gtest_brief=1 --gtest_filter=-On/*/${other_set}:Fixture/*)
+      COMMAND graft_tests --gtest_brief=1 --gtest_filter=-${other_sets}:Fixture/*:SameBits.*)
     add_test(NAME models_on_${cpu}
       COMMAND graft_tests --gtest_brief=1 --gtest_filter=Fixture/*/llama_awq:*/qwen3_5_moe_gptq)
     set_tests_properties(kernels_on_${cpu} models_on_${cpu} PROPERTIES TIMEOUT 1200
       ENVIRONMENT "QEMU_CPU=${cpu};QEMU_PAGESIZE=${page_bytes};GRAFT_EMULATED_SET=${set}")
   endfunction()
-  graft_test_on(neoverse-n1 65536 neon_dotprod portable)
-  graft_test_on(cortex-a72 16384 portable neon_dotprod)
+  graft_test_on(max 4096 neon_i8mm On/*/portable:On/*/neon_dotprod)
+  graft_test_on(neoverse-n1 65536 neon_dotprod On/*/portable)
+  graft_test_on(cortex-a72 16384 portable On/*/neon_dotprod)
   return()
 endif()
 

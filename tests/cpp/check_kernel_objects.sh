@@ -7,8 +7,10 @@ shift 2
 
 # Patterns for lines of the disassembly. AVX-512's encoding begins with the byte 62.
 evex=$':\t62 '
-declare -A needs=([avx_vnni]=vpdpbusd [avx512]=vpdpbusd [avx512_bf16]=vdpbf16ps [neon_dotprod]=sdot)
-declare -A lacks=([avx2]="$evex|vpdp" [avx_vnni]=$evex [skylake]='vpdp|vdpbf' [avx512]='vex\}|vdpbf')
+declare -A needs=([avx_vnni]=vpdpbusd [avx512]=vpdpbusd [avx512_bf16]=vdpbf16ps [neon_dotprod]=sdot
+  [amx_int8]=tdpbsud [amx_bf16]=tdpbf16ps [neon_i8mm]=usmmla)
+declare -A lacks=([avx2]="$evex|vpdp" [avx_vnni]=$evex [skylake]='vpdp|vdpbf' [avx512]='vex\}|vdpbf'
+  [amx_int8]='vex\}|dpbf' [amx_bf16]='vex\}|vdpbf' [neon_dotprod]=mmla)
 
 fail() { echo "$*" >&2 && exit 1; }
 

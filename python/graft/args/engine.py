@@ -284,6 +284,7 @@ class EngineArgs(VllmFlags):
     )
     replica_silence_seconds: float | None = seconds(_HELP["replica_silence_seconds"])
     replica_step_seconds: float | None = seconds(_HELP["replica_step_seconds"])
+    bf16_rounding: bool | None = option(bool, _HELP["bf16_rounding"])
 
     def __post_init__(self) -> None:
         if str(self.max_model_len).strip().lower() in ("auto", str(AUTO)):

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -11,11 +13,20 @@ namespace graft::cpu {
 // names them. The portable set is always last.
 std::vector<const KernelTable*> kernels_for(const std::vector<std::string_view>& features);
 
-// The same for this CPU.
+// The same for this CPU. It asks Linux to let the process use AMX.
 std::vector<const KernelTable*> supported_kernels();
 
-// The kernel set called `name`. If `name` is empty, the set that GRAFT_ISA names, else the best.
-// Throws OptionError if this CPU can run no set of that name.
-const KernelTable& choose_kernels(std::string_view name);
+// The set of `supported` called `name`. If `name` is empty, the set that GRAFT_ISA names, else the
+// first. Throws OptionError if there is none of that name.
+//
+// A later set takes its place if it has a BF16 dot product that is not allowed, or if it fails its
+// self-test. The second adds to `warnings`.
+const KernelTable& choose_kernels(
+    std::string_view name, bool allows_bf16_dot = true,
+    std::vector<std::string>* warnings = nullptr,
+    std::span<const KernelTable* const> supported = supported_kernels());
+
+// Whether the backends with these names, of any kind, give the same bits.
+bool round_alike(std::string_view name, std::string_view other_name);
 
 }  // namespace graft::cpu

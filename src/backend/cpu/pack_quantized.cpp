@@ -83,11 +83,12 @@ IntegerTable round_table(const Table& table, int max_steps) {
   int best_steps = 0;
   float best_error = 16.0F;
   for (int steps = 1; steps <= max_steps; ++steps) {
-    float error = 0.0F;
+    float squares = 0.0F;
     for (const float value : table) {
       const float exact = value / largest * static_cast<float>(steps);
-      error = std::hypot(error, (exact - std::round(exact)) / static_cast<float>(steps));
+      squares += (exact - std::round(exact)) * (exact - std::round(exact));
     }
+    const float error = std::sqrt(squares) / static_cast<float>(steps);
     if (error < best_error - 1e-6F) std::tie(best_steps, best_error) = std::pair(steps, error);
   }
   const bool is_narrow = best_steps <= kMaxNarrowSteps;

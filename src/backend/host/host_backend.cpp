@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backend/host/embedding_table.h"
+#include "base/repeatable_math.h"
 
 namespace graft {
 namespace {
@@ -186,8 +187,9 @@ void HostBackend::rope_angles(std::span<const Position> positions, const Vector&
       // Compute the angle in float32, as transformers does: models were trained with this rounding.
       const float angle =
           static_cast<float>(positions[row][axes.empty() ? 0 : axes[i]]) * values[i];
-      out.row(row)[i] = std::cos(angle) * factor;
-      out.row(row)[values.size() + i] = std::sin(angle) * factor;
+      const auto [sin, cos] = repeatable::sin_cos(angle);
+      out.row(row)[i] = cos * factor;
+      out.row(row)[values.size() + i] = sin * factor;
     }
   });
 }

@@ -6,16 +6,25 @@
 #include <cmath>
 
 #include "backend/host/host_backend.h"
+#include "base/repeatable_math.h"
 
 namespace graft {
 namespace {
 
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+float softplus(float x) { return x > 20 ? x : repeatable::log1p(repeatable::exp(x)); }
+
+// How fast each of `count` heads from `first` on decays.
+std::vector<float> rates_of(const Vector& a_log, int first, int count) {
+  std::vector<float> rates(count);
+  std::ranges::transform(values_of(a_log).subspan(first, count), rates.begin(),
+                         [](float logarithm) { return repeatable::exp(logarithm); });
+  return rates;
+}
 
 // Decays below e^-40 are flushed to 0: they erase the state anyway, and would create subnormals.
-float decay_of(float a_log, float step) {
-  const float exponent = -std::exp(a_log) * step;
-  return exponent < -40 ? 0 : std::exp(exponent);
+float decay_of(float rate, float step) {
+  const float exponent = -rate * step;
+  return exponent < -40 ? 0 : repeatable::exp(exponent);
 }
 
 // A run of one sequence's tokens in one head, with no snapshot inside it.
@@ -121,7 +130,7 @@ void HostBackend::delta_rule(const DeltaOp& op, StateStore& store) {
   const int heads = shape.num_value_heads;
   const Tensor decays = allocate(op.a.rows, heads);
   const Tensor strengths = allocate(op.b.rows, heads);
-  const auto a_log = values_of(*op.a_log).subspan(op.first_head);
+  const std::vector<float> rates = rates_of(*op.a_log, op.first_head, heads);
   const auto dt_bias = values_of(*op.dt_bias).subspan(op.first_head);
   for_each_row(op.qkv, [&](int row) {
     for (int head = 0; head < 2 * shape.num_key_heads; ++head) {
@@ -131,8 +140,8 @@ void HostBackend::delta_rule(const DeltaOp& op, StateStore& store) {
       for (int i = 0; i < shape.key_dim; ++i) x[i] *= factor;
     }
     for (int head = 0; head < heads; ++head) {
-      decays.row(row)[head] = decay_of(a_log[head], softplus(op.a.row(row)[head] + dt_bias[head]));
-      strengths.row(row)[head] = 1 / (1 + std::exp(-op.b.row(row)[head]));
+      decays.row(row)[head] = decay_of(rates[head], softplus(op.a.row(row)[head] + dt_bias[head]));
+      strengths.row(row)[head] = 1 / (1 + repeatable::exp(-op.b.row(row)[head]));
     }
   });
   const auto advance = [&](const HeadRun& run) {
@@ -164,13 +173,13 @@ void HostBackend::selective_scan(const ScanOp& op, StateStore& store) {
   const int heads = op.out.cols / shape.head_dim;
   const Tensor decays = allocate(op.dt.rows, heads);
   const Tensor steps = allocate(op.dt.rows, heads);
-  const auto a_log = values_of(*op.a_log).subspan(op.first_head);
+  const std::vector<float> rates = rates_of(*op.a_log, op.first_head, heads);
   const auto dt_bias = values_of(*op.dt_bias).subspan(op.first_head);
   for_each_row(op.out, [&](int row) {
     const float* dt = op.dt.row(row) + op.first_head;
     for (int i = 0; i < heads; ++i) {
       steps.row(row)[i] = std::clamp(softplus(dt[i] + dt_bias[i]), op.min_step, op.max_step);
-      decays.row(row)[i] = decay_of(a_log[i], steps.row(row)[i]);
+      decays.row(row)[i] = decay_of(rates[i], steps.row(row)[i]);
     }
   });
   const auto advance = [&](const HeadRun& run) {

@@ -6,10 +6,12 @@
 #include <numeric>
 #include <vector>
 
+#include "base/repeatable_math.h"
+
 namespace graft {
 namespace {
 
-float sigmoid_of(float logit) { return 1 / (1 + std::exp(-logit)); }
+float sigmoid_of(float logit) { return 1 / (1 + repeatable::exp(-logit)); }
 
 std::vector<int> indexes_below(std::size_t count) {
   std::vector<int> indexes(count);
@@ -58,7 +60,7 @@ void score_picks(std::span<const float> logits, RouterScore score, std::span<con
   }
   const std::span<const int> rivals = score == RouterScore::kSoftmax ? all : picked;
   const float largest = logits[std::ranges::max(rivals, {}, [&](int e) { return logits[e]; })];
-  const auto mass = [&](int expert) { return std::exp(logits[expert] - largest); };
+  const auto mass = [&](int expert) { return repeatable::exp(logits[expert] - largest); };
   float total = 0;
   for (const int expert : rivals) total += mass(expert);
   std::ranges::transform(picked, scores.begin(), [&](int expert) { return mass(expert) / total; });

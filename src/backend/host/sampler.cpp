@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/sampling.h"
+#include "base/repeatable_math.h"
 
 namespace graft {
 namespace {
@@ -193,8 +194,8 @@ void Sampler::score(std::span<const float> logits, const SampleOp& op, TokenLogp
   if (!op.logprobs_mode.gives_logits) {
     weights_.resize(logits.size());
     best = max_of(logits);
-    log_total = static_cast<float>(
-        std::log(math_.exp_sum(logits.data(), size_of(logits), best, 1.0F, weights_.data())));
+    log_total = static_cast<float>(repeatable::log(
+        math_.exp_sum(logits.data(), size_of(logits), best, 1.0F, weights_.data())));
   }
   const auto logprob = [&](TokenId id) { return (logits[id] - best) - log_total; };
 

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <cmath>
 #include <limits>
 #include <tuple>
 #include <utility>
 
+#include "base/repeatable_math.h"
 #include "checkpoint/config_sizes.h"
 #include "checkpoint/module_names.h"
 
@@ -42,7 +42,7 @@ float less_one(float value) { return value - 1; }
 
 // exp() may have underflowed to 0.
 float log_of_negated(float value) {
-  return std::log(value == 0 ? std::numeric_limits<float>::min() : -value);
+  return repeatable::log(value == 0 ? std::numeric_limits<float>::min() : -value);
 }
 
 StoredTensor flattened(const StoredTensor& tensor) {

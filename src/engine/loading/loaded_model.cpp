@@ -30,18 +30,21 @@ std::vector<TokenId> read_eos_token_ids(const SideConfigs& side_configs, const C
 }
 
 std::unique_ptr<Backend> make_host_backend(const EngineOptions& options, const WeightReader& reader,
-                                           ThreadPool& pool, const cpu::KernelTable* kernels) {
+                                           ThreadPool& pool, const cpu::KernelTable* kernels,
+                                           DeviceLog& log) {
   if (wants_reference_backend(options)) return make_reference_backend(pool);
-  return make_cpu_backend(
-      pool, kernels != nullptr ? *kernels : cpu::choose_kernels(options.instruction_set),
-      options.int8_rounding && reader.is_quantized());
+  if (kernels == nullptr) {
+    kernels = &cpu::choose_kernels(options.instruction_set, options.bf16_rounding, &log.warnings);
+  }
+  return make_cpu_backend(pool, *kernels, options.int8_rounding && reader.is_quantized());
 }
 
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const WeightReader& reader,
                                         ThreadPool& pool, const LoadSettings& settings,
-                                        std::unique_ptr<Backend> on_gpu, Backend*& unwrapped) {
-  auto backend =
-      on_gpu ? std::move(on_gpu) : make_host_backend(options, reader, pool, settings.kernels);
+                                        ChosenDevice& device, Backend*& unwrapped) {
+  auto backend = device.backend
+                     ? std::move(device.backend)
+                     : make_host_backend(options, reader, pool, settings.kernels, device.log);
   unwrapped = backend.get();
   return settings.wrap_backend ? settings.wrap_backend(std::move(backend)) : std::move(backend);
 }
@@ -75,8 +78,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
       device_(settings.headers_only
                   ? ChosenDevice()
                   : open_device(options, settings.gpu_index, settings.num_local_ranks)),
-      backend_(choose_backend(options, reader_, pool, settings, std::move(device_.backend),
-                              unwrapped_backend_)),
+      backend_(choose_backend(options, reader_, pool, settings, device_, unwrapped_backend_)),
       modules_(*ledger_, reader_, *backend_, settings.identity),
       cache_plan_(kv_type_of(options)),
       model_(make_model_({config_, modules_, cache_plan_, checkpoint.side_configs,

@@ -124,7 +124,7 @@ FoldSample::Fit FoldSample::refit(std::span<const float> guess) const {
     const auto scale = static_cast<float>(std::max(sums.slope(), sums.error()));
     if (!std::isnormal(scale)) continue;
     fit.scales[channel] = scale;
-    deviation += std::pow((scale - 1) / std::hypot(sums.error(), kBias), 2);
+    deviation += (scale - 1.0) * (scale - 1.0) / (sums.error() * sums.error() + kBias * kBias);
   }
   fit.is_noise = deviation <= kMaxNoise * num_channels_;
   return fit;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/cpu/instruction_sets.h"
 #include "engine/loading/device_choice.h"
 
 namespace graft {
@@ -28,7 +29,7 @@ std::vector<Report> collect_reports(const Peers& peers) {
 }
 
 void require_same_kernels(const LoadReport& report, const EngineInfo& info) {
-  if (report.instruction_set == info.instruction_set) return;
+  if (cpu::round_alike(report.instruction_set, info.instruction_set)) return;
   if (report.num_gpus > 0 || info.device != "cpu") {
     throw gpu_refusal(fmt::format(
         "{}: it runs the {} kernels, and rank 0 the {} ones, which round differently. Give every "
@@ -37,7 +38,7 @@ void require_same_kernels(const LoadReport& report, const EngineInfo& info) {
   }
   throw OptionError(
       fmt::format("{}: the CPU runs the {} kernels, and that of rank 0 the {} ones, which round "
-                  "differently. Set GRAFT_ISA to the lower of the two.",
+                  "differently. Pass --no-bf16-rounding.",
                   report.rank_name, report.instruction_set, info.instruction_set));
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/config.h"
@@ -26,6 +27,7 @@ struct Errors {
   double mean = 0;
   // Without the cases whose adapter is in float32. The CPU's kernels round those to BF16.
   double largest_of_exact_weights = 0;
+  std::map<RequestId, std::vector<TokenLogprobs>> logprobs;
 };
 
 bool is_float32(const std::filesystem::path& adapter) {
@@ -75,6 +77,7 @@ class AgainstTransformers : public ::testing::TestWithParam<std::string> {
         expected.insert(expected.end(), entry["greedy_logprobs"].begin(),
                         entry["greedy_logprobs"].end());
         EXPECT_EQ(output.prompt_logprobs.size(), expected.size()) << output.error;
+        errors.logprobs[output.request_id] = output.prompt_logprobs;
         double largest = 0;
         for (std::size_t i = 0; i < expected.size(); ++i, ++num_tokens) {
           const double error = std::abs(output.prompt_logprobs.at(i).logprob - expected[i]);
@@ -90,6 +93,14 @@ class AgainstTransformers : public ::testing::TestWithParam<std::string> {
     return errors;
   }
 
+  // Among the sets without a BF16 dot product.
+  void expect_same_bits(const cpu::KernelTable& kernels, const Errors& errors) {
+    if (kernels.has_bf16_dot) return;
+    if (!first_) first_ = errors;
+    EXPECT_TRUE(errors.logprobs == first_->logprobs) << kernels.name;
+  }
+
+  std::optional<Errors> first_;
   Config file_ = Config::read(fixture("expected/" + GetParam() + ".json"));
   TempFolder model_{"models/" + file_.require<std::string>("model")};
   EngineOptions options_ = options_for(model_.path());
@@ -116,6 +127,7 @@ TEST_P(AgainstTransformers, EveryInstructionSetMatchesWithoutInt8Rounding) {
   options_.int8_rounding = false;
   for (const cpu::KernelTable* kernels : KernelTest::all()) {
     const Errors errors = score(kernels);
+    expect_same_bits(*kernels, errors);
     EXPECT_LT(errors.largest, 0.1) << kernels->name;
     if (kernels->has_bf16_dot) continue;
     EXPECT_LT(errors.largest_of_exact_weights, 0.02) << kernels->name;
@@ -127,6 +139,7 @@ TEST_P(AgainstTransformers, EveryInstructionSetMatchesWithoutInt8Rounding) {
 TEST_P(AgainstTransformers, EveryInstructionSetComesClose) {
   for (const cpu::KernelTable* kernels : KernelTest::all()) {
     const Errors errors = score(kernels);
+    expect_same_bits(*kernels, errors);
     EXPECT_LT(errors.largest, 0.5) << kernels->name;
     EXPECT_LT(errors.mean, 0.1) << kernels->name;
   }

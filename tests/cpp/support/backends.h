@@ -12,7 +12,10 @@
 #include "support/random_weights.h"
 
 namespace graft::cpu::wide {
-extern const KernelTable kKernels;
+const KernelTable& kernels();
+}
+namespace graft::cpu::wide_amx {
+const KernelTable& kernels();
 }
 
 namespace graft::test {
@@ -45,7 +48,7 @@ class KernelTest : public ::testing::TestWithParam<const cpu::KernelTable*> {
   static std::vector<const cpu::KernelTable*> all() {
     auto tables = cpu::supported_kernels();
 #ifndef GRAFT_NO_STAND_IN
-    tables.push_back(&cpu::wide::kKernels);
+    tables.push_back(&cpu::wide::kernels());
 #endif
     return tables;
   }

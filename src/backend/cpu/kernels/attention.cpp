@@ -172,14 +172,14 @@ GRAFT_INLINE float mask_row(const Span& span, VisibleKeys sight, float cap, floa
 // Turns a row's masked scores into weights, and returns their sum.
 template <class C>
 GRAFT_INLINE float weigh_row(const Span& span, VisibleKeys sight, float maximum, float* scores) {
-  F32 total{};
+  RowSum sum;
   for (int key = span.first_key(), end = span.end_key(); key < end; key += kLanes) {
     F32 weight = exp2(load<F32>(scores + key) - maximum);
-    total += weight;
+    sum.add(weight);
     if constexpr (C::kHasScales) weight = sight.has(key) ? weight * span.scales(key, 1) : F32{};
     store(scores + key, weight);
   }
-  return fold<float>(total, kAdd);
+  return sum.total();
 }
 
 // Each stage is a long dependency chain, so it runs for all rows before the next stage starts,

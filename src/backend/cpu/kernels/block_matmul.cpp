@@ -1,16 +1,11 @@
 #include <type_traits>
 
-#include "backend/cpu/kernels/block_reader.h"
+#include "backend/cpu/kernels/block_slab.h"
 #include "backend/cpu/kernels/int8_dot.h"
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/kernels/outliers.h"
 
 namespace graft::cpu::GRAFT_ISA {
 namespace {
-
-constexpr int kSlabRuns = kSlabCols / kRunCols;
-constexpr int kSlabGroups = kSlabCols / kMinBlockSize;
-constexpr int kGroupVectors = kMaxTilePanels * kPanelVectors;
 
 // The arithmetic of one run. Types that agree on these parameters share their register tiles.
 template <bool kIsWide, int kCols, bool kHasMinimums>
@@ -20,6 +15,7 @@ struct Groups {
   using Sums = typename Dot::Sums;
   static constexpr int kQuads = kCols / 4;
   static constexpr int kPerRun = kRunCols / kCols;
+  static constexpr bool kMinimums = kHasMinimums;
 
   // Adds run `run` of the tokens' slabs to a tile of `out`. quad_of(vector, quad) and
   // scale_of(vector, group) give the weights, with indexes within the tile and the run.
@@ -60,40 +56,10 @@ struct Groups {
       store(sums, multiply_add(totals[t][v], scale, load<F32>(sums)));
     });
   }
-
-  // `quad` holds the code of column `col`.
-  GRAFT_INLINE static void add_outlier(U8 quad, unsigned col, int center, const GroupScale& w,
-                                       float x, float* sums) {
-    const F32 level = to_float(byte_of(as<U32>(quad), col % 4) - center);
-    const F32 weight = kHasMinimums ? multiply_add(level, w.scale, -w.minimum) : level * w.scale;
-    store(sums, multiply_add(weight, splat(x), load<F32>(sums)));
-  }
 };
 
 template <BlockLayout kLayout>
 using GroupsOf = Groups<kLayout.center == 128, kLayout.group_cols, kLayout.has_minimums>;
-
-// The scale and minimum that apply to code - center.
-template <BlockLayout kLayout>
-GRAFT_INLINE GroupScale centered(GroupScale w) {
-  if constexpr (kLayout.center != kLayout.zero) {
-    w.minimum = multiply_add(w.scale, splat(kLayout.zero - kLayout.center), w.minimum);
-  }
-  return w;
-}
-
-// Columns [first_run, first_run + num_runs) * kRunCols of some panels.
-struct Slab {
-  const PanelMatrix* weight;
-  PanelGroup panels;
-  int num_panels;
-  int first_run;
-  int num_runs;
-  const Int8Slab* x;
-};
-
-template <BlockLayout kLayout>
-constexpr int kRunBytes = kLayout.record_bytes / kLayout.record_runs;
 
 // One token, with the codes unpacked in registers.
 template <BlockLayout kLayout>
@@ -123,38 +89,9 @@ template <BlockLayout kLayout>
       const RunReader<kLayout> reader(*slab.weight, panel.data, slab.first_run + col / kRunCols);
       GRAFT_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        G::add_outlier(reader.quad(v, col % kRunCols / 4), col, kLayout.center,
-                       scales[p][col / kLayout.group_cols][v], slab.x->outlier_values[i],
-                       panel.sums_of(0, v));
-      }
-    }
-  }
-}
-
-// A slab with one byte for each code and float scales, for several tokens to share.
-struct UnpackedSlab {
-  U8 quads[kSlabRuns * kRunQuads][kGroupVectors];
-  GroupScale scales[kSlabGroups][kGroupVectors];
-  int center;
-  int run_bytes;  // as packed
-};
-static_assert(sizeof(UnpackedSlab) <= kMatmulScratchBytes);
-
-template <BlockLayout kLayout>
-[[gnu::noinline]] void unpack(const Slab slab, UnpackedSlab& __restrict out) {
-  out.center = kLayout.center;
-  out.run_bytes = kRunBytes<kLayout>;
-  for (int run = 0; run < slab.num_runs; ++run) {
-    for (int v = 0; v < slab.num_panels * kPanelVectors; ++v) {
-      const RunReader<kLayout> reader(*slab.weight, slab.panels.panel_of(v), slab.first_run + run);
-      GRAFT_UNROLL
-      for (int quad = 0; quad < kRunQuads; ++quad) {
-        out.quads[run * kRunQuads + quad][v] = reader.quad(v % kPanelVectors, quad);
-      }
-      GRAFT_UNROLL
-      for (int group = 0; group < kLayout.run_groups; ++group) {
-        out.scales[run * kLayout.run_groups + group][v] =
-            centered<kLayout>(reader.scale(v % kPanelVectors, group));
+        add_outlier<kLayout.has_minimums>(reader.quad(v, col % kRunCols / 4), col, kLayout.center,
+                                          scales[p][col / kLayout.group_cols][v],
+                                          slab.x->outlier_values[i], panel.sums_of(0, v));
       }
     }
   }
@@ -201,17 +138,6 @@ template <class G, int kTokens, int kPanels>
 }
 
 template <class G, int kPanels>
-void add_outliers(const Slab slab, const UnpackedSlab& __restrict w, int num_tokens) {
-  for_each_outlier(slab.x, num_tokens, [&](int token, unsigned col, float value) GRAFT_LAMBDA {
-    GRAFT_UNROLL
-    for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-      G::add_outlier(w.quads[col / 4][v], col, w.center, w.scales[col / 4 / G::kQuads][v], value,
-                     slab.panels.sums_of(token, v));
-    }
-  });
-}
-
-template <class G, int kPanels>
 [[gnu::noinline]] void multiply_unpacked(const Slab& slab, const UnpackedSlab& w, int num_tokens) {
   // A tile has two accumulators for each output: its group's and its run's.
   constexpr int kTokens = kAccumulators >= 12 ? 3 : 1;
@@ -223,7 +149,7 @@ template <class G, int kPanels>
       multiply_tile<G, tokens.value, kTilePanels>(slab, w, first, panel, upcoming);
     }
   });
-  add_outliers<G, kPanels>(slab, w, num_tokens);
+  add_outliers<G::kQuads, G::kMinimums, kPanels>(slab, w, num_tokens);
 }
 
 template <BlockLayout kLayout>

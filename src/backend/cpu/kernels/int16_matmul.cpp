@@ -94,18 +94,17 @@ void round_to_int16(const float* x, int count, Int16Slab* out, std::ptrdiff_t sl
   for (; count > 0; count -= kInt16SlabCols, x += kInt16SlabCols, out += slab_stride) {
     const int cols = smaller(kInt16SlabCols, count);
     I32 magnitudes{};
-    F32 squares{};
+    RowSum squares;
     for_each_piece(cols, [&](Piece piece) GRAFT_LAMBDA {
       const F32 values = piece.read(x);
       magnitudes = larger(magnitudes, as<I32>(values) & 0x7FFFFFFF);
-      squares = multiply_add(values, values, squares);
+      squares.add_product(values, values);
     });
     const auto largest = as<float>(fold<std::int32_t>(magnitudes, kLarger));
     // Where the squares could overflow or vanish, a bound on the norm stands in for it.
-    const float step =
-        largest > 1e-15F && largest < 1e15F
-            ? larger(__builtin_sqrtf(fold<float>(squares, kAdd)) / kMaxNorm, largest / kMaxCode)
-            : largest * (16 / kMaxNorm);
+    const float step = largest > 1e-15F && largest < 1e15F
+                           ? larger(__builtin_sqrtf(squares.total()) / kMaxNorm, largest / kMaxCode)
+                           : largest * (16 / kMaxNorm);
     const float inverse = step > 1e-37F ? 1.0F / step : 0.0F;
     for_each_piece(cols, [&](Piece piece) GRAFT_LAMBDA {
       const F32 biased = multiply_add(piece.read(x), splat(inverse), splat(kRoundingBias));

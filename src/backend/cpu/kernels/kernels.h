@@ -5,8 +5,19 @@
 // The files of this folder are compiled once for each instruction set, with GRAFT_ISA as their
 // namespace and GRAFT_SIMD_HEADER as their vector layer. They use no function of the standard
 // library but memcpy. No kernel allocates or starts a thread.
+//
+// Every set gives the same bits, except where a BF16 dot product is used. So a sum across lanes is
+// either of integers or a RowSum, and no instruction is approximate.
+
+#ifdef GRAFT_BASE_ISA
+namespace graft::cpu::GRAFT_BASE_ISA {
+const KernelTable& kernels();
+}
+#endif
 
 namespace graft::cpu::GRAFT_ISA {
+
+const KernelTable& kernels();
 
 // sums[t, n] += sum over blocks of (x_scale * w_scale) * sum over k of x_code * (w_code - zero).
 //
@@ -45,7 +56,7 @@ void round_to_int16(const float* x, int count, Int16Slab* out, std::ptrdiff_t sl
 // sums[t, n] += sum over k of x[t, k] * W[n, k], with W decoded to float32.
 //
 // Takes:    every encoding but kInt16; any number of tokens and panels.
-// Accuracy: one multiply-add for each column (or each pair of BF16 columns), in order.
+// Accuracy: one multiply-add for each column, in order. A BF16 dot product takes 2 or 32 at a time.
 void float_matmul(const MatmulTask& task);
 
 // Softmax attention over a paged cache that already holds every key that the queries see.
@@ -104,7 +115,7 @@ float max_or_nan(const float* x, int count);
 double exp_sum(const float* x, int count, float shift, float factor, float* out);
 
 // Quantizes finite weights to 8-bit codes with a zero point of 128, in groups of kMaxBlockSize. A
-// group's scale is BF16, rounded up so that no code overflows. All kernel sets give the same bits.
+// group's scale is BF16, rounded up so that no code overflows.
 void round_weights(const float* values, int num_groups, std::uint8_t* codes, std::uint16_t* scales);
 
 }  // namespace graft::cpu::GRAFT_ISA

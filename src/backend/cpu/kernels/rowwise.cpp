@@ -16,9 +16,9 @@ float largest_magnitude(const float* x, int count) {
 }
 
 float mean_magnitude(const float* x, int count) {
-  F32 sums{};
-  for (int i = 0; i < count; i += kLanes) sums += as<F32>(load<I32>(x + i) & 0x7FFFFFFF);
-  return fold<float>(sums, kAdd) / static_cast<float>(count);
+  RowSum sum;
+  for (int i = 0; i < count; i += kLanes) sum.add(as<F32>(load<I32>(x + i) & 0x7FFFFFFF));
+  return sum.total() / static_cast<float>(count);
 }
 
 // Moves the values of `x` whose magnitude exceeds `threshold` to the slab's outlier list, leaving
@@ -112,12 +112,12 @@ void widen_f16(const std::byte* halves, int count, float* out) {
 }
 
 void rms_norm(const float* x, const float* weight, float eps, int count, float* out) {
-  F32 squares{};
+  RowSum squares;
   for_each_piece(count, [&](Piece piece) {
     const F32 values = piece.read(x);
-    squares += values * values;
+    squares.add(values * values);
   });
-  const float mean_square = fold<float>(squares, kAdd) / static_cast<float>(count);
+  const float mean_square = squares.total() / static_cast<float>(count);
   const float factor = 1.0F / __builtin_sqrtf(mean_square + eps);
   for_each_piece(
       count, [&](Piece piece) { piece.write(out, piece.read(weight) * (piece.read(x) * factor)); });
@@ -130,19 +130,19 @@ void layer_norm(const LayerNormTask& task) {
   const float* bias = task.bias;
   const int count = task.count;
   float* out = task.out;
-  F32 sums{};
+  RowSum sum;
   for_each_piece(count, [&](Piece piece) {
     const F32 values = residual == nullptr ? piece.read(x) : piece.read(x) + piece.read(residual);
     piece.write(out, values);
-    sums += values;
+    sum.add(values);
   });
-  const float mean = fold<float>(sums, kAdd) / static_cast<float>(count);
-  F32 squares{};
+  const float mean = sum.total() / static_cast<float>(count);
+  RowSum squares;
   for_each_piece(count, [&](Piece piece) {
     const F32 centered = piece.read(out, mean) - mean;
-    squares += centered * centered;
+    squares.add(centered * centered);
   });
-  const float variance = fold<float>(squares, kAdd) / static_cast<float>(count);
+  const float variance = squares.total() / static_cast<float>(count);
   const float factor = 1.0F / __builtin_sqrtf(variance + task.eps);
   for_each_piece(count, [&](Piece piece) {
     const F32 values = piece.read(weight) * ((piece.read(out) - mean) * factor);
@@ -159,7 +159,8 @@ float max_or_nan(const float* x, int count) {
     magnitudes = larger(magnitudes, as<I32>(values) & 0x7FFFFFFF);
   });
   const bool has_nan = fold<std::int32_t>(magnitudes, kLarger) > 0x7F800000;
-  return has_nan ? __builtin_nanf("") : fold<float>(best, kLarger);
+  // Which of two zeros wins depends on their lanes, and adding 0 makes either positive.
+  return has_nan ? __builtin_nanf("") : fold<float>(best, kLarger) + 0.0F;
 }
 
 double exp_sum(const float* x, int count, float shift, float factor, float* out) {
@@ -167,13 +168,13 @@ double exp_sum(const float* x, int count, float shift, float factor, float* out)
   constexpr int kRun = 256;
   double total = 0.0;
   for (int first = 0; first < count; first += kRun) {
-    F32 sums{};
+    RowSum sum;
     for_each_piece(smaller(kRun, count - first), [&](Piece piece) {
       const F32 values = exp2((piece.read(x + first, -kInfinity) - shift) * factor * kLog2E);
       piece.write(out + first, values);
-      sums += values;
+      sum.add(values);
     });
-    total += fold<float>(sums, kAdd);
+    total += sum.total();
   }
   return total;
 }

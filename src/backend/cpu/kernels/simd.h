@@ -51,6 +51,18 @@ GRAFT_INLINE U8 repeat_16_bytes(const std::uint8_t* bytes) {
   return as<U8>(words);
 }
 
+// Combines the first half of 1, 2 or 4 parts with the second, until one is left.
+template <class Part, int kCount, class Combine>
+GRAFT_INLINE Part fold_parts(const Part (&parts)[kCount], Combine combine) {
+  if constexpr (kCount == 1) {
+    return parts[0];
+  } else if constexpr (kCount == 2) {
+    return combine(parts[0], parts[1]);
+  } else {
+    return combine(combine(parts[0], parts[2]), combine(parts[1], parts[3]));
+  }
+}
+
 // Reduces a vector to four lanes: lane i of the result combines lanes i, i + 4, and so on.
 template <class T, class V, class Combine>
 GRAFT_INLINE auto fold_to_four(V vector, Combine combine) {
@@ -58,13 +70,10 @@ GRAFT_INLINE auto fold_to_four(V vector, Combine combine) {
   struct Parts {
     Four part[kLanes / 4];
   };
-  const auto parts = as<Parts>(vector);
-  Four result = parts.part[0];
-  GRAFT_UNROLL
-  for (int i = 1; i < kLanes / 4; ++i) result = combine(result, parts.part[i]);
-  return result;
+  return fold_parts(as<Parts>(vector).part, combine);
 }
 
+// Not for sums of floats, whose rounding would depend on kLanes. RowSum is for those.
 template <class T, class V, class Combine>
 GRAFT_INLINE T fold(V vector, Combine combine) {
   const auto four = fold_to_four<T>(vector, combine);
@@ -73,6 +82,30 @@ GRAFT_INLINE T fold(V vector, Combine combine) {
 
 inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 inline constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
+
+// The sum of a row's consecutive vectors, with the same bits at any kLanes: there are always 16
+// partial sums, of the columns that are equal modulo 16, and they are added in one order.
+class RowSum {
+ public:
+  GRAFT_INLINE void add(F32 values) { rotate(parts_[0] + values); }
+  GRAFT_INLINE void add_product(F32 a, F32 b) { rotate(multiply_add(a, b, parts_[0])); }
+
+  // Rotating the parts only swaps the operands of these additions.
+  [[nodiscard]] GRAFT_INLINE float total() const {
+    return fold<float>(fold_parts(parts_, kAdd), kAdd);
+  }
+
+ private:
+  static constexpr int kParts = 16 / kLanes;
+
+  GRAFT_INLINE void rotate(F32 last) {
+    GRAFT_UNROLL
+    for (int i = 1; i < kParts; ++i) parts_[i - 1] = parts_[i];
+    parts_[kParts - 1] = last;
+  }
+
+  F32 parts_[kParts] = {};
+};
 
 // 2^x, within 2 ulp. Results below 2^-100 are flushed to 0, so that products with them are not
 // subnormal. It saturates at 2^127, and NaN stays NaN.

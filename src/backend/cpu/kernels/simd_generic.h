@@ -6,8 +6,6 @@
 
 namespace graft::cpu::GRAFT_ISA {
 
-GRAFT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
-
 GRAFT_INLINE I32 load_i8(const void* source) {
   return __builtin_convertvector(load<LaneI8>(source), I32);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-// Arm's Advanced SIMD with the dot product of Armv8.2. simd_generic.h says what each function does.
+// Arm's Advanced SIMD with the dot product of Armv8.2. simd_generic.h and simd_portable.h say
+// what each function does.
 #define GRAFT_LANES 4
 #define GRAFT_HAS_INT8_DOT
 #define GRAFT_INT8_DOT_IS_SIGNED

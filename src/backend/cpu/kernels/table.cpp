@@ -1,13 +1,10 @@
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/simd.h"
 
-#define GRAFT_QUOTE(word) #word
-#define GRAFT_NAME_OF(macro) GRAFT_QUOTE(macro)
-
 namespace graft::cpu::GRAFT_ISA {
 
-extern const KernelTable kKernels = {
-    .name = GRAFT_NAME_OF(GRAFT_ISA),
+constexpr KernelTable kTable = {
+    .name = GRAFT_ISA_NAME,
     .has_bf16_dot = kHasBf16Dot,
     .int8_matmul = int8_matmul,
     .block_matmul = block_matmul,
@@ -31,5 +28,7 @@ extern const KernelTable kKernels = {
     .exp_sum = exp_sum,
     .round_weights = round_weights,
 };
+
+const KernelTable& kernels() { return kTable; }
 
 }  // namespace graft::cpu::GRAFT_ISA
