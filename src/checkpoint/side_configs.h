@@ -10,6 +10,9 @@
 
 namespace graft {
 
+// Under this name, SideConfigs::made may say how a model pools, with the keys of --pooler-config.
+inline constexpr std::string_view kMadePoolerConfig = "pooler_config";
+
 // The JSON files that go with a config.json, such as generation_config.json.
 struct SideConfigs {
   std::filesystem::path folder;  // may be empty

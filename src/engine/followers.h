@@ -28,6 +28,9 @@ class Followers {
   virtual void forward(const Step& step) = 0;
   // Computes logits for the latest forward pass's output rows, starting at `first_row`.
   virtual void logits(const Rows& rows, int first_row) = 0;
+  // Runs Heads on `num_rows` rows of pooled hidden states.
+  virtual void run_head(const LoraAdapter* adapter, Task task, const std::vector<float>& states,
+                        int num_rows) = 0;
   virtual void begin_image(const TiledImage& image, const LoraAdapter* adapter) = 0;
   virtual void run_image_stage() = 0;
 };

@@ -10,10 +10,12 @@
 #include "engine/loading/adapter_loading.h"
 #include "engine/loading/largest_step.h"
 #include "engine/options.h"
+#include "engine/pooling/input_stepper.h"
 #include "engine/scheduling/admission.h"
 #include "engine/speculation/lookup_drafter.h"
 #include "engine/speculation/speculative_config.h"
 #include "engine/step_loop.h"
+#include "engine/stepper.h"
 #include "lora/load_adapter.h"
 #include "lora/load_mix.h"
 #include "lora/rebase/fit_scales.h"
@@ -65,17 +67,26 @@ class LocalEngine final : public EngineCore {
                                                     !backend.traits().is_asynchronous] {
       if (reads_files) loaded_.modules().require_unchanged();
     };
-    loop_.emplace(
-        Runner(loaded_.model(), backend, KvCache(loaded_.cache_plan(), backend, plan.cache),
-               logprobs_mode_of(options), followers, check_weights),
+    if (loaded_.model().is_bidirectional()) {
+      const InputLimits limits_of_step{plan.max_num_seqs, info_.max_num_batched_tokens,
+                                       options.max_loras};
+      loop_.emplace(std::make_unique<InputStepper>(loaded_.model(), loaded_.modules(), backend,
+                                                   limits_of_step, followers, check_weights),
+                    outbox);
+      return;
+    }
+    auto stepper = std::make_unique<Stepper>(
+        Runner(loaded_.model(), loaded_.modules(), backend,
+               KvCache(loaded_.cache_plan(), backend, plan.cache), logprobs_mode_of(options),
+               followers, check_weights),
         FeatureSupply(loaded_.model().vision(), backend, options.enable_prefix_caching, followers),
         SchedulerLimits{plan.cache, plan.max_num_seqs, info_.max_num_batched_tokens,
                         options.max_loras, options.enable_prefix_caching,
                         options.long_prefill_token_threshold},
         speculation.lookup ? std::make_unique<LookupDrafter>(*speculation.lookup,
                                                              backend.traits().rows_per_weight_read)
-                           : nullptr,
-        outbox);
+                           : nullptr);
+    loop_.emplace(std::move(stepper), outbox);
   }
 
   [[nodiscard]] const EngineInfo& info() const override { return info_; }
@@ -211,7 +222,7 @@ MemoryFacts gather_facts(const EngineOptions& options, const ProcessLimits& limi
           loaded.modules().size_bytes(),
           reserve_largest_step(options, loaded),
           loaded.cache_plan().costs(loaded.backend()),
-          loaded.model().max_positions(),
+          loaded.max_length(),
           max_chunk_tokens(options, loaded)};
 }
 

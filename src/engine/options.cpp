@@ -6,6 +6,7 @@
 
 #include "backend/cpu/instruction_sets.h"
 #include "base/text.h"
+#include "engine/pooling/purpose.h"
 #include "engine/speculation/speculative_config.h"
 #include "lora/load_adapter.h"
 
@@ -40,6 +41,7 @@ void check_options(const EngineOptions& options) {
   require_seconds("replica-silence-seconds", options.replica_silence_seconds);
   require_seconds("replica-step-seconds", options.replica_step_seconds);
   wants_reference_backend(options);
+  check_runner(options);
   kv_type_of(options);
   wants_priorities(options);
   logprobs_mode_of(options);

@@ -1,17 +1,17 @@
 #include "engine/runner.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iterator>
-#include <tuple>
+
+#include "engine/step_driver.h"
 
 namespace graft {
 namespace {
 
-// Returns (number of labels, vocabulary size). Rows with equal pairs can share a logits tensor.
-std::pair<int, int> outputs_of(const Sequence& sequence, const Model& model) {
-  if (sequence.adapter == nullptr) return {0, model.vocab_size()};
-  return {sequence.adapter->info().num_labels, sequence.adapter->info().vocab_size};
+// Rows with equal numbers can share a logits tensor. A pooling request's have none.
+int num_logits_of(const Sequence& sequence, const Model& model) {
+  if (sequence.pooling) return 0;
+  return sequence.adapter == nullptr ? model.vocab_size() : sequence.adapter->info().vocab_size;
 }
 
 // A step reads the token slots that the previous step wrote, so steps alternate between the two
@@ -79,11 +79,12 @@ template <class Work>
 void Runner::for_each_slice(std::span<const OutputRow> output_rows, const Work& work) {
   const auto count = static_cast<int>(output_rows.size());
   for (int begin = 0, end = 0; begin < count; begin = end) {
-    const auto outputs = outputs_of(*output_rows[begin].sequence, model_);
+    const int num_logits = num_logits_of(*output_rows[begin].sequence, model_);
     while (end < std::min(count, begin + kLogitRows) &&
-           outputs_of(*output_rows[end].sequence, model_) == outputs) {
+           num_logits_of(*output_rows[end].sequence, model_) == num_logits) {
       ++end;
     }
+    if (num_logits == 0) continue;
     const Arena::Scope slice_memory(backend_.arena());
     work(output_rows.subspan(begin, end - begin), begin);
   }
@@ -112,13 +113,7 @@ void Runner::allocate_cache() {
 }
 
 Launched Runner::launch(std::vector<Chunk> chunks, Drafter* drafter) {
-  // Sort by adapter, so that each adapter's rows form one segment and its weights are read once.
-  // Adapters that replace base matrices go last, so that the base weights are also read once.
-  std::ranges::sort(chunks, {}, [](const Chunk& chunk) {
-    const LoraAdapter* adapter = chunk.sequence->adapter.get();
-    return std::tuple(adapter != nullptr && adapter->replaces_matrices(), adapter,
-                      chunk.sequence->is_constrained);
-  });
+  std::ranges::sort(chunks, {}, [](const Chunk& chunk) { return row_order_of(*chunk.sequence); });
   const Arena::Scope step_memory(backend_.arena());
   Step step{.rows = {&backend_}, .cache = &cache_, .output_rows = {&backend_}};
   std::vector<OutputRow> output_rows;
@@ -137,6 +132,10 @@ Launched Runner::launch(std::vector<Chunk> chunks, Drafter* drafter) {
     if (followers_ != nullptr) followers_->logits(rows, first);
     predict(slice, model_.logits(rows, hidden.slice(first, first + rows.count())), launched);
   });
+  if (std::ranges::any_of(chunks,
+                          [](const Chunk& chunk) { return chunk.sequence->pooling.has_value(); })) {
+    pool(chunks, hidden, launched);
+  }
   backend_.submit();
   check_weights_();
   return launched;
@@ -147,7 +146,7 @@ bool Runner::allows_overlap(std::span<const OutputRow> output_rows) const {
   if (!is_asynchronous() || followers_ != nullptr) return false;
   int num_open = 0;
   for (const OutputRow& row : output_rows) {
-    if (!row.samples_next_token()) continue;
+    if (row.sequence->pooling || !row.samples_next_token()) continue;
     if (++num_open > kSlotsPerStep || needs_token_on_host(*row.sequence)) return false;
   }
   return true;
@@ -183,28 +182,27 @@ std::vector<Prediction> Runner::collect(const Launched& launched) {
 
 void Runner::predict(std::span<const OutputRow> output_rows, Tensor logits, Launched& launched) {
   const auto is_sampled = [](const OutputRow& row) {
-    return !row.sequence->classify && !(row.sequence->is_constrained && row.samples_next_token());
+    return !(row.sequence->is_constrained && row.samples_next_token());
   };
   for (int begin = 0, end = 1; begin < logits.rows; begin = end++) {
     Sequence& sequence = *output_rows[begin].sequence;
     if (is_sampled(output_rows[begin])) {
       while (end < logits.rows && is_sampled(output_rows[end])) ++end;
       sample(output_rows.subspan(begin, end - begin), logits.slice(begin, end), launched);
-    } else if (sequence.classify) {
-      classify(sequence, logits.slice(begin, end), launched);
     } else {
       hold(sequence, logits.slice(begin, end));
     }
   }
 }
 
-void Runner::classify(Sequence& sequence, Tensor logits, Launched& launched) {
-  launched.parts.emplace_back([&sequence, read = backend_.read_later(logits)] {
-    Prediction prediction{.sequence = &sequence, .label_logits = read()};
-    if (!std::ranges::all_of(prediction.label_logits, [](float x) { return std::isfinite(x); })) {
-      prediction.sampled.status = Sampled::Status::kNotFinite;
+void Runner::pool(std::span<const Chunk> chunks, Tensor hidden, Launched& launched) {
+  launched.parts.emplace_back([read = pooler_.launch(chunks, hidden)] {
+    std::vector<Prediction> predictions;
+    for (auto& [sequence, part] : read()) {
+      const auto status = part.is_finite ? Sampled::Status::kOk : Sampled::Status::kNotFinite;
+      predictions.push_back({.sequence = sequence, .sampled = {status}, .pooled = std::move(part)});
     }
-    return std::vector{prediction};
+    return predictions;
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "cache/kv_cache.h"
 #include "engine/followers.h"
+#include "engine/pooling/pooler.h"
 #include "engine/scheduling/sequence.h"
 #include "engine/speculation/drafter.h"
 #include "models/model.h"
@@ -16,13 +17,13 @@ namespace graft {
 // Logits are computed for this many rows at a time, which bounds their memory.
 inline constexpr int kLogitRows = 128;
 
-// The result for one output row: the sampled token, the logprob of the next prompt token, or a
-// classifier's label logits.
+// The result for one output row: the sampled token, or the logprob of the next prompt token. For a
+// pooling request, the result of a chunk.
 struct Prediction {
   Sequence* sequence = nullptr;
   bool is_prompt_token = false;
   Sampled sampled;
-  std::vector<float> label_logits;
+  PooledPart pooled;
 };
 
 // Work that has been handed to the backend, and whose results nobody has waited for yet.
@@ -45,13 +46,14 @@ class Runner {
   // The references must outlive the runner, as must `followers` unless it is null. `check_weights`
   // is called before and after each pass, and throws if the backend's weights have changed.
   Runner(
-      const Model& model, Backend& backend, KvCache cache, LogprobsMode logprobs_mode,
-      Followers* followers, std::function<void()> check_weights = [] {})
+      const Model& model, const ModuleTable& modules, Backend& backend, KvCache cache,
+      LogprobsMode logprobs_mode, Followers* followers, std::function<void()> check_weights = [] {})
       : model_(model),
         backend_(backend),
         cache_(std::move(cache)),
         logprobs_mode_(logprobs_mode),
         followers_(followers),
+        pooler_(model, modules, backend, followers),
         check_weights_(std::move(check_weights)) {}
 
   // Whether a step can be abandoned midway. With other ranks it cannot, as they would wait forever.
@@ -93,7 +95,7 @@ class Runner {
   void for_each_slice(std::span<const OutputRow> output_rows, const Work& work);
   [[nodiscard]] bool allows_overlap(std::span<const OutputRow> output_rows) const;
   void predict(std::span<const OutputRow> output_rows, Tensor logits, Launched& launched);
-  void classify(Sequence& sequence, Tensor logits, Launched& launched);
+  void pool(std::span<const Chunk> chunks, Tensor hidden, Launched& launched);
   void hold(Sequence& sequence, Tensor logits);
   void sample(std::span<const OutputRow> output_rows, Tensor logits, Launched& launched);
   [[nodiscard]] SampleOp sample_op(const OutputRow& row) const;
@@ -103,6 +105,7 @@ class Runner {
   KvCache cache_;
   LogprobsMode logprobs_mode_;
   Followers* followers_;
+  Pooler pooler_;
   std::function<void()> check_weights_;
   int first_slot_ = 0;  // of the half of the token slots that the latest step writes
 };

@@ -7,11 +7,10 @@
 
 namespace graft {
 
-StepLoop::StepLoop(Runner runner, FeatureSupply features, const SchedulerLimits& limits,
-                   std::unique_ptr<Drafter> drafter, Outbox& outbox)
+StepLoop::StepLoop(std::unique_ptr<StepDriver> stepper, Outbox& outbox)
     : outbox_(outbox),
-      stepper_(std::move(runner), std::move(features), limits, std::move(drafter)),
-      stats_(stepper_.count()),
+      stepper_(std::move(stepper)),
+      stats_(stepper_->count()),
       thread_([this] { run(); }) {}
 
 void StepLoop::submit(std::vector<std::unique_ptr<Sequence>> sequences) {
@@ -80,18 +79,18 @@ void StepLoop::run() {
   std::string error;
   try {
     for (bool is_busy = false; read_inbox(!is_busy);) {
-      if (!stepper_.is_running()) {
+      if (!stepper_->is_running()) {
         publish();
         is_busy = false;
         continue;
       }
-      stepper_.sample_held();
+      stepper_->sample_held();
       publish();
-      is_busy = stepper_.step();
+      is_busy = stepper_->step();
       publish();
-      stepper_.finish_unless_overlapped();
+      stepper_->finish_unless_overlapped();
       publish();
-      is_busy |= stepper_.supply_features();
+      is_busy |= stepper_->supply_features();
     }
   } catch (const std::exception& exception) {
     error = std::string("The engine's step loop failed: ") + exception.what();
@@ -101,7 +100,7 @@ void StepLoop::run() {
     }
     read_inbox(false);
   }
-  stepper_.end_all(error.empty() ? FinishReason::kAbort : FinishReason::kError, error);
+  stepper_->end_all(error.empty() ? FinishReason::kAbort : FinishReason::kError, error);
   publish();
   const std::lock_guard lock(mutex_);
   step_start_.reset();
@@ -118,13 +117,13 @@ bool StepLoop::read_inbox(bool may_sleep) {
   const bool goes_on = !failure_;
   lock.unlock();
 
-  if (inbox.resets_prefix_cache) stepper_.reset_prefix_cache();
-  for (auto& sequence : inbox.arrivals) stepper_.add(std::move(sequence));
-  for (auto& [id, mask] : inbox.masks) stepper_.allow_tokens(id, std::move(mask));
-  for (const RequestId id : inbox.aborts) stepper_.abort(id);
+  if (inbox.resets_prefix_cache) stepper_->reset_prefix_cache();
+  for (auto& sequence : inbox.arrivals) stepper_->add(std::move(sequence));
+  for (auto& [id, mask] : inbox.masks) stepper_->allow_tokens(id, std::move(mask));
+  for (const RequestId id : inbox.aborts) stepper_->abort(id);
   if (!goes_on) return false;
   for (ActivityChange& change : inbox.changes) {
-    std::optional<std::string> refusal = stepper_.set_activity(change.activity);
+    std::optional<std::string> refusal = stepper_->set_activity(change.activity);
     publish();
     change.refusal.set_value(std::move(refusal));
   }
@@ -135,9 +134,9 @@ bool StepLoop::read_inbox(bool may_sleep) {
 void StepLoop::publish() {
   {
     const std::lock_guard lock(mutex_);
-    stats_ = stepper_.count();
+    stats_ = stepper_->count();
   }
-  outbox_.post(stepper_.take_outputs());
+  outbox_.post(stepper_->take_outputs());
 }
 
 }  // namespace graft

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "engine/outbox.h"
-#include "engine/stepper.h"
+#include "engine/step_driver.h"
 #include "graft/engine.h"
 
 namespace graft {
@@ -22,8 +22,7 @@ namespace graft {
 class StepLoop {
  public:
   // The outbox must outlive the loop.
-  StepLoop(Runner runner, FeatureSupply features, const SchedulerLimits& limits,
-           std::unique_ptr<Drafter> drafter, Outbox& outbox);
+  StepLoop(std::unique_ptr<StepDriver> stepper, Outbox& outbox);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop() { stop(); }
@@ -62,7 +61,7 @@ class StepLoop {
   void publish();
 
   Outbox& outbox_;
-  Stepper stepper_;  // used only by the loop's thread
+  std::unique_ptr<StepDriver> stepper_;  // used only by the loop's thread
 
   mutable std::mutex mutex_;  // guards woken_ through failure_
   std::condition_variable woken_;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <string_view>
 #include <utility>
 
 namespace graft {
@@ -12,9 +11,6 @@ namespace {
 constexpr const char* kNothingAllowed =
     "No token is left to choose: allowed_token_ids, bad_words, min_tokens and the output's "
     "constraint together rule out all of them. Loosen one of these.";
-constexpr const char* kNotFinite =
-    "The model computed a NaN or an infinity for this request. Check the adapter and the "
-    "checkpoint; if they are sound, their values need --dtype float32.";
 
 }  // namespace
 
@@ -28,7 +24,7 @@ Stepper::Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& l
       totals_{.num_accepted_tokens_per_position =
                   std::vector<std::uint64_t>(drafter_ ? drafter_->max_draft_tokens() : 0)} {}
 
-void Stepper::allow_tokens(RequestId id, std::vector<std::uint32_t> mask) {
+void Stepper::allow_tokens(RequestId id, std::vector<std::uint32_t>&& mask) {
   Sequence* sequence = scheduler_.find(id);
   if (sequence == nullptr || !sequence->is_constrained) return;
   sequence->is_constrained = !mask.empty();
@@ -135,13 +131,7 @@ bool Stepper::supply_features() {
 
 void Stepper::fail_for_memory(std::span<const RequestId> ids, const std::bad_alloc& error) {
   runner_.abandon_step();
-  const std::string_view cause = error.what();
-  const bool has_figures = cause.find_first_of("0123456789") != std::string_view::npos;
-  const std::string message = fmt::format(
-      "The engine ran out of memory{}. Lower {}--max-num-batched-tokens, --kv-cache-memory-bytes "
-      "or the size of the images.",
-      has_figures ? fmt::format(": {}", cause) : "",
-      runner_.is_asynchronous() ? "--gpu-memory-utilization, " : "");
+  const std::string message = out_of_memory_message(error, runner_.is_asynchronous());
   for (const RequestId id : ids) end(id, FinishReason::kError, message);
 }
 
@@ -190,7 +180,8 @@ void Stepper::fail(const Prediction& prediction) {
       return;
     }
   }
-  end(sequence.id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFinite, is_finite);
+  end(sequence.id, FinishReason::kError, is_finite ? kNothingAllowed : kNotFiniteMessage,
+      is_finite);
 }
 
 // Removes a sequence's entries from the prefix and image feature caches. Sequences admitted with a
@@ -213,14 +204,17 @@ void Stepper::accept(Prediction& prediction) {
     sequence.prompt_logprobs.push_back(std::move(token));
     return;
   }
+  if (sequence.pooling && !sequence.pooling->add(prediction.pooled)) return;
   if (caches_prefixes_ && sequence.output().empty()) {
     totals_.num_prefix_queries += sequence.num_prompt_tokens;
     totals_.num_prefix_hits += sequence.num_cached_tokens;
   }
-  if (sequence.classify) {
+  if (sequence.pooling) {
+    // Ending the request may free its adapter, and with that its plan.
+    const auto adapter = sequence.adapter;
+    PoolingJob job = std::move(*sequence.pooling);
     end(sequence.id, FinishReason::kStop);
-    outputs_.back().label_logits = std::move(prediction.label_logits);
-    return;
+    return job.finish(outputs_.back());
   }
   ++totals_.num_generated_tokens;
   sequence.tokens.push_back(token.token_id);

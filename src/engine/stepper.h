@@ -9,53 +9,39 @@
 #include <utility>
 #include <vector>
 
-#include "engine/activity.h"
 #include "engine/images/feature_supply.h"
 #include "engine/runner.h"
 #include "engine/scheduling/scheduler.h"
+#include "engine/step_driver.h"
 #include "engine/step_in_flight.h"
 #include "graft/engine.h"
 
 namespace graft {
 
-// Takes requests through their steps: it schedules, launches, and turns results into outputs. On an
-// asynchronous backend it launches step n + 1 before it collects step n, so the device never waits
-// for the host. All of it belongs to the step loop's thread.
-//
-// A step that runs out of memory fails only its own requests. After any method throws, only
-// end_all(), count() and take_outputs() may be called.
-class Stepper {
+// Drives a model that has a cache. On an asynchronous backend it launches step n + 1 before it
+// collects step n, so the device never waits for the host.
+class Stepper final : public StepDriver {
  public:
   // `drafter` may be null.
   Stepper(Runner runner, FeatureSupply features, const SchedulerLimits& limits,
           std::unique_ptr<Drafter> drafter);
 
-  void add(std::unique_ptr<Sequence> sequence) { scheduler_.add(std::move(sequence)); }
-  // These three implement Engine's methods of the same names.
-  void allow_tokens(RequestId id, std::vector<std::uint32_t> mask);
-  void abort(RequestId id) { end(id, FinishReason::kAbort); }
-  void reset_prefix_cache();
+  void add(std::unique_ptr<Sequence> sequence) override { scheduler_.add(std::move(sequence)); }
+  void allow_tokens(RequestId id, std::vector<std::uint32_t>&& mask) override;
+  void abort(RequestId id) override { end(id, FinishReason::kAbort); }
+  void reset_prefix_cache() override;
 
-  // Collects the step in flight, and frees or allocates the cache as `activity` needs. A pause does
-  // not end a sleep. Returns why not if the cache does not fit, and the stepper then sleeps on.
-  [[nodiscard]] std::optional<std::string> set_activity(Activity activity);
-  [[nodiscard]] bool is_running() const { return is_running_; }
+  [[nodiscard]] std::optional<std::string> set_activity(Activity activity) override;
+  [[nodiscard]] bool is_running() const override { return is_running_; }
 
-  // While it is running, each iteration of the step loop calls the next four methods in order.
-  // step() and supply_features() return whether there was anything to do.
+  void sample_held() override;
+  bool step() override;
+  void finish_unless_overlapped() override;
+  bool supply_features() override;
 
-  // Gives a token to each constrained sequence that has both its logits and its mask.
-  void sample_held();
-  // Launches the next step, if there is one, and then collects the one that was in flight.
-  bool step();
-  // Collects the step just launched, if the next cannot be scheduled without its results.
-  void finish_unless_overlapped();
-  bool supply_features();
-
-  // Ends every request, and discards the results of the step in flight.
-  void end_all(FinishReason reason, const std::string& error);
-  const EngineStats& count();
-  std::vector<Output> take_outputs() { return std::exchange(outputs_, {}); }
+  void end_all(FinishReason reason, const std::string& error) override;
+  const EngineStats& count() override;
+  std::vector<Output> take_outputs() override { return std::exchange(outputs_, {}); }
 
  private:
   void add_drafts(std::span<Chunk> chunks);

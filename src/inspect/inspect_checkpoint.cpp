@@ -58,12 +58,12 @@ void describe_model(const EngineOptions& options, const LoadedModel& loaded,
   loaded.describe(info);
   facts.model_type = info.model_type;
   facts.vocab_size = info.vocab_size;
-  facts.max_model_len = options.max_model_len.value_or(loaded.model().max_positions());
+  facts.max_model_len = options.max_model_len.value_or(loaded.max_length());
   facts.eos_token_ids = info.eos_token_ids;
   facts.assumed = loaded.config().assumed_values();
   facts.config_json = loaded.config().json().dump();
   const Module& head = loaded.modules().head();
-  facts.stored_head = head.tied_to == nullptr ? head.name : "";
+  facts.stored_head = head.tied_to == nullptr && !head.is_absent() ? head.name : "";
   facts.may_be_rescaled = info.may_be_rescaled;
   facts.is_awq = info.is_awq;
   const CacheCosts costs = loaded.cache_plan().costs(loaded.backend());

@@ -1,23 +1,14 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
+#include <limits>
 #include <string>
 #include <vector>
 
 #include "layers/step.h"
+#include "pooling/mode.h"
 
 namespace graft {
-
-// How the hidden states of an input's tokens become one vector.
-enum class PoolingMode : std::uint8_t {
-  kFirst,
-  kLast,
-  kMean,
-  kMax,
-  kMeanSqrtLength,  // the sum over the square root of the number of tokens
-  kWeightedMean,    // token i weighs i + 1
-};
 
 // What follows a head's linear layer, such as an activation and a norm. It may change x in place.
 using HeadFinish = std::function<Tensor(const Rows& rows, Tensor x)>;
@@ -29,10 +20,15 @@ inline HeadFinish activated_by(Activation activation) {
   };
 }
 
+inline Tensor apply_relu(const Rows& rows, Tensor x) {
+  rows.backend->clamp(x, 0, std::numeric_limits<float>::infinity());
+  return x;
+}
+
 struct HeadLayerSpec {
-  std::string name;  // in full, as the checkpoint has it or would have it
-  bool has_bias = true;
-  HeadFinish finish;  // may be empty
+  std::string name;      // in full, as the checkpoint has it or would have it
+  bool has_bias = true;  // if not, the last layer may still have one
+  HeadFinish finish;     // may be empty
 };
 
 // The layers of a classification head. The last gives the labels' logits, and the others keep the

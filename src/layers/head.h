@@ -28,8 +28,6 @@ class Head {
       rows.backend->scatter_columns(own, change.token_ids,
                                     logits.slice(segment.begin, segment.end));
     }
-    const LoraAdapter* adapter = rows.segments.front().adapter;
-    if (adapter != nullptr && adapter->info().num_labels > 0) return logits;
     if (transform_.scale != 1) rows.backend->scale(logits, transform_.scale);
     if (const auto cap = transform_.cap) {
       rows.backend->scale(logits, 1 / *cap);

@@ -15,9 +15,12 @@ struct AttentionConfig {
   bool has_bidirectional_images = false;
   // For KV sharing: an earlier layer's cache, which this layer reads instead of having its own.
   std::optional<CacheSlot> borrowed;
+  // If set, a token sees its whole input, or with a window the tokens that far away on either side.
+  bool is_bidirectional = false;
 };
 
-// Causal attention over this step's tokens and those that the cache holds, with no projections.
+// Causal attention over this step's tokens and those that the cache holds, with no projections. A
+// bidirectional layer has no cache, unless it has a setting that only causal attention supports.
 class PagedAttention {
  public:
   // `scope` is the attention's module, under which a checkpoint may keep scales for the cache.
@@ -26,7 +29,8 @@ class PagedAttention {
                  std::optional<Parameter> sinks = {});
 
   [[nodiscard]] const AttentionConfig& config() const { return config_; }
-  [[nodiscard]] CacheSlot cache_slot() const { return cache_slot_; }
+  [[nodiscard]] bool has_cache() const { return cache_slot_.has_value(); }
+  [[nodiscard]] CacheSlot cache_slot() const { return cache_slot_.value_or(CacheSlot()); }
 
   // `k` and `v` have no rows if the cache has them already, and `q` has none if the call only
   // stores `k` and `v`.
@@ -34,7 +38,7 @@ class PagedAttention {
 
  private:
   AttentionConfig config_;
-  CacheSlot cache_slot_;
+  std::optional<CacheSlot> cache_slot_;
   std::optional<Parameter> sinks_;
 };
 

@@ -18,6 +18,7 @@ Tensor SelfAttention::mix(const Step& step, Tensor x, std::span<const Tensor> an
 Tensor SelfAttention::mix_output_rows(const Step& step, Tensor x,
                                       std::span<const Tensor> angles) const {
   if (step.output_rows.count() == step.rows.count()) return mix(step, x, angles);
+  if (!attention_.has_cache()) return TokenMixer::mix_output_rows(step, x, angles);
   const int width = attention_.config().heads.query_size();
   const auto [k, v] = project_columns(step.rows, x, std::array{qkv_.k, qkv_.v});
   attend(step, {Tensor{nullptr, 0, width}, k, v}, angles);

@@ -10,17 +10,13 @@
 #include "checkpoint/arrangement.h"
 #include "checkpoint/module_names.h"
 #include "lora/adapter_key.h"
+#include "lora/adapter_pooling.h"
 #include "lora/fused_experts.h"
 
 namespace graft {
 namespace {
 
 using Part = AdapterKey::Part;
-
-bool is_score(const AdapterKey& key) {
-  const std::string name = common_name(key.module);
-  return name == "score" || name == "classifier";
-}
 
 bool is_packing(const AdapterKey& key) {
   return key.part == Part::kParameter && key.parameter != "weight" && key.parameter != "bias";
@@ -43,7 +39,7 @@ bool are_equal(const StoredTensor& a, const StoredTensor& b) {
 ModuleChange::Slot* find_slot(const AdapterKey& key, ModuleChange& change) {
   const Module::Kind kind = change.module->kind;
   const bool is_linear = kind == Module::Kind::kLinear || kind == Module::Kind::kHead;
-  const bool has_tokens = change.is_embedding() || (kind == Module::Kind::kHead && !is_score(key));
+  const bool has_tokens = change.is_embedding() || kind == Module::Kind::kHead;
   const auto only_if = [](bool fits, ModuleChange::Slot& slot) { return fits ? &slot : nullptr; };
   if (change.module->is_bare) return only_if(key.part == Part::kParameter, change.weight);
   switch (key.part) {
@@ -123,7 +119,7 @@ class Assigner {
   }
 
   [[nodiscard]] const Module& module_of(const StoredTensor& tensor, const AdapterKey& key) const {
-    const Module* module = is_score(key) ? &model_.head() : model_.find(key.module);
+    const Module* module = find_adapted_module(model_, adapter_.config, key.module);
     if (module == nullptr) refuse_unknown(tensor, key);
     return *module;
   }
@@ -250,8 +246,8 @@ class Assigner {
     if (change.module->is_bare || !change.module->shape.empty()) {
       adapter_.as_stored.push_back(tensor);
     }
-    adapter_.is_classifier |= is_score(key);
     if (slot == &change.weight) {
+      adapter_.is_classifier |= module.has_labels;
       change.is_copy |=
           key.is_marked_as_copy || (key.suffix == "weight" && adapter_.config.copies(key.module));
     }

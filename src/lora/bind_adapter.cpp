@@ -8,8 +8,10 @@
 #include <set>
 #include <utility>
 
+#include "lora/adapter_pooling.h"
 #include "lora/dora.h"
 #include "lora/matrices.h"
+#include "pooling/plan.h"
 
 namespace graft {
 namespace {
@@ -44,13 +46,17 @@ class Binder {
       : adapter_(adapter),
         model_(model),
         backend_(model.backend()),
+        pooling_(plan_adapter(adapter, model)),
         digest_(model.identity()),
         info_(std::move(info)) {
     info_.warnings.insert(info_.warnings.end(), adapter.warnings.begin(), adapter.warnings.end());
     info_.base_model_name = adapter.config.text_of("base_model_name_or_path");
     info_.vocab_size = adapter.changes.at(model.token_embedding().id).rows();
-    if (adapter.is_classifier) info_.num_labels = adapter.changes.at(model.head().id).rows();
-    info_.tasks = {adapter.is_classifier ? Task::kClassify : Task::kGenerate};
+    if (adapter.is_classifier) info_.num_labels = static_cast<int>(pooling_->info.labels.size());
+    info_.tasks = pooling_->tasks;
+    info_.pooling = pooling_->info;
+    if (pooling_->dense_digest != model.pooling()->dense_digest)
+      info_.size_bytes += pooling_->dense_bytes;
   }
 
   std::shared_ptr<const LoraAdapter> bind() {
@@ -61,7 +67,8 @@ class Binder {
     }
     Invocation invocation{adapter_.config.invocation_tokens()};
     if (!invocation.tokens.empty() && digest_ != model_.identity()) {
-      invocation.dormant = std::make_shared<LoraAdapter>(model_, overrides_, digest_, info_);
+      invocation.dormant =
+          std::make_shared<LoraAdapter>(model_, overrides_, digest_, info_, pooling_);
     }
     for (const auto& [id, change] : adapter_.changes) {
       if (change.lora_a) bind_lora(change);
@@ -69,11 +76,11 @@ class Binder {
       if (change.magnitude) bind_dora(change);
     }
     digest_ = digest_.with_bytes(std::as_bytes(std::span(invocation.tokens)))
-                  .with_value(info_.num_labels);
+                  .with_value(pooling_->digest());
     info_.digest = fmt::format("{:016x}{:016x}", digest_.high, digest_.low);
     info_.num_modules = static_cast<int>(changed_.size());
     return std::make_shared<LoraAdapter>(model_, std::move(overrides_), digest_, std::move(info_),
-                                         std::move(invocation));
+                                         pooling_, std::move(invocation));
   }
 
  private:
@@ -125,8 +132,7 @@ class Binder {
     if (change.is_embedding()) {
       out.table = make_table(saved);
     } else {
-      out.weight =
-          make_weight(change, saved, adapter_.is_classifier ? WeightUse::kLayer : module.use);
+      out.weight = make_weight(change, saved, module.use);
     }
   }
 
@@ -187,6 +193,7 @@ class Binder {
   const PeftAdapter& adapter_;
   const ModuleTable& model_;
   const Backend& backend_;
+  std::shared_ptr<const PoolingPlan> pooling_;
   ModuleOverrides overrides_;
   std::set<int> changed_;  // module ids
   std::pair<const StoredTensor*, std::shared_ptr<const Weight>> last_a_;
@@ -198,6 +205,7 @@ class Binder {
 
 bool is_models_own(const ModuleTable& model, const Module& module, const char* parameter,
                    const StoredTensor& saved) {
+  if (module.is_absent()) return false;
   if (!module.is_matrix() || std::string_view(parameter) != "weight") {
     return are_same(served_values(module, saved, parameter), model.read_vector(module, parameter));
   }

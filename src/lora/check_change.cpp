@@ -59,14 +59,16 @@ void check_weight(const ModuleChange& change, const ModuleTable& model) {
   const Shape& shape = change.weight->shape;
   if (!module.is_matrix()) return change.weight->require_shape({module.rows}, kOtherModel);
   const bool has_tokens = &module == &model.head() || is_indexed_by_token(module, model);
-  const bool has_own_rows = has_tokens && !shape.empty() && shape[0] >= 1 && shape[0] <= kMaxTokens;
+  const bool has_own_rows = (has_tokens || module.has_labels) && !shape.empty() && shape[0] >= 1 &&
+                            shape[0] <= kMaxTokens;
   change.weight->require_shape({has_own_rows ? shape[0] : module.rows, module.cols}, kOtherModel);
 }
 
-void check_bias(ModuleChange& change, bool is_score) {
+void check_bias(ModuleChange& change) {
   if (!change.bias) return;
   change.bias->require_shape({change.rows()}, kOtherModel);
-  if (change.module->bias != nullptr || is_score) return;
+  const Module& module = *change.module;
+  if (module.bias != nullptr || module.has_labels || module.is_absent()) return;
   // AutoGPTQ gave every layer a bias, whether the model has one or not.
   if (std::ranges::any_of(change.bias->to_floats(), [](float value) { return value != 0; })) {
     change.bias->fail(fmt::format("replaces a bias that the model does not have. {}", kOtherModel));
@@ -178,15 +180,14 @@ void check_change(ModuleChange& change, const PeftAdapter& adapter, const Module
   for (const StoredTensor* tensor : change.tensors()) {
     tensor->require_dtype({DType::kBF16, DType::kF16, DType::kF32});
   }
-  const bool is_score = adapter.is_classifier && change.module->kind == Module::Kind::kHead;
-  if (is_score && !change.weight) {
+  if (change.module->is_absent() && !change.weight && !change.tensors().empty()) {
     change.tensors().front()->fail(
         "is for a classification head whose weight was not saved. Train with task_type SEQ_CLS, "
         "which saves it.");
   }
   flatten(change);
   check_weight(change, model);
-  check_bias(change, is_score);
+  check_bias(change);
   check_lora(change, config, model);
   check_extra(change, change.lora_bias, change.rows(), config, "lora_bias");
   check_extra(change, change.magnitude, change.is_embedding() ? change.module->cols : change.rows(),

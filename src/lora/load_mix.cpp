@@ -10,9 +10,11 @@
 
 #include "base/text.h"
 #include "graft/errors.h"
+#include "lora/adapter_pooling.h"
 #include "lora/bind_adapter.h"
 #include "lora/matrices.h"
 #include "lora/rebase/move_adapter.h"
+#include "pooling/plan.h"
 
 namespace graft {
 namespace {
@@ -132,9 +134,27 @@ void check_summed_rank(std::span<const MixTerm> terms, int max_rank) {
       rank, terms[0].change->module->name));
 }
 
+// The sentence-transformers files of any member. All the members must pool alike.
+std::optional<SentenceFiles> find_common_files(std::span<const ReadMember> members,
+                                               const ModuleTable& model) {
+  const Digest first = plan_adapter(members[0].adapter, model)->digest();
+  std::optional<SentenceFiles> files = members[0].adapter.sentence_files;
+  for (const ReadMember& member : members.subspan(1)) {
+    if (plan_adapter(member.adapter, model)->digest() != first) {
+      throw AdapterError(fmt::format(
+          "{} and {} pool differently or have different Dense layers, so their weighted sum has no "
+          "exact meaning. Use each alone.",
+          members[0].adapter.file->name(), member.adapter.file->name()));
+    }
+    if (!files) files = member.adapter.sentence_files;
+  }
+  return files;
+}
+
 PeftAdapter add_up(std::span<const ReadMember> members, const ModuleTable& model,
                    std::optional<int> max_rank) {
   PeftAdapter mix{members[0].adapter.config, members[0].adapter.file};
+  mix.sentence_files = find_common_files(members, model);
   mix.change_of(model.token_embedding());
   mix.change_of(model.head());
   std::span<const MixTerm> last_terms;

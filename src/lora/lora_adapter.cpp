@@ -16,7 +16,8 @@ Projection ModuleOverride::applied_to(const Module& module) const {
 }
 
 LoraAdapter::LoraAdapter(const ModuleTable& model, ModuleOverrides overrides, Digest digest,
-                         AdapterInfo info, Invocation invocation)
+                         AdapterInfo info, std::shared_ptr<const PoolingPlan> pooling,
+                         Invocation invocation)
     : model_identity_(model.identity()),
       overrides_(std::move(overrides)),
       replaces_matrices_(std::ranges::any_of(
@@ -25,6 +26,7 @@ LoraAdapter::LoraAdapter(const ModuleTable& model, ModuleOverrides overrides, Di
           overrides_, [](const auto& entry) { return entry.second.token_table != nullptr; })),
       digest_(digest),
       info_(std::move(info)),
+      pooling_(std::move(pooling)),
       invocation_(std::move(invocation)) {
   const auto project = [&](const Module& module) { return override_of(module).applied_to(module); };
   for (const ExpertLayer& layer : model.expert_layers()) {

@@ -54,10 +54,11 @@ class LoraAdapter final : public Adapter {
   // Builds an ExpertBank for each layer whose experts the adapter changes, and adds the banks' size
   // to `info.size_bytes`.
   LoraAdapter(const ModuleTable& model, ModuleOverrides overrides, Digest digest, AdapterInfo info,
-              Invocation invocation = {});
+              std::shared_ptr<const PoolingPlan> pooling, Invocation invocation = {});
 
   [[nodiscard]] const AdapterInfo& info() const override { return info_; }
   [[nodiscard]] const ModuleOverride& override_of(const Module& module) const;
+  [[nodiscard]] const PoolingPlan& pooling() const { return *pooling_; }
   // The model's own bank, if the adapter changes none of the layer's experts.
   [[nodiscard]] const ExpertBank& bank_of(const ExpertLayer& layer) const;
   [[nodiscard]] bool replaces_matrices() const { return replaces_matrices_; }
@@ -85,6 +86,7 @@ class LoraAdapter final : public Adapter {
   bool has_token_rows_;
   Digest digest_;
   AdapterInfo info_;
+  std::shared_ptr<const PoolingPlan> pooling_;
   Invocation invocation_;
 };
 

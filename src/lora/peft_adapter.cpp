@@ -11,10 +11,12 @@
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"
 #include "graft/errors.h"
+#include "lora/adapter_pooling.h"
 #include "lora/assign_tensors.h"
 #include "lora/check_change.h"
 #include "lora/gguf_adapter.h"
 #include "lora/module_roles.h"
+#include "pooling/plan.h"
 #include "quant/compare.h"
 
 namespace graft {
@@ -64,6 +66,8 @@ PeftAdapter assign_folder(const fs::path& folder, const ModuleTable& model,
   const bool is_pickled = !adapter.file->name().ends_with(".safetensors");
   assign_tensors(is_pickled ? read_torch_file(adapter.file) : read_safetensors(adapter.file), model,
                  expert_layout, adapter);
+  if (adapter.is_classifier) adapter.model_config = Config::read_if_present(folder / "config.json");
+  adapter.sentence_files = read_sentence_files(folder);
   return adapter;
 }
 
@@ -144,7 +148,7 @@ void check_vocabulary(PeftAdapter& adapter, const ModuleTable& model) {
   check_further_embeddings(adapter, model);
   const ModuleChange& embedding = adapter.change_of(model.token_embedding());
   const ModuleChange& head = adapter.change_of(model.head());
-  if (adapter.is_classifier || embedding.rows() == head.rows()) return;
+  if (adapter.is_classifier || head.module->is_absent() || embedding.rows() == head.rows()) return;
   (embedding.rows() != embedding.module->rows ? embedding : head)
       .weight.value()
       .fail(fmt::format("leaves the embedding with {} tokens and the head with {}. After resizing "
@@ -153,17 +157,22 @@ void check_vocabulary(PeftAdapter& adapter, const ModuleTable& model) {
                         embedding.rows(), head.rows()));
 }
 
-void check_task(PeftAdapter& adapter) {
+void check_task(PeftAdapter& adapter, const ModuleTable& model) {
   const Config& fields = adapter.config.fields();
-  if (adapter.is_classifier && !adapter.config.invocation_tokens().empty()) {
-    fields.fail("alora_invocation_tokens",
-                "is set for a classifier, where PEFT never switches the adapter on. Train it as "
-                "plain LoRA.");
+  const bool pools =
+      adapter.is_classifier || adapter.sentence_files || !model.pooling()->has(Task::kGenerate);
+  if (pools && !adapter.config.invocation_tokens().empty()) {
+    fields.fail(
+        "alora_invocation_tokens",
+        "is set for a classifier or embedder, where PEFT never switches the adapter on. Train "
+        "it as plain LoRA.");
   }
-  if (!adapter.is_classifier && adapter.config.text_of("task_type") == "SEQ_CLS") {
+  const std::string type = adapter.config.text_of("task_type");
+  const bool has_head = adapter.is_classifier || !model.pooling()->info.labels.empty();
+  if (!has_head && (type == "SEQ_CLS" || type == "TOKEN_CLS")) {
     adapter.warnings.push_back(
-        fmt::format("{} is SEQ_CLS, but the adapter has no 'score' head, so it generates.",
-                    fields.where("task_type")));
+        fmt::format("{} is {}, but the adapter has no 'score' head, so it {}.",
+                    fields.where("task_type"), type, pools ? "embeds" : "generates"));
   }
 }
 
@@ -213,7 +222,8 @@ PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model,
   tie_head(adapter, model);
   for (auto& entry : adapter.changes) check_change(entry.second, adapter, model);
   check_vocabulary(adapter, model);
-  check_task(adapter);
+  check_head(adapter, model);
+  check_task(adapter, model);
   warn_of_missing_copies(adapter, model);
   warn_of_zero_alpha(adapter);
   return adapter;

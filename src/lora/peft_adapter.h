@@ -11,6 +11,7 @@
 #include "checkpoint/stored_tensor.h"
 #include "lora/peft_config.h"
 #include "modules/module_table.h"
+#include "pooling/sentence_files.h"
 
 namespace graft {
 
@@ -79,9 +80,10 @@ struct PeftAdapter {
   std::vector<FusedTensor> fused;
   // Tensors that `changes` holds reshaped, or omits because their modules are not served.
   std::vector<StoredTensor> as_stored;
-  // A classifier's `score` takes the place of the model's head.
-  bool is_classifier = false;
+  bool is_classifier = false;  // it has the weight of a classification head's last layer
   std::vector<std::string> warnings;
+  std::optional<Config> model_config;  // a config.json in a classifier's folder
+  std::optional<SentenceFiles> sentence_files;
 
   // Adds an empty change if there is none.
   ModuleChange& change_of(const Module& module);

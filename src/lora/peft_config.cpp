@@ -84,11 +84,6 @@ void refuse_other_types(const Config& config) {
     config.fail("peft_type", fmt::format("is '{}', but graft serves only LORA adapters. {}",
                                          printable(type), kMerge));
   }
-  if (config.is_string("task_type") && config.require<std::string>("task_type") == "TOKEN_CLS") {
-    config.fail(
-        "task_type",
-        "is TOKEN_CLS, but graft classifies only whole sequences. Run this adapter with PEFT.");
-  }
 }
 
 void refuse_changed_base(const Config& config) {

@@ -9,10 +9,24 @@
 namespace graft {
 namespace {
 
-const Module& declare_head(ModuleTable& table, const Module& embedding, bool is_tied,
-                           WeightUse use) {
+std::optional<Head> declare_head(ModuleTable& table, const Module& embedding, bool is_tied,
+                                 const DecoderSpec& spec) {
+  if (!spec.has_head) {
+    table.skip_tree("lm_head", "the model is not served to generate");
+    table.omit_head(embedding);
+    return std::nullopt;
+  }
   const bool is_nested = table.ledger().has_module("language_model.lm_head");
-  return table.add_head(is_nested ? "language_model.lm_head" : "lm_head", embedding, is_tied, use);
+  return Head(table.add_head(is_nested ? "language_model.lm_head" : "lm_head", embedding, is_tied,
+                             spec.head_use),
+              spec.logit_transform);
+}
+
+// One head serves for sequences and for tokens. Qwen's reward models have two layers, and GPT-2
+// calls the one for tokens "classifier".
+HeadSpec find_classifier(const Ledger& ledger) {
+  if (ledger.has_module("score.0")) return {{"score.0", true, apply_relu}, {"score.2"}};
+  return {{ledger.has_module("classifier") ? "classifier" : "score", false}};
 }
 
 void add_positions(const Step& step, const Embedding& table, Tensor hidden) {
@@ -48,8 +62,8 @@ class Decoder final : public Model {
         embed_tokens_(scope / spec_.embedding_name, spec_.vocab_size, spec_.hidden_size,
                       spec_.embedding_norm_eps),
         norm_(scope / spec_.norm_name, spec_.hidden_size, spec_.norm),
-        lm_head_(declare_head(*scope.table, embed_tokens_.module(), is_tied, spec_.head_use),
-                 spec_.logit_transform),
+        lm_head_(declare_head(*scope.table, embed_tokens_.module(), is_tied, spec_)),
+        classifier_(find_classifier(scope.table->ledger())),
         vision_(std::move(vision)) {
     for (const RopeConfig& rope : spec_.ropes) ropes_.emplace_back(rope, scope.table->backend());
     for (int index = 0; index < num_layers(); ++index) {
@@ -78,8 +92,9 @@ class Decoder final : public Model {
     return !spec_.ropes.empty() && !spec_.ropes.front().axes.empty();
   }
 
+  [[nodiscard]] bool is_bidirectional() const override { return spec_.is_bidirectional; }
   [[nodiscard]] ClassifierSpecs classifiers() const override {
-    return {PoolingMode::kLast, {{"score", false}}, {{"score", true}}};
+    return {PoolingMode::kLast, classifier_, classifier_};
   }
 
   [[nodiscard]] Tensor forward(const Step& step) const override {
@@ -107,7 +122,7 @@ class Decoder final : public Model {
   }
 
   [[nodiscard]] Tensor logits(const Rows& rows, Tensor hidden) const override {
-    return lm_head_(rows, hidden);
+    return lm_head_.value()(rows, hidden);
   }
 
  private:
@@ -169,7 +184,8 @@ class Decoder final : public Model {
   std::vector<Rope> ropes_;
   Embedding embed_tokens_;
   Norm norm_;
-  Head lm_head_;
+  std::optional<Head> lm_head_;
+  HeadSpec classifier_;
   std::unique_ptr<Vision> vision_;
   int last_writer_ = 0;  // the last layer that writes the cache
 };

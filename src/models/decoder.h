@@ -38,6 +38,8 @@ struct DecoderSpec {
   // If set, makes from the embeddings what every layer's finish() gets as `side_inputs`.
   std::function<Tensor(const Step& step, Tensor embedded)> side_inputs;
   bool has_bidirectional_images = false;  // as in Model
+  bool is_bidirectional = false;          // likewise
+  bool has_head = true;
 };
 
 // `scope` is the decoder's name prefix in the checkpoint. `vision` may be null.

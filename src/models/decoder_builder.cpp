@@ -62,6 +62,8 @@ DecoderBuilder::DecoderBuilder(const FamilyParts& family, const DecoderDefaults&
                                : defaults.num_key_value_heads.value_or(num_heads);
   attention.heads = read_heads(
       config, {num_heads, num_kv_heads, defaults.head_dim.value_or(spec.hidden_size / num_heads)});
+  spec.is_bidirectional = attention.is_bidirectional =
+      !config.find<bool>("is_causal").value_or(true);
 }
 
 void DecoderBuilder::read_attention_bias(bool fallback) {

@@ -9,10 +9,6 @@ namespace {
 
 void set_up_gemma_2_or_3(DecoderBuilder& decoder) {
   const Config& config = decoder.parts.config;
-  if (config.get("use_bidirectional_attention", false)) {
-    config.fail("use_bidirectional_attention",
-                "is true, as in an embedding model, which cannot generate. Use a causal model.");
-  }
   set_up_gemma(decoder);
   decoder.attention.scale =
       1 / std::sqrt(find_positive(config, "query_pre_attn_scalar").value_or(256.0F));
@@ -33,6 +29,10 @@ DecoderSpec make_gemma2(const FamilyParts& parts) {
   defaults.vocab_size = 256000;
   defaults.max_position_embeddings = 8192;
   DecoderBuilder decoder(parts, defaults);
+  if (config.get("use_bidirectional_attention", false)) {
+    config.fail("use_bidirectional_attention",
+                "is true, but graft runs only Gemma 3 that way. Use a causal model.");
+  }
   set_up_gemma_2_or_3(decoder);
   decoder.read_rope();
   // A cap is off only if its key is null.
@@ -54,6 +54,8 @@ DecoderSpec make_gemma3(const FamilyParts& parts) {
   const Config& config = parts.config;
   DecoderBuilder decoder(parts, kGemmaDefaults);
   set_up_gemma_2_or_3(decoder);
+  const bool looks_ahead = config.get("use_bidirectional_attention", false);  // EmbeddingGemma
+  if (looks_ahead) decoder.spec.is_bidirectional = decoder.attention.is_bidirectional = true;
   decoder.spec.has_bidirectional_images = decoder.attention.has_bidirectional_images = true;
   decoder.read_full_and_sliding_ropes({.theta = 1e6}, {.theta_key = "rope_local_base_freq"});
   // max_position_embeddings already counts the scaling.
@@ -65,7 +67,9 @@ DecoderSpec make_gemma3(const FamilyParts& parts) {
   for (int index = 0; index < decoder.num_layers; ++index) {
     AttentionBuilder attention = decoder.self_attn(index).normalize_heads(decoder.spec.norm);
     if (is_sliding[index]) {
-      attention.config.attention_window.window = read_window_size(config, "sliding_window", 4096);
+      std::optional<int>& window = attention.config.attention_window.window;
+      window = read_window_size(config, "sliding_window", 4096);
+      if (window && looks_ahead) *window /= 2;  // the config counts both sides
     }
     decoder.add_layer({attention.rotate(is_sliding[index] ? 1 : 0).build(), decoder.mlp(index)});
   }

@@ -64,7 +64,7 @@ struct ModelParts {
   bool language_model_only = false;
   std::string mm_processor_kwargs;   // JSON text, or empty
   std::optional<int> max_model_len;  // as the user set it
-  bool generates = true;             // if not, the model omits its head
+  bool needs_logits = true;          // if not, the model omits its head
 };
 
 using ModelFactory = std::function<std::unique_ptr<Model>(const ModelParts& parts)>;

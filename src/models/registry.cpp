@@ -193,6 +193,15 @@ std::unique_ptr<Model> build(const Family& family, const Wrapper* wrapper,
   const Config config = wrapper != nullptr ? decoder_config_of(parts.config) : parts.config;
   const WeightScope scope = find_decoder(parts.modules);
   DecoderSpec spec = family.make({config, scope, &parts.cache_plan, parts.max_model_len});
+  spec.has_head = parts.needs_logits && !spec.is_bidirectional;
+  // Layers that cannot look ahead keep their cache.
+  const CacheCosts cache = parts.cache_plan.costs(parts.modules.backend());
+  if (spec.is_bidirectional && (!cache.groups.empty() || cache.slot_bytes > 0)) {
+    config.fail("is_causal",
+                "is false, but graft runs some of this family's layers only causally. Run this "
+                "model with transformers.",
+                Fault::kUnsupported);
+  }
   // A stored head is always used, so tying matters only without one. Either config level may tie.
   const char* tie = "tie_word_embeddings";
   const bool is_tied = config.find<bool>(tie).value_or(false) ||

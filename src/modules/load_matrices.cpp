@@ -10,6 +10,7 @@
 #include "checkpoint/fingerprint.h"
 #include "graft/errors.h"
 #include "modules/module_table.h"
+#include "pooling/plan.h"
 
 namespace graft {
 namespace {
@@ -83,7 +84,7 @@ void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
 }
 
 std::size_t ModuleTable::size_bytes() const {
-  std::size_t total = 0;
+  std::size_t total = pooling_ ? pooling_->dense_bytes : 0;
   for (const Module& module : modules_) total += bytes_of(module);
   for (const ExpertLayer& layer : expert_layers_) {
     if (layer.bank) total += layer.bank->size_bytes();

@@ -183,6 +183,25 @@ void ModuleTable::omit_head(const Module& embedding) {
   token_embedding_ = &embedding;
 }
 
+const Module& ModuleTable::add_classifier_layer(const std::string& name, int rows, int cols,
+                                                bool has_bias, bool has_labels) {
+  // RoBERTa's "classifier" is a layer in one kind of head, and holds the layers of the other.
+  const bool is_stored = std::ranges::any_of(
+      ledger_.with_prefix(name + "."),
+      [&](const StoredTensor* tensor) { return parent_of(tensor->name) == name; });
+  Module* module = nullptr;
+  if (is_stored) {
+    const bool takes_bias = has_bias || (has_labels && ledger_.find(name + ".bias") != nullptr);
+    module = &modules_[add_linear(name, rows, cols, takes_bias).id];
+    keep_dense(name);
+  } else {
+    module = &add_absent(name, Module::Kind::kLinear, rows, cols);
+    by_name_.emplace(common_name(name), module);
+  }
+  module->has_labels = has_labels;
+  return *module;
+}
+
 const Module& ModuleTable::add_parameter(const std::string& name, const Shape& shape) {
   Module& module = add_bare(name, Module::Kind::kParameter, num_elements(shape), 0, shape);
   module.gain = take_vector(name, shape);

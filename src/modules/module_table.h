@@ -22,6 +22,8 @@
 
 namespace graft {
 
+struct PoolingPlan;
+
 // How a norm's parameters are stored.
 struct NormForm {
   bool adds_one = false;  // it multiplies by 1 + weight
@@ -74,9 +76,7 @@ struct Module {
   std::optional<LatentShape> split;
   // If positive, the module is fused, and a fold rescales its outputs from this one on.
   int first_folded_row = 0;
-  // Whether it belongs to a classification head, and whether its rows are that head's labels.
-  bool is_in_classifier = false;
-  bool has_labels = false;
+  bool has_labels = false;  // it is the last layer of a classification head
 
   // Whether the checkpoint lacks it, so that it has parameters only where an adapter brings them.
   [[nodiscard]] bool is_absent() const { return id < 0; }
@@ -150,10 +150,10 @@ class ModuleTable {
                          WeightUse use);
   // In place of add_head(), for a model that gives no logits. head() is then absent.
   void omit_head(const Module& embedding);
-  // A linear layer of a classification head. It is absent if the checkpoint lacks it, or unless
-  // `uses_stored`. Without `rows`, it has as many as are stored, one for each label.
-  const Module& add_classifier_layer(const std::string& name, std::optional<int> rows, int cols,
-                                     bool has_bias, bool uses_stored);
+  // A linear layer of a classification head, which is absent if the checkpoint lacks it. It is
+  // exempt from load-time quantization. One that `has_labels` takes any bias that is stored.
+  const Module& add_classifier_layer(const std::string& name, int rows, int cols, bool has_bias,
+                                     bool has_labels);
 
   // These three take a tensor by its full name, with no ".weight" added. A parameter is small, must
   // be finite, and is flattened into Module::gain. A table's last axis is its row width. A
@@ -172,6 +172,7 @@ class ModuleTable {
   void keep_dense(const std::string& prefix) { dense_trees_.insert(prefix); }
 
   void add_fold(Fold fold);
+  void set_pooling(std::shared_ptr<const PoolingPlan> plan) { pooling_ = std::move(plan); }
 
   // Throws OptionError as soon as the weights outgrow `budget_bytes`.
   void load_matrices(ThreadPool& pool, std::size_t budget_bytes);
@@ -187,6 +188,8 @@ class ModuleTable {
   // Once add_head() or omit_head() has been called: the head, and the embedding that it was given.
   [[nodiscard]] const Module& head() const { return *head_; }
   [[nodiscard]] const Module& token_embedding() const { return *token_embedding_; }
+  // Once set_pooling() has been called: what the model can do with no adapter.
+  [[nodiscard]] const std::shared_ptr<const PoolingPlan>& pooling() const { return pooling_; }
   [[nodiscard]] std::size_t size_bytes() const;
   // A sentence for each format in use.
   [[nodiscard]] std::vector<std::string> describe_formats() const;
@@ -240,6 +243,7 @@ class ModuleTable {
   const Module* head_ = nullptr;
   const Module* token_embedding_ = nullptr;
   std::vector<Fold> folds_;
+  std::shared_ptr<const PoolingPlan> pooling_;
   std::string fingerprint_;
   std::unique_ptr<FileWatch> watch_;  // once the matrices are loaded
   Digest identity_;

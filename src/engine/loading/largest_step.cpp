@@ -7,6 +7,7 @@
 
 #include "engine/images/prompt_images.h"
 #include "engine/options.h"
+#include "engine/pooling/input_stepper.h"
 #include "engine/runner.h"
 #include "vision/vision.h"
 
@@ -24,9 +25,12 @@ struct StepLimits {
 };
 
 StepLimits step_limits_of(const EngineOptions& options, const LoadedModel& loaded) {
-  const int length = options.max_model_len.value_or(loaded.model().max_positions());
+  const int length = options.max_model_len.value_or(loaded.max_length());
+  const int budget = step_tokens_of(options, loaded.backend());
+  // A whole input may exceed the budget, and then has a step to itself.
+  const int most_tokens = loaded.model().is_bidirectional() ? std::max(budget, length) : budget;
   const auto num_tokens = static_cast<int>(std::min<std::size_t>(
-      {product(step_tokens_of(options, loaded.backend())) + whole_image_tokens(loaded.model()),
+      {product(most_tokens) + whole_image_tokens(loaded.model()),
        product(options.max_num_seqs, length), std::numeric_limits<int>::max()}));
   return {num_tokens, std::min(options.max_num_seqs, num_tokens), length};
 }
@@ -34,15 +38,14 @@ StepLimits step_limits_of(const EngineOptions& options, const LoadedModel& loade
 // A layer keeps a few tensors of the widest size, and a dozen narrower ones.
 std::size_t estimate_step_bytes(const LoadedModel& loaded, int num_tokens) {
   int widest = 0;
-  int hidden_size = 0;
+  const Module& head = loaded.modules().head();
   for (const Module& module : loaded.modules().all()) {
     if (module.kind == Module::Kind::kLinear) widest = std::max(widest, module.rows);
     // Latent attention gives each head a query and an output as wide as the latent.
     if (module.split) widest = std::max(widest, module.split->num_heads * module.cols);
-    if (module.kind == Module::Kind::kHead) hidden_size = module.cols;
   }
-  const std::size_t floats_per_token = product(4, widest) + product(12, hidden_size);
-  return (num_tokens * floats_per_token + product(kLogitRows, loaded.model().vocab_size())) *
+  const std::size_t floats_per_token = product(4, widest) + product(12, head.cols);
+  return (num_tokens * floats_per_token + product(kLogitRows, head.is_absent() ? 0 : head.rows)) *
          sizeof(float);
 }
 
@@ -53,6 +56,8 @@ class DryRun {
   DryRun(const EngineOptions& options, const LoadedModel& loaded, const StepLimits& limits)
       : model_(loaded.model()),
         backend_(loaded.backend()),
+        heads_(model_, loaded.modules()),
+        has_logits_(!loaded.modules().head().is_absent()),
         hidden_size_(loaded.modules().head().cols),
         adapter_rank_(options.max_lora_rank.value_or(kUsualRank)),
         limits_(limits),
@@ -61,6 +66,11 @@ class DryRun {
         cache_(loaded.make_cache_for_one(1, limits.num_tokens)) {}
 
   void run() {
+    if (model_.is_bidirectional()) {
+      run_inputs(limits_.length);
+      return run_inputs(
+          std::min(ceil_div(limits_.num_tokens, limits_.num_sequences), limits_.length));
+    }
     run_step(limits_.num_tokens);
     run_step(limits_.num_sequences);  // decoding splits its work in other ways
     if (const Vision* vision = model_.vision()) run_tower(*vision);
@@ -105,6 +115,29 @@ class DryRun {
     return step;
   }
 
+  // Fills a bidirectional model's step with inputs of this length.
+  void run_inputs(int length) {
+    const Arena::Scope scope(backend_.arena());
+    allocate_for_adapters(limits_.num_tokens);
+    Step step{.rows = {&backend_}, .output_rows = {&backend_}};
+    while (const int count = std::min(length, limits_.num_tokens - step.rows.count())) {
+      append_input(std::vector<TokenId>(count), {}, {0, count}, nullptr, step);
+    }
+    run_heads(model_.forward(step));
+  }
+
+  // A task by token runs its head on every row, and may copy the rows first.
+  void run_heads(Tensor hidden) {
+    const PoolingPlan& plan = heads_.plan_of(nullptr);
+    for (const Task task : plan.tasks) {
+      if (task == Task::kGenerate) continue;
+      const Arena::Scope scope(backend_.arena());
+      const int width = hidden.cols * (is_by_token(task) ? 1 : static_cast<int>(plan.modes.size()));
+      const int num_rows = is_by_token(task) ? hidden.rows : limits_.num_sequences;
+      heads_(backend_, nullptr, task, backend_.allocate(num_rows, width));
+    }
+  }
+
   void run_step(int num_tokens) {
     const Arena::Scope scope(backend_.arena());
     allocate_for_adapters(num_tokens);
@@ -112,6 +145,8 @@ class DryRun {
       backend_.allocate(num_tokens, vision->num_feature_levels() * hidden_size_);
     }
     const Tensor hidden = model_.forward(make_step(num_tokens));
+    run_heads(hidden);
+    if (!has_logits_) return;
     Rows rows{&backend_};
     rows.append(std::min(hidden.rows, kLogitRows), nullptr);
     const SamplingParams params;
@@ -154,6 +189,8 @@ class DryRun {
 
   const Model& model_;
   Backend& backend_;
+  Heads heads_;
+  bool has_logits_;
   int hidden_size_;
   int adapter_rank_;
   StepLimits limits_;

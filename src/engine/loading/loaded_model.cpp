@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "checkpoint/model_folder.h"
 #include "engine/options.h"
+#include "engine/pooling/model_plan.h"
 #include "models/config_overrides.h"
 #include "vision/vision.h"
 
@@ -49,10 +50,24 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Weig
   return settings.wrap_backend ? settings.wrap_backend(std::move(backend)) : std::move(backend);
 }
 
+int find_max_length(const EngineOptions& options, const Model& model,
+                    const std::optional<SentenceFiles>& files) {
+  const int most = model.max_positions();
+  if (!options.max_model_len)
+    return files ? std::min(most, files->max_seq_length.value_or(most)) : most;
+  if (model.is_bidirectional() && *options.max_model_len > most) {
+    throw OptionError(
+        fmt::format("--max-model-len is {}, but this model has only {} positions. Lower it.",
+                    *options.max_model_len, most));
+  }
+  return most;
+}
+
 }  // namespace
 
 CheckpointSource source_of(const EngineOptions& options, bool has_values) {
-  return {.model = options.model,
+  const auto files = find_sentence_files(options);
+  return {.model = files ? files->transformer_folder : options.model,
           .hf_config_path = options.hf_config_path,
           .mmproj = options.mmproj,
           .has_values = has_values,
@@ -74,6 +89,8 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
       eos_token_ids_(read_eos_token_ids(checkpoint.side_configs, config_)),
       make_model_(find_family(config_)),
       ledger_(checkpoint.map_tensors()),
+      sentence_files_(find_sentence_files(options)),
+      purpose_(choose_purpose(options, config_, *ledger_, sentence_files_)),
       reader_(checkpoint.side_configs, config_, options.quantization, *ledger_),
       device_(settings.headers_only
                   ? ChosenDevice()
@@ -83,7 +100,12 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
       cache_plan_(kv_type_of(options)),
       model_(make_model_({config_, modules_, cache_plan_, checkpoint.side_configs,
                           options.language_model_only, options.mm_processor_kwargs,
-                          options.max_model_len})) {
+                          options.max_model_len, needs_logits(purpose_, sentence_files_)})),
+      max_length_(find_max_length(options, *model_, sentence_files_)) {
+  modules_.set_pooling(std::make_shared<const PoolingPlan>(
+      plan_model({options, config_, checkpoint.side_configs, sentence_files_, purpose_,
+                  !settings.headers_only},
+                 *model_, modules_)));
   lacks_tower_ = !options.language_model_only && model_->vision() == nullptr &&
                  config_.is_object("vision_config");
   if (settings.headers_only) return;
@@ -130,7 +152,10 @@ KvCache LoadedModel::make_cache_for_one(int num_blocks, int max_chunk_tokens) co
 void LoadedModel::describe(EngineInfo& info) const {
   info.model_type = config_.require<std::string>("model_type");
   info.vocab_size = model_->vocab_size();
-  info.tasks = {Task::kGenerate};
+  const PoolingPlan& plan = *modules_.pooling();
+  info.tasks = plan.tasks;
+  info.pooling = plan.info;
+  if (!plan.has(Task::kGenerate)) info.notes.push_back(describe_plan(plan));
   info.eos_token_ids = eos_token_ids_;
   for (const Config& config : {config_, decoder_config_of(config_)}) {
     const auto ids = config.find<std::vector<int>>("pad_token_id");

@@ -7,6 +7,7 @@
 #include "base/thread_pool.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/loading/device_choice.h"
+#include "engine/pooling/purpose.h"
 #include "graft/engine.h"
 #include "models/model.h"
 
@@ -48,6 +49,9 @@ class LoadedModel {
   // Unset on the CPU.
   [[nodiscard]] const std::optional<GpuInUse>& gpu() const { return device_.gpu; }
 
+  // What max_model_len is by default, or if the options set it, the most that it should be.
+  [[nodiscard]] int max_length() const { return max_length_; }
+
   // A cache for one sequence: `num_blocks` in each group, and one slot.
   [[nodiscard]] KvCache make_cache_for_one(int num_blocks, int max_chunk_tokens) const;
 
@@ -65,6 +69,8 @@ class LoadedModel {
   std::vector<TokenId> eos_token_ids_;
   ModelFactory make_model_;
   std::unique_ptr<Ledger> ledger_;
+  std::optional<SentenceFiles> sentence_files_;
+  Purpose purpose_;
   WeightReader reader_;
   ChosenDevice device_;
   Backend* unwrapped_backend_ = nullptr;  // set while backend_ is made
@@ -72,6 +78,7 @@ class LoadedModel {
   ModuleTable modules_;
   CachePlan cache_plan_;
   std::unique_ptr<Model> model_;
+  int max_length_ = 0;
   bool lacks_tower_ = false;
 };
 

@@ -63,11 +63,12 @@ void check_sampling(const SamplingParams& p, int vocab_size) {
 void check_length(const Request& request, const EngineInfo& info) {
   const std::vector<TokenId>& prompt = request.prompt_token_ids;
   if (prompt.empty()) throw RequestError("prompt is empty. Give at least one token.");
-  if (std::ssize(prompt) + (request.classify ? 0 : 1) > info.max_model_len) {
+  const bool generates = task_of(request) == Task::kGenerate;
+  if (std::ssize(prompt) + (generates ? 1 : 0) > info.max_model_len) {
     throw RequestError(
         fmt::format("prompt has {} tokens, which {}: this model's maximum context "
                     "length is {} tokens. Shorten the prompt.",
-                    prompt.size(), request.classify ? "is too many" : "leaves no room to generate",
+                    prompt.size(), generates ? "leaves no room to generate" : "is too many",
                     info.max_model_len));
   }
 }
@@ -78,22 +79,7 @@ std::shared_ptr<const LoraAdapter> check_adapter(const Request& request,
   if (request.adapter != nullptr && (adapter == nullptr || !adapter->belongs_to(modules))) {
     throw RequestError(kForeignAdapter);
   }
-  const bool is_classifier = adapter != nullptr && adapter->info().num_labels > 0;
-  if (request.classify && !is_classifier) {
-    throw RequestError(
-        "classify needs an adapter with a classification head. Name one that PEFT saved with a "
-        "'score' tensor.");
-  }
-  if (is_classifier && !request.classify) {
-    throw RequestError(
-        "adapter is a classifier, which cannot generate. Ask it to classify instead.");
-  }
   return adapter;
-}
-
-// transformers reads a classifier's output at the last token that is not padding.
-void drop_trailing_padding(std::vector<TokenId>& prompt, std::optional<TokenId> pad_token_id) {
-  while (prompt.size() > 1 && prompt.back() == pad_token_id) prompt.pop_back();
 }
 
 PromptImages take_images(Request& request, const Model& model, const Vision& vision,
@@ -155,7 +141,7 @@ class SamplingCopies {
   explicit SamplingCopies(std::span<const TokenId> eos_token_ids) : eos_token_ids_(eos_token_ids) {}
 
   std::shared_ptr<const SamplingParams> take(Request& request, int vocab_size) {
-    if (request.classify) return complete({}, vocab_size);
+    if (task_of(request) != Task::kGenerate) return unused_;
     if (!request.shared_sampling) return complete(std::move(request.sampling), vocab_size);
     auto& copy = copies_[{request.shared_sampling, vocab_size}];
     if (!copy) copy = complete(*request.shared_sampling, vocab_size);
@@ -175,13 +161,12 @@ class SamplingCopies {
   }
 
   std::span<const TokenId> eos_token_ids_;
+  Shared unused_ = std::make_shared<const SamplingParams>();
   std::map<std::pair<Shared, int>, Shared> copies_;  // by shared_sampling and vocabulary size
 };
 
 std::shared_ptr<Prompt> take_prompt(Request& request, int vocab_size, const EngineOptions& options,
-                                    const EngineInfo& info, const Model& model) {
-  check_length(request, info);
-  if (request.classify) drop_trailing_padding(request.prompt_token_ids, info.pad_token_id);
+                                    const Model& model) {
   auto prompt = std::make_shared<Prompt>();
   if (!request.images.empty()) {
     prompt->images = take_images(request, model, require_vision(model, options), vocab_size);
@@ -213,7 +198,13 @@ std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> reque
             "0 without --scheduling-policy priority");
     const auto adapter = check_adapter(request, loaded.modules());
     const int vocab_size = adapter ? adapter->info().vocab_size : info.vocab_size;
-    const auto prompt = take_prompt(request, vocab_size, options, info, loaded.model());
+    const PoolingPlan& plan = adapter ? adapter->pooling() : *loaded.modules().pooling();
+    check_task(request, plan);
+    check_length(request, info);
+    std::optional<PoolingJob> job;
+    if (task_of(request) != Task::kGenerate)
+      job = make_pooling_job(request, plan, info.pad_token_id);
+    const auto prompt = take_prompt(request, vocab_size, options, loaded.model());
     const auto params = sampling_copies.take(request, vocab_size);
     const int length = static_cast<int>(prompt->tokens.size());
     const int adapter_start = adapter ? adapter->find_start(prompt->tokens) : 0;
@@ -232,10 +223,11 @@ std::vector<std::unique_ptr<Sequence>> make_sequences(std::vector<Request> reque
                    .max_length = length + std::min(params->max_tokens, info.max_model_len - length),
                    .shared_prompt = prompt,
                    .num_prompt_tokens = length,
-                   .classify = request.classify,
+                   .pooling = job,
                    .adapter_start = adapter_start,
                    .dormant_adapter = adapter ? adapter->dormant() : nullptr,
-                   .is_constrained = request.is_constrained}));
+                   .is_constrained = request.is_constrained,
+                   .takes_drafts = !job}));
     }
     const PrefixKeys keys =
         make_cache_keys(*sequences.back(), request.cache_salt, prompt->images, loaded.modules());

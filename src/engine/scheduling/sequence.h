@@ -10,6 +10,7 @@
 
 #include "cache/cache_manager.h"
 #include "engine/images/prompt_images.h"
+#include "engine/pooling/pooling_job.h"
 #include "graft/request.h"
 
 namespace graft {
@@ -61,7 +62,7 @@ struct Sequence {
   PromptImages images;
   std::vector<TokenLogprobs> prompt_logprobs;  // so far, until they are sent
 
-  bool classify = false;  // one step gives label logits, and no token
+  std::optional<PoolingJob> pooling;  // unset if it generates
   // The index of the first token that `adapter` applies to. It is 0 except for an aLoRA, and beyond
   // any sequence for an aLoRA that the prompt does not invoke.
   int adapter_start = 0;
@@ -100,6 +101,7 @@ struct Sequence {
     shared_prompt.reset();
   }
 
+  [[nodiscard]] Task task() const { return pooling ? pooling->task : Task::kGenerate; }
   [[nodiscard]] int num_tokens() const {
     return shared_prompt ? num_prompt_tokens : static_cast<int>(tokens.size());
   }
@@ -118,8 +120,9 @@ struct Sequence {
     return std::ranges::count(params->stop_token_ids, token) > 0;
   }
 
-  // The first token whose logits are still needed. A prefix cache hit must end before it.
+  // The first token whose logits or hidden state is needed. A prefix cache hit must end before it.
   [[nodiscard]] int first_logits_index() const {
+    if (pooling) return pooling->pooled.begin;
     const bool is_scoring_prompt = scores_prompt && num_tokens() == num_prompt_tokens;
     return is_scoring_prompt ? static_cast<int>(prompt_logprobs.size()) : num_settled_tokens() - 1;
   }

@@ -25,6 +25,7 @@ enum class Command : std::uint8_t {
   kCopyBlocks,
   kForward,
   kLogits,
+  kRunHead,
   kBeginImage,
   kRunImageStage,
   kReleaseCache,

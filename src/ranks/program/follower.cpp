@@ -7,6 +7,7 @@
 #include "engine/loading/adapter_loading.h"
 #include "engine/local_engine.h"
 #include "engine/options.h"
+#include "engine/pooling/heads.h"
 #include "ranks/program/commands.h"
 #include "ranks/program/roles.h"
 
@@ -67,11 +68,13 @@ class Follower {
       : model_(loaded.model()),
         backend_(loaded.backend()),
         cache_(loaded.cache_plan(), backend_, size),
+        heads_(model_, loaded.modules()),
         adapters_(adapters) {}
 
   void execute(Unpacker& message) {
     const auto command = message.next<Command>();
     if (command == Command::kLogits) return compute_logits(message);
+    if (command == Command::kRunHead) return run_head(message);
     step_memory_.reset();
     if (command == Command::kCopyBlocks)
       return cache_.copy_blocks(message.next<std::vector<BlockCopy>>());
@@ -132,6 +135,18 @@ class Follower {
     static_cast<void>(model_.logits(rows, hidden_.slice(first_row, first_row + rows.count())));
   }
 
+  void run_head(Unpacker& message) {
+    const Arena::Scope memory(backend_.arena());
+    Held held;
+    const LoraAdapter* adapter = adapters_.find(message.next<AdapterId>(), held);
+    const auto task = message.next<Task>();
+    const auto states = message.next<std::vector<float>>();
+    const int num_rows = message.next<int>();
+    const Tensor x = backend_.allocate(num_rows, static_cast<int>(states.size() / num_rows));
+    backend_.write(states, x);
+    heads_(backend_, adapter, task, x);
+  }
+
   void begin_image(const SentImage& sent) {
     Tiling tiling{.values = sent.values};
     for (const auto& [size, rgb] : sent.tiles) tiling.tiles.emplace_back(size).rgb = rgb;
@@ -144,6 +159,7 @@ class Follower {
   const Model& model_;
   Backend& backend_;
   KvCache cache_;
+  Heads heads_;
   const AdapterKeeper& adapters_;
   std::optional<Arena::Scope> step_memory_;  // holds hidden_
   Tensor hidden_;

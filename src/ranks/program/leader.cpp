@@ -131,6 +131,12 @@ void Leader::logits(const Rows& rows, int first_row) {
   peers_.send_to_others(Kind::kStep, pack(Command::kLogits, to_send(rows), first_row));
 }
 
+void Leader::run_head(const LoraAdapter* adapter, Task task, const std::vector<float>& states,
+                      int num_rows) {
+  peers_.send_to_others(Kind::kStep,
+                        pack(Command::kRunHead, id_of(adapter), task, states, num_rows));
+}
+
 void Leader::begin_image(const TiledImage& image, const LoraAdapter* adapter) {
   SentImage sent{{}, image.values(), id_of(adapter)};
   for (const Bitmap& tile : image.tiles()) sent.tiles.emplace_back(tile.size, tile.rgb);

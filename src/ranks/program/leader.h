@@ -25,6 +25,8 @@ class Leader final : public Followers {
   void copy_blocks(const std::vector<BlockCopy>& copies) override;
   void forward(const Step& step) override;
   void logits(const Rows& rows, int first_row) override;
+  void run_head(const LoraAdapter* adapter, Task task, const std::vector<float>& states,
+                int num_rows) override;
   void begin_image(const TiledImage& image, const LoraAdapter* adapter) override;
   void run_image_stage() override;
 

@@ -141,7 +141,6 @@ TEST_F(AdapterFiles, AConfigThatCannotBeHonouredIsRefusedByField) {
       {"tokens", R"({"trainable_token_indices": null})", "trainable_token_indices"},
       {"tokens", R"({"trainable_token_indices": {"lm_head": [5, 384]}})", "token 384"},
       {"tokens", R"({"trainable_token_indices": {"lm_head": [5]}})", "has shape"},
-      {"classifier", R"({"task_type": "TOKEN_CLS"})", "TOKEN_CLS"},
       {"classifier", R"({"alora_invocation_tokens": [1]})", "classifier"},
       {"bdlora", R"({"use_bdlora": {"nblocks": 3}})", "use_bdlora"},
       {"bdlora", R"({"use_bdlora": {"nblocks": 0}})", "nblocks"},
