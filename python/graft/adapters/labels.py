@@ -1,7 +1,5 @@
 """What the outputs of an adapter's score head mean."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,20 +12,6 @@ from graft.errors import AdapterError, CheckpointError, brief
 class Labels:
     names: tuple[str | None, ...]
     problem_type: str | None = None  # as in transformers' configs
-
-    def activate(self, logits: Sequence[float]) -> list[float]:
-        if self.problem_type == "regression":
-            return list(logits)
-        if self.problem_type == "multi_label_classification" or len(logits) == 1:
-            return [_softmax([logit, 0.0])[0] for logit in logits]
-        return _softmax(logits)
-
-
-def _softmax(logits: Sequence[float]) -> list[float]:
-    largest = max(logits)
-    weights = [math.exp(logit - largest) for logit in logits]
-    total = math.fsum(weights)
-    return [weight / total for weight in weights]
 
 
 def read_labels(folder: Path, num_labels: int) -> Labels:

@@ -53,6 +53,7 @@ class FirstRead:
     version: str
     is_moved: bool
     rebase_note: str
+    tasks: list[_core.Task]
 
 
 class Source:
@@ -98,7 +99,7 @@ class Source:
             "Adapter %s: rank %d on %d modules.%s", name, handle.rank, handle.num_modules, ending
         )
         self.first_read = FirstRead(
-            folder, rebasing, identity, handle.version, handle.is_moved, note
+            folder, rebasing, identity, handle.version, handle.is_moved, note, handle.tasks
         )
         return adapter
 

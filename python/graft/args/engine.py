@@ -54,6 +54,14 @@ _SPECULATIVE_KEYS = {
     "ngram_prompt_lookup_max": "prompt_lookup_max",
     "ngram_prompt_lookup_min": "prompt_lookup_min",
 }
+# The runner and the conversion that each value of `task` stands for.
+_TASKS = {
+    "auto": (None, None),
+    "generate": ("generate", None),
+    **dict.fromkeys(("embed", "embedding"), ("pooling", "embed")),
+    "classify": ("pooling", "classify"),
+    **dict.fromkeys(("score", "reward"), ("pooling", None)),
+}
 
 
 @dataclass(repr=False)
@@ -198,10 +206,13 @@ class EngineArgs(VllmFlags):
         parse_json_object, "May hold reasoning_parser, and a backend, which is always llguidance."
     )
 
-    # An adapter with a score head classifies whatever these say, so they have no effect.
-    runner: str | None = no_effect(str, choices=("auto", "generate", "pooling"))
-    convert: str | None = no_effect(str, choices=("auto", "none", "classify"))
-    task: str | None = no_effect(str, choices=("auto", "generate", "classify"))
+    runner: str | None = option(str, _HELP["runner"], choices=("auto", "generate", "pooling"))
+    convert: str | None = option(
+        str, _HELP["convert"], choices=("auto", "none", "embed", "classify", "reward")
+    )
+    task: str | None = option(
+        str, "vLLM's earlier flag, which sets --runner and --convert.", choices=tuple(_TASKS)
+    )
     lora_dtype: str | None = no_effect(str)
     tokenizer_mode: str | None = option(
         str,
@@ -248,7 +259,7 @@ class EngineArgs(VllmFlags):
     )
     logits_processors: list[str] | None = refused(NO_PLUG_INS, is_list=True)
     kv_transfer_config: object = refused("Each replica keeps its own cache. Leave it out.")
-    pooler_config: object = refused("A classifier reads the last token. Leave it out.")
+    pooler_config: dict[str, Any] | None = option(parse_json_object, _HELP["pooler_config"])
     rope_scaling: object = refused(_PATCH_CONFIG)
     rope_theta: object = refused(_PATCH_CONFIG)
     skip_tokenizer_init: bool | None = refused("Leave it out; prompts may still be ids.", bool)
@@ -285,6 +296,7 @@ class EngineArgs(VllmFlags):
     replica_silence_seconds: float | None = seconds(_HELP["replica_silence_seconds"])
     replica_step_seconds: float | None = seconds(_HELP["replica_step_seconds"])
     bf16_rounding: bool | None = option(bool, _HELP["bf16_rounding"])
+    override_pooler_config: dict[str, Any] | None = option(parse_json_object, argparse.SUPPRESS)
 
     def __post_init__(self) -> None:
         if str(self.max_model_len).strip().lower() in ("auto", str(AUTO)):
@@ -296,6 +308,8 @@ class EngineArgs(VllmFlags):
         self.data_parallel_size_local = lenient_count(
             "data_parallel_size_local", self.data_parallel_size_local
         )
+        self.pooler_config = self.pooler_config or self.override_pooler_config or None
+        self.override_pooler_config = None
         super().__post_init__()
         self._read_structured_outputs_config()
         self._gather_speculative_config()
@@ -397,6 +411,7 @@ class EngineArgs(VllmFlags):
             "device_sets_batched_tokens": self.max_num_batched_tokens is None,
             "lora_memory_bytes": self._gpu_adapter_bytes(),
             "data_parallel_size": self._count_own_replicas(),
+            **self._runner_options(),
         }
         options = _core.EngineOptions()
         for name in _HELP:
@@ -410,6 +425,15 @@ class EngineArgs(VllmFlags):
         if self.data_parallel_external_lb or self.data_parallel_rank is not None:
             return 1
         return (None if self.hostfile else self.data_parallel_size_local) or self.data_parallel_size
+
+    def _runner_options(self) -> dict[str, str | None]:
+        """`runner` and `convert` outrank `task`. A reward model is a checkpoint pooled as it is."""
+        is_reward = self.convert == "reward"
+        runner, convert = _TASKS["reward" if is_reward else self.task or "auto"]
+        return {
+            "runner": runner if self.runner in (None, "auto") else self.runner,
+            "convert": convert if self.convert in (None, "auto", "reward") else self.convert,
+        }
 
     def _gpu_adapter_bytes(self) -> int | None:
         """The GPU memory to reserve for adapters. None lets the engine size it for the GPU."""

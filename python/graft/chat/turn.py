@@ -40,6 +40,7 @@ class ChatGeneration:
 
     def __init__(self, model: Model, turn: ChatTurn, sampling: Sampling | None = None) -> None:
         """`sampling` is turn.params prepared for `model`, if several turns are to share that."""
+        model.require("generate")
         self._turn = turn
         params = turn.params
         self._format = reply = choose_reply_format(

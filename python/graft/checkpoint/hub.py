@@ -15,6 +15,7 @@ from graft.base.files import read_optional_json
 from graft.base.gguf import is_gguf
 from graft.checkpoint import gguf_choice, layout
 from graft.checkpoint.redirects import redirected
+from graft.checkpoint.sentence_config import module_paths
 from graft.errors import GatedError, HubError, NoSuchPathError, OfflineError
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ _MODEL_CONFIGS = [
     "processor_config.json",
     mistral.PARAMS,
     _INDEX,
+    *layout.SENTENCE_CONFIGS,
 ]
 PICKLED_WEIGHTS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"]
 _MODEL_FILES = [*_MODEL_CONFIGS, "model.safetensors"]
@@ -164,7 +166,8 @@ class Hub:
             return gguf
         if self.wants_mistral_weights:
             return self._resolve(name, revision, [*_MODEL_CONFIGS, *mistral.WEIGHTS])
-        return self._resolve(name, revision, _MODEL_FILES, _other_weight_files, _pickled_files)
+        stages = (_other_weight_files, _pickled_files, _module_files, _pickled_module_files)
+        return self._resolve(name, revision, _MODEL_FILES, *stages)
 
     def tokenizer(self, name: str, revision: str | None = None) -> Path:
         name = redirected(name)
@@ -218,10 +221,16 @@ class Hub:
         if not os.path.isdir(os.path.expanduser(name)) and (file := gguf_choice.local_file(name)):
             return file
         files = [layout.CONFIG, layout.WEIGHTS[0], *layout.OTHER_TRAINED_WEIGHTS, *_TOKENIZER_FILES]
-        return self._resolve(name, None, files, _other_adapter_files)
+        return self._resolve(
+            name, None, [*files, *layout.SENTENCE_CONFIGS], _other_adapter_files, _module_files
+        )
 
     def snapshot(self, name: str, revision: str | None = None) -> Snapshot:
-        return Snapshot(name, self._download(name, revision, _MODEL_CONFIGS), self.token)
+        folder = self._download(name, revision, _MODEL_CONFIGS)
+        for stage in (_module_files, _pickled_module_files):
+            if patterns := stage(folder):
+                self._download(name, folder.name, patterns)
+        return Snapshot(name, folder, self.token)
 
     def _mistral_vocabulary(self, name: str, revision: str | None) -> Path | None:
         """Mistral's own file, if `name` is one, or has one and it is wanted."""
@@ -365,6 +374,20 @@ def _other_weight_files(folder: Path) -> list[str]:
 def _pickled_files(folder: Path) -> list[str]:
     files = layout.files_in(folder, ["*.safetensors"])
     return [] if any(file.name != layout.WEIGHTS[0] for file in files) else PICKLED_WEIGHTS
+
+
+def _module_files(folder: Path) -> list[str]:
+    """The files in the sub-folders of sentence-transformers' modules."""
+    names = ("*.json", "*.txt", "*.model", "*.jinja", "model.safetensors")
+    return [
+        f"{glob.escape(path)}/{name}" for path in module_paths(folder) if path for name in names
+    ]
+
+
+def _pickled_module_files(folder: Path) -> list[str]:
+    paths = (path for path in module_paths(folder) if path.endswith(("Dense", "Transformer")))
+    bare = (path for path in paths if not (folder / path / "model.safetensors").exists())
+    return [f"{glob.escape(path)}/{PICKLED_WEIGHTS[0]}" for path in bare]
 
 
 def _shards(folder: Path) -> list[str]:

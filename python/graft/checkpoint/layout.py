@@ -14,11 +14,23 @@ OTHER_TRAINED_WEIGHTS = (
     "mm_projector.bin",
     "new_embeddings.safetensors",
 )
-VOCABULARY = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
+VOCABULARY = (
+    *("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model"),
+    *("vocab.txt", "sentencepiece.bpe.model"),
+)
 TOKEN_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 MODEL_CONFIG = "config.json"  # where a classifier's labels are
-COMPANIONS = (*VOCABULARY, *TOKEN_SETTINGS, *TEMPLATES, MODEL_CONFIG)
+# sentence-transformers lists a model's modules, and gives each but the first a folder.
+MODULES = "modules.json"
+SENTENCE_CONFIGS = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
+_MODULE_FILES = tuple(
+    f"[1-9]_*/{name}" for name in (MODEL_CONFIG, "model.safetensors", "pytorch_model.bin")
+)
+COMPANIONS = (
+    *(*VOCABULARY, *TOKEN_SETTINGS, *TEMPLATES, MODEL_CONFIG),
+    *(*SENTENCE_CONFIGS, *_MODULE_FILES),
+)
 
 Stamp = tuple[tuple[str, int, int, int], ...]
 
@@ -38,10 +50,10 @@ def stamp(
     """A value that changes when a matching file is written or replaced. Empty if none exists."""
     try:
         files = [folder] if os.path.isfile(folder) else files_in(folder, patterns)
-        stats = {file.name: file.stat() for file in files}
+        stats = [(file.name, file.stat()) for file in files]
     except (OSError, ValueError):
         return ()
-    return tuple((name, s.st_size, s.st_ino, s.st_ctime_ns) for name, s in stats.items())
+    return tuple((name, s.st_size, s.st_ino, s.st_ctime_ns) for name, s in stats)
 
 
 def weight_bytes(folder: Path) -> int:

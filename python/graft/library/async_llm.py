@@ -1,15 +1,15 @@
-"""Asynchronous generation, with vLLM's AsyncLLM interface."""
+"""Asynchronous generation and pooling, with vLLM's AsyncLLM interface."""
 
 import asyncio
 import contextlib
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sized
-from typing import Any
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Mapping, Sized
+from typing import Any, TypeVar
 
 from graft.args.engine import EngineArgs
 from graft.errors import EngineStoppedError, InvalidRequestError, brief
-from graft.library import calls
+from graft.library import calls, pooling_calls
 from graft.library.lora_registry import LoRARegistry
 from graft.library.model_config import ModelConfig
 from graft.library.output_stream import OutputBuilder, stream_outputs, unstarted_output
@@ -20,11 +20,15 @@ from graft.runtime.async_engine import AsyncEngine, is_small_request
 from graft.runtime.generation import Generation
 from graft.runtime.loading import load_model
 from graft.runtime.model import Model
+from graft.runtime.pooling import Pooling
 from graft.runtime.sampling import Sampling
 from graft.types.inputs import PromptType
 from graft.types.lora_request import AnyLoRA, LoRARequest
-from graft.types.outputs import RequestOutput
+from graft.types.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+from graft.types.pooling_params import PoolingParams
 from graft.types.sampling_params import RequestOutputKind, SamplingParams
+
+_T = TypeVar("_T")
 
 
 def random_uuid() -> str:
@@ -71,17 +75,12 @@ class AsyncLLM(NoWeightUpdates):
         with contextlib.ExitStack() as cleanup:
             abort = self._open(request_id, cleanup)
             leases = cleanup.enter_context(contextlib.ExitStack())
-            preparing = asyncio.create_task(
-                self._prepare(fields, params, priority, lora_request, leases)
-            )
-            cleanup.callback(preparing.cancel)
-            either: list[asyncio.Future[Any]] = [preparing, abort]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not preparing.done():
+            preparing = self._prepare(fields, params, priority, lora_request, leases)
+            generation = await _unless_aborted(preparing, abort, cleanup)
+            if generation is None:
                 cleanup.close()
                 yield unstarted_output(request_id, params.n, lora_request, "abort")
                 return
-            generation = preparing.result()
             calls.trace(generation, request_id, lora_request, trace_headers)
             streamed = params.output_kind != RequestOutputKind.FINAL_ONLY
             job = self._engine.submit([generation], leases.close, streamed=streamed)
@@ -94,6 +93,49 @@ class AsyncLLM(NoWeightUpdates):
                     if generation.error is not None:
                         await self.check_health()
                 yield output
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        lora_request: AnyLoRA | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields one output. Cancelling the task that waits for it aborts the request."""
+        await self.check_health()
+        fields, params = calls.prompt_fields(prompt), pooling_calls.checked(pooling_params)
+
+        async def prepare(leases: contextlib.ExitStack) -> Pooling:
+            images = await self._model.images.of_data_async(*calls.image_arguments(fields))
+            model = await self._with_adapter(lora_request, leases) if lora_request else self._model
+            options = pooling_calls.input_options(model, params, tokenization_kwargs)
+
+            def build() -> Pooling:
+                inputs = {0: fields}
+                return pooling_calls.to_pooling(
+                    model, inputs, {0: images}, params, options, priority
+                )
+
+            size = _total_length([fields.get("prompt"), fields.get("prompt_token_ids")])
+            return build() if is_small_request(size) else await asyncio.to_thread(build)
+
+        with contextlib.ExitStack() as cleanup:
+            abort = self._open(request_id, cleanup)
+            leases = cleanup.enter_context(contextlib.ExitStack())
+            output = pooling_calls.unstarted_output(request_id, "abort")
+            if pooling := await _unless_aborted(prepare(leases), abort, cleanup):
+                calls.trace(pooling, request_id, lora_request, trace_headers)
+                await self._engine.pool(pooling, abort)
+                if pooling.error is not None:
+                    await self.check_health()
+                output = pooling_calls.plain_output(request_id, pooling)
+        yield output
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self._model.tasks
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Aborts requests, which end with finish_reason "abort". Unknown ids are ignored."""
@@ -202,8 +244,7 @@ class AsyncLLM(NoWeightUpdates):
 
         lists = [fields.get("prompt"), fields.get("prompt_token_ids"), params.bad_words]
         lists += [params.logit_bias, params.allowed_token_ids, params.stop_token_ids]
-        size = sum(len(one) for one in lists if isinstance(one, Sized))
-        is_small = is_small_request(size, params.n)
+        is_small = is_small_request(_total_length(lists), params.n)
         generation = build() if is_small else await asyncio.to_thread(build)
         await generation.ready()
         return generation
@@ -215,6 +256,20 @@ class AsyncLLM(NoWeightUpdates):
             lease = leases.enter_context(self._loras.lease(lora))
             await asyncio.wrap_future(lease.ready)
         return self._model.with_adapter(lease)
+
+
+async def _unless_aborted(
+    work: Coroutine[Any, Any, _T], abort: "asyncio.Future[None]", cleanup: contextlib.ExitStack
+) -> _T | None:
+    task = asyncio.create_task(work)
+    cleanup.callback(task.cancel)
+    either: list[asyncio.Future[Any]] = [task, abort]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    return task.result() if task.done() else None
+
+
+def _total_length(values: Iterable[object]) -> int:
+    return sum(len(one) for one in values if isinstance(one, Sized))
 
 
 AsyncLLMEngine = AsyncLLM

@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from graft import _core
 from graft.errors import InvalidRequestError, brief
 from graft.runtime import tracing
 from graft.runtime.generation import Generation
 from graft.runtime.model import Model
+from graft.runtime.pooling import Pooling
 from graft.runtime.prompts import PromptOptions, Truncation, make_prompt
 from graft.types.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 from graft.types.inputs import Prompt, PromptType
@@ -19,9 +20,28 @@ from graft.types.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+LoRAArgument = AnyLoRA | Sequence[AnyLoRA | None] | None
+
 _SOURCES = {"prompt", "prompt_token_ids"}
 # multi_modal_uuids is ignored: vLLM uses it as a cache key, and graft keys images by their pixels.
 _EXTRAS = {"cache_salt", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"}
+
+
+def each_prompt(prompts: PromptType | Sequence[PromptType]) -> list[PromptType]:
+    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+
+
+def one_per_prompt(name: str, given: _T | Sequence[_T], num_prompts: int) -> list[_T]:
+    if not isinstance(given, Sequence):
+        return [given] * num_prompts
+    if len(given) != num_prompts:
+        raise InvalidRequestError(
+            f"{name} has {len(given)} items for {num_prompts} prompts. Give one for all, or one "
+            "for each.",
+            name,
+        )
+    return list(given)
 
 
 def prompt_fields(given: object) -> Mapping[str, Any]:
@@ -47,7 +67,7 @@ def to_prompt(
     model: Model,
     fields: Mapping[str, Any],
     images: Sequence[_core.Image],
-    params: SamplingParams | None,
+    params: SamplingParams,
 ) -> Prompt:
     ids = fields.get("prompt_token_ids")
     source: Any = fields.get("prompt") if ids is None else ids
@@ -57,17 +77,16 @@ def to_prompt(
 
 def prompt_options(
     model: Model,
-    params: SamplingParams | None,
+    params: SamplingParams,
     *,
     add_special_tokens: bool,
     salt: str | None = None,
 ) -> PromptOptions:
-    """`params` is None if nothing is generated after the prompt."""
-    size = params.truncate_prompt_tokens if params else None
-    if params and size == -1:
+    size = params.truncate_prompt_tokens
+    if size == -1:
         size = max(1, model.max_model_len - (params.max_tokens or 1))
     truncation = None if size is None else Truncation(size, "left")
-    return PromptOptions(add_special_tokens, salt, truncation, int(params is not None))
+    return PromptOptions(add_special_tokens, salt, truncation)
 
 
 def checked(params: SamplingParams) -> SamplingParams:
@@ -80,12 +99,12 @@ def checked(params: SamplingParams) -> SamplingParams:
 
 
 def trace(
-    generation: Generation,
+    work: Generation | Pooling,
     request_id: object,
     lora: AnyLoRA | None,
     headers: Mapping[str, str] | None = None,
 ) -> None:
-    tracing.trace(generation, str(request_id), lora.name if lora else None, headers)
+    tracing.trace(work, str(request_id), lora.name if lora else None, headers)
 
 
 def request_output(

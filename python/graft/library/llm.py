@@ -1,11 +1,10 @@
-"""Offline generation, with vLLM's LLM interface."""
+"""Offline generation and pooling, with vLLM's LLM interface."""
 
 import contextlib
 import functools
-import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from graft.args.engine import EngineArgs
 from graft.base.files import Json
@@ -15,41 +14,38 @@ from graft.chat.tool_use import ToolChoice
 from graft.chat.turn import ChatGeneration, ChatTurn
 from graft.errors import InvalidRequestError, brief
 from graft.library import calls
+from graft.library.calls import LoRAArgument, one_per_prompt
 from graft.library.interrupts import deferred_interrupts
 from graft.library.llm_engine import LLMEngine
+from graft.library.pooling_methods import PoolingMethods
 from graft.library.progress import Progress, UseTqdm
 from graft.library.session import Session
 from graft.library.tokenizers import ModelTokenizer, is_batch
 from graft.library.weight_updates import NoWeightUpdates
 from graft.parsers import Reply
 from graft.runtime.activity import PauseMode
-from graft.runtime.classification import Classification
 from graft.runtime.generation import Choice, Generation
 from graft.runtime.model import Model
 from graft.runtime.sampling import Sampling
 from graft.types.beam_search import BeamSearchOutput, BeamSearchParams
 from graft.types.inputs import Prompt, PromptType
 from graft.types.lora_request import AnyLoRA
-from graft.types.outputs import ClassificationRequestOutput, RequestOutput
-from graft.types.pooling_params import PoolingParams
+from graft.types.outputs import RequestOutput
 from graft.types.sampling_params import INT32_MAX, SamplingParams, checked_integer
 
-_T = TypeVar("_T")
-_G = TypeVar("_G", bound=Generation)
 Messages = Sequence[Mapping[str, Any]]
 ParamsArgument = SamplingParams | Sequence[SamplingParams] | None
-LoRAArgument = AnyLoRA | Sequence[AnyLoRA | None] | None
 
 
-class LLM(NoWeightUpdates):
+class LLM(PoolingMethods, NoWeightUpdates):
     """A model loaded into this process. The keyword arguments are the fields of EngineArgs."""
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:  # noqa: ANN401
         self._session = Session(EngineArgs(model, **engine_args))
         self._model = self._session.model
-        self._request_counter = itertools.count()
         self.llm_engine = LLMEngine(self._session)
         self.model_config = self.llm_engine.model_config
+        self.supported_tasks = self._model.tasks
 
     def generate(
         self,
@@ -65,8 +61,8 @@ class LLM(NoWeightUpdates):
         `sampling_params`, `lora_request` and `priority` each take one value for all prompts, or a
         list with one value per prompt.
         """
-        given = _each(prompts)
-        priorities: list[int] = _one_per_prompt("priority", priority or 0, len(given))
+        given = calls.each_prompt(prompts)
+        priorities: list[int] = one_per_prompt("priority", priority or 0, len(given))
 
         def prepare(sampling: Sampling, index: int) -> Generation:
             prompt = _prompt(sampling.model, given[index], sampling.params)
@@ -144,9 +140,9 @@ class LLM(NoWeightUpdates):
             raise InvalidRequestError(
                 f"params must be a BeamSearchParams, not {brief(params)}.", "params"
             )
-        given, sampling = _each(prompts), params.as_sampling(self._model.max_logprobs)
-        loras: list[AnyLoRA | None] = _one_per_prompt("lora_request", lora_request, len(given))
-        priorities: list[int] = _one_per_prompt("priority", priority or 0, len(given))
+        given, sampling = calls.each_prompt(prompts), params.as_sampling(self._model.max_logprobs)
+        loras: list[AnyLoRA | None] = one_per_prompt("lora_request", lora_request, len(given))
+        priorities: list[int] = one_per_prompt("priority", priority or 0, len(given))
         limit = INT32_MAX if concurrency_limit is None else concurrency_limit
         limit = checked_integer("concurrency_limit", limit, 1, INT32_MAX)
 
@@ -162,28 +158,6 @@ class LLM(NoWeightUpdates):
             calls.beam_search_output(request_id, generation, prompt, lora, params)
             for (request_id, generation), prompt, lora in zip(done, given, loras, strict=True)
         ]
-
-    def classify(
-        self,
-        prompts: PromptType | Sequence[PromptType],
-        *,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        use_tqdm: UseTqdm = True,
-        lora_request: LoRAArgument = None,
-    ) -> list[ClassificationRequestOutput]:
-        """Scores each prompt with the score head of its adapter."""
-        given = _each(prompts)
-        each_params = _one_per_prompt(
-            "pooling_params", pooling_params or PoolingParams(), len(given)
-        )
-
-        def prepare(model: Model, index: int) -> Classification:
-            prompt = _prompt(model, given[index], None)
-            activated = each_params[index].use_activation is not False
-            return Classification(model, prompt, use_activation=activated)
-
-        each_lora = _one_per_prompt("lora_request", lora_request, len(given))
-        return [_classified(*one) for one in self._run(prepare, each_lora, use_tqdm)]
 
     def get_tokenizer(self) -> ModelTokenizer:
         return self.llm_engine.tokenizer
@@ -221,8 +195,8 @@ class LLM(NoWeightUpdates):
         """Runs `count` prompts. Those with the same adapter and parameters share a Sampling."""
         if params is None:
             params = self.get_default_sampling_params()
-        each_params: list[SamplingParams] = _one_per_prompt("sampling_params", params, count)
-        each_lora: list[AnyLoRA | None] = _one_per_prompt("lora_request", loras, count)
+        each_params: list[SamplingParams] = one_per_prompt("sampling_params", params, count)
+        each_lora: list[AnyLoRA | None] = one_per_prompt("lora_request", loras, count)
         samplings: dict[tuple[int, int], Sampling] = {}
 
         def prepare_for(model: Model, index: int) -> Generation:
@@ -236,46 +210,24 @@ class LLM(NoWeightUpdates):
 
     def _run(
         self,
-        prepare: Callable[[Model, int], _G],
+        prepare: Callable[[Model, int], Generation],
         loras: list[AnyLoRA | None],
         use_tqdm: UseTqdm,
-    ) -> list[tuple[str, _G]]:
-        """Runs every prompt, in several rounds if their adapters exceed the budget.
+    ) -> list[tuple[str, Generation]]:
+        """Returns each prompt's request id and generation."""
+        ids = self._session.request_ids(len(loras))
+        done: dict[int, Generation] = {}
 
-        Returns each one's request id and generation.
-        """
-        self._session.check_health()
-        pending = list(dict.fromkeys(loras))
-        ids = [str(next(self._request_counter)) for _ in loras]
-        done: dict[int, _G] = {}
-        with self._session.lock, contextlib.closing(Progress(use_tqdm, len(loras))) as progress:
-            self._model.activity.require_running()
-            while pending:
-                with contextlib.ExitStack() as leases:
-                    models = self._lease_what_fits(pending, leases)
-                    ready = {i: prepare(models[x], i) for i, x in enumerate(loras) if x in models}
-                    for index, generation in ready.items():
-                        calls.trace(generation, ids[index], loras[index])
-                    self._run_to_end(list(ready.values()), progress)
-                done |= ready
-                del pending[: len(models)]
+        def run_round(models: Mapping[AnyLoRA | None, Model]) -> None:
+            ready = {i: prepare(models[x], i) for i, x in enumerate(loras) if x in models}
+            for index, generation in ready.items():
+                calls.trace(generation, ids[index], loras[index])
+            self._run_to_end(list(ready.values()), progress)
+            done.update(ready)
+
+        with contextlib.closing(Progress(use_tqdm, len(loras))) as progress:
+            self._session.run_in_rounds(loras, run_round)
         return [(request_id, done[index]) for index, request_id in enumerate(ids)]
-
-    def _lease_what_fits(
-        self, loras: list[AnyLoRA | None], leases: contextlib.ExitStack
-    ) -> dict[AnyLoRA | None, Model]:
-        models: dict[AnyLoRA | None, Model] = {}
-        for lora in loras:
-            if lora is None:
-                models[lora] = self._model
-                continue
-            lease = leases.enter_context(self._session.loras.lease(lora))
-            if models and not lease.is_admitted:
-                lease.release()
-                break
-            self._session.wait_for_room(lease)
-            models[lora] = self._model.with_adapter(lease)
-        return models
 
     def _run_to_end(self, generations: list[Generation], progress: Progress) -> None:
         unfinished = set(generations)
@@ -312,35 +264,7 @@ def _output(request_id: str, generation: Generation, lora: AnyLoRA | None) -> Re
     return output
 
 
-def _classified(request_id: str, one: Classification) -> ClassificationRequestOutput:
-    calls.log_failure(request_id, one)
-    return ClassificationRequestOutput(
-        request_id=request_id,
-        outputs=one.output(),
-        prompt_token_ids=one.prompt.token_ids,
-        num_cached_tokens=one.num_cached_tokens,
-        finished=True,
-        adapter_version=one.model.adapter_version,
-    )
-
-
-def _each(prompts: PromptType | Sequence[PromptType]) -> list[PromptType]:
-    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-
-
-def _prompt(model: Model, given: object, params: SamplingParams | None) -> Prompt:
+def _prompt(model: Model, given: object, params: SamplingParams) -> Prompt:
     fields = calls.prompt_fields(given)
     images = model.images.of_data(*calls.image_arguments(fields))
     return calls.to_prompt(model, fields, images, params)
-
-
-def _one_per_prompt(name: str, given: _T | Sequence[_T], num_prompts: int) -> list[_T]:
-    if not isinstance(given, Sequence):
-        return [given] * num_prompts
-    if len(given) != num_prompts:
-        raise InvalidRequestError(
-            f"{name} has {len(given)} items for {num_prompts} prompts. Give one for all, or one "
-            "for each.",
-            name,
-        )
-    return list(given)

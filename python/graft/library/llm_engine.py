@@ -1,13 +1,14 @@
-"""Generation that its caller drives step by step, with vLLM's LLMEngine interface."""
+"""Requests that their caller drives step by step, with vLLM's LLMEngine interface."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from graft.adapters.residency import Lease
 from graft.args.engine import EngineArgs
 from graft.errors import GraftError, InvalidRequestError, brief
-from graft.library import calls
+from graft.library import calls, pooling_calls
 from graft.library.interrupts import deferred_interrupts
 from graft.library.model_config import ModelConfig
 from graft.library.output_stream import OutputBuilder, unstarted_output
@@ -17,23 +18,29 @@ from graft.library.weight_updates import NoWeightUpdates
 from graft.runtime.activity import PauseMode, check_pause
 from graft.runtime.generation import Choice, Generation
 from graft.runtime.model import Model
+from graft.runtime.pooling import Pooling
 from graft.runtime.sampling import Sampling
 from graft.types.inputs import PromptType
 from graft.types.lora_request import AnyLoRA, LoRARequest
-from graft.types.outputs import RequestOutput
+from graft.types.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+from graft.types.pooling_params import PoolingParams
 from graft.types.sampling_params import RequestOutputKind, SamplingParams
 
 logger = logging.getLogger(__name__)
+
+_Output = RequestOutput | PoolingRequestOutput[PoolingOutput]
 
 
 @dataclass
 class _Request:
     id: str
     lora: AnyLoRA | None
-    num_choices: int
-    prepare: Callable[[Model], Generation]
+    params: SamplingParams | PoolingParams
+    prepare: Callable[[Model], Generation | Pooling]
     lease: Lease | None = None
-    builder: OutputBuilder | None = None  # once it is submitted
+    # One of these is set once it is submitted.
+    builder: OutputBuilder | None = None
+    pooling: Pooling | None = None
     engine_ids: list[int] = field(default_factory=list)
 
     def release(self) -> None:
@@ -66,29 +73,44 @@ class LLMEngine(NoWeightUpdates):
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams,
+        params: SamplingParams | PoolingParams,
         arrival_time: float | None = None,
         lora_request: AnyLoRA | None = None,
         *,
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """Raises if the request is bad, unless it has to wait for room for its adapter."""
         self._session.check_health()
-        fields, params = calls.prompt_fields(prompt), calls.checked(params)
+        fields = calls.prompt_fields(prompt)
+        if isinstance(params, PoolingParams):
+            params = pooling_calls.checked(params)
+        else:
+            params = calls.checked(params)
         images = self._session.model.images.of_data(*calls.image_arguments(fields))
 
-        def prepare(model: Model) -> Generation:
+        def prepare(model: Model) -> Generation | Pooling:
+            if isinstance(params, PoolingParams):
+                options = pooling_calls.input_options(model, params, tokenization_kwargs)
+                inputs = {0: fields}
+                return pooling_calls.to_pooling(
+                    model, inputs, {0: images}, params, options, priority
+                )
             tokenized = calls.to_prompt(model, fields, images, params)
             generation = Generation(Sampling(model, params), tokenized, priority)
             if arrival_time is not None:
                 generation.arrival_time = arrival_time
                 for choice in generation.choices:
                     choice.stats.arrival_time = arrival_time
-            calls.trace(generation, request_id, lora_request, trace_headers)
             return generation
 
-        request = _Request(request_id, lora_request, params.n, prepare)
+        def prepare_traced(model: Model) -> Generation | Pooling:
+            work = prepare(model)
+            calls.trace(work, request_id, lora_request, trace_headers)
+            return work
+
+        request = _Request(request_id, lora_request, params, prepare_traced)
         with self._session.lock:
             if request_id in self._open:
                 raise InvalidRequestError(
@@ -101,7 +123,7 @@ class LLMEngine(NoWeightUpdates):
                 self._open[request_id] = request
         return request_id
 
-    def step(self) -> list[RequestOutput]:
+    def step(self) -> list[_Output]:
         """Waits until some request has new output, unless none is open or the engine sleeps.
 
         An output may hold several new tokens, since the model does not wait for this call.
@@ -130,6 +152,9 @@ class LLMEngine(NoWeightUpdates):
     def has_unfinished_requests(self) -> bool:
         return bool(self._open)
 
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return self._session.model.tasks
+
     def get_tokenizer(self) -> ModelTokenizer:
         return self.tokenizer
 
@@ -150,7 +175,7 @@ class LLMEngine(NoWeightUpdates):
             if mode == "abort":
                 session.dispatcher.abort_all()
             elif mode == "wait" and not session.model.activity.is_paused:
-                while session.dispatcher.open_choices():
+                while session.dispatcher.open_work():
                     session.poll()
             session.model.activity.sleep(level)
 
@@ -177,13 +202,6 @@ class LLMEngine(NoWeightUpdates):
 
     def _start(self, request: _Request) -> bool:
         """Submits the request, unless there is no room for its adapter."""
-
-        def on_change(choice: Choice) -> None:
-            if choice.generation.finished:
-                request.release()
-            if choice.finish_reason or is_streamed:
-                self._changed.setdefault(request.id, {})[choice] = None
-
         model = self._session.model
         try:
             if request.lora:
@@ -191,16 +209,39 @@ class LLMEngine(NoWeightUpdates):
                 if not request.lease.is_admitted:
                     return False
                 model = model.with_adapter(request.lease)
-            generation = request.prepare(model)
-            is_streamed = generation.params.output_kind != RequestOutputKind.FINAL_ONLY
+            work = request.prepare(model)
             with deferred_interrupts():
-                request.engine_ids = self._session.dispatcher.submit([generation], on_change)
-                request.builder = OutputBuilder(request.id, generation, request.lora)
+                if isinstance(work, Pooling):
+                    self._submit_pooling(request, work)
+                else:
+                    self._submit_generation(request, work)
                 self._open[request.id] = request
         except BaseException:
             request.release()
             raise
         return True
+
+    def _submit_generation(self, request: _Request, generation: Generation) -> None:
+        def on_change(choice: Choice) -> None:
+            if generation.finished:
+                request.release()
+            if (
+                choice.finish_reason
+                or generation.params.output_kind != RequestOutputKind.FINAL_ONLY
+            ):
+                self._changed.setdefault(request.id, {})[choice] = None
+
+        request.engine_ids = self._session.dispatcher.submit([generation], on_change)
+        request.builder = OutputBuilder(request.id, generation, request.lora)
+
+    def _submit_pooling(self, request: _Request, pooling: Pooling) -> None:
+        def on_end(_: Pooling) -> None:
+            request.release()
+            self._changed[request.id] = {}
+
+        pooling.observers.append(on_end)
+        request.engine_ids = self._session.dispatcher.submit_poolings([pooling])
+        request.pooling = pooling
 
     def _start_late(self, request: _Request) -> bool:
         """As _start(), but a bad request is reported by the next step()."""
@@ -211,13 +252,17 @@ class LLMEngine(NoWeightUpdates):
             self._changed[request.id] = {}
             return True
 
-    def _take_output(self, request: _Request) -> RequestOutput | None:
+    def _take_output(self, request: _Request) -> _Output | None:
         changed, builder = self._changed.pop(request.id), request.builder
         finished = builder is None or builder.generation.finished
         if finished:
             self._forget(request)
+        if request.pooling:
+            return pooling_calls.plain_output(request.id, request.pooling)
+        if isinstance(request.params, PoolingParams):
+            return pooling_calls.unstarted_output(request.id, "error")
         if builder is None:
-            return unstarted_output(request.id, request.num_choices, request.lora, "error")
+            return unstarted_output(request.id, request.params.n, request.lora, "error")
         return builder.take(changed, finished=finished)
 
     def _forget(self, request: _Request) -> None:

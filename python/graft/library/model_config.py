@@ -16,6 +16,8 @@ class ModelConfig:
     # These two are graft's own.
     device: str = "cpu"  # or "cuda"
     kernels: str = ""  # such as "avx2" or "cuda_sm90_wgmma"
+    runner_type: str = "generate"  # or "pooling"
+    embedding_size: int = 0
 
     @classmethod
     def of(cls, model: Model) -> "ModelConfig":
@@ -25,7 +27,9 @@ class ModelConfig:
             (model.max_model_len, model.max_logprobs, model.vocab_size),
             model.engine.info,
         )
-        return cls(name, tokenizer, *limits, info.device, info.instruction_set)
+        runner = "generate" if model.base_generates else "pooling"
+        pooling = runner, model.pooling.embedding_size
+        return cls(name, tokenizer, *limits, info.device, info.instruction_set, *pooling)
 
     def get_vocab_size(self) -> int:
         return self.vocab_size

@@ -21,7 +21,7 @@ class Progress:
         hidden: dict[str, Any] = {} if use_tqdm else {"disable": True}
         self._bar = make_bar(total=total, desc="Processed prompts", dynamic_ncols=True, **hidden)
         self._start = time.monotonic()
-        self._num_input_tokens = self._num_output_tokens = 0
+        self._num_input_tokens = self._num_output_tokens = self._num_done = 0
 
     def add(self, generation: Generation) -> None:
         self._num_input_tokens += len(generation.prompt.token_ids)
@@ -32,6 +32,11 @@ class Progress:
             f"{self._num_output_tokens / seconds:.1f} out"
         )
         self._bar.update(1)
+
+    def reach(self, num_done: int) -> None:
+        if num_done > self._num_done:
+            self._bar.update(num_done - self._num_done)
+            self._num_done = num_done
 
     def close(self) -> None:
         self._bar.close()

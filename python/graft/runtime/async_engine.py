@@ -8,6 +8,7 @@ from graft.runtime.dispatcher import Dispatcher
 from graft.runtime.generation import Choice, Generation
 from graft.runtime.model import Model
 from graft.runtime.pausing import Pausing
+from graft.runtime.pooling import Pooling
 
 
 def is_small_request(size: int, num_sequences: int = 1) -> bool:
@@ -89,6 +90,22 @@ class AsyncEngine:
             self.pausing.check_admits()
         self._attach(asyncio.get_running_loop())
         return Job(self._dispatcher, generations, on_end, streamed=streamed)
+
+    async def pool(self, pooling: Pooling, abort: "asyncio.Future[None]") -> None:
+        """Runs `pooling` to its end, or aborts it once `abort` is done or this is cancelled."""
+        if failure := self._engine.failure():
+            raise EngineStoppedError(failure)
+        self.pausing.check_admits()
+        loop = asyncio.get_running_loop()
+        self._attach(loop)
+        ended: asyncio.Future[None] = loop.create_future()
+        pooling.observers.append(lambda _: ended.set_result(None))
+        request_ids = self._dispatcher.submit_poolings([pooling])
+        try:
+            await asyncio.wait([ended, abort], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if pooling.num_unfinished:
+                self._dispatcher.abort(request_ids)
 
     def close(self) -> None:
         """Ends every open job as aborted, and stops the engine."""

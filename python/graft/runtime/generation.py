@@ -8,9 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from graft import _core
-from graft.errors import InvalidRequestError
 from graft.parsers.reasoning_formats import Phase
-from graft.runtime.model import Model
 from graft.runtime.repetition import RepetitionDetector
 from graft.runtime.sampling import Sampling
 from graft.text.detokenizer import Detokenizer
@@ -45,7 +43,6 @@ class Generation:
     ) -> None:
         """`markers` stay in the text even if they are special tokens, for a parser to find."""
         self.model = model = sampling.model
-        self._check_task(model)
         self.sampling = sampling
         self.prompt = prompt
         self.params = params = sampling.params
@@ -146,12 +143,6 @@ class Generation:
             token_id: Logprob(value, rank, text(token_id))
             for token_id, value, rank in zip(ids, values, ranks, strict=True)
         }
-
-    def _check_task(self, model: Model) -> None:
-        if model.labels:
-            raise InvalidRequestError(
-                "This adapter has a score head, so it cannot generate. Use classify.", "model"
-            )
 
     def _engine_request(self) -> _core.Request:
         request = _core.Request()
@@ -292,7 +283,7 @@ class Choice:
 
     def _record_time(self, output: _core.Output) -> float | None:
         """Updates the stats, and returns the seconds since the previous tokens, if any."""
-        if not output.token_ids and not output.label_logits:
+        if not output.token_ids:
             return None
         stats, now = self.stats, time.monotonic()
         previous, stats.last_token_ts = stats.last_token_ts, now

@@ -1,6 +1,7 @@
 """Loads a Model: the engine, its tokenizer and chat template, and an empty adapter store."""
 
 import gc
+import importlib
 import logging
 import math
 import os
@@ -22,10 +23,12 @@ from graft.args.engine import EngineArgs
 from graft.base import mistral
 from graft.base.gguf import is_gguf
 from graft.checkpoint.generation_config import load_sampling_defaults
+from graft.checkpoint.sentence_config import read_template_variables, transformer_folder
 from graft.images.loader import ImageLoader
 from graft.parsers.detection import BY_TEMPLATE
 from graft.runtime.activity import Activity
 from graft.runtime.model import Model
+from graft.runtime.tasks import task_names
 from graft.runtime.tracing import start_tracing
 
 if TYPE_CHECKING:
@@ -85,9 +88,12 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
     adapters = AdapterStore(loader, budget, enabled=args.enable_lora is not False)
     if info.device == "cuda":
         _stores_on_gpu.add(adapters)
+    tokenizer, tasks = text_assets.base.tokenizer, task_names(info.tasks)
+    if not (generates := "generate" in tasks):
+        importlib.import_module("numpy")  # or the first request would wait for it
     return Model(
         engine=engine,
-        tokenizer=text_assets.base.tokenizer,
+        tokenizer=tokenizer.lowercased if info.pooling.do_lower_case else tokenizer,
         chat_template=text_assets.base.chat_template,
         formats=text_assets.base.formats,
         adapters=adapters,
@@ -104,6 +110,10 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
             takes_projector=is_gguf(folder),
         ),
         activity=Activity(engine),
+        tasks=tasks,
+        pooling=info.pooling,
+        base_generates=generates,
+        saved_template_variables=None if generates else read_template_variables(folder),
     )
 
 
@@ -129,9 +139,9 @@ def load_text_assets(args: EngineArgs, model: Path) -> "TextAssetCache":
     from graft.text.tokenizer import Tokenizer
 
     revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
-    if is_gguf(model) and not args.tokenizer and not args.tokenizer_revision:
-        folder = model
-    else:
+    folder = transformer_folder(model)
+    is_its_own = not args.tokenizer and not args.tokenizer_revision
+    if not is_its_own or not (is_gguf(model) or folder != model):
         folder = args.hub().tokenizer(os.fspath(args.tokenizer or args.model), revision)
     tokenizer = Tokenizer(folder)
     if is_gguf(model) and not has_chat_template(folder):

@@ -8,6 +8,7 @@ from typing import TypeVar
 from graft.errors import EnginePausedError
 from graft.runtime.activity import Activity, PauseMode, check_pause
 from graft.runtime.dispatcher import Dispatcher
+from graft.runtime.pooling import Pooling
 
 _T = TypeVar("_T")
 _DRAIN_POLL_SECONDS = 0.01
@@ -49,14 +50,14 @@ class Pausing:
     async def _settle_requests(self, mode: PauseMode) -> bool:
         """Returns False if another call has come meanwhile."""
         call = self._latest_call = object()
-        choices = self._dispatcher.open_choices()
+        work = self._dispatcher.open_work()
         if mode == "abort":
-            for choice in choices:
-                choice.generation.is_cut_by_pause = True
+            for one in work:
+                (one if isinstance(one, Pooling) else one.generation).is_cut_by_pause = True
             self._dispatcher.abort_all()
-        elif mode == "wait" and choices:
+        elif mode == "wait" and work:
             await self._run(self._activity.wake_up)  # an earlier pause may have kept them
-            while self._latest_call is call and not all(one.finish_reason for one in choices):
+            while self._latest_call is call and not all(one.finish_reason for one in work):
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
         return self._latest_call is call
 

@@ -46,7 +46,7 @@ def make_prompt(
     tokens = model.images.tokens if images else None
     markers = Markers(tokens, model.tokenizer, images) if tokens else None
     if isinstance(source, str):
-        text = _checked_text("prompt", source)
+        text = checked_text("prompt", source)
         if truncation is None and model.tokenizer.surely_exceeds(text, model.max_model_len):
             raise _too_long(model, f"{len(text)} characters", num_output_tokens)
         expanded = markers.expand_text(text) if markers else text
@@ -62,7 +62,7 @@ def make_prompt(
         raise InvalidRequestError("prompt is empty: it must hold at least one token.", "prompt")
     if len(token_ids) + num_output_tokens > model.max_model_len:
         raise _too_long(model, f"{len(token_ids)} input tokens", num_output_tokens)
-    salt = _checked_text("cache_salt", options.cache_salt or "")
+    salt = checked_text("cache_salt", options.cache_salt or "")
     return Prompt(token_ids, text, salt, images, markers.feature_token_id if markers else None)
 
 
@@ -75,7 +75,7 @@ def check_length(name: str, source: Sized, limit: int) -> None:
         )
 
 
-def _checked_text(name: str, text: object) -> str:
+def checked_text(name: str, text: object) -> str:
     if not isinstance(text, str):
         raise InvalidRequestError(f"{name} must be a string, not {brief(text)}.", name)
     try:

@@ -31,6 +31,7 @@ class Sampling:
         self, model: Model, params: SamplingParams, reasoning: ReasoningFormat | None = None
     ) -> None:
         """`reasoning` is the format in which a parser will split the reasoning from the answer."""
+        model.require("generate")
         self.model = model
         self.params = params
         for_engine = _engine_params(model, params)

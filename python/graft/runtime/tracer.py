@@ -1,4 +1,7 @@
-"""Exports an OpenTelemetry span for each generation, under vLLM's names. Needs the extra `otel`."""
+"""Exports an OpenTelemetry span for each generation or pooling, under vLLM's names.
+
+Needs the extra `otel`.
+"""
 
 import os
 import time
@@ -16,6 +19,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from graft._core import __version__
 from graft.errors import OptionError, brief
 from graft.runtime.generation import Choice, Generation
+from graft.runtime.pooling import Pooling
 
 _PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
@@ -33,30 +37,34 @@ class Tracer:
         self._tracer = provider.get_tracer("graft", __version__)
 
     def follow(
-        self, generation: Generation, names: _Attributes, headers: Mapping[str, str]
+        self, work: Generation | Pooling, names: _Attributes, headers: Mapping[str, str]
     ) -> None:
         parent = TraceContextTextMapPropagator().extract(headers, get_current())
-        earlier = generation.observer
+        if isinstance(work, Pooling):
+            work.observers.append(
+                lambda one: self._export(one, {**names, **_of_pooling(one)}, parent)
+            )
+            return
+        earlier = work.observer
 
         def observe(choice: Choice, num_tokens: int, gap_seconds: float | None) -> None:
             if earlier:
                 earlier(choice, num_tokens, gap_seconds)
-            if generation.finished:
-                self._export(generation, names, parent)
+            if work.finished:
+                self._export(work, {**names, **_sizes(work), **_latencies(work)}, parent)
 
-        generation.observer = observe
+        work.observer = observe
 
-    def _export(self, generation: Generation, names: _Attributes, parent: Context) -> None:
-        attributes = {**names, **_sizes(generation), **_latencies(generation)}
+    def _export(self, work: Generation | Pooling, attributes: _Attributes, parent: Context) -> None:
         span = self._tracer.start_span(
             "llm_request",
             parent,
             SpanKind.SERVER,
             {name: value for name, value in attributes.items() if value is not None},
-            start_time=int(generation.arrival_time * 1e9),
+            start_time=int(work.arrival_time * 1e9),
         )
-        if generation.error is not None:
-            span.set_status(StatusCode.ERROR, generation.error)
+        if work.error is not None:
+            span.set_status(StatusCode.ERROR, work.error)
         span.end()
 
 
@@ -68,6 +76,19 @@ def _exporter(endpoint: str) -> SpanExporter:
     if protocol == "http/protobuf":
         return http.OTLPSpanExporter(endpoint)
     raise OptionError(f"{variable} must be grpc or http/protobuf, not {brief(protocol)}.")
+
+
+def _of_pooling(pooling: Pooling) -> _Attributes:
+    waits = [output.queued_seconds for output in pooling.outputs if output]
+    return {
+        "gen_ai.response.finish_reasons": [pooling.finish_reason or ""],
+        "gen_ai.usage.prompt_tokens": pooling.num_prompt_tokens,
+        "gen_ai.usage.completion_tokens": 0,
+        "gen_ai.latency.e2e": time.time() - pooling.arrival_time,
+        "gen_ai.latency.time_in_queue": min(waits, default=None),
+        "graft.task": pooling.task,
+        "graft.num_inputs": len(pooling.prompts),
+    }
 
 
 def _sizes(generation: Generation) -> _Attributes:

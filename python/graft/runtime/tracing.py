@@ -1,4 +1,4 @@
-"""Traces generations if --otlp-traces-endpoint is set. Otherwise OpenTelemetry is not imported."""
+"""Traces requests if --otlp-traces-endpoint is set. Otherwise OpenTelemetry is not imported."""
 
 import functools
 import logging
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from graft.args.engine import EngineArgs
 from graft.runtime.generation import Generation
+from graft.runtime.pooling import Pooling
 
 if TYPE_CHECKING:
     from graft.runtime.tracer import Tracer
@@ -22,16 +23,16 @@ def start_tracing(args: EngineArgs) -> None:
 
 
 def trace(
-    generation: Generation,
+    work: Generation | Pooling,
     request_id: str,
     adapter: str | None,
     headers: Mapping[str, str] | None = None,
 ) -> None:
-    """Makes a span when the generation ends. Call it after setting any other observer.
+    """Makes a span when the work ends. Call it after setting any other observer.
 
     The span's parent is the one that `headers` name in W3C's form, or else the current one.
     """
-    args = generation.model.args
+    args = work.model.args
     if args.otlp_traces_endpoint and (tracer := _tracer(args.otlp_traces_endpoint)):
         names = args.served_model_name or os.fspath(args.model)
         attributes = {
@@ -39,7 +40,7 @@ def trace(
             "gen_ai.response.model": adapter or (names if isinstance(names, str) else names[0]),
             "graft.adapter": adapter or None,
         }
-        tracer.follow(generation, attributes, headers or {})
+        tracer.follow(work, attributes, headers or {})
 
 
 @functools.cache

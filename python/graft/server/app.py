@@ -16,6 +16,7 @@ from graft.server.operations.lora_routes import add_lora_routes
 from graft.server.operations.openapi import add_openapi_route
 from graft.server.operations.status_routes import add_status_routes
 from graft.server.page.routes import page_routes
+from graft.server.pooling.routes import add_pooling_routes
 from graft.server.responses.routes import add_responses_routes
 from graft.server.transport.dialect import dialect_of
 from graft.server.transport.missing_routes import explain_missing
@@ -30,6 +31,7 @@ def create_app(context: Context, metrics: Metrics | None = None) -> Starlette:
     add_api_routes(routes, context)
     add_responses_routes(routes, context)
     add_anthropic_routes(routes, context)
+    add_pooling_routes(routes, context)
     add_status_routes(routes, context, tracker)
     if context.args.dev_mode:
         add_dev_routes(routes, context)

@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from graft import _core
 from graft.runtime.generation import Choice
+from graft.runtime.pooling import Pooling
 from graft.server.context import Context
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -36,14 +37,14 @@ _ADAPTER_BOUNDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 240)
 
 
 class Metrics:
-    """The server's Prometheus metrics. Each choice counts as one request.
+    """The server's Prometheus metrics. Each choice, or pooled input, counts as one request.
 
     The record methods run on the event loop. text() may run on another thread.
     """
 
     def __init__(self, context: Context) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.num_output_tokens = 0
+        self.num_output_tokens = self.num_pooled_tokens = 0
         self.registry = registry = prometheus.CollectorRegistry()
         labels = {"engine": "0", "model_name": context.args.served_model_names[0]}
         lengths = [m * 10**e for e in range(10) for m in (1, 2, 5)]
@@ -154,6 +155,33 @@ class Metrics:
             self._n.observe(generation.params.n)
             self._longest.observe(max(one.num_tokens for one in generation.choices))
 
+    def record_pooling(self, adapter: str, pooling: Pooling, arrival_ts: float) -> None:
+        own = self._adapters.of(adapter)
+        num_tokens = num_cached = num_done = num_failed = 0
+        for prompt, output, end in zip(
+            pooling.prompts, pooling.outputs, pooling.end_ts, strict=True
+        ):
+            if output is None or not output.num_values_per_row:
+                num_failed += bool(output and output.error)
+                continue
+            length, queued = len(prompt.token_ids), output.queued_seconds
+            num_done, num_tokens = num_done + 1, num_tokens + length
+            num_cached += output.num_cached_tokens
+            self._latency.observe(end - arrival_ts)
+            own.latency.observe(end - arrival_ts)
+            self._queue.observe(queued)
+            self._inference.observe(max(0.0, end - pooling.queued_ts - queued))
+            self._prompt_length.observe(length)
+        self.num_pooled_tokens += num_tokens
+        self._prompt_tokens.inc(num_tokens)
+        own.prompt_tokens.inc(num_tokens)
+        self._cached_tokens.inc(num_cached)
+        num_aborted = len(pooling.prompts) - num_done - num_failed
+        for reason, count in {"stop": num_done, "error": num_failed, "abort": num_aborted}.items():
+            if count:
+                self._ended[reason].inc(count)
+                self._adapters.count_end(adapter, reason, count)
+
 
 @dataclass(frozen=True)
 class _AdapterSeries:
@@ -191,9 +219,9 @@ class _AdapterMetrics:
         self._recent[adapter] = series
         return series
 
-    def count_end(self, adapter: str, reason: str) -> None:
+    def count_end(self, adapter: str, reason: str, count: int = 1) -> None:
         self.of(adapter)
-        self._ended.labels(self._model_name, adapter, reason).inc()
+        self._ended.labels(self._model_name, adapter, reason).inc(count)
 
     def _add(self, adapter: str) -> _AdapterSeries:
         families = vars(self._families).values()

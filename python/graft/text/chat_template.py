@@ -146,6 +146,16 @@ class ChatTemplate:
         )
         return _cut_at_end_mark(text) if continue_final_message else text
 
+    def render_verbatim(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
+        """Renders messages as they are. `variables` may set add_generation_prompt."""
+        source, opens = self._source(has_tools=False), bool(variables.get("add_generation_prompt"))
+        try:
+            return self._run(source, messages, opens, {**_NO_EXTRAS, **variables})
+        except Exception as error:
+            raise InvalidRequestError(
+                f"The chat template failed on this input: {error}", "chat_template"
+            ) from error
+
     def _source(self, *, has_tools: bool) -> str:
         name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:

@@ -20,7 +20,7 @@ from tokenizers import (
 
 from graft.base.gguf import Metadata
 from graft.errors import CheckpointError, brief
-from graft.text import sentencepiece, word_rules
+from graft.text import encoder_pipelines, sentencepiece, word_rules
 from graft.text.sentencepiece import SPACE
 
 _T = TypeVar("_T")
@@ -35,7 +35,10 @@ _ID_KEYS = {
     "unk_token": "unknown_token_id",
     "pad_token": "padding_token_id",
     "mask_token": "mask_token_id",
+    "cls_token": "cls_token_id",
+    "sep_token": "seperator_token_id",  # so it is spelt
 }
+_BERT_TOKENS = {"unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 _NORMALIZERS = {
     "nfc": normalizers.NFC,
@@ -58,6 +61,7 @@ _BYTE_LEVELS = {
     name: steps
     for names, steps in {
         "gpt-2 phi-2 mpt olmo mellum granite-docling trillion": _ByteLevel((word_rules.GPT2,)),
+        "roberta-bpe modern-bert": _ByteLevel((word_rules.GPT2,), adds_bos=True),
         "smollm refact starcoder command-r minerva-7b": _ByteLevel(
             (word_rules.DIGIT, word_rules.GPT2)
         ),
@@ -90,7 +94,7 @@ class GgufVocabulary:
 
     def pipeline(self) -> tuple[Tokenizer, dict[int, AddedToken]]:
         """The pipeline, and the tokens that are matched before it runs."""
-        if self._kind not in ("gpt2", "llama", "gemma4"):
+        if self._kind not in ("gpt2", "llama", "gemma4", "bert", "t5"):
             raise self._unknown("model", self._kind)
         if not self._texts:
             raise self._metadata.malformed(f"{_KEY}tokens", "is missing")
@@ -111,6 +115,10 @@ class GgufVocabulary:
                 )
         if self._kind == "gpt2":
             return self._byte_level(vocab), added
+        if self._kind == "bert":
+            return self._word_pieces(vocab, added), added
+        if self._kind == "t5":
+            return self._unigram(), added
         merges = self._stored_merges() if self._kind == "gemma4" else self._scored_merges(types)
         return self._sentencepiece(vocab, merges), added
 
@@ -126,7 +134,58 @@ class GgufVocabulary:
         backend.pre_tokenizer = pre_tokenizers.Sequence([*to_words, to_bytes])
         backend.decoder = decoders.ByteLevel()
         backend.post_processor = self._ends(self._flag("add_bos_token", steps.adds_bos))
+        architecture = self._metadata.get("general.architecture", str)
+        if architecture == "bert":  # RoBERTa
+            backend.post_processor = encoder_pipelines.roberta_ends(*self._first_and_separator())
+        elif architecture == "modern-bert":
+            backend.post_processor = encoder_pipelines.bert_ends(*self._first_and_separator())
         return backend
+
+    def _word_pieces(self, vocab: dict[str, int], added: dict[int, AddedToken]) -> Tokenizer:
+        """The file marks the pieces that start a word, where WordPiece marks the others."""
+
+        def restored(text: str, token_id: int) -> str:
+            if token_id in added or (text.startswith("[") and text.endswith("]")):
+                return text
+            return text[1:] if text.startswith(SPACE) else f"##{text}"
+
+        vocab = {restored(text, i): i for text, i in vocab.items()}
+        unknown = self._token("unk_token")[0]
+        lowercase = self._flag("normalizer.lowercase", True)
+        strip_accents = self._flag("normalizer.strip_accents", lowercase)
+        backend = encoder_pipelines.word_pieces(
+            vocab, unknown, lowercase=lowercase, strip_accents=strip_accents
+        )
+        backend.post_processor = encoder_pipelines.bert_ends(*self._first_and_separator())
+        return backend
+
+    def _unigram(self) -> Tokenizer:
+        scored = list(zip(self._texts, self._per_token("scores", float, 0.0), strict=True))
+        stored = self._metadata.array(f"{_KEY}precompiled_charsmap", int)
+        try:
+            backend = encoder_pipelines.unigram(
+                models.Unigram(scored, self._token("unk_token")[1]),
+                bytes(byte & 0xFF for byte in stored),
+                adds_prefix=self._flag("add_space_prefix", True),
+            )
+        except CheckpointError:
+            raise
+        except Exception as error:  # the library raises nothing narrower
+            raise self._metadata.malformed(f"{_KEY}precompiled_charsmap", "is damaged") from error
+        backend.post_processor = encoder_pipelines.roberta_ends(*self._first_and_separator())
+        return backend
+
+    def _first_and_separator(self) -> tuple[encoder_pipelines.Token, encoder_pipelines.Token]:
+        return self._token("cls_token", "bos_token"), self._token("sep_token", "eos_token")
+
+    def _token(self, *names: str) -> encoder_pipelines.Token:
+        """The first of these special tokens that the file has, or else BERT's."""
+        ids, usual = self._special_ids(), _BERT_TOKENS[names[0]]
+        if (token_id := next((ids[name] for name in names if name in ids), None)) is not None:
+            return self._texts[token_id], token_id
+        if usual not in self._texts:
+            raise self._metadata.malformed(_KEY + _ID_KEYS[names[0]], "is missing")
+        return usual, self._texts.index(usual)
 
     def _sentencepiece(self, vocab: dict[str, int], merges: _Merges) -> Tokenizer:
         unknown = self.special_tokens().get("unk_token")

@@ -1,7 +1,7 @@
 """Builds the tokenizers pipeline that transformers' AutoTokenizer would, from any stored form.
 
 transformers uses tokenizer.json as it stands only for its generic class. For the classes of Llama,
-Qwen, Gemma and GPT-2 it keeps the vocabulary and merges, and puts its own steps around them.
+Qwen, Gemma, GPT-2 and the encoders it keeps the vocabulary, and puts its own steps around it.
 """
 
 from dataclasses import dataclass, field
@@ -11,24 +11,32 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from graft.base import mistral
 from graft.base.files import damaged, read_json, read_text, read_utf8
 from graft.errors import CheckpointError
-from graft.text import sentencepiece, word_rules
+from graft.text import encoder_pipelines, sentencepiece, word_rules
+from graft.text.encoder_pipelines import ENCODER_MODELS, UNIGRAM_FILE, WORD_PIECE_FILE
 from graft.text.gguf_vocabulary import GgufVocabulary
 from graft.text.mistral_vocabulary import SPECIAL_TOKENS, read_mistral_vocabulary
 from graft.text.tiktoken_model import read_tiktoken_model
 from graft.text.tokenizer_config import (
+    BERT,
     DEFAULT_SPECIAL_TOKENS,
     GEMMA,
     GENERIC,
     GPT2,
     KIMI,
     LLAMA,
+    MPNET,
     QWEN2,
     QWEN3_5,
+    ROBERTA,
+    XLM_ROBERTA,
     TokenizerConfig,
 )
 from graft.text.tokenizer_json import read_tokenizer_json
 
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tiktoken.model")
+_VOCABULARY_FILES = (
+    *("tokenizer.json", "vocab.json", "tokenizer.model", "tiktoken.model"),
+    *(WORD_PIECE_FILE, UNIGRAM_FILE),
+)
 _WORDS = {QWEN2: word_rules.QWEN2, QWEN3_5: word_rules.QWEN3_5}
 
 
@@ -64,20 +72,34 @@ def _from_folder(config: TokenizerConfig) -> Pipeline:
         return Pipeline(*read_tiktoken_model(folder / "tiktoken.model"))
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
     has_sentencepiece = (folder / "tokenizer.model").exists()
+    takes_word_pieces = ENCODER_MODELS.get(config.tokenizer_class) is models.WordPiece
+    if takes_word_pieces and (folder / WORD_PIECE_FILE).exists():
+        return _of_encoder(encoder_pipelines.from_word_piece_file(config), config)
+    if config.tokenizer_class == XLM_ROBERTA and (folder / UNIGRAM_FILE).exists():
+        return _of_encoder(encoder_pipelines.from_unigram_file(config), config)
+    if config.tokenizer_class == ROBERTA and has_merges:
+        return _of_encoder(encoder_pipelines.from_bpe(_read_bpe(config), config), config)
     if has_merges and config.tokenizer_class in (GPT2, *_WORDS):
         return _with_class_steps(_read_bpe(config), config)
     if has_sentencepiece and config.tokenizer_class in (LLAMA, GENERIC):
         return _from_sentencepiece(config)
-    if has_merges or has_sentencepiece:
-        form = "vocab.json and merges.txt" if has_merges else "tokenizer.model"
-        known = f"{GPT2}, {QWEN2} or {QWEN3_5}" if has_merges else LLAMA
-        raise CheckpointError(
-            f"{folder / 'tokenizer_config.json'}: graft reads {form} for tokenizer_class {known}, "
-            f"but this is {config.tokenizer_class}. Set the class, or add a tokenizer.json."
-        )
+    classes_by_form = {
+        "vocab.json and merges.txt": has_merges and f"{GPT2}, {ROBERTA}, {QWEN2} or {QWEN3_5}",
+        "tokenizer.model": has_sentencepiece and LLAMA,
+        WORD_PIECE_FILE: (folder / WORD_PIECE_FILE).exists() and f"{BERT} or {MPNET}",
+        UNIGRAM_FILE: (folder / UNIGRAM_FILE).exists() and XLM_ROBERTA,
+    }
+    for form, known in classes_by_form.items():
+        if known:
+            raise CheckpointError(
+                f"{folder / 'tokenizer_config.json'}: graft reads {form} for tokenizer_class "
+                f"{known}, but this is {config.tokenizer_class}. Set the class, or add a "
+                "tokenizer.json."
+            )
     raise CheckpointError(
-        f"{folder}: has no tokenizer: no tokenizer.json, no vocab.json with merges.txt and no "
-        "tokenizer.model. Copy them from the original model, or name it with --tokenizer."
+        f"{folder}: has no tokenizer: no tokenizer.json, no vocab.json with merges.txt, no "
+        "vocab.txt and no tokenizer.model. Copy them from the original model, or name it with "
+        "--tokenizer."
     )
 
 
@@ -90,8 +112,10 @@ def _from_tokenizer_json(config: TokenizerConfig) -> Pipeline:
     stored.no_padding()
     name = config.tokenizer_class
     is_mislabelled = name == LLAMA and b'"ByteLevel"' in read_utf8(path)
-    if (
-        name in DEFAULT_SPECIAL_TOKENS
+    if name in ENCODER_MODELS and isinstance(stored.model, ENCODER_MODELS[name]):
+        pipeline = _of_encoder(encoder_pipelines.from_stored(stored, config), config)
+    elif (
+        name in DEFAULT_SPECIAL_TOKENS.keys() - ENCODER_MODELS
         and isinstance(stored.model, models.BPE)
         and not is_mislabelled
     ):
@@ -103,6 +127,10 @@ def _from_tokenizer_json(config: TokenizerConfig) -> Pipeline:
     pipeline.default_special_tokens = pad | pipeline.default_special_tokens
     pipeline.has_post_processor = True
     return pipeline
+
+
+def _of_encoder(backend: Tokenizer, config: TokenizerConfig) -> Pipeline:
+    return Pipeline(backend, {}, DEFAULT_SPECIAL_TOKENS[config.tokenizer_class], True)
 
 
 def _read_bpe(config: TokenizerConfig) -> models.BPE:

@@ -53,6 +53,14 @@ class SentencePieceModel:
         ids = {"bos_token": spec.bos_id, "eos_token": spec.eos_id, "unk_token": spec.unk_id}
         return {name: self._texts[i] for name, i in ids.items() if 0 <= i < len(self._texts)}
 
+    def scored_pieces(self) -> list[tuple[str, float]]:
+        return list(zip(self._texts, (piece.score for piece in self._proto.pieces), strict=True))
+
+    @property
+    def charsmap(self) -> bytes:
+        """The compiled rules of its normalizer."""
+        return bytes(self._proto.normalizer_spec.precompiled_charsmap)
+
     def bpe_ranked_by_id(self) -> models.BPE:
         """The model as transformers' Llama class reads it: every piece merges, lowest id first."""
         vocab = {text: i for i, text in enumerate(self._texts)}
@@ -86,10 +94,9 @@ class SentencePieceModel:
 
     def _scored_model(self, *, ignore_merges: bool) -> models.Model:
         spec = self._proto.trainer_spec
-        scores = [piece.score for piece in self._proto.pieces]
         if spec.model_type == _UNIGRAM:
-            scored = list(zip(self._texts, scores, strict=True))
-            return models.Unigram(scored, spec.unk_id, spec.byte_fallback)
+            return models.Unigram(self.scored_pieces(), spec.unk_id, spec.byte_fallback)
+        scores = [piece.score for piece in self._proto.pieces]
         best_first = sorted(self._ids(_NORMAL), key=lambda i: -scores[i])
         return models.BPE(
             {text: i for i, text in enumerate(self._texts)},

@@ -1,16 +1,25 @@
 """A checkpoint's tokenizer, giving the ids that transformers' AutoTokenizer gives."""
 
+import copy
 import functools
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from tokenizers import normalizers
+
 from graft.base import heap
 from graft.text.byte_level import BYTE_OF_CHARACTER
+from graft.text.framing import Frame
 from graft.text.pipelines import Pipeline, load_pipeline
 from graft.text.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Cutting a text changes fewer than this many of its last tokens. WordPiece gives up on a word of
+# over 100 characters.
+_UNSETTLED_TOKENS = 128
+_CHARACTERS_PER_TOKEN = 8  # more than ordinary text has
 
 
 class Tokenizer:
@@ -41,6 +50,7 @@ class Tokenizer:
 
         self._prefix = wanted("add_bos_token", self.bos_token_id)
         self._suffix = wanted("add_eos_token", self.eos_token_id)
+        self._gives_token_types = config.gives_token_types
         self._token_bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -48,6 +58,43 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return self._prefix + ids + self._suffix if add_special_tokens else ids
+
+    def encode_bare(self, texts: Sequence[str], limit: int | None = None) -> list[list[int]]:
+        """Each text's ids, with no special tokens added.
+
+        A text that has over `limit` tokens may give only its first ones, though more than `limit`.
+        """
+        needed = math.inf if limit is None else limit + _UNSETTLED_TOKENS
+        size = None if limit is None else (limit + _UNSETTLED_TOKENS) * _CHARACTERS_PER_TOKEN
+        starts = [text[:size] for text in texts]
+        found = [
+            one.ids for one in self._backend.encode_batch_fast(starts, add_special_tokens=False)
+        ]
+        for index, text in enumerate(texts):
+            start = starts[index]
+            while len(start) < len(text) and len(found[index]) <= needed:
+                start = text[: 4 * len(start)]
+                found[index] = self.encode(start, add_special_tokens=False)
+        return found
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        """What encode() puts around a text."""
+        return self._frame_of(is_pair=False)
+
+    @functools.cached_property
+    def pair_frame(self) -> Frame:
+        return self._frame_of(is_pair=True)
+
+    @functools.cached_property
+    def lowercased(self) -> "Tokenizer":
+        """A copy that lowers the case of all text, as sentence-transformers' do_lower_case does."""
+        lowered = copy.copy(self)
+        backend = lowered._backend = copy.deepcopy(self._backend)
+        steps = [normalizers.Lowercase(), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([one for one in steps if one is not None])
+        backend.encode_special_tokens = self._backend.encode_special_tokens
+        return lowered
 
     def encode_within_text(self, text: str) -> list[int]:
         """Encodes `text` as a continuation of other text, so that no prefix space is added."""
@@ -94,6 +141,20 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
+
+    def _frame_of(self, *, is_pair: bool) -> Frame:
+        framed = self._backend.encode("a", "a" if is_pair else None)
+        ids, types = framed.ids, framed.type_ids
+        places = [i for i, is_added in enumerate(framed.special_tokens_mask) if not is_added]
+        size = len(places) // 2 if is_pair else len(places)
+        before, after = self._prefix + ids[: places[0]], ids[places[-1] + 1 :] + self._suffix
+        if not is_pair:
+            return Frame(before, [], after, [])
+        between = self._suffix + ids[places[size - 1] + 1 : places[size]] + self._prefix
+        extra = {*places[1:size], *places[size + 1 :]}
+        types = [one for index, one in enumerate(types) if index not in extra]
+        has_types = self._gives_token_types and not self._prefix + self._suffix
+        return Frame(before, between, after, types if has_types else [])
 
     def _id_of(self, token: str | None) -> int | None:
         return None if token is None else self._backend.token_to_id(token)

@@ -16,10 +16,21 @@ QWEN3_5 = "Qwen3_5Tokenizer"
 GPT2 = "GPT2Tokenizer"
 GEMMA = "GemmaTokenizer"
 KIMI = "TikTokenTokenizer"
+BERT = "BertTokenizer"
+DISTILBERT = "DistilBertTokenizer"
+MPNET = "MPNetTokenizer"
+ROBERTA = "RobertaTokenizer"
+XLM_ROBERTA = "XLMRobertaTokenizer"
 # The generic class, which uses the tokenizer's files unchanged.
 GENERIC = "TokenizersBackend"
 
 _END_OF_TEXT = "<|endoftext|>"
+_BERT_TOKENS = {f"{one}_token": f"[{one.upper()}]" for one in ("unk", "sep", "pad", "cls", "mask")}
+_ROBERTA_TOKENS = {
+    **dict.fromkeys(("bos_token", "cls_token"), "<s>"),
+    **dict.fromkeys(("eos_token", "sep_token"), "</s>"),
+    **{f"{kind}_token": f"<{kind}>" for kind in ("unk", "pad", "mask")},
+}
 # An empty text means that the class has no such token.
 DEFAULT_SPECIAL_TOKENS = {
     LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
@@ -27,6 +38,9 @@ DEFAULT_SPECIAL_TOKENS = {
     QWEN2: dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
     QWEN3_5: dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
     GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT) | {"pad_token": ""},
+    **dict.fromkeys((BERT, DISTILBERT), _BERT_TOKENS),
+    **dict.fromkeys((ROBERTA, XLM_ROBERTA), _ROBERTA_TOKENS),
+    MPNET: _ROBERTA_TOKENS | {"unk_token": "[UNK]"},
 }
 # Tokens that the vocabulary lacks get their ids in this order.
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -36,11 +50,15 @@ TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _FORCED_CLASSES = {
     **dict.fromkeys(("mistral", "mistral3", "ministral", "ministral3", "mixtral"), GENERIC),
     **dict.fromkeys(("granite", "granitemoe", "granitemoehybrid", "granitemoeshared"), GENERIC),
-    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "olmo3", "phi3"), GENERIC),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "modernbert", "olmo3", "phi3"), GENERIC),
     "qwen2": QWEN2,
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN3_5),
 }
 _DEFAULT_CLASSES = {
+    **dict.fromkeys(("bert", "distilbert"), BERT),
+    "mpnet": MPNET,
+    "roberta": ROBERTA,
+    "xlm-roberta": XLM_ROBERTA,
     "gpt2": GPT2,
     "qwen3_5_text": QWEN3_5,
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), GEMMA),
@@ -64,6 +82,17 @@ class TokenizerConfig:
         if value not in (None, True, False):
             raise self._malformed(name, value, "true or false")
         return default if value is None else bool(value)
+
+    @property
+    def gives_token_types(self) -> bool:
+        """Whether transformers passes a pair's token types on to the model."""
+        names = self.settings.get("model_input_names")
+        if isinstance(names, list):
+            return "token_type_ids" in names
+        is_bert_file = (
+            self.gguf is not None and self.gguf.get("general.architecture", str) == "bert"
+        )
+        return self.tokenizer_class == BERT or is_bert_file
 
     def named_tokens(self, defaults: dict[str, str]) -> dict[str, AddedToken]:
         """bos_token, eos_token and the like. An explicit null removes a default."""

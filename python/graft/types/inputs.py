@@ -37,3 +37,5 @@ class Prompt:
     cache_salt: str = ""
     images: Sequence[_core.Image] = ()
     image_token_id: int | None = None  # the token whose embeddings the image features replace
+    token_type_ids: Sequence[int] = ()  # which text of a pair each token is from; empty is all 0
+    num_skipped_tokens: int = 0  # leading tokens that pooling leaves out

@@ -1,9 +1,18 @@
 """What a request returns, in vLLM's classes."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from graft.parsers import Reply
 from graft.types.lora_request import AnyLoRA
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Values = NDArray[np.floating[Any]]
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(slots=True)
@@ -77,7 +86,7 @@ class RequestOutput:
 @dataclass(slots=True)
 class ClassificationOutput:
     probs: list[float]
-    label: str | None  # of the highest score, if the adapter's folder names its labels
+    label: str | None  # of the highest score, if the labels have names
 
     @property
     def num_classes(self) -> int:
@@ -85,10 +94,45 @@ class ClassificationOutput:
 
 
 @dataclass(slots=True)
-class ClassificationRequestOutput:
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True)
+class PoolingOutput:
+    data: "Values"  # a vector, or [tokens, size] for a task by token
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and self.data.tolist() == other.data.tolist()
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput(Generic[_Output]):
     request_id: str
-    outputs: ClassificationOutput
+    outputs: _Output
     prompt_token_ids: list[int]
     num_cached_tokens: int
     finished: bool
     adapter_version: str | None = None
+    error: str | None = None  # why it failed or "abort", in which case it has no values
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    __slots__ = ()
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    __slots__ = ()
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    __slots__ = ()

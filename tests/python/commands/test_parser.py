@@ -146,7 +146,7 @@ def test_flags_for_vllms_runtime_are_accepted_and_listed():
         ("--lora-target-modules q_proj", "--lora-target-modules"),
         ("--rope-scaling {}", "hf_overrides"),
         ("-tp 0", "tensor_parallel_size"),
-        ("--convert embed", "convert must be auto, none or classify"),
+        ("--convert rank", "convert must be auto, none, embed, classify or reward"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--structured-outputs-config.reasoning_parser nobody", "qwen3"),
         ("--enable-auto-tool-choice --tool-call-parser none", "--tool-call-parser"),

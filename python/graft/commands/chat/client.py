@@ -30,9 +30,15 @@ class ChatClient:
             )
 
     def models(self) -> list[str]:
-        """The base model first, and then its adapters."""
+        """The base model first, and then its adapters. Raises if the base cannot chat."""
         with self._reply("GET", "models") as response:
-            return [str(card["id"]) for card in json.loads(response.read())["data"]]
+            cards = json.loads(response.read())["data"]
+            if cards and "generate" not in cards[0].get("tasks", ["generate"]):
+                raise ServerError(
+                    f"{brief(cards[0]['id'])} generates no text, so it cannot chat. Serve it with "
+                    "`graft serve`, and see docs/guides/embeddings.md for its routes."
+                )
+            return [str(card["id"]) for card in cards]
 
     def deltas(self, request: Json) -> Iterator[tuple[str, str]]:
         """Streams (kind, text) pairs, where kind is reasoning, content or finish_reason."""

@@ -54,6 +54,12 @@ _TUNING = (
     "scheduling_policy",
     "speculative_config",
 )
+# Version 0.1.0 left these values out of its journals. They decide only which lines are refused.
+_UNRECORDED = {
+    "runner": ("auto", "generate", "pooling"),
+    "convert": ("auto", "none", "classify"),
+    "task": ("auto", "generate", "classify"),
+}
 _MAX_FAILURES_LOGGED = 10
 
 
@@ -102,6 +108,7 @@ def _settings(args: argparse.Namespace) -> Json:
     engine = EngineArgs.from_cli_args(args)
     settings = engine.shown() | {name: getattr(args, name) for name in local_server.REPLY_FLAGS}
     ignored = {*_TUNING, *engine.without_effect()}
+    ignored |= {name for name, values in _UNRECORDED.items() if settings.get(name) in values}
     return {name: value for name, value in settings.items() if name not in ignored}
 
 

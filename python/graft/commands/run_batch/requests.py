@@ -17,7 +17,8 @@ ROUTES = (
     "/v1/responses/input_tokens",
     "/v1/messages",
     "/v1/messages/count_tokens",
-    "/classify",
+    *("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/score", "/v1/score"),
+    *("/rerank", "/v1/rerank", "/v2/rerank"),
     "/generative_scoring",
     "/v1/decisions",
     "/tokenize",
@@ -76,6 +77,8 @@ def checked_request(fields: Json) -> tuple[str, Json]:
         raise _invalid(fields, "body", "a JSON object")
     if body.get("stream"):
         raise InvalidRequestError("A batch cannot stream. Remove stream from the body.", "stream")
+    if str(body.get("encoding_format")).startswith("bytes"):
+        raise InvalidRequestError("A batch's results are JSON. Ask for base64.", "encoding_format")
     return url, body
 
 

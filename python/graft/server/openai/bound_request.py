@@ -38,17 +38,20 @@ class BoundRequest(Generic[_Request_co]):
         images = await loader.of_messages_async(request.messages, request.mm_processor_kwargs)
         return BoundRequest(target, request, id, images)
 
+    @property
+    def cache_salt(self) -> str:
+        """The salt may be long and each prompt gets a copy, so the engine is given its digest."""
+        salt = self.request.cache_salt
+        return hashlib.sha256(salt.encode()).hexdigest() if salt else ""
+
     def prompt_options(
         self,
         add_special_tokens: bool,
         truncation: Truncation | None = None,
         num_output_tokens: int = 1,
     ) -> PromptOptions:
-        # The salt may be long and each prompt gets a copy, so the engine is given its digest.
-        salt = self.request.cache_salt
-        salt = salt and hashlib.sha256(salt.encode()).hexdigest()
         return PromptOptions(
-            add_special_tokens, salt, truncation, num_output_tokens, MAX_TEXT_CHARACTERS
+            add_special_tokens, self.cache_salt, truncation, num_output_tokens, MAX_TEXT_CHARACTERS
         )
 
 

@@ -8,8 +8,13 @@ from graft.server.openai.protocol import ConversationFields
 
 
 def decode_conversation(
-    request: ConversationFields, args: ServerArgs, *, with_tools: bool = True
+    request: ConversationFields,
+    args: ServerArgs,
+    *,
+    with_tools: bool = True,
+    messages: list[Json] | None = None,
 ) -> Conversation:
+    """`messages` stands in for the request's own."""
     if request.chat_template is not None and not args.trust_request_chat_template:
         raise InvalidRequestError(
             "chat_template is refused, since a template is a program. Leave it out, or start "
@@ -19,7 +24,7 @@ def decode_conversation(
     implied = _effort_variables(request.reasoning_effort) if request.reasoning_effort else {}
     defaults = args.default_chat_template_kwargs or {}
     return Conversation(
-        request.messages or [],
+        (request.messages or []) if messages is None else messages,
         tools=request.tools if request.tools and with_tools else None,
         documents=request.documents,
         add_generation_prompt=request.add_generation_prompt,

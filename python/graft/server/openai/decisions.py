@@ -36,6 +36,7 @@ class DecisionExchange(Exchange):
     def __init__(self, bound: BoundRequest[DecisionRequest]) -> None:
         self._bound = bound
         model, request = bound.target.model, bound.request
+        model.require("generate")
         if model.args.logprobs_mode.endswith("logits"):
             raise InvalidRequestError(
                 "A decision needs logprobs, but --logprobs-mode gives logits."

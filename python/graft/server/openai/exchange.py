@@ -24,6 +24,7 @@ _NULL_IN_REPLY = dict.fromkeys(
     ("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics")
 )
 _NULL_IN_DETAILS = dict.fromkeys(("created_cache_tokens", "multimodal_tokens"))
+_NULL_IN_USAGE = dict.fromkeys(("prompt_tokens_details", "completion_tokens_details"))
 _NULL_IN_CHOICE = dict.fromkeys(("routed_experts", "weight_versions"))
 
 
@@ -163,7 +164,11 @@ def _usage_of(generations: Sequence[Generation]) -> Json:
         sum(len(generation.prompt.token_ids) for generation in generations),
         sum(choice.num_tokens for generation in generations for choice in generation.choices),
     )
-    return counts | {"prompt_tokens_details": None, "completion_tokens_details": None}
+    return counts | _NULL_IN_USAGE
+
+
+def prompt_usage(num_tokens: int) -> Json:
+    return _token_counts(num_tokens, 0) | _NULL_IN_USAGE
 
 
 def _token_counts(prompt_tokens: int, completion_tokens: int) -> Json:

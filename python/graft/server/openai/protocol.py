@@ -207,18 +207,6 @@ class ChatRequest(GenerationRequest, ConversationFields):
                 raise InvalidRequestError(f"{name} needs logprobs to be true.", name)
 
 
-class ClassifyRequest(PromptRequest, ConversationFields):
-    input: Prompts | None = None
-    use_activation: bool = True
-    add_special_tokens: bool | None = None  # true for `input`, false for `messages`
-    add_generation_prompt: bool = False
-    # Classifiers are trained on the start of an overlong text, so drop the end.
-    truncation_side: Literal["left", "right"] = "right"
-
-    def num_sequences(self) -> int:
-        return _num_prompts(self.input or "")
-
-
 class ScoringRequest(ModelRequest):
     query: Annotated[str | TokenIds, one_of("a string or a list of token ids")]
     items: Annotated[Strings | _TokenIdLists, one_of("a list of strings or of token id lists")]

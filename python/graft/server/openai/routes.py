@@ -1,4 +1,4 @@
-"""The routes that run the model."""
+"""The routes that generate or tokenize."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,7 +9,6 @@ from graft.server.context import Context, Target
 from graft.server.openai import protocol
 from graft.server.openai.bound_request import BoundRequest
 from graft.server.openai.chat import ChatExchange
-from graft.server.openai.classify import ClassifyExchange
 from graft.server.openai.completions import CompletionExchange
 from graft.server.openai.decision_protocol import DecisionRequest
 from graft.server.openai.decisions import DecisionExchange
@@ -47,7 +46,6 @@ def add_api_routes(routes: Routes, context: Context) -> None:
 
     add("/v1/completions", "Continue a prompt", protocol.CompletionRequest, CompletionExchange)
     add("/v1/chat/completions", "Answer a conversation", protocol.ChatRequest, ChatExchange)
-    add("/classify", "Score an adapter's labels", protocol.ClassifyRequest, ClassifyExchange)
     add("/generative_scoring", "Score the next token", protocol.ScoringRequest, ScoringExchange)
     add("/v1/decisions", "Answer questions about an input", DecisionRequest, DecisionExchange)
     add("/tokenize", "Turn text into token ids", protocol.TokenizeRequest, TokenizeExchange)

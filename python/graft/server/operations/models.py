@@ -2,6 +2,7 @@
 
 from graft.adapters.store import Listing
 from graft.base.files import Json
+from graft.runtime.tasks import task_names
 from graft.server.context import Context, unknown_model
 
 _PERMISSION = {
@@ -21,7 +22,8 @@ _PERMISSION = {
 def list_models(context: Context, created: int) -> Json:
     """Lists the base model's names, then the adapters, which have a non-null `parent`."""
     names, root = context.args.served_model_names, context.args.model
-    cards = [_card(name, root, None, context.model.max_model_len, created) for name in names]
+    max_len, tasks = context.model.max_model_len, {"tasks": context.model.tasks}
+    cards = [_card(name, root, None, max_len, created) | tasks for name in names]
     cards += [
         _card(adapter.name, adapter.path, adapter.base_model_name or names[0], None, created)
         | _state(adapter)
@@ -44,6 +46,7 @@ def _state(adapter: Listing) -> Json:
     first = adapter.first_read
     return {
         "version": first and first.version,
+        "tasks": first and task_names(first.tasks),
         "in_memory": adapter.is_in_memory,
         "rebased": first and first.is_moved,
         "rebase_note": first and first.rebase_note,

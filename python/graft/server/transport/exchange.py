@@ -2,24 +2,42 @@
 
 import abc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from graft.base.files import Json
 from graft.runtime.generation import Choice, Generation
+from graft.runtime.pooling import Pooling
 from graft.server.errors import ApiError
+from graft.server.transport.json_pieces import encode
+
+
+@dataclass(frozen=True)
+class BinaryReply:
+    headers: Mapping[str, str]
+    body: Iterator[bytes]
 
 
 class Exchange(abc.ABC):
     """One request and its reply. The constructor decodes the request, and raises if it is bad."""
 
     generations: Sequence[Generation] = ()  # to submit to the engine
+    pooling: Pooling | None = None  # in their place
     # Whether its reply can say that a pause cut it short. If not, the client gets an error.
     reports_aborts = False
 
     @abc.abstractmethod
     def reply(self) -> Json:
         """Encodes the whole reply, once every generation has finished."""
+
+    def reply_text(self) -> str:
+        """The JSON of a reply that is small."""
+        return encode(self.reply())
+
+    def binary_reply(self) -> BinaryReply | None:
+        """What to send in place of reply(), if the request does not want JSON."""
+        return None
 
     def reply_size(self) -> float:
         """About how many tokens and logprobs reply() holds. Infinite if that is unknown."""

@@ -24,10 +24,7 @@ _CAUSES = {
     "Start the server without --disable-fastapi-docs.": ("/docs", "/openapi.json"),
     "graft stores no conversations. Use previous_response_id.": ("/v1/conversations",),
     "Use `graft run-batch` for a batch.": ("/v1/batches", "/v1/messages/batches"),
-    "graft serves no embedding or reranking models.": (
-        *("/pooling", "/rerank", "/score"),
-        *("/v1/embeddings", "/v1/rerank", "/v1/score", "/v2/rerank"),
-    ),
+    "Use /v1/embeddings, or /v2/embed with Cohere's ClientV2.": ("/v1/embed", "/embed"),
     "graft takes no audio.": ("/v1/audio",),
 }
 _MAX_COMPARED_CHARACTERS = 100

@@ -14,6 +14,7 @@ from graft.base.files import Json
 from graft.errors import EnginePausedError, EngineStoppedError
 from graft.runtime.async_engine import Job
 from graft.runtime.generation import Choice
+from graft.runtime.pooling import Pooling
 from graft.server.context import Context, Target
 from graft.server.errors import ApiError, as_api_error
 from graft.server.transport.exchange import Exchange, StreamableExchange
@@ -71,6 +72,12 @@ class ModelResponse(Response):
                     return
                 target = self._context.target(self._name, lease)
             exchange = await self._prepare(target)
+            client = _Client(send, disconnect, target.model.adapter_version)
+            if exchange.pooling:
+                await self._context.engine.pool(exchange.pooling, disconnect)
+                release()
+                _raise_unless_pooled(exchange.pooling)
+                return await _send_reply(exchange, client)
             streamed = None
             if isinstance(exchange, StreamableExchange) and exchange.streamed:
                 streamed = exchange
@@ -79,7 +86,6 @@ class ModelResponse(Response):
             )
             # Also runs when `finally` cancels the task.
             disconnect.add_done_callback(lambda _: job.abort())
-            client = _Client(send, disconnect, target.model.adapter_version)
             if streamed:
                 await _stream(streamed, job, client)
             else:
@@ -106,22 +112,22 @@ class _Client:
     async def write(self, body: bytes, *, is_last: bool = False) -> None:
         await self.send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    async def write_all(self, texts: Iterator[str]) -> None:
+    async def write_all(self, texts: Iterator[str | bytes]) -> None:
         """Consumes `texts` only as fast as the client reads, and stops on disconnect."""
         while not self.disconnect.done() and (batch := await _next_batch(texts)):
             await self.write(batch)
 
 
-async def _next_batch(texts: Iterator[str]) -> bytes:
+async def _next_batch(texts: Iterator[str | bytes]) -> bytes:
     """Joins the next texts on the writer thread. Only the last batch is under _BATCH_BYTES."""
 
     def gather() -> bytes:
         batch, size = [], 0
         for text in texts:
-            batch.append(text)
+            batch.append(text.encode() if isinstance(text, str) else text)
             if (size := size + len(text)) >= _BATCH_BYTES:
                 break
-        return "".join(batch).encode()
+        return b"".join(batch)
 
     return await asyncio.get_running_loop().run_in_executor(_writer, gather)
 
@@ -129,12 +135,21 @@ async def _next_batch(texts: Iterator[str]) -> bytes:
 async def _send_whole(exchange: Exchange, job: Job, client: _Client) -> None:
     while not job.exhausted:
         _raise_if_failed(exchange, await job.changes())
+    await _send_reply(exchange, client)
+
+
+async def _send_reply(exchange: Exchange, client: _Client) -> None:
+    if binary := exchange.binary_reply():
+        own = [(name.encode(), value.encode()) for name, value in binary.headers.items()]
+        await client.start([(b"content-type", b"application/octet-stream"), *own])
+        await client.write_all(binary.body)
+        return await client.write(b"", is_last=True)
 
     def write() -> Iterator[str]:
         yield from pieces(exchange.reply())
 
     if exchange.reply_size() <= _INLINE_SIZE:
-        body = encode(exchange.reply()).encode()
+        body = exchange.reply_text().encode()
     else:
         body = await _next_batch(texts := write())
         if len(body) >= _BATCH_BYTES:
@@ -197,12 +212,29 @@ def _raise_if_failed(exchange: Exchange, choices: Iterable[Choice]) -> None:
         if choice.finish_reason == "error":
             if param := choice.generation.error_param:
                 raise ApiError(400, "BadRequestError", choice.generation.error or "", param)
-            logger.error("A request failed: %s", choice.generation.error)
-            raise ApiError(500, "InternalServerError", choice.generation.error or "")
-        if choice.finish_reason == "abort" and not choice.generation.is_cut_by_pause:
-            raise EngineStoppedError("The server is shutting down. Send the request again later.")
-        if choice.finish_reason == "abort" and not exchange.reports_aborts:
-            raise EnginePausedError("A pause aborted the request. Send it again once that ends.")
+            raise _failure(choice.generation.error)
+        if choice.finish_reason == "abort":
+            is_paused = choice.generation.is_cut_by_pause
+            if not (is_paused and exchange.reports_aborts):
+                raise _aborted(by_pause=is_paused)
+
+
+def _raise_unless_pooled(pooling: Pooling) -> None:
+    if pooling.finish_reason == "error":
+        raise _failure(pooling.error)
+    if pooling.finish_reason == "abort":
+        raise _aborted(by_pause=pooling.is_cut_by_pause)
+
+
+def _failure(cause: str | None) -> ApiError:
+    logger.error("A request failed: %s", cause)
+    return ApiError(500, "InternalServerError", cause or "")
+
+
+def _aborted(*, by_pause: bool) -> Exception:
+    if by_pause:
+        return EnginePausedError("A pause aborted the request. Send it again once that ends.")
+    return EngineStoppedError("The server is shutting down. Send the request again later.")
 
 
 async def _is_ready_first(lease: Lease, disconnect: "asyncio.Task[None]") -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from graft.errors import brief
 from graft.runtime.generation import Choice, Generation
+from graft.runtime.pooling import Pooling
 from graft.runtime.tracing import trace
 from graft.server.args import ServerArgs
 from graft.server.errors import ApiError
@@ -104,19 +105,20 @@ class OpenRequest:
             generation.observer = self._observe
             generation.replica = _replica_in(self._headers)
             trace(generation, self._id, self.adapter, self._headers)
-        if self._tracker.args.enable_log_requests:
-            logger.info(
-                "Request %s: model %s, prompt tokens %d, choices %d",
-                brief(self._id),
-                brief(self.adapter or self._tracker.args.served_model_names[0]),
-                sum(len(one.prompt.token_ids) for one in generations),
-                self._num_sequences,
-            )
+        self._log_start(sum(len(one.prompt.token_ids) for one in generations), "choices")
+
+    def watch_pooling(self, pooling: Pooling) -> None:
+        self.hold_sequences(len(pooling.prompts))
+        self.has_started = True
+        pooling.observers.append(self._observe_pooling)
+        pooling.replica = _replica_in(self._headers)
+        trace(pooling, self._id, self.adapter, self._headers)
+        self._log_start(pooling.num_prompt_tokens, "inputs")
 
     def close(self) -> None:
         self._tracker.num_sequences -= self._num_sequences
         self._tracker.num_bytes -= self._num_bytes
-        if self._generations and self._tracker.args.enable_log_requests:
+        if (self._generations or self.has_started) and self._tracker.args.enable_log_requests:
             logger.info(
                 "Request %s: ended with %s after %.3f s, output tokens %d",
                 brief(self._id),
@@ -124,6 +126,19 @@ class OpenRequest:
                 time.monotonic() - self._arrival,
                 sum(choice.num_tokens for one in self._generations for choice in one.choices),
             )
+
+    def _log_start(self, num_prompt_tokens: int, kind: str) -> None:
+        if self._tracker.args.enable_log_requests:
+            logger.info(
+                "Request %s: model %s, prompt tokens %d, %s %d",
+                brief(self._id),
+                brief(self.adapter or self._tracker.args.served_model_names[0]),
+                *(num_prompt_tokens, kind, self._num_sequences),
+            )
+
+    def _observe_pooling(self, pooling: Pooling) -> None:
+        self._ends[str(pooling.finish_reason)] = self._num_sequences
+        self._tracker.metrics.record_pooling(self.adapter, pooling, self._arrival)
 
     def _observe(self, choice: Choice, num_tokens: int, gap_seconds: float | None) -> None:
         metrics = self._tracker.metrics

@@ -16,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from graft.errors import InvalidRequestError
 from graft.runtime.async_engine import is_small_request
 from graft.runtime.generation import Generation
+from graft.runtime.pooling import Pooling
 from graft.server.transport.body import RequestBody, parse_body, parse_query, read_body
 from graft.server.transport.dialect import Dialect
 from graft.server.transport.request_tracker import OpenRequest, RequestTracker
@@ -46,6 +47,9 @@ class ParsedRequest(Generic[_Fields]):
     def watch(self, generations: Sequence[Generation]) -> None:
         """Counts generations that are about to be submitted. Raises if there is no room."""
         self._open.watch(generations)
+
+    def watch_pooling(self, pooling: Pooling) -> None:
+        self._open.watch_pooling(pooling)
 
     def with_more_bytes(self, size: int) -> "ParsedRequest[_Fields]":
         """Counts stored data that the request draws on as part of its body."""

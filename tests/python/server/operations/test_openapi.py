@@ -9,7 +9,7 @@ import hypothesis
 import hypothesis.configuration
 import pytest
 import schemathesis
-from support import ADAPTERS, LLAMA, ROOT, Server, wait_until_idle
+from support import ADAPTERS, FIXTURES, LLAMA, ROOT, Server, wait_until_idle
 
 hypothesis.configuration.set_hypothesis_home_dir(ROOT / ".cache/hypothesis")
 
@@ -25,6 +25,13 @@ SETTINGS = hypothesis.settings(
 STORED = "/v1/responses/{response_id}"
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 ADAPTER = {"lora_path": str(ADAPTERS / "llama-qv")}
+POOLING = {
+    **{path: {"input": "a"} for path in ("/v1/embeddings", "/pooling", "/classify")},
+    "/v2/embed": {"texts": ["a"]},
+    **{f"{v}/score": {"queries": "a", "documents": ["b"]} for v in ("", "/v1")},
+    **{f"{v}/rerank": {"query": "a", "documents": ["b"]} for v in ("", "/v1", "/v2")},
+}
+ALIASES = ("/v1/score", "/v1/rerank", "/v2/rerank")
 VALID = {
     "/v1/completions": {"prompt": "a", "max_tokens": 2},
     "/v1/chat/completions": CHAT | {"max_tokens": 2},
@@ -32,7 +39,7 @@ VALID = {
     "/v1/responses/input_tokens": {"input": "a"},
     "/v1/messages": CHAT | {"max_tokens": 2},
     "/v1/messages/count_tokens": CHAT,
-    "/classify": {"input": "a"},
+    **POOLING,
     "/generative_scoring": {"query": "a", "items": ["b"], "label_token_ids": [1, 2]},
     "/v1/decisions": {"input": "a", "questions": [{"type": "predicate", "instructions": "b"}]},
     "/tokenize": {"prompt": "a"},
@@ -55,15 +62,21 @@ def target():
         assert server.http.get("/health").status_code == 200
 
 
+@pytest.fixture(scope="module")
+def embedder():
+    with Server(FIXTURES / "retrieval/embedder") as server:
+        yield server
+
+
 def test_every_route_with_a_body_is_tried(target):
     paths = target[1]["paths"]
     assert {path for path in paths if "requestBody" in paths[path].get("post", {})} == set(VALID)
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode, ids=lambda mode: mode.value)
-@pytest.mark.parametrize("path", VALID)
-def test_no_request_gets_a_server_error(target, path, mode):
-    server, description = target
+@pytest.mark.parametrize("path", [path for path in VALID if path not in ALIASES])
+def test_no_request_gets_a_server_error(target, embedder, path, mode):
+    server, description = embedder if path in POOLING else target[0], target[1]
     operation = schemathesis.openapi.from_dict(description)[path]["POST"]
 
     def check(body):

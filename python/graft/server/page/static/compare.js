@@ -86,7 +86,10 @@ addEventListener("keydown", (event) => {
 });
 
 await watchServer();
-const { has_chat_template: hasChatTemplate, max_model_len: contextLength } = currentStatus();
+const { has_chat_template: hasChatTemplate, max_model_len: contextLength, generates, purpose } = currentStatus();
+byId("ask").hidden = !generates;
+byId("pooling").hidden = generates;
+byId("purpose").textContent = purpose;
 byId("mode").value = hasChatTemplate ? "chat" : "text";
 byId("max-tokens").value = Math.min(DEFAULT_MAX_TOKENS, Math.ceil(contextLength / 2));
 document.querySelector("main").hidden = false;

@@ -37,7 +37,8 @@ async function refreshStatus() {
   const earlier = status;
   status = await getJson("page/status");
   if (earlier) {
-    const numTokens = status.num_output_tokens - earlier.num_output_tokens;
+    const counted = status.generates ? "num_output_tokens" : "num_pooled_tokens";
+    const numTokens = status[counted] - earlier[counted];
     rates.shift();
     rates.push(numTokens > 0 ? numTokens / (status.seconds - earlier.seconds) : 0);
   }

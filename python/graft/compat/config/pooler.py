@@ -1,0 +1,3 @@
+from graft.types.pooling_params import PoolerConfig
+
+__all__ = ["PoolerConfig"]

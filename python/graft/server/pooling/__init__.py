@@ -1,0 +1,1 @@
+"""The routes for embeddings, classes and scores, shaped as vLLM's."""
