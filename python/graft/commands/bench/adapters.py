@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from safetensors.numpy import save
 
 from graft import _core
@@ -13,15 +13,15 @@ from graft import _core
 Floats = NDArray[np.float32]
 
 
-def write_adapter(folder: Path, factors: Iterable[tuple[str, Floats, Floats]]) -> None:
+def write_adapter(folder: Path, factors: Iterable[tuple[str, Floats, Floats]], task_type: str = "CAUSAL_LM", dtype: DTypeLike = np.float16) -> None:
     """`factors` yields (module name, A [LoRA rank, inputs], B [outputs, LoRA rank])."""
     tensors, modules, rank = {}, [], 0
     for module, a, b in factors:
-        tensors[f"base_model.model.{module}.lora_A.weight"] = a.astype(np.float16)
-        tensors[f"base_model.model.{module}.lora_B.weight"] = b.astype(np.float16)
+        tensors[f"base_model.model.{module}.lora_A.weight"] = a.astype(dtype)
+        tensors[f"base_model.model.{module}.lora_B.weight"] = b.astype(dtype)
         modules.append(module)
         rank = len(a)
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": modules}
+    config = {"peft_type": "LORA", "task_type": task_type, "target_modules": modules}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_model.safetensors").write_bytes(save(tensors))
     (folder / "adapter_config.json").write_text(
