@@ -1,5 +1,6 @@
 #include "base/thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -45,7 +46,7 @@ void ThreadPool::Signal::notify() {
   changed_.notify_all();
 }
 
-ThreadPool::ThreadPool(int num_threads) {
+ThreadPool::ThreadPool(int num_threads) : shares_(std::max(1, num_threads)) {
   try {
     for (int thread = 1; thread < num_threads; ++thread) {
       workers_.emplace_back([this, thread] { work(thread); });
@@ -72,7 +73,9 @@ void ThreadPool::dispatch(const Job& job) {
   job_ = job;
   failed_index_ = job.count;
   num_unfinished_ = job.count;
-  num_unclaimed_ = job.count;
+  for (int share = job.num_shares - 1; share >= 0; --share) {
+    shares_[share].num_unclaimed = job.share_begin(share + 1) - job.share_begin(share);
+  }
   work_posted_.notify();
   run_claimed_tasks(0);
   work_finished_.wait([this] { return num_unfinished_ == 0; });
@@ -81,12 +84,17 @@ void ThreadPool::dispatch(const Job& job) {
 
 void ThreadPool::run_claimed_tasks(int thread) {
   int num_done = 0;
-  while (num_unclaimed_ > 0) {
-    // Losers of the race leave the count below zero, until the next job sets it.
-    const int unclaimed = num_unclaimed_--;
-    if (unclaimed <= 0) break;
-    run_task(job_.count - unclaimed, thread);
-    ++num_done;
+  const auto num_shares = static_cast<int>(shares_.size());
+  for (int turn = 0; turn < num_shares; ++turn) {
+    const int share = (thread + turn) % num_shares;
+    std::atomic<int>& num_unclaimed = shares_[share].num_unclaimed;
+    while (num_unclaimed > 0) {
+      // Losers of the race leave the count below zero, until a later job sets it.
+      const int unclaimed = num_unclaimed--;
+      if (unclaimed <= 0) break;
+      run_task(job_.share_begin(share + 1) - unclaimed, thread);
+      ++num_done;
+    }
   }
   if (num_done > 0 && (num_unfinished_ -= num_done) == 0) work_finished_.notify();
 }
@@ -106,7 +114,9 @@ void ThreadPool::run_task(int index, int thread) {
 
 void ThreadPool::work(int thread) {
   while (!stopping_) {
-    work_posted_.wait([this] { return num_unclaimed_ > 0 || stopping_; });
+    work_posted_.wait([&] {
+      return shares_[thread].num_unclaimed > 0 || shares_[0].num_unclaimed > 0 || stopping_;
+    });
     run_claimed_tasks(thread);
   }
 }

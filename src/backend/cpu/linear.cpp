@@ -89,21 +89,30 @@ class LinearRun {
   }
 
   void run(std::span<const Product> products, Activation activation) {
-    pool_.run(static_cast<int>(prepare_tasks_.size()), [&](int index, int thread) {
+    // Every pass is in the order of x's rows, so that a thread keeps to the same rows.
+    std::ranges::stable_sort(prepare_tasks_, {}, [](const PrepareTask& task) {
+      return task.input.source.row(task.begin);
+    });
+    std::ranges::stable_sort(lora_tasks_, {},
+                             [](const LoraTask& task) { return task.x.source.row(task.begin); });
+    pool_.run_in_shares(static_cast<int>(prepare_tasks_.size()), [&](int index, int thread) {
       const PrepareTask& task = prepare_tasks_[index];
       for (int token = task.begin; token < task.end; ++token) {
         prepare(task.input, token, scratch_[thread].row);
       }
     });
-    pool_.run(static_cast<int>(lora_tasks_.size()),
-              [&](int task, int thread) { shrink(lora_tasks_[task], scratch_[thread]); });
+    pool_.run_in_shares(static_cast<int>(lora_tasks_.size()),
+                        [&](int task, int thread) { shrink(lora_tasks_[task], scratch_[thread]); });
     std::vector<MatmulSize> sizes;
     for (const Product& product : products) {
       const LinearOp& op = ops_[product.op];
       sizes.push_back({op.out.rows, packed(op.weight).num_panels()});
     }
-    const std::vector<Tile> tiles = split_matmuls(sizes, pool_.num_threads());
-    pool_.run(static_cast<int>(tiles.size()), [&](int index, int thread) {
+    std::vector<Tile> tiles = split_matmuls(sizes, pool_.num_threads());
+    std::ranges::stable_sort(tiles, {}, [&](const Tile& tile) {
+      return ops_[products[tile.product].op].first_row + tile.begin;
+    });
+    pool_.run_in_shares(static_cast<int>(tiles.size()), [&](int index, int thread) {
       compute(products[tiles[index].product], tiles[index], activation, scratch_[thread]);
     });
   }

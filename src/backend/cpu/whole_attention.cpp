@@ -1,7 +1,6 @@
 #include "backend/cpu/whole_attention.h"
 
 #include <algorithm>
-#include <functional>
 #include <vector>
 
 namespace graft::cpu {
@@ -15,20 +14,15 @@ struct HeadsTask {
   int end_head;
 };
 
-// The longest groups come first, so that the threads end together. Within a group the order is by
-// head, so that a head's keys stay in the CPU cache.
+// Within a group the order is by head, so that a head's keys stay in the CPU cache.
 std::vector<HeadsTask> split_whole_attention(const WholeAttentionOp& op) {
   constexpr int kMaxQueries = 2 * kWholeBlockQueries;
   constexpr std::size_t kMinScores = 8192;  // a shorter task is not worth handing out
-  const auto length_of = [](TokenRange group) { return group.end - group.begin; };
-  std::vector<TokenRange> groups(op.groups.begin(), op.groups.end());
-  std::ranges::sort(groups, std::greater<>(), length_of);
-
   const int num_heads = op.q.cols / op.head_dim;
   std::vector<HeadsTask> tasks;
-  for (const TokenRange& group : groups) {
-    const int length = length_of(group);
-    if (length == 0) break;
+  for (const TokenRange& group : op.groups) {
+    const int length = group.end - group.begin;
+    if (length == 0) continue;
     const int queries = round_up(ceil_div(length, ceil_div(length, kMaxQueries)), kPanelRows);
     const auto heads = static_cast<int>(ceil_div(kMinScores, product(queries, length)));
     for (int head = 0; head < num_heads; head += heads) {
@@ -54,7 +48,7 @@ void run_whole_attention(const WholeAttentionOp& op, const KernelTable& kernels,
     memory = arena.allocate<float>(product(kWholeBlockQueries, 2 * padded_dim + kWholeSpanKeys));
   }
   const std::vector<HeadsTask> tasks = split_whole_attention(op);
-  pool.run(static_cast<int>(tasks.size()), [&](int index, int thread) {
+  pool.run_in_shares(static_cast<int>(tasks.size()), [&](int index, int thread) {
     const auto& [group, queries, first_head, end_head] = tasks[index];
     const int length = group.end - group.begin;
     for (int head = first_head; head < end_head; ++head) {

@@ -72,7 +72,7 @@ class HostBackend : public Backend {
   void for_each_row(Tensor x, const Work& work) {
     constexpr int kValuesPerTask = 8192;
     const int rows_per_task = std::max(1, kValuesPerTask / x.cols);
-    pool_.run(ceil_div(x.rows, rows_per_task), [&](int task, int /*thread*/) {
+    pool_.run_in_shares(ceil_div(x.rows, rows_per_task), [&](int task, int /*thread*/) {
       const int end = std::min(x.rows, (task + 1) * rows_per_task);
       for (int row = task * rows_per_task; row < end; ++row) work(row);
     });
