@@ -106,6 +106,9 @@ struct MatmulTask {
   float* sums;  // column 0 is the first output of first_panel
   std::ptrdiff_t sums_stride;
   std::byte* scratch;  // kMatmulScratchBytes, aligned to a line
+  // Null, or where the caller will write the results, which the kernel may prefetch.
+  const float* destination;
+  std::ptrdiff_t destination_stride;
 };
 inline constexpr std::size_t kMatmulScratchBytes = std::size_t{64} << 10;
 

@@ -278,7 +278,10 @@ class LinearRun {
                         .scratch = kernel_scratch};
     };
     std::fill(sums.data, sums.row(sums.rows), 0.0F);
-    multiply(op.weight, base_inputs_[index], tile.begin, task_for(tile.begin, tile.end));
+    MatmulTask base = task_for(tile.begin, tile.end);
+    if (epilogue.out != memory) base.destination = epilogue.out;
+    base.destination_stride = epilogue.out_stride;
+    multiply(op.weight, base_inputs_[index], tile.begin, base);
 
     for (std::size_t i = 0; i < op.segments.size(); ++i) {
       const LinearSegment& segment = op.segments[i];

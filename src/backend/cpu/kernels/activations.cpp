@@ -11,17 +11,21 @@ GRAFT_INLINE F32 times_sigmoid(F32 numerator, F32 x) {
   return numerator / (1.0F + exp2(exponent));
 }
 
-// The normal distribution function, to 2e-7: formula 7.1.26 of Abramowitz and Stegun.
-GRAFT_INLINE F32 normal_cdf(F32 x) {
-  const F32 z = as<F32>(as<I32>(x) & 0x7FFFFFFF) * 0.70710678F;
-  const F32 t = 1.0F / multiply_add(z, splat(0.3275911F), splat(1.0F));
-  F32 series = splat(1.061405429F);
-  series = multiply_add(series, t, splat(-1.453152027F));
-  series = multiply_add(series, t, splat(1.421413741F));
-  series = multiply_add(series, t, splat(-0.284496736F));
-  series = multiply_add(series, t, splat(0.254829592F));
-  const F32 tail = 0.5F * t * series * exp2(z * z * -kLog2E);
-  return x < 0.0F ? tail : 1.0F - tail;
+// x * Phi(x) = max(x, 0) - |x| * Phi(-|x|), to 3e-7. The eighth root of the normal distribution's
+// tail is smooth enough for a minimax polynomial on [0, 5.5], beyond which the tail is negligible.
+GRAFT_INLINE F32 gelu(F32 x) {
+  const F32 z = smaller(as<F32>(as<I32>(x) & 0x7FFFFFFF), splat(5.5F));
+  F32 tail = splat(3.27031171e-6F);
+  tail = multiply_add(tail, z, splat(-3.61024249e-5F));
+  tail = multiply_add(tail, z, splat(-3.78477343e-5F));
+  tail = multiply_add(tail, z, splat(1.62502192e-3F));
+  tail = multiply_add(tail, z, splat(-7.85068725e-4F));
+  tail = multiply_add(tail, z, splat(-3.1871967e-2F));
+  tail = multiply_add(tail, z, splat(-9.14701596e-2F));
+  tail = multiply_add(tail, z, splat(9.17004943e-1F));
+  tail *= tail;
+  tail *= tail;
+  return multiply_add(-z, tail * tail, larger(x, F32{}));
 }
 
 template <class Function>
@@ -55,7 +59,7 @@ void run_epilogue(const EpilogueTask& task) {
     case Activation::kSilu:
       return with([](F32 v) { return times_sigmoid(v, v); });
     case Activation::kGelu:
-      return with([](F32 v) { return v * normal_cdf(v); });
+      return with([](F32 v) { return gelu(v); });
     case Activation::kGeluTanh:
       // (1 + tanh u) / 2 is sigmoid(2u).
       return with(

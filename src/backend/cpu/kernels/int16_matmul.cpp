@@ -16,18 +16,25 @@ struct Slab {
   std::ptrdiff_t scales_offset;  // from a panel's codes
   const Int16Slab* x;
   int num_lines;
-  std::ptrdiff_t upcoming_offset;  // from a panel's codes to those that are read next
 };
 
-// A tile prefetches one upcoming line of each panel for every kLinesPerPrefetch that it reads,
-// starting at `first_upcoming`. A slab's tiles thus share the work, and spread it over their time.
-template <int kTokens, int kPanels, int kLinesPerPrefetch>
-[[gnu::noinline]] void multiply_tile(const Slab& slab, int token, int panel, int first_upcoming) {
+// With kIsOneOfMany a tile prefetches `next`, and otherwise its own panels.
+template <int kTokens, int kPanels, bool kIsOneOfMany>
+[[gnu::noinline]] void multiply_tile(const Slab& slab, int token, int panel, PrefetchRun next) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const PanelGroup codes = slab.codes.from(token, panel);
   const Int16Slab* x = slab.x + token;
   I32 sums[kTokens][kVectors] = {};
-  const auto add_line = [&](std::ptrdiff_t line) GRAFT_LAMBDA {
+  std::ptrdiff_t line = 0;
+  do {
+    if constexpr (kIsOneOfMany) {
+      next(line);
+      prefetch(x + kTokens, line * (kTokens * 4 + 1));
+    } else {
+      GRAFT_UNROLL
+      for (int p = 0; p < kPanels; ++p)
+        prefetch(codes.panel_of(p * kPanelVectors), line * kLineBytes + kPrefetchBytes);
+    }
     I16 pairs[kVectors];
     GRAFT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -40,35 +47,47 @@ template <int kTokens, int kPanels, int kLinesPerPrefetch>
       GRAFT_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[t][v] = add_int16_dot(sums[t][v], pairs[v], pair);
     }
-  };
-  std::ptrdiff_t upcoming = slab.upcoming_offset + first_upcoming * kLineBytes;
-  std::ptrdiff_t line = 0;
-  do {
-    GRAFT_UNROLL
-    for (int p = 0; p < kPanels; ++p) prefetch(codes.panel_of(p * kPanelVectors), upcoming);
-    upcoming += kLineBytes;
-    GRAFT_UNROLL
-    for (int i = 0; i < kLinesPerPrefetch; ++i) add_line(line + i);
-    line += kLinesPerPrefetch;
-  } while (line < slab.num_lines);
+  } while (++line < slab.num_lines);
 
-  for_each_sum<kTokens, kVectors>([&](int t, int v) GRAFT_LAMBDA {
-    const auto scales =
+  F32 scales[kVectors];
+  GRAFT_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    scales[v] =
         load<F32>(codes.panel_of(v) + slab.scales_offset + v % kPanelVectors * kVectorBytes);
-    float* out = codes.sums_of(t, v);
-    store(out, multiply_add(to_float(sums[t][v]), scales * x[t].scale, load<F32>(out)));
-  });
+  }
+  PanelGroup out = codes;
+  GRAFT_UNROLL
+  for (int t = 0; t < kTokens; ++t, out.sums += out.sums_token_stride) {
+    out.sums = opaque(out.sums);
+    const float x_scale = x[t].scale;
+    GRAFT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      store(out.sums_of(0, v),
+            multiply_add(to_float(sums[t][v]), scales[v] * x_scale, load<F32>(out.sums_of(0, v))));
+    }
+  }
 }
 
 template <int kPanels>
-void multiply_slab(const Slab& slab, int num_tokens) {
+void multiply_slab(const MatmulTask& task, const PanelGroup& panels, int col, const Slab& slab) {
+  const int num_slabs = (task.weight->cols + kInt16SlabCols - 1) / kInt16SlabCols;
   // One panel, as an adapter's A has, needs more tokens to hide the dot product's latency.
   constexpr int kMaxTokens =
       smaller(12, kAccumulators / kPanelVectors / panels_for(kMaxTileTokens, kPanels));
-  for_each_token_tile<kMaxTokens>(num_tokens, [&](auto tokens, int first) {
+  const bool has_many = kPanels > 1 && task.num_tokens >= kManyTokens;
+  const NextSlab<kPanels> next(
+      *task.weight, panels, slab.codes.data - panels.data + slab.num_lines * kLineBytes,
+      kInt16SlabCols / 2 * kLineBytes, task.num_tokens / kMaxTokens, slab.num_lines);
+  int tile = 0;
+  for_each_token_tile<kMaxTokens>(task.num_tokens, [&](auto tokens, int first) {
     constexpr int kTilePanels = panels_for(tokens.value, kPanels);
+    constexpr bool kMayHaveMany = kPanels > 1 && tokens.value + 1 >= kMaxTokens;
+    prefetch_destination<kPanels>(task, panels, first, tokens.value,
+                                  num_slabs - 1 - col / kInt16SlabCols, num_slabs);
+    const PrefetchRun run = next.part_for(tile++);
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
-      multiply_tile<tokens.value, kTilePanels, 1>(slab, first, panel, 0);
+      (has_many ? multiply_tile<tokens.value, kTilePanels, kMayHaveMany>
+                : multiply_tile<tokens.value, kTilePanels, false>)(slab, first, panel, run);
     }
   });
 }
@@ -84,8 +103,7 @@ void int16_matmul(const MatmulTask& task) {
       slab.codes.data = panels.data + offset;
       slab.scales_offset = col / kInt16SlabCols * kLineBytes - offset;
       slab.num_lines = smaller(kInt16SlabCols, weight.cols - col) / 2;
-      slab.upcoming_offset = kPrefetchBytes;
-      multiply_slab<count.value>(slab, task.num_tokens);
+      multiply_slab<count.value>(task, panels, col, slab);
     }
   });
 }
@@ -108,7 +126,7 @@ void round_to_int16(const float* x, int count, Int16Slab* out, std::ptrdiff_t sl
     const float inverse = step > 1e-37F ? 1.0F / step : 0.0F;
     for_each_piece(cols, [&](Piece piece) GRAFT_LAMBDA {
       const F32 biased = multiply_add(piece.read(x), splat(inverse), splat(kRoundingBias));
-      piece.write(out->codes, __builtin_convertvector(as<U32>(biased), LaneU16));
+      piece.write(out->codes, to_u16(as<U32>(biased)));
     });
     out->scale = largest < kInfinity ? step : __builtin_nanf("");
   }

@@ -31,6 +31,7 @@ struct Tile {
           prefetch(slab.upcoming.panel_of(p * kPanelVectors), octet * kUpcomingOctetBytes + line);
         }
       }
+      if constexpr (kUpcomingOctetBytes == 0) slab.next(octet);
       if constexpr (kTokens >= kMaxDirectTokens) {
         // Prefetch the next tile's x, whose short strided reads the hardware prefetcher misses.
         constexpr std::ptrdiff_t kStep = kTokens * sizeof(Int8Slab) / (2 * kSlabCols / kOctet) + 1;
@@ -70,15 +71,21 @@ struct Tile {
   // columns, for a block that takes two calls of sum().
   template <class Earlier>
   GRAFT_INLINE void flush(const Slab& slab, int block, const Earlier& earlier) const {
-    for_each([&](int t, int v) GRAFT_LAMBDA {
-      const Int8Slab::Block& x = slab.x[t].blocks[block];
-      const BlockScale& w = slab.scales[v][block];
-      // Integers below 2^24 throughout, so this is exact.
-      const F32 exact = multiply_add(w.zero, splat(x.negated_sum),
-                                     to_float(Dot::finish(sums[t][v]) + earlier(t, v)));
-      float* out = slab.codes.sums_of(t, v);
-      store(out, multiply_add(exact, w.scale * x.scale, load<F32>(out)));
-    });
+    PanelGroup out = slab.codes;
+    GRAFT_UNROLL
+    for (int t = 0; t < kTokens; ++t, out.sums += out.sums_token_stride) {
+      out.sums = opaque(out.sums);
+      const Int8Slab::Block x = slab.x[t].blocks[block];
+      GRAFT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const BlockScale& w = slab.scales[v][block];
+        // Integers below 2^24 throughout, so this is exact.
+        const F32 exact = multiply_add(w.zero, splat(x.negated_sum),
+                                       to_float(Dot::finish(sums[t][v]) + earlier(t, v)));
+        store(out.sums_of(0, v),
+              multiply_add(exact, w.scale * x.scale, load<F32>(out.sums_of(0, v))));
+      }
+    }
   }
 
   typename Dot::Sums sums[kTokens][kVectors];
@@ -117,6 +124,32 @@ void multiply_slab(const Source& source, const Slab& slab, int num_tokens) {
   add_outliers<Dot::kCenter, kPanels>(source, slab, num_tokens);
 }
 
+// For at least kManyTokens, whose tiles are all full or one short. The codes are bytes.
+template <class Dot, int kPanels>
+void multiply_many(const MatmulTask& task, int col, Slab slab, const NextSlab<kPanels>& next) {
+  const int num_tokens = task.num_tokens;
+  const int num_slabs = (task.weight->cols + kSlabCols - 1) / kSlabCols;
+  constexpr int kTilePanels = panels_for(kMaxTileTokens, kPanels);
+  constexpr int kOutlierTokens = 24;  // few enough that their sums are still in the L1 cache
+  int tile = 0;
+  int num_finished = 0;
+  for_each_token_tile<Dot::kMaxTokens>(num_tokens, [&](auto tokens, int first) {
+    if constexpr (tokens.value + 1 >= Dot::kMaxTokens) {
+      prefetch_destination<kPanels>(task, slab.codes, first, tokens.value,
+                                    num_slabs - 1 - col / kSlabCols, num_slabs);
+      slab.next = next.part_for(tile++);
+      for (int panel = 0; panel < kPanels; panel += kTilePanels) {
+        multiply_tile<Dot, tokens.value, kTilePanels, 0>(ByteSource{}, slab, first, panel);
+      }
+    }
+    const int end = first + tokens.value;
+    if (end - num_finished < kOutlierTokens && end < num_tokens) return;
+    add_outliers<Dot::kCenter, kPanels>(ByteSource{}, slab.from(num_finished, 0),
+                                        end - num_finished);
+    num_finished = end;
+  });
+}
+
 template <class Dot, int kPanels, class Source>
 void multiply_panels(const Source& source, const MatmulTask& task, const PanelGroup& panels) {
   constexpr int kOctetBytes = Source::kOctetBytes;
@@ -135,7 +168,13 @@ void multiply_panels(const Source& source, const MatmulTask& task, const PanelGr
     if (slab.upcoming.data >= panels.data + weight.panel_bytes)
       slab.upcoming.data += weight.codes_offset;
     load_slab_scales<kPanels>(weight, panels, col, cols, Dot::kCenter, scales);
-    if (kIsUnpacked || task.num_tokens <= kDirectTokens) {
+    if (task.num_tokens >= kManyTokens) {
+      const NextSlab<kPanels> next(
+          weight, panels, slab.codes.data - panels.data + cols / kOctet * kOctetBytes,
+          kSlabCols / kOctet * kOctetBytes, task.num_tokens / Dot::kMaxTokens, cols / kOctet);
+      if (!kIsUnpacked) slab.codes = unpack_slab<kPanels>(source, slab.codes, cols, task.scratch);
+      multiply_many<Dot>(task, col, slab, next);
+    } else if (kIsUnpacked || task.num_tokens <= kDirectTokens) {
       multiply_slab<Dot, kDirectTokens, kPanels, kOctetBytes>(source, slab, task.num_tokens);
     } else {
       slab.codes = unpack_slab<kPanels>(source, slab.codes, cols, task.scratch);

@@ -58,10 +58,16 @@ struct Slab {
   int cols;
   int block_size;
   PanelGroup upcoming;  // codes to prefetch meanwhile
+  PrefetchRun next;     // in their place, with many tokens
 
   [[nodiscard]] GRAFT_INLINE Slab from(int token, int panel) const {
-    return {codes.from(token, panel), scales + panel * kPanelVectors, x + token, cols, block_size,
-            upcoming.from(0, panel)};
+    return {codes.from(token, panel),
+            scales + panel * kPanelVectors,
+            x + token,
+            cols,
+            block_size,
+            upcoming.from(0, panel),
+            next};
   }
 };
 

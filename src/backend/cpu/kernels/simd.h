@@ -40,6 +40,13 @@ GRAFT_INLINE I8 splat_quad(const std::int8_t* quad) {
   return as<I8>(splat_word(load<std::uint32_t>(quad)));
 }
 
+#ifndef GRAFT_HAS_NARROWING
+// The low bits of each lane. GCC would narrow to bytes lane by lane if it were asked to in one
+// step.
+GRAFT_INLINE LaneU16 to_u16(U32 values) { return __builtin_convertvector(values, LaneU16); }
+GRAFT_INLINE LaneU8 to_u8(U32 values) { return __builtin_convertvector(to_u16(values), LaneU8); }
+#endif
+
 // One byte of each lane.
 GRAFT_INLINE I32 byte_of(U32 quad, unsigned index) { return as<I32>((quad >> (8 * index)) & 0xFF); }
 

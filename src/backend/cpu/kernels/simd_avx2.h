@@ -36,6 +36,8 @@ GRAFT_INLINE LaneU16 to_f16(F32 values) {
   return as<LaneU16>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+GRAFT_INLINE unsigned lanes_above(F32 a, F32 b) { return _mm256_movemask_ps(as<F32>(a > b)); }
+
 // The mask stays in memory, since a full tile leaves no register for it.
 GRAFT_INLINE U32 high_halves(const void* source) {
   static constexpr U32 kMask = U32{} + 0xFFFF0000;

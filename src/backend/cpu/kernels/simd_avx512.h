@@ -3,6 +3,7 @@
 // AVX-512 F, BW, DQ and VL, with or without VNNI and BF16. simd_generic.h and simd_portable.h say
 // what each function does.
 #define GRAFT_LANES 16
+#define GRAFT_HAS_NARROWING
 #ifdef __AVX512VNNI__
 #define GRAFT_HAS_INT8_DOT
 #endif
@@ -43,6 +44,15 @@ GRAFT_INLINE F32 from_f16(LaneU16 halves) {
 GRAFT_INLINE LaneU16 to_f16(F32 values) {
   return as<LaneU16>(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
 }
+
+GRAFT_INLINE LaneU16 to_u16(U32 values) {
+  return as<LaneU16>(_mm512_maskz_cvtepi32_epi16(kAllLanes, as<__m512i>(values)));
+}
+GRAFT_INLINE LaneU8 to_u8(U32 values) {
+  return as<LaneU8>(_mm512_maskz_cvtepi32_epi8(kAllLanes, as<__m512i>(values)));
+}
+
+GRAFT_INLINE unsigned lanes_above(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
 GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
 

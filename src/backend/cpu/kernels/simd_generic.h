@@ -39,6 +39,13 @@ GRAFT_INLINE LaneU16 to_f16(F32 values) {
   return __builtin_convertvector(fields | ((as<U32>(values) >> 16) & 0x8000), LaneU16);
 }
 
+// Bit i is set if a[i] > b[i].
+GRAFT_INLINE unsigned lanes_above(F32 a, F32 b) {
+  unsigned bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= static_cast<unsigned>(a[i] > b[i]) << i;
+  return bits;
+}
+
 GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
 
 // Keeps the compiler from loading a value again for each of its uses.

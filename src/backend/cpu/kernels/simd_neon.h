@@ -43,6 +43,10 @@ GRAFT_INLINE I32 load_u16(const void* source) { return as<I32>(vmovl_u16(load<La
 GRAFT_INLINE F32 from_f16(LaneU16 halves) { return vcvt_f32_f16(as<float16x4_t>(halves)); }
 GRAFT_INLINE LaneU16 to_f16(F32 values) { return as<LaneU16>(vcvt_f16_f32(values)); }
 
+GRAFT_INLINE unsigned lanes_above(F32 a, F32 b) {
+  return vaddvq_u32(as<U32>(a > b) & U32{1, 2, 4, 8});
+}
+
 GRAFT_INLINE U32 high_halves(const void* source) { return load<U32>(source) & 0xFFFF0000; }
 
 GRAFT_INLINE U8 in_register(U8 value) { return value; }

@@ -97,10 +97,88 @@ GRAFT_INLINE void for_each_panel_group(const MatmulTask& task, const Work& work)
   }
 }
 
+enum class CacheLevel : std::uint8_t { kL2 = 2, kL1 = 3 };
+
 // The address need not be valid.
+template <CacheLevel kLevel = CacheLevel::kL1>
 GRAFT_INLINE void prefetch(const void* base, std::ptrdiff_t offset) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset),
+                     0, static_cast<int>(kLevel));
+}
+
+// From this many tokens on, the tiles of a slab take turns to prefetch the next slab. With fewer,
+// each tile prefetches just ahead of its own reading.
+inline constexpr int kManyTokens = 4 * kMaxTileTokens + 1;
+
+// What a tile prefetches: at its i-th step, the line at `first` + i * step_bytes.
+struct PrefetchRun {
+  const std::byte* data;
+  std::ptrdiff_t first;
+  std::ptrdiff_t step_bytes;
+
+  GRAFT_INLINE void operator()(std::ptrdiff_t step) const {
+    prefetch<CacheLevel::kL2>(data, first + step * step_bytes);
+  }
+};
+
+// Divides the weights that follow a slab among its token tiles, to prefetch. If the first tile
+// fetched them all, it would wait for memory, which would then idle during the others.
+template <int kPanels>
+class NextSlab {
+ public:
+  // The slab ends `end_bytes` into each of `panels`, and the next is up to `size_bytes` long.
+  GRAFT_INLINE NextSlab(const PanelMatrix& weight, const PanelGroup& panels,
+                        std::ptrdiff_t end_bytes, std::ptrdiff_t size_bytes, int num_tiles,
+                        int steps_per_tile)
+      : panels_(panels), first_(end_bytes), num_parts_(larger(1, num_tiles / kPanels)) {
+    const auto panel_bytes = static_cast<std::ptrdiff_t>(weight.panel_bytes);
+    if (end_bytes < panel_bytes) {
+      size_bytes = smaller(size_bytes, panel_bytes - end_bytes);
+    } else {
+      // After adjacent panels, a thread's next task most likely has those that follow.
+      if (panels.panel_stride_bytes == panel_bytes) first_ = kPanels * panel_bytes;
+      size_bytes =
+          smaller(panel_bytes, size_bytes + static_cast<std::ptrdiff_t>(weight.codes_offset));
+    }
+    part_bytes_ = static_cast<int>(size_bytes) / num_parts_;
+    step_bytes_ = (part_bytes_ + steps_per_tile - 1) / steps_per_tile;
+  }
+
+  [[nodiscard]] GRAFT_INLINE PrefetchRun part_for(int tile) const {
+    return {panels_.from(0, tile % kPanels).data,
+            first_ + smaller(tile / kPanels, num_parts_ - 1) * part_bytes_, step_bytes_};
+  }
+
+ private:
+  PanelGroup panels_;
+  std::ptrdiff_t first_;
+  int num_parts_;
+  int part_bytes_;
+  int step_bytes_;
+};
+
+// Prefetches a token tile's part of the task's destination, a few rows in each of the last slabs.
+// The stores of the results would otherwise wait for their lines.
+template <int kPanels>
+GRAFT_INLINE void prefetch_destination(const MatmulTask& task, const PanelGroup& panels,
+                                       int first_token, int num_tokens, int slabs_left,
+                                       int num_slabs) {
+  if (task.destination == nullptr) return;
+  for (int t = slabs_left; t < num_tokens; t += num_slabs) {
+    const std::ptrdiff_t row =
+        (first_token + t) * task.destination_stride + (panels.sums - task.sums);
+    GRAFT_UNROLL
+    for (int p = 0; p < kPanels; ++p) {
+      prefetch<CacheLevel::kL2>(task.destination, (row + p * panels.sums_panel_stride) * 4);
+    }
+  }
+}
+
+// Keeps the compiler from computing, and spilling, every address that derives from `pointer` ahead.
+template <class T>
+GRAFT_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 // Prefetches one quantization group's scales and zero points from the panel after each of `panels`.

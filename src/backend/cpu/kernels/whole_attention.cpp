@@ -12,6 +12,20 @@ namespace {
 
 constexpr int kMaxVectors = smaller(4, kAccumulators / kMaxTileTokens);
 
+// 2^x for x <= 0, within 2e-7 of it, in two thirds of exp2()'s steps. It is 0 from -127 down.
+GRAFT_INLINE F32 softmax_weight(F32 x) {
+  constexpr float kBias = kRoundingBias + 127;  // leaves a float's exponent field in the low bits
+  const F32 bounded = larger(x, splat(-127.0F));
+  const F32 biased = bounded + kBias;
+  const F32 fraction = bounded - (biased - kBias);
+  F32 series = splat(1.32647423e-3F);
+  series = multiply_add(series, fraction, splat(9.67151798e-3F));
+  series = multiply_add(series, fraction, splat(5.55073376e-2F));
+  series = multiply_add(series, fraction, splat(2.4022242e-1F));
+  series = multiply_add(series, fraction, splat(6.93146978e-1F));
+  return multiply_add(series, fraction, splat(1.0F)) * as<F32>(as<U32>(biased) << 23);
+}
+
 template <int kHalf, int... kLane>
 GRAFT_INLINE F32 interleave(F32 a, F32 b, std::integer_sequence<int, kLane...> /*lanes*/) {
   return F32{(kLane % 2 == 0 ? a : b)[kHalf * kLanes / 2 + kLane / 2]...};
@@ -181,14 +195,14 @@ class QueryBlock {
     }
     GRAFT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      factors_[v] = exp2(maxima_[v] - maxima[v]);
+      factors_[v] = softmax_weight(maxima_[v] - maxima[v]);
       maxima_[v] = maxima[v];
       totals[v] = totals_[v] * factors_[v];
     }
     for (int key = 0; key < num_keys; ++key, scores += kVectors) {
       GRAFT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const F32 weights = exp2(scores[v] - maxima[v]);
+        const F32 weights = softmax_weight(scores[v] - maxima[v]);
         scores[v] = weights;
         totals[v] += weights;
       }
