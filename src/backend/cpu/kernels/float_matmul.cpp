@@ -8,6 +8,9 @@ namespace {
 // decoded to float32, exactly fills the scratch.
 constexpr int kFloatSlabCols = kMatmulScratchBytes / kMaxTilePanels / kLineBytes;
 
+// With many tokens, a slab is this many lines of each panel, which stay in the L1 cache.
+constexpr int kResidentLines = 128;
+
 // A decoder converts one vector of a panel to floats, within one quantization group. operand(line,
 // lane, i) is the weight that multiplies the line's i-th 32-bit word of x. Above kMaxDirectTokens,
 // decoding again for each tile costs more than decoding the slab to float32 once.
@@ -118,15 +121,17 @@ GRAFT_INLINE void for_each_line(const Slab& slab, const PanelGroup& panels, cons
   }
 }
 
-template <class D, int kTokens, int kPanels>
-[[gnu::noinline]] void multiply_tile(const Slab& slab, int token, int panel) {
+// With kIsOneOfMany a tile prefetches `next`, and otherwise its own panels.
+template <class D, int kTokens, int kPanels, bool kIsOneOfMany = false>
+[[gnu::noinline]] void multiply_tile(const Slab& slab, int token, int panel,
+                                     PrefetchRun next = {}) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const PanelGroup panels = slab.panels.from(token, panel);
   const float* x = slab.x + token * slab.x_stride;
   if constexpr (kTokens == kMaxTileTokens) {
     // The next tile's rows of x are short runs far apart, which no hardware prefetcher follows.
-    constexpr int kShareBytes =
-        kFloatSlabCols / D::kLineCols * D::kLineOperands * 4 / kMaxTilePanels;
+    constexpr int kLines = kIsOneOfMany ? kResidentLines : kFloatSlabCols / D::kLineCols;
+    constexpr int kShareBytes = kLines * D::kLineOperands * 4 / kMaxTilePanels;
     for (int t = kTokens; t < 2 * kTokens; ++t) {
       for (int offset = 0; offset < kPanels * kShareBytes; offset += kLineBytes) {
         prefetch(x, t * slab.x_stride * 4 + panel * kShareBytes + offset);
@@ -141,9 +146,13 @@ template <class D, int kTokens, int kPanels>
   }
 
   for_each_line<D, kVectors>(slab, panels, [&](const D* decoders, auto offset, auto line) {
-    GRAFT_UNROLL
-    for (int p = 0; p < kPanels; ++p) {
-      prefetch(panels.panel_of(p * kPanelVectors), offset + slab.prefetch_bytes);
+    if constexpr (kIsOneOfMany) {
+      next(line);
+    } else {
+      GRAFT_UNROLL
+      for (int p = 0; p < kPanels; ++p) {
+        prefetch(panels.panel_of(p * kPanelVectors), offset + slab.prefetch_bytes);
+      }
     }
     GRAFT_UNROLL
     for (int i = 0; i < D::kLineOperands; ++i) {
@@ -230,6 +239,34 @@ void multiply_blocks(const MatmulTask& task) {
   });
 }
 
+// For unquantized weights and at least kManyTokens, whose tiles are all full or one short.
+template <class D, int kPanels>
+void multiply_many(const MatmulTask& task, const PanelGroup& panels) {
+  constexpr int kCols = kResidentLines * D::kLineCols;
+  constexpr int kTilePanels = panels_for(kMaxTileTokens, kPanels);
+  const int num_slabs = (task.weight->cols + kCols - 1) / kCols;
+  for (int index = 0; index < num_slabs; ++index) {
+    const float* x = static_cast<const float*>(task.x) + index * kResidentLines * D::kLineOperands;
+    const Slab slab{
+        task.weight, panels,       index * kCols, smaller((index + 1) * kCols, task.weight->cols),
+        x,           task.x_stride};
+    const NextSlab<kPanels> next(*task.weight, panels, slab.end / D::kLineCols * kLineBytes,
+                                 kResidentLines * kLineBytes, task.num_tokens / kMaxTileTokens,
+                                 (slab.end - slab.begin) / D::kLineCols);
+    int tile = 0;
+    for_each_token_tile<kMaxTileTokens>(task.num_tokens, [&](auto tokens, int first) {
+      if constexpr (tokens.value + 1 >= kMaxTileTokens) {
+        prefetch_destination<kPanels>(task, panels, first, tokens.value, num_slabs - 1 - index,
+                                      num_slabs);
+        const PrefetchRun run = next.part_for(tile++);
+        for (int panel = 0; panel < kPanels; panel += kTilePanels) {
+          multiply_tile<D, tokens.value, kTilePanels, true>(slab, first, panel, run);
+        }
+      }
+    });
+  }
+}
+
 template <class D>
 void multiply(const MatmulTask& task) {
   // A single token tile reads each line once, so a short prefetch distance is enough. With several
@@ -238,6 +275,9 @@ void multiply(const MatmulTask& task) {
                                             ? kPrefetchBytes
                                             : kFloatSlabCols / D::kLineCols * kLineBytes;
   for_each_panel_group(task, [&](auto count, const PanelGroup& panels) {
+    if constexpr (!D::kHasGroups && count.value > 1) {
+      if (task.num_tokens >= kManyTokens) return multiply_many<D, count.value>(task, panels);
+    }
     for (int col = 0; col < task.weight->cols; col += kFloatSlabCols) {
       const float* x = static_cast<const float*>(task.x) + col / D::kLineCols * D::kLineOperands;
       const int end = smaller(col + kFloatSlabCols, task.weight->cols);
