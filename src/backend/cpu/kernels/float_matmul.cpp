@@ -1,5 +1,5 @@
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/kernels/tiles.h"
+#include "backend/cpu/kernels/many_tiles.h"
 
 namespace graft::cpu::GRAFT_ISA {
 namespace {
@@ -239,31 +239,22 @@ void multiply_blocks(const MatmulTask& task) {
   });
 }
 
-// For unquantized weights and at least kManyTokens, whose tiles are all full or one short.
+// For unquantized weights.
 template <class D, int kPanels>
 void multiply_many(const MatmulTask& task, const PanelGroup& panels) {
   constexpr int kCols = kResidentLines * D::kLineCols;
   constexpr int kTilePanels = panels_for(kMaxTileTokens, kPanels);
-  const int num_slabs = (task.weight->cols + kCols - 1) / kCols;
-  for (int index = 0; index < num_slabs; ++index) {
-    const float* x = static_cast<const float*>(task.x) + index * kResidentLines * D::kLineOperands;
-    const Slab slab{
-        task.weight, panels,       index * kCols, smaller((index + 1) * kCols, task.weight->cols),
-        x,           task.x_stride};
-    const NextSlab<kPanels> next(*task.weight, panels, slab.end / D::kLineCols * kLineBytes,
-                                 kResidentLines * kLineBytes, task.num_tokens / kMaxTileTokens,
-                                 (slab.end - slab.begin) / D::kLineCols);
-    int tile = 0;
-    for_each_token_tile<kMaxTileTokens>(task.num_tokens, [&](auto tokens, int first) {
-      if constexpr (tokens.value + 1 >= kMaxTileTokens) {
-        prefetch_destination<kPanels>(task, panels, first, tokens.value, num_slabs - 1 - index,
-                                      num_slabs);
-        const PrefetchRun run = next.part_for(tile++);
-        for (int panel = 0; panel < kPanels; panel += kTilePanels) {
-          multiply_tile<D, tokens.value, kTilePanels, true>(slab, first, panel, run);
-        }
-      }
-    });
+  for (int col = 0; col < task.weight->cols; col += kCols) {
+    const float* x = static_cast<const float*>(task.x) + col / D::kLineCols * D::kLineOperands;
+    const Slab slab{task.weight, panels,       col, smaller(col + kCols, task.weight->cols),
+                    x,           task.x_stride};
+    const SlabPlace place{col, kCols, kResidentLines * kLineBytes, (slab.end - col) / D::kLineCols};
+    for_each_of_many_tiles<kMaxTileTokens, kPanels>(
+        task, panels, place, [&](auto tokens, int first, PrefetchRun next) {
+          for (int panel = 0; panel < kPanels; panel += kTilePanels) {
+            multiply_tile<D, tokens.value, kTilePanels, true>(slab, first, panel, next);
+          }
+        });
   }
 }
 

@@ -1,6 +1,6 @@
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/many_tiles.h"
 #include "backend/cpu/kernels/pieces.h"
-#include "backend/cpu/kernels/tiles.h"
 
 namespace graft::cpu::GRAFT_ISA {
 namespace {
@@ -20,7 +20,8 @@ struct Slab {
 
 // With kIsOneOfMany a tile prefetches `next`, and otherwise its own panels.
 template <int kTokens, int kPanels, bool kIsOneOfMany>
-[[gnu::noinline]] void multiply_tile(const Slab& slab, int token, int panel, PrefetchRun next) {
+[[gnu::noinline]] void multiply_tile(const Slab& slab, int token, int panel,
+                                     PrefetchRun next = {}) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const PanelGroup codes = slab.codes.from(token, panel);
   const Int16Slab* x = slab.x + token;
@@ -70,26 +71,21 @@ template <int kTokens, int kPanels, bool kIsOneOfMany>
 
 template <int kPanels>
 void multiply_slab(const MatmulTask& task, const PanelGroup& panels, int col, const Slab& slab) {
-  const int num_slabs = (task.weight->cols + kInt16SlabCols - 1) / kInt16SlabCols;
-  // One panel, as an adapter's A has, needs more tokens to hide the dot product's latency.
-  constexpr int kMaxTokens =
-      smaller(12, kAccumulators / kPanelVectors / panels_for(kMaxTileTokens, kPanels));
-  const bool has_many = kPanels > 1 && task.num_tokens >= kManyTokens;
-  const NextSlab<kPanels> next(
-      *task.weight, panels, slab.codes.data - panels.data + slab.num_lines * kLineBytes,
-      kInt16SlabCols / 2 * kLineBytes, task.num_tokens / kMaxTokens, slab.num_lines);
-  int tile = 0;
-  for_each_token_tile<kMaxTokens>(task.num_tokens, [&](auto tokens, int first) {
+  const auto multiply = [&](auto tokens, int first, auto... next) {
     constexpr int kTilePanels = panels_for(tokens.value, kPanels);
-    constexpr bool kMayHaveMany = kPanels > 1 && tokens.value + 1 >= kMaxTokens;
-    prefetch_destination<kPanels>(task, panels, first, tokens.value,
-                                  num_slabs - 1 - col / kInt16SlabCols, num_slabs);
-    const PrefetchRun run = next.part_for(tile++);
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
-      (has_many ? multiply_tile<tokens.value, kTilePanels, kMayHaveMany>
-                : multiply_tile<tokens.value, kTilePanels, false>)(slab, first, panel, run);
+      multiply_tile<tokens.value, kTilePanels, sizeof...(next) != 0>(slab, first, panel, next...);
     }
-  });
+  };
+  if constexpr (kPanels == 1) {
+    // One panel, as an adapter's A has, needs more tokens to hide the dot product's latency.
+    for_each_token_tile<smaller(12, kAccumulators / kPanelVectors)>(task.num_tokens, multiply);
+  } else if (task.num_tokens < kManyTokens) {
+    for_each_token_tile<kMaxTileTokens>(task.num_tokens, multiply);
+  } else {
+    const SlabPlace place{col, kInt16SlabCols, kInt16SlabCols / 2 * kLineBytes, slab.num_lines};
+    for_each_of_many_tiles<kMaxTileTokens, kPanels>(task, panels, place, multiply);
+  }
 }
 
 }  // namespace

@@ -8,7 +8,8 @@ namespace {
 // Up to this many tokens, unpacking the codes in registers costs less than unpacking to scratch.
 constexpr int kMaxDirectTokens = 4;
 
-// A register tile of sums over one block.
+// A register tile of sums over one block. For each octet it prefetches kUpcomingOctetBytes of each
+// of the slab's `upcoming` panels or, if that is 0, a step of its `next`.
 template <class Dot, int kTokens, int kPanels, int kUpcomingOctetBytes>
 struct Tile {
   static constexpr int kVectors = kPanels * kPanelVectors;
@@ -124,30 +125,25 @@ void multiply_slab(const Source& source, const Slab& slab, int num_tokens) {
   add_outliers<Dot::kCenter, kPanels>(source, slab, num_tokens);
 }
 
-// For at least kManyTokens, whose tiles are all full or one short. The codes are bytes.
+// The slab's codes are bytes.
 template <class Dot, int kPanels>
-void multiply_many(const MatmulTask& task, int col, Slab slab, const NextSlab<kPanels>& next) {
-  const int num_tokens = task.num_tokens;
-  const int num_slabs = (task.weight->cols + kSlabCols - 1) / kSlabCols;
+void multiply_many(const MatmulTask& task, const PanelGroup& panels, const SlabPlace& place,
+                   Slab slab) {
   constexpr int kTilePanels = panels_for(kMaxTileTokens, kPanels);
   constexpr int kOutlierTokens = 24;  // few enough that their sums are still in the L1 cache
-  int tile = 0;
   int num_finished = 0;
-  for_each_token_tile<Dot::kMaxTokens>(num_tokens, [&](auto tokens, int first) {
-    if constexpr (tokens.value + 1 >= Dot::kMaxTokens) {
-      prefetch_destination<kPanels>(task, slab.codes, first, tokens.value,
-                                    num_slabs - 1 - col / kSlabCols, num_slabs);
-      slab.next = next.part_for(tile++);
-      for (int panel = 0; panel < kPanels; panel += kTilePanels) {
-        multiply_tile<Dot, tokens.value, kTilePanels, 0>(ByteSource{}, slab, first, panel);
-      }
-    }
-    const int end = first + tokens.value;
-    if (end - num_finished < kOutlierTokens && end < num_tokens) return;
-    add_outliers<Dot::kCenter, kPanels>(ByteSource{}, slab.from(num_finished, 0),
-                                        end - num_finished);
-    num_finished = end;
-  });
+  for_each_of_many_tiles<Dot::kMaxTokens, kPanels>(
+      task, panels, place, [&](auto tokens, int first, PrefetchRun next) {
+        slab.next = next;
+        for (int panel = 0; panel < kPanels; panel += kTilePanels) {
+          multiply_tile<Dot, tokens.value, kTilePanels, 0>(ByteSource{}, slab, first, panel);
+        }
+        const int end = first + tokens.value;
+        if (end - num_finished < kOutlierTokens && end < task.num_tokens) return;
+        add_outliers<Dot::kCenter, kPanels>(ByteSource{}, slab.from(num_finished, 0),
+                                            end - num_finished);
+        num_finished = end;
+      });
 }
 
 template <class Dot, int kPanels, class Source>
@@ -169,11 +165,9 @@ void multiply_panels(const Source& source, const MatmulTask& task, const PanelGr
       slab.upcoming.data += weight.codes_offset;
     load_slab_scales<kPanels>(weight, panels, col, cols, Dot::kCenter, scales);
     if (task.num_tokens >= kManyTokens) {
-      const NextSlab<kPanels> next(
-          weight, panels, slab.codes.data - panels.data + cols / kOctet * kOctetBytes,
-          kSlabCols / kOctet * kOctetBytes, task.num_tokens / Dot::kMaxTokens, cols / kOctet);
       if (!kIsUnpacked) slab.codes = unpack_slab<kPanels>(source, slab.codes, cols, task.scratch);
-      multiply_many<Dot>(task, col, slab, next);
+      multiply_many<Dot, kPanels>(
+          task, panels, {col, kSlabCols, kSlabCols / kOctet * kOctetBytes, cols / kOctet}, slab);
     } else if (kIsUnpacked || task.num_tokens <= kDirectTokens) {
       multiply_slab<Dot, kDirectTokens, kPanels, kOctetBytes>(source, slab, task.num_tokens);
     } else {

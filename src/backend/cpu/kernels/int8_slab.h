@@ -1,7 +1,7 @@
 #pragma once
 
+#include "backend/cpu/kernels/many_tiles.h"
 #include "backend/cpu/kernels/outliers.h"
-#include "backend/cpu/kernels/tiles.h"
 
 // How both forms of int8_matmul(), for vectors and for a matrix unit, read a slab of a weight.
 
