@@ -8,9 +8,11 @@
 namespace graft {
 namespace {
 
-void copy_stored_row(const StoredTensor& table, std::size_t row, std::vector<std::byte>& out) {
-  out.resize(table.bytes.size() / table.shape[0]);
-  table.file->copy(table.bytes.subspan(row * out.size(), out.size()), out.data());
+void copy_stored_rows(const StoredTensor& table, std::size_t first, int count,
+                      std::vector<std::byte>& out) {
+  const std::size_t row_bytes = table.bytes.size() / table.shape[0];
+  out.resize(count * row_bytes);
+  table.file->copy(table.bytes.subspan(first * row_bytes, out.size()), out.data());
 }
 
 Digest sample_rows(const StoredTensor& table) {
@@ -18,7 +20,7 @@ Digest sample_rows(const StoredTensor& table) {
   Digest digest;
   std::vector<std::byte> stored;
   for (std::int64_t i = 0; i <= kSamples; ++i) {
-    copy_stored_row(table, (table.shape[0] - 1) * i / kSamples, stored);
+    copy_stored_rows(table, (table.shape[0] - 1) * i / kSamples, 1, stored);
     digest = digest.with_bytes(stored);
   }
   return digest;
@@ -48,12 +50,19 @@ void HostEmbeddingTable::look_up(std::span<const TokenId> tokens, Tensor out) co
   const StoredTensor& table = *weight_.stored_rows();
   const auto* blocks = std::get_if<BlockForm>(&weight_.form);
   std::vector<std::byte> stored;
-  for (int i = 0; i < out.rows; ++i) {
-    copy_stored_row(table, tokens[i], stored);
-    if (blocks != nullptr) {
-      blocks->decode(stored.data(), row_of_out(i));
-    } else {
-      table.decode(stored.data(), row_of_out(i));
+  for (int begin = 0, end = 1; begin < out.rows; begin = end++) {
+    // One read serves a run of equal or consecutive ids, as token types and positions are.
+    while (end < out.rows && (tokens[end] == tokens[end - 1] || tokens[end] == tokens[end - 1] + 1))
+      ++end;
+    const int count = tokens[end - 1] - tokens[begin] + 1;
+    copy_stored_rows(table, tokens[begin], count, stored);
+    for (int i = begin; i < end; ++i) {
+      const std::byte* row = &stored[stored.size() / count * (tokens[i] - tokens[begin])];
+      if (blocks != nullptr) {
+        blocks->decode(row, row_of_out(i));
+      } else {
+        table.decode(row, row_of_out(i));
+      }
     }
   }
   // Check the mtime after reading, so that a write during the reads is caught too.

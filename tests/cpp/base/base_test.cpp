@@ -60,12 +60,14 @@ TEST(ThreadPool, RunsEachTaskOnceWithFarMoreThreadsThanCores) {
   for (int count = 0; count < 200; ++count) {
     std::vector<int> runs(count);
     std::vector<std::atomic<int>> tasks_on_thread(pool.num_threads());
-    pool.run(count, [&](int index, int thread) {
+    const auto task = [&](int index, int thread) {
       EXPECT_EQ(++tasks_on_thread.at(thread), 1);
       ++runs[index];
       --tasks_on_thread[thread];
-    });
-    ASSERT_EQ(runs, std::vector<int>(count, 1));
+    };
+    pool.run(count, task);
+    pool.run_in_shares(count, task);
+    ASSERT_EQ(runs, std::vector<int>(count, 2));
   }
 }
 
