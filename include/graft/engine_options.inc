@@ -18,7 +18,7 @@ GRAFT_OPTION(std::string, kv_cache_dtype, "auto",
              "auto (16 bits; 32 with --dtype float32), fp8, fp8_e4m3, fp8_e5m2 or "
              "int8_per_token_head.")
 GRAFT_OPTION(bool, int8_rounding, true,
-             "Let a quantized model round activations, and a 16-bit head, to int8.")
+             "Let a quantized model round activations, and a 16-bit head, to int8, and let a model that only pools multiply in int16.")
 GRAFT_OPTION(std::optional<int>, max_model_len, {},
              "Most tokens of prompt plus output. Default: the model's limit, or as much of it as "
              "the KV cache holds.")

@@ -51,6 +51,12 @@ void ModuleTable::load_matrix(Module& module) {
   release(module);
 }
 
+void ModuleTable::mark_layers_for_prefill() {
+  for (Module& module : modules_) {
+    if (module.kind == Module::Kind::kLinear) module.use = WeightUse::kPrefillLayer;
+  }
+}
+
 void ModuleTable::load_matrices(ThreadPool& pool, std::size_t budget_bytes) {
   auto watch = std::make_unique<FileWatch>(ledger_);
   fingerprint_ = fingerprint_of(ledger_);

@@ -174,6 +174,9 @@ class ModuleTable {
   void add_fold(Fold fold);
   void set_pooling(std::shared_ptr<const PoolingPlan> plan) { pooling_ = std::move(plan); }
 
+  // Gives the linear layers declared so far WeightUse::kPrefillLayer.
+  void mark_layers_for_prefill();
+
   // Throws OptionError as soon as the weights outgrow `budget_bytes`.
   void load_matrices(ThreadPool& pool, std::size_t budget_bytes);
 

@@ -38,8 +38,9 @@ std::uint64_t digest_of(const Served& served, const cpu::KernelTable& kernels) {
   std::array<Digest, 2> digests;
   for (std::size_t num_ended = 0; num_ended < requests.size();) {
     for (const Output& output : outbox.take(std::chrono::minutes(1))) {
-      ++num_ended;
-      EXPECT_EQ(output.logprobs.size(), 6) << output.error;
+      num_ended += output.finish_reason ? 1 : 0;
+      EXPECT_EQ(output.finish_reason.value_or(FinishReason::kLength), FinishReason::kLength)
+          << output.error;
       Digest& digest = digests.at(output.request_id);
       for (const auto* tokens : {&output.prompt_logprobs, &output.logprobs}) {
         for (const TokenLogprobs& token : *tokens) {
