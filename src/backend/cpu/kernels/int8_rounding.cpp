@@ -65,9 +65,8 @@ GRAFT_INLINE void set_outliers_aside(const float* x, int count, float threshold,
   }
 }
 
-GRAFT_INLINE void round_block(const float* x, int count, std::int8_t* codes,
+GRAFT_INLINE void round_block(const float* x, int count, float largest, std::int8_t* codes,
                               Int8Slab::Block* block) {
-  const float largest = largest_magnitude(x, count);
   const bool is_finite = largest < kInfinity;
   const float inverse = is_finite && largest > kNegligible ? 127.0F / largest : 0.0F;
   std::uint32_t total = 0;
@@ -89,12 +88,27 @@ GRAFT_INLINE void round_block(const float* x, int count, std::int8_t* codes,
   block->negated_sum = -static_cast<float>(static_cast<std::int32_t>(total));
 }
 
-GRAFT_INLINE void round_slab(const float* x, int cols, int block_size, float threshold,
-                             Int8Slab& out) {
-  float rest[kSlabCols];
-  set_outliers_aside(x, cols, threshold, out, rest);
-  for (int col = 0, block = 0; col < cols; col += block_size, ++block) {
-    round_block(rest + col, smaller(block_size, cols - col), out.codes + col, out.blocks + block);
+// Rounds up to kBatchSlabs. Each stage is a long dependency chain, so it runs for all of them
+// before the next starts, which lets the CPU overlap the chains.
+constexpr int kBatchSlabs = 4;
+GRAFT_INLINE void round_slabs(const float* x, int num_slabs, int cols, int block_size,
+                              float threshold, Int8Slab* out, std::ptrdiff_t slab_stride) {
+  float rest[kBatchSlabs][kSlabCols];
+  float largest[kBatchSlabs][kSlabCols / kMinBlockSize];
+  const auto for_each_block = [&](int slab, const auto& work) GRAFT_LAMBDA {
+    for (int col = 0, block = 0; col < cols; col += block_size, ++block)
+      work(rest[slab] + col, smaller(block_size, cols - col), col, block);
+  };
+  for (int slab = 0; slab < num_slabs; ++slab) {
+    set_outliers_aside(x + slab * kSlabCols, cols, threshold, out[slab * slab_stride], rest[slab]);
+    for_each_block(slab, [&](const float* values, int count, int /*col*/, int block) GRAFT_LAMBDA {
+      largest[slab][block] = largest_magnitude(values, count);
+    });
+  }
+  for (int slab = 0; slab < num_slabs; ++slab, out += slab_stride) {
+    for_each_block(slab, [&](const float* values, int count, int col, int block) GRAFT_LAMBDA {
+      round_block(values, count, largest[slab][block], out->codes + col, out->blocks + block);
+    });
   }
 }
 
@@ -103,13 +117,17 @@ GRAFT_INLINE void round_slab(const float* x, int cols, int block_size, float thr
 void round_to_int8(const float* x, int count, int block_size, Int8Slab* out,
                    std::ptrdiff_t slab_stride) {
   const float threshold = larger(kOutlierFactor * mean_magnitude(x, count), kNegligible);
-  for (; count > 0; count -= kSlabCols, x += kSlabCols, out += slab_stride) {
-    // With constant sizes, the commonest case is unrolled and stays in registers.
+  while (count > 0) {
+    const int num_slabs = larger(1, smaller(kBatchSlabs, count / kSlabCols));
+    // With constant sizes, the commonest case is unrolled.
     if (count >= kSlabCols && block_size == kSlabCols) {
-      round_slab(x, kSlabCols, kSlabCols, threshold, *out);
+      round_slabs(x, num_slabs, kSlabCols, kSlabCols, threshold, out, slab_stride);
     } else {
-      round_slab(x, smaller(kSlabCols, count), block_size, threshold, *out);
+      round_slabs(x, num_slabs, smaller(kSlabCols, count), block_size, threshold, out, slab_stride);
     }
+    count -= num_slabs * kSlabCols;
+    x += num_slabs * kSlabCols;
+    out += num_slabs * slab_stride;
   }
 }
 

@@ -72,17 +72,22 @@ struct Slab {
 };
 
 template <int kCenter, int kPanels, class Source>
-void add_outliers(const Source source, const Slab slab, int num_tokens) {
+GRAFT_INLINE void add_outliers(const Source source, const Slab slab, int num_tokens) {
+  constexpr int kVectors = kPanels * kPanelVectors;
   const int block_shift = __builtin_ctz(slab.block_size);
   for_each_outlier(slab.x, num_tokens, [&](int token, unsigned col, float value) GRAFT_LAMBDA {
+    // All loads come before the stores, which might otherwise seem to alias them.
+    F32 sums[kVectors];
     GRAFT_UNROLL
-    for (int v = 0; v < kPanels * kPanelVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       const U8 quad = source.quad(octet_of<Source>(slab.codes, v, col / kOctet), col / 4 % 2);
       const I32 code = byte_of(as<U32>(quad), col % 4) - kCenter;
       const BlockScale& w = slab.scales[v][col >> block_shift];
-      float* out = slab.codes.sums_of(token, v);
-      store(out, multiply_add((to_float(code) - w.zero) * w.scale, splat(value), load<F32>(out)));
+      sums[v] = multiply_add((to_float(code) - w.zero) * w.scale, splat(value),
+                             load<F32>(slab.codes.sums_of(token, v)));
     }
+    GRAFT_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(slab.codes.sums_of(token, v), sums[v]);
   });
 }
 
