@@ -1,6 +1,7 @@
 """Turns the texts, pairs or token ids of a pooling request into validated prompts, in bulk."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from graft.types.sampling_params import INT32_MAX, checked_integer, checked_toke
 # Texts are tokenized this many at a time, which bounds the memory, and the wait for a refusal.
 _CHUNK_TEXTS = 256
 _CHUNK_CHARACTERS = 2**20
+_MAX_TOTAL_LENGTHS = 16  # all of a request's texts may have this many times max_source_length
 # sentence-transformers gives every model these, empty unless the checkpoint has them.
 _IMPLIED_PROMPTS = {"query": "", "document": ""}
 _INPUT_TYPES = (
@@ -36,9 +38,11 @@ class Field:
 
     name: str
     indexes: Sequence[int] | None = None  # of the inputs in the caller's list, if not all of it
+    suffix: str = ""  # follows an item's name
 
     def item(self, index: int) -> str:
-        return f"{self.name}[{index if self.indexes is None else self.indexes[index]}]"
+        number = index if self.indexes is None else self.indexes[index]
+        return f"{self.name}[{number}]{self.suffix}"
 
     @contextlib.contextmanager
     def blamed(self, index: int, advice: str = "") -> Iterator[str]:
@@ -149,7 +153,7 @@ class InputMaker:
         prompt = prompt_text(self._model, self._options.prompt_name)
         frame = self._frame(self._model.tokenizer.frame, by_default=template.adds_special_tokens)
         ending = template.ending(self._model, prompt) if self._options.truncation else []
-        texts = (template.render(prompt, *one) for one in inputs)
+        texts = self.bounded(field, (template.render(prompt, *one) for one in inputs))
         return self._framed(field, texts, frame, ending=ending)
 
     def of_pairs(
@@ -189,6 +193,20 @@ class InputMaker:
                 with field.blamed(index) as name:
                     check_length(name, checked_text(name, text), limit)
         return texts
+
+    def bounded(self, field: Field, texts: Iterable[str]) -> list[str]:
+        """Collects texts that each repeat some of the request, such as its query."""
+        limit = _MAX_TOTAL_LENGTHS * (self._options.max_source_length or math.inf)
+        collected, total = [], 0
+        for text in texts:
+            collected.append(text)
+            if (total := total + len(text)) > limit:
+                raise InvalidRequestError(
+                    f"{field.name} comes to over {limit} characters, with the text that each item "
+                    "repeats. Split the request.",
+                    field.name,
+                )
+        return collected
 
     def _framed(
         self,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -45,9 +45,10 @@ class PairOptions:
     template_variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def texts_of(name: str, given: object) -> list[str]:
+def texts_of(name: str, given: Any) -> list[str]:  # noqa: ANN401
     """Reads one text or a list. A text may also be {"text": ...}, or {"content": [text parts]}."""
-    items = given if isinstance(given, list | tuple) else [given]
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    items = list(given) if is_many else [given]
     if not items:
         raise InvalidRequestError(f"{name} is an empty list. Send at least one text.", name)
     return [one if isinstance(one, str) else _text_of(name, i, one) for i, one in enumerate(items)]
@@ -129,7 +130,8 @@ def _apart(model: Model, side: Texts, options: InputOptions) -> list[Prompt]:
 def _pairs(
     model: Model, queries: Texts, documents: Texts, options: InputOptions, pair: PairOptions
 ) -> list[Prompt]:
-    maker, field = InputMaker(model, options), documents.field
+    maker = InputMaker(model, options)
+    field = dataclasses.replace(documents.field, suffix=" with its query")
     firsts, seconds = (maker.checked_texts(one.field, one.texts) for one in (queries, documents))
     template = InputTemplate.for_pairs(model, pair.template, pair.template_variables)
     if template is None and not _joins_texts(model):
@@ -141,7 +143,7 @@ def _pairs(
     pairs = ((firsts[index % len(firsts)], text) for index, text in enumerate(seconds))
     if template:
         return maker.of_template(field, template, pairs)
-    return maker.of_texts(field, map("".join, pairs))
+    return maker.of_texts(field, maker.bounded(field, map("".join, pairs)))
 
 
 def _joins_texts(model: Model) -> bool:

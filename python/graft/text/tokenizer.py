@@ -143,7 +143,8 @@ class Tokenizer:
         return self.token_bytes(token_id).decode(errors="replace")
 
     def _frame_of(self, *, is_pair: bool) -> Frame:
-        framed = self._backend.encode("a", "a" if is_pair else None)
+        probe = "a" if self.encode("a", add_special_tokens=False) else self.decode(self._anchor)
+        framed = self._backend.encode(probe, probe if is_pair else None)
         ids, types = framed.ids, framed.type_ids
         places = [i for i, is_added in enumerate(framed.special_tokens_mask) if not is_added]
         size = len(places) // 2 if is_pair else len(places)

@@ -36,7 +36,8 @@ def test_modules_are_attributes_after_a_plain_import():
 
 
 @pytest.mark.parametrize(
-    "new_flags", [[], ["--gpu-memory-utilization=0.8", "--device=cuda", "--enforce-eager"]]
+    "new_flags",
+    [[], ["--gpu-memory-utilization=0.8", "--device=cuda", "--enforce-eager", "--task=generate"]],
 )
 def test_a_batch_resumes_from_its_journal(new_flags, tmp_path):
     cache_as_downloaded(tmp_path / "hub", ORIGINAL, LLAMA)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from retrieval import ADAPTER, EMBEDDER, EXPECTED, FOLDER, QUERY, SHORT, TEXTS, assert_expected
 from stub_hub import StubHub
-from support import LLAMA, run_graft
+from support import LLAMA, edited_copy, read_json, run_graft
 
 from graft import (
     LLM,
@@ -127,6 +127,15 @@ def test_flags_make_a_language_model_pool(flags):
 def test_the_values_that_version_0_1_ignored_still_start(runner, convert, task):
     llm = LLM(LLAMA, runner=runner, convert=convert, task=task, pooler_config=False)
     assert llm.model_config.runner_type == runner
+
+
+def test_a_transformer_in_a_folder_of_its_own(tmp_path):
+    modules = read_json(EMBEDDER / "modules.json")
+    modules[0]["path"] = "0_Transformer"
+    edited_copy(EMBEDDER, tmp_path, {"modules.json": modules, "0_Transformer/README.md": ""})
+    for path in [*tmp_path.glob("[ts]*.json"), tmp_path / "config.json", *tmp_path.glob("*.safe*")]:
+        path.rename(tmp_path / "0_Transformer" / path.name)
+    assert_expected(vectors(LLM(tmp_path, dtype="float32").embed(TEXTS, **CUT)), "default")
 
 
 def test_a_batch_on_a_downloaded_embedder(tmp_path):

@@ -10,7 +10,7 @@ from graft.base.files import Json
 from graft.errors import InvalidRequestError
 from graft.runtime.pooling import Pooling
 from graft.runtime.pooling_inputs import Field, InputMaker, InputOptions, truncation_of
-from graft.runtime.prompts import check_length, make_prompt
+from graft.runtime.prompts import make_prompt
 from graft.server.openai.bound_request import MAX_TEXT_CHARACTERS, BoundRequest
 from graft.server.openai.conversation import decode_conversation
 from graft.server.openai.exchange import model_fields, prompt_usage
@@ -80,13 +80,9 @@ def input_prompts(bound: BoundInputs[InputRequest], prompt_name: str | None) -> 
     options, field = input_options(bound, prompt_name), Field(request.field_name)
     maker, conversations = InputMaker(model, options), request.conversations()
     if not conversations:
-        sources = request.sources()
-        check_length(field.name, max(sources, key=len), MAX_TEXT_CHARACTERS)
-        return maker.of_sources(field, sources)
-    texts = [
-        decode_conversation(request, bound.target.args, messages=one).render(model)
-        for one in conversations
-    ]
+        return maker.of_sources(field, request.sources())
+    decoded = (decode_conversation(request, bound.target.args, messages=m) for m in conversations)
+    texts = maker.bounded(field, (one.render(model) for one in decoded))
     if not any(bound.images_by_input):
         return maker.of_rendered(field, texts)
     special = bool(request.add_special_tokens)

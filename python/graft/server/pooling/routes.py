@@ -6,6 +6,7 @@ from typing import TypeVar
 from starlette.responses import Response
 
 from graft import _core
+from graft.errors import InvalidRequestError
 from graft.server.context import Context, Target
 from graft.server.openai.protocol import ModelRequest
 from graft.server.pooling import protocol
@@ -19,6 +20,8 @@ from graft.server.transport.replies import ModelResponse
 from graft.server.transport.routes import ParsedRequest, Routes
 
 _Request = TypeVar("_Request", bound=ModelRequest)
+
+_MAX_IMAGES = 256  # before the last conversation, whose own are limited by --limit-mm-per-prompt
 
 
 def add_pooling_routes(routes: Routes, context: Context) -> None:
@@ -55,5 +58,14 @@ def add_pooling_routes(routes: Routes, context: Context) -> None:
 async def _images(target: Target, request: ModelRequest) -> list[Sequence[_core.Image]]:
     if not isinstance(request, protocol.InputRequest):
         return []
-    load, settings = target.model.images.of_messages_async, request.mm_processor_kwargs
-    return [await load(messages, settings) for messages in request.conversations()]
+    images: list[Sequence[_core.Image]] = []
+    load, num_images = target.model.images.of_messages_async, 0
+    for messages in request.conversations():
+        if num_images >= _MAX_IMAGES:
+            raise InvalidRequestError(
+                f"The conversations have {_MAX_IMAGES} images or more. Split the request.",
+                request.field_name,
+            )
+        images.append(await load(messages, request.mm_processor_kwargs))
+        num_images += len(images[-1])
+    return images

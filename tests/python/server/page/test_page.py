@@ -229,3 +229,10 @@ def test_the_pages_can_be_switched_off():
     with Server(LLAMA, "--disable-fastapi-docs") as server:
         for path in ("/", "/docs", "/static/compare.js", "/page/status"):
             assert server.http.get(path).status_code == 404
+
+
+def test_a_model_that_does_not_generate_says_what_it_does(visit):
+    with Server(FIXTURES / "retrieval/embedder") as embedder:
+        page = visit(embedder)
+        expect(page.locator("#pooling")).to_contain_text("it makes embeddings")
+        expect(page.locator("#ask")).to_be_hidden()

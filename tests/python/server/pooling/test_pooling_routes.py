@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from retrieval import ADAPTER, EMBEDDER, FOLDER, QUERY, SHORT, TEXTS, assert_expected
-from support import Server, scrape, wait_until, wait_until_idle
+from support import Server, run_graft, scrape, wait_until, wait_until_idle
 
 from graft.server.pooling.encoding import to_bytes
 
@@ -193,6 +193,21 @@ def test_bad_requests(embedder, path, body, words):
     response = embedder.http.post(path, json=body)
     assert response.status_code == 400
     assert words in response.json()["error"]["message"]
+
+
+def test_a_long_query_is_not_tokenized_for_each_document(reranker):
+    body = {"query": "a " * 2**16, "documents": ["b"] * 1024, "truncation_side": "left"}
+    refusal = reranker.http.post("/rerank", json=body).json()["error"]["message"]
+    is_repeated = reranker.name == "templated"
+    assert ("Split the request" if is_repeated else "documents[0] with its query") in refusal
+
+
+def test_chat_and_the_page_say_what_the_model_is_for(embedder):
+    done = run_graft("chat", "--url", embedder.url, NO_PROXY="127.0.0.1")
+    assert (done.returncode, "generates no text" in done.stderr) == (1, True)
+    status = embedder.http.get("/page/status").json()
+    assert not status["generates"]
+    assert "/v1/embeddings" in status["purpose"]
 
 
 def test_a_language_model_says_how_to_embed(server):
