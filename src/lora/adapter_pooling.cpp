@@ -80,6 +80,20 @@ const Module* find_adapted_module(const ModuleTable& model, const PeftConfig& co
   return head.size() == 1 ? head.front() : nullptr;
 }
 
+void drop_idle_head_layers(PeftAdapter& adapter, const ModuleTable& model) {
+  const auto& head = model.pooling()->basis.head_for(trained_task(model, adapter.config));
+  std::erase_if(adapter.changes, [&](const auto& entry) {
+    const Module& module = *entry.second.module;
+    const bool is_run = adapter.is_classifier && std::ranges::count(head, &module) > 0;
+    if (!module.is_absent() || module.has_labels || is_run) return false;
+    for (const StoredTensor* tensor : entry.second.tensors()) adapter.as_stored.push_back(*tensor);
+    adapter.warnings.push_back(
+        fmt::format("{}: its tensors for '{}' have no effect, because that layer is not run.",
+                    adapter.file->name(), module.name));
+    return true;
+  });
+}
+
 void check_head(const PeftAdapter& adapter, const ModuleTable& model) {
   const PoolingBasis& basis = model.pooling()->basis;
   const Task task = trained_task(model, adapter.config);

@@ -213,6 +213,7 @@ PeftAdapter read_peft_adapter(const fs::path& folder, const ModuleTable& model,
     throw CheckpointError(
         fmt::format("{}: holds no tensors. Save the adapter again.", adapter.file->name()));
   }
+  drop_idle_head_layers(adapter, model);
   adapter.change_of(model.token_embedding());
   adapter.change_of(model.head());
   for (auto& [id, change] : adapter.changes) {

@@ -47,6 +47,9 @@ if(NOT GRAFT_SANITIZE STREQUAL "thread")
   # With GRAFT_DEVICE=cuda, "reference" means the float32 kernels and "portable" the tensor cores.
   graft_test_on_gpu(models h100 Fixture/AgainstTransformers.The*)
   graft_test_on_gpu(adapters a100 Fixture/PeftOption.*Matches* ALora.* Classifier.* Lifetime.*)
+  graft_test_on_gpu(pooling h100 Of/TunedPooledValues.* Of/PooledValues.*/*modules
+    Of/PooledValues.*/all_modes* Of/PoolingInvariance.InAny*/causal
+    Of/PoolingInvariance.InAny*/bidirectional PoolingSteps.ANonFinite*)
   graft_test_on_gpu(invariance h100 On/Invariance.*/portable)
   graft_test_on_gpu(invariance_in_float32 a100 On/Invariance.*/reference)
   graft_test_on_gpu(families_on_ampere a100 Of/FamilyInvariance.*/qwen3_5_moe_gptq

@@ -1,16 +1,6 @@
-#include <limits>
-
 #include "models/encoders/families.h"
 
 namespace graft {
-namespace {
-
-Tensor relu_in_place(const Rows& rows, Tensor x) {
-  rows.backend->clamp(x, 0, std::numeric_limits<float>::infinity());
-  return x;
-}
-
-}  // namespace
 
 EncoderSpec make_distilbert(const ModelParts& parts) {
   const EncoderBuilder encoder(
@@ -26,7 +16,7 @@ EncoderSpec make_distilbert(const ModelParts& parts) {
                                  .down = "ffn.lin2",
                                  .mlp_norm = "output_layer_norm"});
   encoder.skip_heads({"vocab_transform", "vocab_layer_norm", "vocab_projector"});
-  spec.classifiers = {.of_sequence = {{"pre_classifier", true, relu_in_place}, {"classifier"}},
+  spec.classifiers = {.of_sequence = {{"pre_classifier", true, apply_relu}, {"classifier"}},
                       .of_tokens = {{"classifier"}}};
   return spec;
 }

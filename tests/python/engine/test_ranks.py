@@ -96,6 +96,31 @@ def test_every_family_has_the_same_bits_on_one_to_four_ranks(model, adapters, im
     assert_same_on((2, 3, 4), MODELS / model, [ADAPTERS / name for name in adapters], image=image)
 
 
+@pytest.mark.parametrize(
+    ("model", "overlay", "config", "adapters"),
+    [
+        ("qwen3", "residual", {}, ["two-labels", "five-tags"]),
+        ("gemma3-text", "embeddinggemma", {"use_bidirectional_attention": True}, ["own-modules"]),
+        ("gemma3-text", "logit-score", {}, []),
+    ],
+)
+def test_pooling_has_the_same_bits_on_two_ranks(model, overlay, config, adapters, tmp_path):
+    for folder in (MODELS / model, FIXTURES / "pooling/overlays" / overlay):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    loras = [None] + [LoRARequest(n, 1, FIXTURES / "pooling/adapters" / n) for n in adapters]
+    options = {"num_threads": 1, "max_num_batched_tokens": 50, "hf_overrides": config}
+
+    def values_on(num_ranks):
+        llm = LLM(tmp_path, tensor_parallel_size=num_ranks, **options)
+        prompts = [{"prompt_token_ids": PROMPT}] * len(loras)
+        outputs = llm.encode(prompts, lora_request=loras, use_tqdm=False)
+        return [output.outputs.data.tolist() for output in outputs]
+
+    alone = values_on(1)
+    assert all(alone)
+    assert values_on(2) == alone
+
+
 def test_a_mix_has_the_same_bits_on_two_ranks_before_and_after_a_sleep():
     mix = LoRAMix(
         (LoRARequest(name, 1, ADAPTERS / name), weight)

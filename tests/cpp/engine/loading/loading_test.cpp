@@ -52,7 +52,7 @@ TEST(Families, AConfigThatCannotBeHonouredNamesItsKey) {
       {"qwen3.5-text", R"({"rope_parameters": {"mrope_section": [1]}})", "mrope_section"},
       {"qwen3.5-text", R"({"layer_types": ["full_attention"]})", "layer_types"},
       {"llama4-text", R"({"no_rope_layers": [1]})", "no_rope_layers"},
-      {"gemma3-text", R"({"use_bidirectional_attention": true})", "use_bidirectional_attention"},
+      {"gemma2", R"({"use_bidirectional_attention": true})", "use_bidirectional_attention"},
       {"gemma3-text", R"({"final_logit_softcapping": 0})", "final_logit_softcapping"},
       {"gemma4", R"({"text_config": {"use_bidirectional_attention": "all"}})", "must be causal"},
       {"gemma4", R"({"text_config": {"num_kv_shared_layers": 99}})", "num_kv_shared_layers"},
