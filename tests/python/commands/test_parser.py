@@ -129,8 +129,7 @@ def test_flags_for_vllms_runtime_are_accepted_and_listed():
         "--cpu-offload-gb 4 -pp 2 --enable-expert-parallel --distributed-executor-backend mp "
         "--no-async-scheduling --disable-custom-all-reduce --fully-sharded-loras --block-size 16 "
         "--trust-remote-code --tokenizer-mode auto --swap-space 4 --lora-dtype auto "
-        "--disable-log-requests --runner pooling "
-        "--convert classify"
+        "--disable-log-requests"
     )
     engine, _ = parse("m", "-tp", "1", *flags.split())
     assert len(engine.without_effect()) == sum(word.startswith("-") for word in flags.split())

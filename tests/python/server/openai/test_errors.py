@@ -162,7 +162,7 @@ def test_no_value_in_any_field_gives_a_server_error(server):
     ("path", "words"),
     [
         ("/v1/load_lora_adapter", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
-        ("/v1/embeddings", "no embedding"),
+        ("/v1/embed", "Use /v1/embeddings"),
         ("/v1/audio/transcriptions", "no audio"),
         ("/chat/completions", "Did you mean /v1/chat/completions"),
         ("/v1/v1/models", "Did you mean /v1/models"),
