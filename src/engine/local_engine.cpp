@@ -12,8 +12,7 @@
 #include "engine/options.h"
 #include "engine/pooling/input_stepper.h"
 #include "engine/scheduling/admission.h"
-#include "engine/speculation/lookup_drafter.h"
-#include "engine/speculation/speculative_config.h"
+#include "engine/speculation/speculation.h"
 #include "engine/step_loop.h"
 #include "engine/stepper.h"
 #include "lora/load_adapter.h"
@@ -50,16 +49,17 @@ class LocalEngine final : public EngineCore {
         info_{.num_threads = pool_.num_threads(),
               .block_size = kBlockSize,
               .notes = {limits.describe()},
-              .max_num_batched_tokens = step_tokens_of(options, loaded_.backend())} {
+              .max_num_batched_tokens = step_tokens_of(options, loaded_.backend())},
+        speculation_(options_, loaded_, followers != nullptr, info_) {
     loaded_.describe(info_);
     MemoryFacts facts = gather_facts(options, limits, loaded_);
     if (followers != nullptr) followers->agree(info_, facts);
-    const MemoryPlan plan = plan_for(options, loaded_, facts);
+    speculation_.load(facts, pool_);
+    const MemoryPlan plan = speculation_.plan(
+        facts, [&](const MemoryFacts& all) { return plan_for(options, loaded_, all); });
     if (followers != nullptr) followers->make_cache(plan.cache);
     describe(plan, facts);
     least_free_bytes_ = plan.reserve_bytes / 4;
-    const SpeculativeConfig speculation = read_speculative_config(options.speculative_config);
-    std::ranges::copy(speculation.warnings, std::back_inserter(info_.warnings));
 
     Backend& backend = loaded_.backend();
     // The reference backend reads weights directly from the mapped files, which must not change.
@@ -83,9 +83,7 @@ class LocalEngine final : public EngineCore {
         SchedulerLimits{plan.cache, plan.max_num_seqs, info_.max_num_batched_tokens,
                         options.max_loras, options.enable_prefix_caching,
                         options.long_prefill_token_threshold},
-        speculation.lookup ? std::make_unique<LookupDrafter>(*speculation.lookup,
-                                                             backend.traits().rows_per_weight_read)
-                           : nullptr);
+        speculation_.make_drafter());
     loop_.emplace(std::move(stepper), outbox);
   }
 
@@ -207,6 +205,7 @@ class LocalEngine final : public EngineCore {
   ThreadPool pool_;
   LoadedModel loaded_;
   EngineInfo info_;
+  Speculation speculation_;
   std::size_t least_free_bytes_ = 0;
   mutable std::mutex mutex_;  // guards gpu_failure_
   std::optional<std::string> gpu_failure_;

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import json
 import logging
 import math
 import os
@@ -22,6 +23,7 @@ from graft.args.cpu_binding import bind_this_thread
 from graft.args.engine import EngineArgs
 from graft.base import mistral
 from graft.base.gguf import is_gguf
+from graft.checkpoint.draft import with_local_draft
 from graft.checkpoint.generation_config import load_sampling_defaults
 from graft.checkpoint.sentence_config import read_template_variables, transformer_folder
 from graft.images.loader import ImageLoader
@@ -54,6 +56,9 @@ def load_model(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None)
         logger.warning("--config-format mistral is not acted on: %s has no params.json.", folder)
     with ThreadPoolExecutor(1, "graft-load") as pool:
         options = args.engine_options(folder)
+        if config := args.speculative_config:
+            config = with_local_draft(config, hub, lambda: _find_tokenizer(args, folder))
+            options.speculative_config = json.dumps(config) if config else ""
         loading = pool.submit(_start_engine, options)
         try:
             text_assets = load_text_assets(args, folder)
@@ -132,17 +137,22 @@ def _start_engine(options: _core.EngineOptions) -> _core.Engine:
     return _core.Engine(options)
 
 
+def _find_tokenizer(args: EngineArgs, model: Path) -> Path:
+    folder = transformer_folder(model)
+    is_its_own = not args.tokenizer and not args.tokenizer_revision
+    if is_its_own and (is_gguf(model) or folder != model):
+        return folder
+    revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
+    return args.hub().tokenizer(os.fspath(args.tokenizer or args.model), revision)
+
+
 def load_text_assets(args: EngineArgs, model: Path) -> "TextAssetCache":
     """`model` is the folder or the GGUF file that `args.model` resolves to."""
     from graft.adapters.text_assets import TextAssetCache, TextAssets, formats_of
     from graft.text.chat_template import has_chat_template, load_chat_template
     from graft.text.tokenizer import Tokenizer
 
-    revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
-    folder = transformer_folder(model)
-    is_its_own = not args.tokenizer and not args.tokenizer_revision
-    if not is_its_own or not (is_gguf(model) or folder != model):
-        folder = args.hub().tokenizer(os.fspath(args.tokenizer or args.model), revision)
+    folder = _find_tokenizer(args, model)
     tokenizer = Tokenizer(folder)
     if is_gguf(model) and not has_chat_template(folder):
         folder = model

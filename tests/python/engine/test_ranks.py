@@ -173,8 +173,23 @@ def test_formats_and_options_have_the_same_bits_on_three_ranks(model, adapter, o
     assert_same_on((3,), MODELS / model, [ADAPTERS / adapter], **options)
 
 
-@pytest.mark.parametrize("model", ["gemma3", "qwen3.5"])
-def test_drafts_and_copied_blocks_have_the_same_bits_on_two_ranks(model):
+@pytest.mark.parametrize(
+    ("model", "config"),
+    [
+        ("gemma3", {"method": "ngram", "prompt_lookup_min": 2}),
+        ("qwen3.5", {"method": "ngram", "prompt_lookup_min": 2}),
+        ("qwen3.5", {"model": str(MODELS / "qwen3.5-text"), "adaptive": False}),
+        (
+            "qwen3.5-moe",
+            {
+                "method": "mtp",
+                "model": str(MODELS / "../drafts/mtp-qwen3.5-moe"),
+                "adaptive": False,
+            },
+        ),
+    ],
+)
+def test_drafts_and_copied_blocks_have_the_same_bits_on_two_ranks(model, config):
     params = SamplingParams(seed=1, max_tokens=30, allowed_token_ids=[5, 6], logprobs=1)
 
     def run(**options):
@@ -183,8 +198,7 @@ def test_drafts_and_copied_blocks_have_the_same_bits_on_two_ranks(model):
         outputs = [bits(llm.generate(prompt, params, use_tqdm=False)[0]) for prompt in prompts]
         return outputs, llm._model.engine.stats()
 
-    ngram = {"method": "ngram", "prompt_lookup_min": 2}
-    outputs, stats = run(tensor_parallel_size=2, speculative_config=ngram)
+    outputs, stats = run(tensor_parallel_size=2, speculative_config=config)
     assert outputs == run(enable_prefix_caching=False)[0]
     assert 0 < sum(stats.num_accepted_tokens_per_position) < stats.num_draft_tokens
 

@@ -1,9 +1,23 @@
 """Speculation may change how many steps an answer takes, and nothing else."""
 
+import json
 import logging
+import re
 
+import httpx
 import pytest
-from support import ADAPTERS, FIXTURES, LLAMA, Server, scrape
+from stub_hub import StubHub, files_of
+from support import (
+    ADAPTERS,
+    FIXTURES,
+    LLAMA,
+    MODELS,
+    Server,
+    edited_copy,
+    read_json,
+    scrape,
+    serve_process,
+)
 
 from graft import LLM, LoRARequest, SamplingParams
 from graft.args.engine import EngineArgs
@@ -11,6 +25,7 @@ from graft.commands.main import parse_args
 from graft.errors import OptionError
 from graft.types.sampling_params import StructuredOutputsParams
 
+DRAFTS = FIXTURES / "drafts"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2}
 # It ends with the tokens that switch the aLoRA on.
 PROMPT = {"prompt_token_ids": [64, 65, 66] * 12 + [7, 201, 33]}
@@ -93,16 +108,73 @@ def test_a_bad_value_is_named(arguments, words):
 @pytest.mark.parametrize(
     ("config", "words", "num_positions"),
     [
-        ({"method": "eagle3", "model": "a/b", "num_speculative_tokens": 2}, "'eagle3'", 0),
-        ({"model": "a/b", "num_speculative_tokens": 2}, "'draft_model'", 0),
+        ({"method": "medusa", "model": "a/b"}, "'medusa'", 0),
+        ({"method": "eagle3", "model": "a/b"}, "'a/b' is not a folder", 0),
+        ({"method": "eagle3"}, "'model' is missing", 0),
+        ({"model": str(LLAMA), "num_speculative_tokens": 0}, "tokens' is 0", 0),
+        ({"model": str(LLAMA), "quantization": "magic"}, "magic", 0),
+        ({"method": "mtp"}, "'llama', but graft runs only the MTP heads of qwen3_5", 0),
+        ({"model": str(DRAFTS / "eagle3-safeailab")}, "trained for this model", 0),
         (NGRAM | {"disable_by_batch_size": 8}, "'disable_by_batch_size' has no effect", 5),
     ],
 )
-def test_what_is_not_built_gets_a_warning(config, words, num_positions, caplog):
+def test_what_cannot_be_done_gets_a_warning(config, words, num_positions, caplog):
     with caplog.at_level(logging.WARNING):
         stats = LLM(LLAMA, speculative_config=config)._model.engine.stats()
     assert words in caplog.text
     assert len(stats.num_accepted_tokens_per_position) == num_positions
+
+
+def test_a_draft_with_another_tokenizer_is_refused(tmp_path, caplog):
+    tokenizer = read_json(LLAMA / "tokenizer.json")
+    vocab = tokenizer["model"]["vocab"]
+    tokenizer["model"]["vocab"] = dict(zip(vocab, reversed(vocab.values()), strict=True))
+    draft = edited_copy(LLAMA, tmp_path, {"tokenizer.json": tokenizer})
+    llm = LLM(LLAMA, speculative_config={"model": str(draft)})
+    assert "has another vocabulary" in caplog.text
+    assert not llm._model.engine.stats().num_accepted_tokens_per_position
+
+
+def test_a_draft_comes_from_the_hub_and_is_quantized_as_asked(tmp_path):
+    config = {"model": "open/draft", "revision": "v2", "quantization": "fp8", "adaptive": False}
+    flags = ["-sc", json.dumps(config)]
+    with (
+        StubHub({"open/draft": {"v2": files_of(LLAMA)}}) as hub,
+        serve_process(LLAMA, *flags, **hub.environment(tmp_path)) as (_, url, log),
+    ):
+        body = {"prompt": "a", "max_tokens": 100, "temperature": 0, "ignore_eos": True}
+        httpx.post(f"{url}/v1/completions", json=body, trust_env=False)
+        metrics = httpx.get(f"{url}/metrics", trust_env=False).text
+    assert "Drafts of up to 5 tokens" in log
+    drafted, accepted = (
+        float(re.search(rf"num_{kind}_tokens_total{{.*}} (.*)", metrics)[1])
+        for kind in ("draft", "accepted")
+    )
+    assert 0 < accepted < drafted  # an exact copy would always be right
+
+
+@pytest.mark.parametrize("quantization", [None, "bitsandbytes"])
+def test_the_head_in_a_checkpoint_drafts_for_its_adapters(quantization, tmp_path, caplog):
+    """As published, the head's tensors are in the index, and stay BF16 beside quantized ones."""
+    model = MODELS / ("qwen3.5-moe" if quantization else "qwen3.5-moe-gptq")
+    options = {"quantization": quantization, "num_threads": 1}
+    config = {"method": "qwen3_5_mtp", "adaptive": False}
+    plain = LLM(model, speculative_config=config, **options)
+    assert "no tensor of an MTP head ('mtp.*')" in caplog.text
+
+    shards = {"a.safetensors": model, "mtp.safetensors": DRAFTS / "mtp-qwen3.5-moe"}
+    files = {name: (folder / "model.safetensors").read_bytes() for name, folder in shards.items()}
+    weight_map = {
+        key: name
+        for name, data in files.items()
+        for key in json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        if key != "__metadata__"
+    }
+    files |= {"model.safetensors": None, "model.safetensors.index.json": {"weight_map": weight_map}}
+    guessing = LLM(edited_copy(model, tmp_path, files), speculative_config=config, **options)
+    params, adapter = SamplingParams(**FEW, n=2), ADAPTERS / "qwen3.5-moe-all"
+    assert answers(guessing, params, adapter) == answers(plain, params, adapter)
+    assert guessing._model.engine.stats().num_accepted_tokens_per_position[0] > 0
 
 
 def test_the_metrics_account_for_every_token(server):

@@ -5,8 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from simulator import has_line, needs_simulator, simulated, start
-from support import ADAPTERS, LLAMA, MODELS, PATIENCE_SECONDS, Server, run_graft, serve_process
+from simulator import has_line, needs_simulator, run_script, simulated, start
+from support import (
+    ADAPTERS,
+    FIXTURES,
+    LLAMA,
+    MODELS,
+    PATIENCE_SECONDS,
+    Server,
+    run_graft,
+    serve_process,
+)
 
 pytestmark = needs_simulator
 
@@ -115,3 +124,35 @@ def test_rebase_needs_no_gpu(tmp_path):
     variables = simulated(GRAFT_DEVICE="cuda", GRAFT_SIM_CARD="t4")
     done = run_graft("rebase", LLAMA, ADAPTERS / "llama-r8", "-o", tmp_path / "out", **variables)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+_DRAFT = """
+import json, sys
+from graft import LLM, SamplingParams
+
+def run(config):
+    limits = {"max_model_len": 64, "max_num_seqs": 2}
+    llm = LLM(sys.argv[1], speculative_config=config, device="cuda", **limits)
+    params = SamplingParams(n=2, seed=1, max_tokens=8, allowed_token_ids=[6, 12], logprobs=0)
+    [result] = llm.generate({"prompt_token_ids": list(range(5, 25))}, params, use_tqdm=False)
+    answers = [(list(each.token_ids), each.cumulative_logprob) for each in result.outputs]
+    return answers, llm._model.engine.stats().num_accepted_tokens_per_position
+
+print(json.dumps([run(None), run(json.loads(sys.argv[2]))]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "draft"),
+    [
+        ("models/llama-odd", "draft_model", "models/llama-mha"),
+        ("models/qwen3.5-text", "mtp", "drafts/mtp-qwen3.5-text"),
+        ("drafts/llama-deep", "eagle3", "drafts/eagle3-safeailab"),
+    ],
+)
+def test_drafts_change_no_answer(model, method, draft):
+    config = {"method": method, "model": str(FIXTURES / draft)}
+    config |= {"num_speculative_tokens": 2, "adaptive": False}
+    (plain, _), (drafted, accepted) = run_script(_DRAFT, FIXTURES / model, json.dumps(config))
+    assert drafted == plain
+    assert accepted[0] > 0
