@@ -95,9 +95,11 @@ def replicas(model: Path, rounds: int, sizes: Sizes) -> None:
                 sys.exit("Two replicas did not start. Run graft serve to see its warning.")
         print_row(servers, "mixed", sizes, rounds)
         rng = random.Random(rounds)
+        common = {"max_tokens": min(4, sizes.burst_output), "ignore_eos": True, "logprobs": 5}
         bodies = [
-            {"model": adapter_name(i % NUM_ADAPTERS), "prompt": random_prompt(rng, 8), "seed": i}
-            | {"max_tokens": 4, "ignore_eos": True, "logprobs": 5, "stream": True}
+            common
+            | {"model": adapter_name(i % NUM_ADAPTERS), "seed": i, "stream": True}
+            | {"prompt": random_prompt(rng, min(8, sizes.burst_prompt))}
             for i in range(sizes.burst_requests)
         ]
         with ThreadPoolExecutor(len(bodies)) as pool:

@@ -1,5 +1,6 @@
 """Data parallelism, with real MPI jobs. Every answer must have the bits of one engine's."""
 
+import itertools
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 from jobs import ONLY_THIS_MACHINE, is_gone, processes_under, question_about
 from support import (
     ADAPTERS,
+    FIXTURES,
     LLAMA,
     MODELS,
     PATIENCE_SECONDS,
@@ -23,6 +25,7 @@ from support import (
 from graft import LLM, LoRAMix, LoRARequest, SamplingParams
 from graft.args.engine import EngineArgs
 from graft.errors import InvalidRequestError
+from graft.runtime.mask_feeder import MaskFeeder
 
 PROMPTS = [{"prompt_token_ids": [(7 * i + k) % 250 for i in range(40)]} for k in range(6)]
 
@@ -40,6 +43,19 @@ def hosts(tmp_path):
     return str(tmp_path / "hosts")
 
 
+@pytest.fixture
+def two_hosts(tmp_path, monkeypatch):
+    """Open MPI takes the second for another machine, and enters it by a stand-in for ssh."""
+    (tmp_path / "hosts").write_text("localhost\n127.0.0.2\n")
+    (tmp_path / "enter").write_text('#!/bin/sh\nshift\nexec sh -c "$*"\n')
+    (tmp_path / "enter").chmod(0o755)
+    monkeypatch.setenv("OMPI_MCA_plm_rsh_agent", str(tmp_path / "enter"))
+    monkeypatch.setenv("OMPI_MCA_btl", "self,tcp")
+    for layer in ("btl", "oob"):
+        monkeypatch.setenv(f"OMPI_MCA_{layer}_tcp_if_include", "lo")
+    return str(tmp_path / "hosts")
+
+
 def bits(outputs):
     return [
         (one.prompt_logprobs, [(choice.token_ids, choice.logprobs) for choice in one.outputs])
@@ -52,8 +68,12 @@ def new_ranks(before, parent=None):
     return sorted(pid for pid in found.keys() - before if found[pid] == "graft-rank")
 
 
+def seat_of(pid):
+    return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[-2]
+
+
 @pytest.mark.parametrize("num_ranks", [1, 2])
-def test_two_replicas_give_one_engines_bits_also_without_seeds(num_ranks, hosts):
+def test_replicas_on_two_hosts_give_one_engines_bits_also_without_seeds(num_ranks, two_hosts):
     one, two = (LoRARequest(n, 1, ADAPTERS / n) for n in ("qwen3.5-all", "qwen3.5-dora-norms"))
     loras = [None, one, two, LoRAMix([(one, 0.5)]), None, one]
     params = SamplingParams(n=2, max_tokens=4, ignore_eos=True, logprobs=2, prompt_logprobs=0)
@@ -71,11 +91,28 @@ def test_two_replicas_give_one_engines_bits_also_without_seeds(num_ranks, hosts)
 
     *alone, _ = session()
     *shared, world_size = session(
-        data_parallel_size=2, tensor_parallel_size=num_ranks, hostfile=hosts
+        data_parallel_size=2, tensor_parallel_size=num_ranks, hostfile=two_hosts
     )
     assert world_size == 2 * num_ranks
     assert shared == alone
     assert shared[0][-1] != shared[0][-2]
+
+
+def test_an_encoders_inputs_are_shared_out_and_keep_their_bits(hosts):
+    encoders = FIXTURES / "encoders"
+    lora = LoRARequest("a", 1, encoders / "adapters/bert-embed")
+    prompts = [{"prompt_token_ids": list(range(5, 10 + k))} for k in range(6)]
+
+    def session(**options):
+        llm = LLM(encoders / "models/bert", tokenizer=LLAMA, num_threads=1, **options)
+        common = {"lora_request": [None, lora] * 3, "use_tqdm": False}
+        return llm.get_world_size(), [
+            output.outputs.data.tolist()
+            for task in ("embed", "token_embed")
+            for output in llm.encode(prompts, pooling_task=task, **common)
+        ]
+
+    assert session(data_parallel_size=2, hostfile=hosts) == (2, session()[1])
 
 
 def test_swaps_reach_both_replicas_and_a_prefix_draws_its_requests(hosts, monkeypatch):
@@ -109,8 +146,8 @@ def test_swaps_reach_both_replicas_and_a_prefix_draws_its_requests(hosts, monkey
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
-def test_losing_a_replica_under_load_changes_no_answer(blow, hosts, caplog):
-    common = {"max_tokens": 150, "ignore_eos": True, "logprobs": 1}
+def test_losing_a_replica_under_load_changes_no_answer(blow, hosts, caplog, monkeypatch):
+    common = {"max_tokens": 60, "ignore_eos": True, "logprobs": 1}
     bodies = [
         common | {"prompt": one["prompt_token_ids"], "seed": seed, "n": 1 + seed % 2}
         for seed, one in enumerate(PROMPTS)
@@ -120,20 +157,27 @@ def test_losing_a_replica_under_load_changes_no_answer(blow, hosts, caplog):
     before = set(processes_under(os.getpid()))
     flags = ["-dp", "2", "--hostfile", hosts, "--replica-silence-seconds", "3"]
     with Server(LLAMA, *flags) as server, ThreadPoolExecutor(len(bodies)) as pool:
-
-        def start_all():
-            return [pool.submit(server.post, "completions", **body) for body in bodies]
-
-        expected = [reply.result()["choices"] for reply in start_all()]
-        server.engine.pause()
-        done = server.engine.stats().num_generated_tokens
-        replies = start_all()
-        wait_until(lambda: server.engine.stats().num_waiting == 12)
-        server.engine.resume()
-        wait_until(lambda: server.engine.stats().num_generated_tokens > done + 100)
         victim, _ = new_ranks(before)
-        os.kill(victim, blow)
-        assert [reply.result()["choices"] for reply in replies] == expected
+
+        def answer(index):
+            headers = {"X-data-parallel-rank": str(index % 2)}
+            reply = server.http.post("/v1/completions", json=bodies[index], headers=headers)
+            return reply.json()["choices"]
+
+        def advance_and_strike(*arguments):
+            """Each replica has a constrained request, which cannot end without its masks."""
+            if next(num_masks) == 20:
+                os.kill(victim, blow)
+            advance(*arguments)
+
+        expected = list(pool.map(answer, range(len(bodies))))
+        advance, num_masks = MaskFeeder.advance, itertools.count()
+        monkeypatch.setattr(MaskFeeder, "advance", advance_and_strike)
+        server.engine.pause()
+        answers = pool.map(answer, range(len(bodies)))
+        wait_until(lambda: server.engine.stats().num_waiting == sum(one["n"] for one in bodies))
+        server.engine.resume()
+        assert list(answers) == expected
 
         health = server.http.get("/health")
         (loss,) = health.json()["lost"]
@@ -165,10 +209,6 @@ def test_a_crash_spares_the_last_replica_and_the_server_ends_with_it(hosts):
         assert process.wait(PATIENCE_SECONDS) == 1
         wait_until(lambda: all(map(is_gone, job)))
         assert "No other replica is left" in process.stderr.read()
-
-
-def seat_of(pid):
-    return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[-2]
 
 
 @pytest.mark.parametrize(
