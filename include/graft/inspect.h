@@ -41,6 +41,8 @@ struct AdapterFacts {
   bool is_untrained = false;               // it has LoRA, and A or B is all zeros in every module
   std::vector<TokenId> invocation_tokens;  // of an aLoRA
   std::vector<std::string> warnings;
+  std::vector<Task> tasks;  // this and the next are as in AdapterInfo
+  PoolingInfo pooling;
 };
 
 struct LinearShape {
@@ -78,6 +80,9 @@ struct CheckpointFacts {
   // The GPU that an engine would try first, if any, and how much of its memory it could take.
   std::string gpu_name;
   std::size_t gpu_available_bytes = 0;
+
+  std::vector<Task> tasks;  // this and the next are as in EngineInfo
+  PoolingInfo pooling;
 };
 
 // Checks a checkpoint and its adapters. Unlike loading, it continues after a bad module. Without
@@ -96,13 +101,21 @@ struct PathAgreement {
   std::vector<double> errors;
   std::optional<int> first_departure;  // index of the first error too large for rounding
   double kl = 0;                       // KL(reference || fast) end to end, in nats per token
+
+  // The default task. If it pools, `kl` is 0 and these hold what each path gives end to end: as
+  // Output::values does, but with no normalization or activation.
+  Task task = Task::kGenerate;
+  std::vector<float> reference_values;
+  std::vector<float> fast_values;
+  int num_values_per_row = 0;
 };
 
 // Runs `tokens` on the CPU's reference and then on the fast path of the device that the options
-// choose, with one model in memory at a time. `adapter` is a PEFT folder. Throws as Engine's
-// constructor and load_adapter do.
+// choose, with one model in memory at a time. `adapter` is a PEFT folder, and `token_type_ids` are
+// as in Request. Throws as Engine's constructor and load_adapter do.
 PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
-                            const std::optional<std::filesystem::path>& adapter = {});
+                            const std::optional<std::filesystem::path>& adapter = {},
+                            const std::vector<int>& token_type_ids = {});
 
 // The peak rates per second of an engine's threads and kernels, measured without a model.
 struct MachineLimits {

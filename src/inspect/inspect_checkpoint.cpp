@@ -8,7 +8,9 @@
 #include "graft/inspect.h"
 #include "inspect/problems.h"
 #include "inspect/values.h"
+#include "lora/adapter_pooling.h"
 #include "lora/peft_adapter.h"
+#include "pooling/plan.h"
 
 namespace graft {
 namespace {
@@ -66,6 +68,9 @@ void describe_model(const EngineOptions& options, const LoadedModel& loaded,
   facts.stored_head = head.tied_to == nullptr && !head.is_absent() ? head.name : "";
   facts.may_be_rescaled = info.may_be_rescaled;
   facts.is_awq = info.is_awq;
+  facts.tasks = info.tasks;
+  facts.pooling = info.pooling;
+  if (info.pooling.is_bidirectional) return;
   const CacheCosts costs = loaded.cache_plan().costs(loaded.backend());
   facts.sequence_bytes =
       costs.max_held_bytes(facts.max_model_len, options.max_num_batched_tokens) + costs.slot_bytes;
@@ -80,9 +85,12 @@ void describe_gpu_room(const EngineOptions& options, CheckpointFacts& facts) {
   });
 }
 
-AdapterFacts describe_adapter(const PeftAdapter& adapter) {
+AdapterFacts describe_adapter(const PeftAdapter& adapter, const ModuleTable& modules) {
+  const auto plan = plan_adapter(adapter, modules);
   AdapterFacts facts{.invocation_tokens = adapter.config.invocation_tokens(),
-                     .warnings = adapter.warnings};
+                     .warnings = adapter.warnings,
+                     .tasks = plan->tasks,
+                     .pooling = plan->info};
   for (const auto& [id, change] : adapter.changes) {
     std::ranges::for_each(change.tensors(), &StoredTensor::require_finite);
     if (change.lora_a && change.lora_b) {
@@ -123,8 +131,9 @@ CheckpointFacts inspect_checkpoint(const EngineOptions& options,
   for (const std::filesystem::path& folder : adapters) {
     AdapterFacts& adapter = facts.adapters.emplace_back();
     const auto problem = attempt([&] {
-      adapter = describe_adapter(
-          read_peft_adapter(folder, loaded->modules(), options.expert_lora_layout));
+      adapter =
+          describe_adapter(read_peft_adapter(folder, loaded->modules(), options.expert_lora_layout),
+                           loaded->modules());
     });
     record(problem, adapter.problems);
   }

@@ -62,7 +62,9 @@ void bind_facts(nb::module_& module) {
       .def_ro("replaced_modules", &AdapterFacts::replaced_modules)
       .def_ro("is_untrained", &AdapterFacts::is_untrained)
       .def_ro("invocation_tokens", &AdapterFacts::invocation_tokens)
-      .def_ro("warnings", &AdapterFacts::warnings);
+      .def_ro("warnings", &AdapterFacts::warnings)
+      .def_ro("tasks", &AdapterFacts::tasks)
+      .def_ro("pooling", &AdapterFacts::pooling);
 
   nb::class_<LinearShape>(module, "LinearShape")
       .def_ro("name", &LinearShape::name)
@@ -89,13 +91,19 @@ void bind_facts(nb::module_& module) {
       .def_ro("adapters", &CheckpointFacts::adapters)
       .def_ro("linears", &CheckpointFacts::linears)
       .def_ro("gpu_name", &CheckpointFacts::gpu_name)
-      .def_ro("gpu_available_bytes", &CheckpointFacts::gpu_available_bytes);
+      .def_ro("gpu_available_bytes", &CheckpointFacts::gpu_available_bytes)
+      .def_ro("tasks", &CheckpointFacts::tasks)
+      .def_ro("pooling", &CheckpointFacts::pooling);
 
   nb::class_<PathAgreement>(module, "PathAgreement")
       .def_ro("instruction_set", &PathAgreement::instruction_set)
       .def_ro("errors", &PathAgreement::errors)
       .def_ro("first_departure", &PathAgreement::first_departure)
-      .def_ro("kl", &PathAgreement::kl);
+      .def_ro("kl", &PathAgreement::kl)
+      .def_ro("task", &PathAgreement::task)
+      .def_ro("reference_values", &PathAgreement::reference_values)
+      .def_ro("fast_values", &PathAgreement::fast_values)
+      .def_ro("num_values_per_row", &PathAgreement::num_values_per_row);
 }
 
 void bind_work(nb::module_& module) {
@@ -140,7 +148,7 @@ void bind_inspection(nb::module_& module) {
   module.def("inspect_checkpoint", inspect_checkpoint, "options"_a, "adapters"_a, "reads_values"_a,
              ReleaseGil());
   module.def("compare_paths", compare_paths, "options"_a, "tokens"_a, "adapter"_a = nb::none(),
-             ReleaseGil());
+             "token_type_ids"_a = std::vector<int>(), ReleaseGil());
   module.def("measure_limits", measure_limits, "options"_a, ReleaseGil());
   module.def("count_work", count_work, "options"_a, "adapters"_a, ReleaseGil());
 }

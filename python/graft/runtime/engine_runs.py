@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from graft import _core
 from graft.errors import EngineStoppedError
+from graft.runtime.pooling import Pooling
 
 _POLL_SECONDS = 0.2
 
@@ -14,7 +15,6 @@ def greedy_request(
     request = _core.Request()
     request.prompt_token_ids = list(token_ids)
     request.adapter = adapter
-    request.classify = bool(adapter and adapter.num_labels)
     for name, value in {"temperature": 0, "max_tokens": 1, **sampling}.items():
         setattr(request.sampling, name, value)
     return request
@@ -33,3 +33,10 @@ def run_to_end(
                 yield indexes[output.request_id], pending.pop(output.request_id)
         if failure := engine.failure():
             raise EngineStoppedError(failure)
+
+
+def pool_to_end(pooling: Pooling) -> Iterator[int]:
+    """Yields the index of each input as it finishes."""
+    for index, outputs in run_to_end(pooling.model.engine, pooling.take_requests()):
+        pooling.record(index, outputs[-1])
+        yield index

@@ -61,6 +61,29 @@ TEST(ComparePaths, FindsAKernelThatOnlyAnAdapterUses) {
             1);
 }
 
+TEST(ComparePaths, BlamesTheFirstLayerOfAnEncoderAndGivesBothPathsValues) {
+  const auto agreement_on = [](const KernelTable& kernels) {
+    return compare_paths(test::options_for(test::fixture("encoders/models/bert-seq")),
+                         {2, 9, 1, 30, 5, 63, 3}, std::nullopt, &kernels, {0, 0, 0, 0, 1, 1, 1});
+  };
+  const PathAgreement right = agreement_on(sound());
+  EXPECT_EQ(right.first_departure, std::nullopt);
+  EXPECT_EQ(right.task, Task::kClassify);
+  ASSERT_EQ(right.fast_values.size(), 3);
+  EXPECT_NEAR(right.fast_values[0], right.reference_values[0], 0.01);
+
+  KernelTable broken = sound();
+  broken.attend_whole = [](const cpu::WholeAttentionTask& task) {
+    cpu::WholeAttentionTask wrong = task;
+    wrong.scale = -task.scale;
+    sound().attend_whole(wrong);
+  };
+  const PathAgreement wrong = agreement_on(broken);
+  EXPECT_EQ(wrong.first_departure, 1);
+  EXPECT_EQ(wrong.reference_values, right.reference_values);
+  EXPECT_NE(wrong.fast_values, right.fast_values);
+}
+
 TEST(ComparePaths, RefusesTokensThatTheModelLacks) {
   EXPECT_THROW(compare_paths(test::options_for("llama"), {}), RequestError);
   EXPECT_THROW(compare_paths(test::options_for("llama"), {1, 384}), RequestError);

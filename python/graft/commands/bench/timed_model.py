@@ -18,6 +18,7 @@ from graft.commands.bench.ceilings import Limits, ceiling
 from graft.commands.bench.servers import Graft, adapter_name
 from graft.commands.bench.workloads import MIN_CONTEXT, Sizes, Workload
 from graft.errors import CheckpointError, OptionError
+from graft.runtime import tasks
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,12 @@ class TimedModel:
         self._facts = _core.inspect_checkpoint(text_only.engine_options(folder), [], False)
         if self._facts.problems:
             raise CheckpointError(self._facts.problems[0].message)
+        if "generate" not in (names := tasks.task_names(self._facts.tasks)):
+            purpose = tasks.purpose(names, len(self._facts.pooling.labels))
+            raise OptionError(
+                f"The workloads generate text, but this model {purpose}. To time it, point your "
+                "own client or `vllm bench serve` at `graft serve`."
+            )
         if self._facts.max_model_len < MIN_CONTEXT:
             raise OptionError(
                 f"The workloads need a context of {MIN_CONTEXT} tokens, but this one has "

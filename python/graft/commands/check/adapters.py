@@ -4,23 +4,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from graft import _core
-from graft.commands.check.describe import kinds
+from graft.commands.check.describe import describe_pooling, kinds
 from graft.commands.check.findings import Finding, finding_of
-from graft.commands.check.reading import NotFiniteError, Passage, Reading, read, run_once
+from graft.commands.check.probe import Probe, difference, probe
+from graft.commands.check.reading import NotFiniteError, Passage, Reading, read
 from graft.commands.check.report import Adapter
 from graft.commands.check.vocabulary import vocabulary_findings
 from graft.errors import GraftError
 from graft.runtime.model import Model
+from graft.runtime.tasks import task_names
+from graft.types.inputs import Prompt
 
 _NO_EFFECT_KL = 1e-6
+_NO_EFFECT_SIZE = 1e-6
 
 
-@dataclass(frozen=True)
+@dataclass
 class AdapterCheck:
     entry: Adapter  # the report's entry, which the methods fill in
     folder: Path
     facts: _core.AdapterFacts
+    prompt: Prompt | None = None  # that on_model() has pooled with it
 
     def of_files(self) -> Iterator[Finding]:
         facts, entry = self.facts, self.entry
@@ -30,6 +37,7 @@ class AdapterCheck:
         entry.rank = facts.rank
         entry.lora_modules = kinds(facts.lora_modules)
         entry.replaced_modules = kinds(facts.replaced_modules)
+        entry.tasks, entry.pooling = list(task_names(facts.tasks)), describe_pooling(facts)
         for warning in facts.warnings:
             yield self._finding("adapter-config", warning)
         if facts.is_untrained:
@@ -50,7 +58,8 @@ class AdapterCheck:
                 f"other inputs here. Check again without {cause} to find out.",
             )
 
-    def on_model(self, model: Model, base: Reading) -> Iterator[Finding]:
+    def on_model(self, model: Model, base: Reading | Probe | None) -> Iterator[Finding]:
+        """`base` is what the model gave without it, or None if the model has no task."""
         try:
             with model.adapters.add(self.entry.name, str(self.folder)) as lease:
                 adapter = lease.adapter()
@@ -61,11 +70,15 @@ class AdapterCheck:
                     )
                 if model.args.lora_rebase != "off":
                     yield from self._of_rescaling(model)
-                yield from self._of_effect(model, adapter.handle, base)
+                if self.entry.pooling:
+                    self.entry.num_labels = adapter.handle.num_labels or None
+                    yield from self._of_values(probe(model.with_adapter(lease)), base)
+                elif isinstance(base, Reading):
+                    yield from self._of_effect(model, adapter.handle, base)
         except NotFiniteError:
             yield self._finding(
                 "output-not-finite",
-                "With it, the logits are not finite. Check lora_alpha in its config, and whether "
+                "With it, the output is not finite. Check lora_alpha in its config, and whether "
                 "its training diverged.",
             )
         except GraftError as error:
@@ -88,14 +101,30 @@ class AdapterCheck:
                 "copy with `graft rebase`.",
             )
 
+    def _of_values(self, own: Probe, base: Reading | Probe | None) -> Iterator[Finding]:
+        self.prompt, self.entry.retrieval = own.prompt, own.retrieval
+        if not isinstance(base, Probe) or base.task != own.task:
+            return
+        self.entry.difference = difference(own.task, base.values, own.values)
+        is_idle = self.entry.difference and np.allclose(own.values, base.values, 0, _NO_EFFECT_SIZE)
+        if is_idle and not (self.facts.is_untrained or self.facts.invocation_tokens):
+            yield self._finding(
+                "adapter-no-effect",
+                "It leaves the model's output on plain text as it was. Check lora_alpha in its "
+                "config, and that these are the trained weights.",
+            )
+        if own.is_near_chance and base.retrieval and not base.is_near_chance:
+            yield self._finding(
+                "adapter-near-chance",
+                "With it, the model no longer finds the answers to plain English questions. Unless "
+                "it was trained for another task, check that it was trained on this model, and "
+                "that lora_alpha is the one it was trained with.",
+            )
+
     def _of_effect(self, model: Model, handle: _core.Adapter, base: Reading) -> Iterator[Finding]:
         # An activated LoRA (aLoRA) has no effect before its invocation tokens.
         passage = Passage(base.passage.context + self.facts.invocation_tokens, base.passage.text)
         passage = passage.fitted(min(handle.vocab_size, model.vocab_size), model.max_model_len)
-        if handle.num_labels:
-            self.entry.num_labels = handle.num_labels
-            run_once(model, passage.context + passage.text, handle)
-            return
         if not passage.context or not passage.text:
             return
         if passage != base.passage:

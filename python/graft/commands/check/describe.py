@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from graft import _core
 from graft.commands.check.findings import Finding
-from graft.commands.check.report import Checkpoint, FormatGroup, Memory, Skipped
+from graft.commands.check.report import Checkpoint, FormatGroup, Memory, Pooler, Skipped
 from graft.commands.screen import shown_bytes
+from graft.runtime.tasks import task_names
 
 
 def describe_checkpoint(facts: _core.CheckpointFacts) -> Checkpoint:
@@ -24,6 +25,25 @@ def describe_checkpoint(facts: _core.CheckpointFacts) -> Checkpoint:
             gpu=facts.gpu_name or None,
             gpu_available_bytes=facts.gpu_available_bytes or None,
         ),
+        tasks=list(task_names(facts.tasks)),
+        pooling=describe_pooling(facts),
+    )
+
+
+def describe_pooling(facts: _core.CheckpointFacts | _core.AdapterFacts) -> Pooler | None:
+    """None unless the default task pools."""
+    task, info = next(iter(task_names(facts.tasks)), "generate"), facts.pooling
+    if task == "generate":
+        return None
+    size = {"embed": info.embedding_size, "token_embed": info.token_embedding_size}.get(task)
+    return Pooler(
+        modes=[] if task.startswith("token_") else info.modes,
+        embedding_size=size,
+        normalizes=info.normalizes if size else None,
+        labels=[] if size else info.labels,
+        activation=None if size else info.activation,
+        prompts={name: text for name, text in info.prompts.items() if text},
+        default_prompt_name=info.default_prompt_name or None,
     )
 
 

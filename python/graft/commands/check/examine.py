@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from graft import _core
 from graft.args.engine import EngineArgs
 from graft.base.gguf import SUFFIX
@@ -18,6 +20,7 @@ from graft.commands.check.adapters import AdapterCheck
 from graft.commands.check.describe import describe_checkpoint, memory_findings, start_finding
 from graft.commands.check.findings import Finding, finding_of
 from graft.commands.check.portability import portability_findings
+from graft.commands.check.probe import Probe, difference, probe, probed_prompt
 from graft.commands.check.reading import NotFiniteError, Reading, passages, read
 from graft.commands.check.report import Adapter, FastPath, Report, Sense
 from graft.commands.check.sparse_copy import write_sparse_copy, write_sparse_gguf
@@ -25,6 +28,7 @@ from graft.commands.check.vocabulary import vocabulary_findings
 from graft.errors import GraftError, HubError
 from graft.runtime.loading import load_model, load_text_assets
 from graft.runtime.model import Model
+from graft.types.inputs import Prompt
 
 # The reference backend is slow, and 40 tokens fill a kernel's tiles and two KV cache blocks.
 _NUM_COMPARED_TOKENS = 40
@@ -32,6 +36,10 @@ _CPU_REMEDY = (
     "Try --no-int8-rounding, then GRAFT_ISA=portable. --dtype float32 is always right, and slow."
 )
 _GPU_REMEDY = "Try --dtype float32, which uses no tensor cores, then --device cpu."
+_NOT_FINITE = (
+    "The output is not finite on plain text, though every tensor is. If the fast path agrees with "
+    "the reference, the weights overflow: use another copy of the model."
+)
 
 
 def examine(
@@ -93,10 +101,9 @@ class _Examination:
             self.add(*(found for check in checks for found in check.without_fit(facts, cause)))
         if report.is_static or report.has_errors():
             return
-        tokens = self._run_engine(checks)
+        prompt = self._run_engine(checks)
         gc.collect()  # free the engine before loading the model again
-        if tokens:
-            self._compare_paths(options, tokens[:_NUM_COMPARED_TOKENS], checks)
+        self._compare_paths(options, prompt, checks)
 
     @contextlib.contextmanager
     def _checkpoint_folder(self) -> Iterator[Path]:
@@ -142,10 +149,11 @@ class _Examination:
         except GraftError as error:
             self.add(Finding("tokenizer-unreadable", "tokenizer", str(error)))
         else:
-            self.add(*vocabulary_findings(tokenizer, facts.vocab_size, facts.eos_token_ids))
+            ends = facts.eos_token_ids if _core.Task.GENERATE in facts.tasks else ()
+            self.add(*vocabulary_findings(tokenizer, facts.vocab_size, ends))
 
-    def _run_engine(self, checks: list[AdapterCheck]) -> list[int]:
-        """Returns the tokens of the built-in text."""
+    def _run_engine(self, checks: list[AdapterCheck]) -> Prompt | None:
+        """Returns the input on which to compare the paths, if the model itself can take one."""
         self._progress("Loading the model")
         model = load_model(self._args)
         try:
@@ -154,11 +162,15 @@ class _Examination:
             self._report.checkpoint.memory.loaded_bytes = model.engine.info.weight_bytes
             self.add(*map(start_finding, model.engine.info.warnings))
             self._progress("Reading the built-in text")
-            if base := self._read_text(model):
-                for check in checks:
-                    self._progress(f"Trying the adapter {check.entry.name}")
-                    self.add(*check.on_model(model, base))
-            return next((passage.context + passage.text for passage in passages(model)), [])
+            base: Reading | Probe | None = None
+            if model.tasks:
+                base = self._read_text(model) if model.base_generates else self._probe(model)
+            for check in checks if base or not model.tasks else ():
+                self._progress(f"Trying the adapter {check.entry.name}")
+                self.add(*check.on_model(model, base))
+            if not model.base_generates:
+                return probed_prompt(model) if model.tasks else None
+            return next((Prompt(each.context + each.text) for each in passages(model)), None)
         finally:
             model.adapters.close()
             model.engine.stop()
@@ -167,11 +179,7 @@ class _Examination:
         try:
             readings = [read(model, passage) for passage in passages(model)]
         except NotFiniteError:
-            message = (
-                "The logits are not finite on plain text, though every tensor is. If the fast path "
-                "agrees with the reference, the weights overflow: use another copy of the model."
-            )
-            self.add(Finding("output-not-finite", self._report.model, message))
+            self.add(Finding("output-not-finite", self._report.model, _NOT_FINITE))
             return None
         if not readings:
             raise GraftError("--max-model-len leaves no room for the built-in text. Raise it.")
@@ -186,8 +194,24 @@ class _Examination:
             self.add(Finding("near-chance", self._report.model, message))
         return best
 
+    def _probe(self, model: Model) -> Probe | None:
+        try:
+            found = probe(model)
+        except NotFiniteError:
+            self.add(Finding("output-not-finite", self._report.model, _NOT_FINITE))
+            return None
+        self._report.retrieval = found.retrieval
+        if found.is_near_chance:
+            message = (
+                "Its embeddings match few plain English questions with their answers. Check that "
+                "it was trained to embed, that the tokenizer is its own, and its pooling "
+                "(--pooler-config)."
+            )
+            self.add(Finding("near-chance", self._report.model, message))
+        return found
+
     def _compare_paths(
-        self, options: _core.EngineOptions, tokens: list[int], checks: list[AdapterCheck]
+        self, options: _core.EngineOptions, prompt: Prompt | None, checks: list[AdapterCheck]
     ) -> None:
         """Compares the optimized kernels with the reference backend.
 
@@ -196,14 +220,28 @@ class _Examination:
         self._progress("Holding the fast path against the reference")
         plain = (c for c in checks if c.entry.kl is not None and not c.facts.replaced_modules)
         folder = next((check.folder for check in plain), None)
+        assert self._report.checkpoint is not None
+        if "generate" not in self._report.checkpoint.tasks:
+            pooled = ((check.folder, check.prompt) for check in checks if check.prompt)
+            folder, prompt = next(pooled, (None, prompt))
+        if prompt is None:
+            return
         if not self._is_on_gpu:  # the comparison could fit on a GPU that the engine did not fit on
             options.device = "cpu"
-        agreement = _core.compare_paths(options, tokens, folder)
+        tokens, types = (
+            list(each[:_NUM_COMPARED_TOKENS]) for each in (prompt.token_ids, prompt.token_type_ids)
+        )
+        agreement = _core.compare_paths(options, tokens, folder, types)
         stages = ["embedding", *(f"layer {i}" for i in range(len(agreement.errors) - 2)), "head"]
         errors = dict(zip(stages, agreement.errors, strict=True))
         first = None if agreement.first_departure is None else stages[agreement.first_departure]
-        kl = agreement.kl if math.isfinite(agreement.kl) else None
-        self._report.fast_path = FastPath(agreement.instruction_set, kl, errors, first)
+        kl, apart = agreement.kl if math.isfinite(agreement.kl) else None, None
+        if width := agreement.num_values_per_row:
+            paths = np.reshape([agreement.reference_values, agreement.fast_values], (2, -1, width))
+            apart = difference(agreement.task.name.lower(), *paths)
+        if agreement.task != _core.Task.GENERATE:
+            kl = None
+        self._report.fast_path = FastPath(agreement.instruction_set, kl, errors, first, apart)
         if first:
             remedy = _GPU_REMEDY if self._is_on_gpu else _CPU_REMEDY
             message = (

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graft import _core
@@ -31,7 +30,7 @@ _NEAR_CHANCE_SHARE = 0.6
 
 
 class NotFiniteError(RequestError):
-    """The engine failed the request, which it does only for logits that are not finite."""
+    """The engine failed the request, which it does only for an output that is not finite."""
 
 
 @dataclass(frozen=True)
@@ -82,14 +81,8 @@ def passages(model: Model) -> list[Passage]:
 
 def read(model: Model, passage: Passage, adapter: _core.Adapter | None = None) -> Reading:
     top_k = min(_TOP_K, adapter.vocab_size if adapter else model.vocab_size)
-    output = run_once(model, passage.context + passage.text, adapter, prompt_logprobs=top_k)
-    return Reading(passage, output.prompt_logprobs[-len(passage.text) :])
-
-
-def run_once(
-    model: Model, tokens: Sequence[int], adapter: _core.Adapter | None, **sampling: object
-) -> _core.Output:
-    ((_, outputs),) = run_to_end(model.engine, [greedy_request(tokens, adapter, **sampling)])
+    request = greedy_request(passage.context + passage.text, adapter, prompt_logprobs=top_k)
+    ((_, outputs),) = run_to_end(model.engine, [request])
     if outputs[-1].error:
         raise NotFiniteError(outputs[-1].error)
-    return outputs[0]
+    return Reading(passage, outputs[0].prompt_logprobs[-len(passage.text) :])

@@ -30,6 +30,19 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Pooler:
+    """Of the default task. An embedder has no labels, and a classifier no embedding size."""
+
+    modes: list[str]  # empty for a task by token
+    embedding_size: int | None
+    normalizes: bool | None
+    labels: list[str]  # "" where an adapter does not name one
+    activation: str | None
+    prompts: dict[str, str]
+    default_prompt_name: str | None
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     family: str
     vocab_size: int
@@ -38,6 +51,8 @@ class Checkpoint:
     skipped: list[Skipped]
     assumed: list[str]
     memory: Memory
+    tasks: list[str]  # the default first
+    pooling: Pooler | None
 
 
 @dataclass(frozen=True)
@@ -48,11 +63,29 @@ class Sense:
 
 
 @dataclass(frozen=True)
+class Retrieval:
+    """Each built-in question ranks the answers to all of them."""
+
+    num_right: int
+    num_questions: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Between two runs of a pooling task on one input."""
+
+    cosine: float | None = None  # of embeddings; the lowest, if each token has one
+    label_agreement: float | None = None  # the share of rows with the same likeliest label
+    max_logit_change: float | None = None
+
+
+@dataclass(frozen=True)
 class FastPath:
     instruction_set: str
-    kl: float | None  # None if either path's output is not finite
+    kl: float | None  # None if either path's output is not finite, or the model pools
     errors: dict[str, float]  # by stage, relative to the size of the stage's contribution
     first_departure: str | None
+    difference: Difference | None = None  # from the reference, if the model pools
 
 
 @dataclass
@@ -67,6 +100,10 @@ class Adapter:
     perplexity: float | None = None
     is_rescaled: bool | None = None
     rebase_note: str | None = None
+    tasks: list[str] = field(default_factory=list)
+    pooling: Pooler | None = None
+    difference: Difference | None = None  # from the model without it, if both have the same task
+    retrieval: Retrieval | None = None
 
 
 @dataclass
@@ -78,6 +115,7 @@ class Report:
     sense: Sense | None = None
     fast_path: FastPath | None = None
     adapters: list[Adapter] = field(default_factory=list)
+    retrieval: Retrieval | None = None
 
     @property
     def verdict(self) -> str:

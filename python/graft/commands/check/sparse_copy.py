@@ -7,6 +7,7 @@ from pathlib import Path
 from graft import _core
 from graft.base import mistral
 from graft.checkpoint.hub import PICKLED_WEIGHTS, Snapshot
+from graft.checkpoint.sentence_config import module_paths, transformer_folder
 from graft.commands.check.sparse_zip import fill_torch_file
 from graft.errors import HubError
 
@@ -19,6 +20,12 @@ def write_sparse_copy(snapshot: Snapshot, folder: Path, *, wants_mistral: bool =
     """Each file keeps its true size, so a file that is truncated on the hub is still detected."""
     for config in snapshot.folder.glob("*.json"):
         (folder / config.name).symlink_to(config.absolute())
+    # The snapshot has the whole folders of sentence-transformers' modules.
+    for name in {Path(path).parts[0] for path in module_paths(snapshot.folder) if path}:
+        if (snapshot.folder / name).is_dir():
+            (folder / name).symlink_to((snapshot.folder / name).absolute())
+    if transformer_folder(folder) != folder:
+        return
 
     def write_header(name: str) -> None:
         size = snapshot.size(name)

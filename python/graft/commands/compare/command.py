@@ -32,7 +32,11 @@ _GATES = {
     "--min-top1": "Lowest top-1 agreement, from 0 to 1.",
     "--max-flips": "Highest share of flipped labels, from 0 to 1.",
     "--max-auroc-drop": "Most that B's AUROC may lie below A's.",
+    "--min-cosine": "Lowest cosine of any prompt's two embeddings.",
+    "--min-overlap": "Lowest overlap of the first --top-k neighbours or documents, from 0 to 1.",
+    "--max-score-change": "Most that any document's score may change.",
 }
+_TASKS = ("generate", "embed", "rerank", "classify", "token_classify")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,10 +57,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--prompt-field",
         metavar="NAME",
-        help="The prompt's key. Default: prompt, messages or text.",
+        help="The prompt's key. Default: prompt, messages, text, query or input.",
     )
     add("--label-field", metavar="NAME", default="label", help="The true label. Default: label.")
     add("--chat", action="store_true", help="Send each text as a user's message.")
+    add("--task", choices=_TASKS, help="What to compare. Default: what the model is for.")
+    add(
+        "--truncate", action="store_true", help="Cut what is too long to embed, rerank or classify."
+    )
     add("--limit", type=_count, metavar="N", help="Use only the first N prompts.")
     add(
         "--labels",
@@ -75,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top-k",
         type=_count,
         metavar="N",
-        help="Logprobs per token. Default: 256; 20 with a server.",
+        help="Logprobs per token. Default: 256; 20 with a server. Or ranks to follow: 10.",
     )
 
     add = parser.add_argument_group("set-ups").add_argument
@@ -93,18 +101,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(
             flag,
             dest=flag,
-            type=_limit if flag == "--max-kl" else _share,
+            type=_limit if flag in ("--max-kl", "--max-score-change") else _share,
             metavar="X",
             help=meaning,
         )
 
 
 def run(args: argparse.Namespace) -> int:
+    from graft.commands.compare import rank_summary, summary
     from graft.commands.compare.answers import Question
-    from graft.commands.compare.comparison import compare
+    from graft.commands.compare.comparison import Comparison, compare
     from graft.commands.compare.page import write_page
     from graft.commands.compare.prompts import read_examples
-    from graft.commands.compare.summary import for_terminal
+    from graft.commands.compare.rankings import compare_rankings
     from graft.commands.compare.thresholds import apply_gates
 
     if len(args.labels) == 1 or len(set(args.labels)) < len(args.labels):
@@ -119,24 +128,47 @@ def run(args: argparse.Namespace) -> int:
         prompt_field=args.prompt_field,
         label_field=args.label_field,
     )
+    a, b = _set_ups(args)
+    task = args.task or _task_of(a, b, any(example.documents for example in examples))
+    ranks = task in ("embed", "rerank")
     question = Question(
         examples[: args.limit],
         args.labels,
         max_tokens=args.max_tokens or (1 if args.labels else 16),
-        top_k=args.top_k or (20 if _is_url(args.a) or _is_url(args.b) else 256),
+        top_k=args.top_k or (10 if ranks else 20 if _is_url(args.a) or _is_url(args.b) else 256),
+        task=task,
+        truncates=args.truncate,
     )
-    result = compare(*_set_ups(args), question)
+    result = compare_rankings(a, b, question) if ranks else compare(a, b, question)
     limits = {flag: limit for flag in _GATES if (limit := getattr(args, flag)) is not None}
     gates = apply_gates(result, limits)
     passed = all(gate.passed for gate in gates)
     if args.json:
         verdict = {"passed": passed, "gates": list(map(dataclasses.asdict, gates))}
         print(json.dumps(verdict | dataclasses.asdict(result), indent=2))
+    elif isinstance(result, Comparison):
+        print(summary.for_terminal(result, gates))
     else:
-        print(for_terminal(result, gates))
+        print(rank_summary.for_terminal(result, gates))
     if args.html:
         write_page(result, gates, args.html)
     return 0 if passed else 1
+
+
+def _task_of(a: "SetUp", b: "SetUp", has_documents: bool) -> str:
+    # A server lists an unread adapter under its base's task, so a head on either side decides.
+    known = [side.task for side in (a, b) if side.task]
+    task = min(
+        known, key=lambda one: (not one.endswith("classify"), one == "generate"), default=None
+    )
+    if has_documents and task in ("embed", "token_embed", "classify"):
+        return "rerank"
+    if task not in (None, *_TASKS):
+        raise OptionError(
+            f"The model's task is {task}, whose values can be compared only as scores. Write each "
+            'line as {"query": "...", "documents": ["...", "..."]}.'
+        )
+    return task or "generate"
 
 
 def _set_ups(args: argparse.Namespace) -> tuple["SetUp", "SetUp"]:
@@ -156,7 +188,9 @@ def _set_ups(args: argparse.Namespace) -> tuple["SetUp", "SetUp"]:
         if flags:
             raise OptionError("--flags-a and --flags-b are for checkpoints. A server has its own.")
         tokenizer = next((other.tokenizer() for other in checkpoints if other), None)
-        return Server(url, model, args.api_key or os.environ.get("OPENAI_API_KEY"), tokenizer)
+        labels = next((other.head_labels for other in checkpoints if other), [])
+        key = args.api_key or os.environ.get("OPENAI_API_KEY")
+        return Server(url, model, key, tokenizer, labels)
 
     return checkpoints[0] or connect(*sides[0]), checkpoints[1] or connect(*sides[1])
 

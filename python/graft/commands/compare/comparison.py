@@ -3,14 +3,12 @@
 import dataclasses
 import itertools
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm import tqdm
 
-from graft.commands.compare.answers import Answer, Position, Question, SetUp
+from graft.commands.compare.answers import Answer, Position, Question, SetUp, collect
 from graft.commands.compare.labels import Classes, Paired, true_labels
 from graft.commands.compare.prompts import Example
 from graft.commands.compare.statistics import Estimate, bootstrap
@@ -69,6 +67,7 @@ class Comparison:
     notes: list[str]
     prompts: list[PromptResult]
     label_share: float | None = None  # the labels' probability mass, on the side where it is lower
+    task: str = "generate"
 
     def worst(self) -> list[PromptResult]:
         """The prompts with nonzero KL, highest first."""
@@ -78,15 +77,16 @@ class Comparison:
 def compare(a: SetUp, b: SetUp, question: Question) -> Comparison:
     if question.labels:
         true_labels(question.examples, question.labels)  # so that an invalid true label fails early
-    answers_a, answers_b = _collect("A", a, question), _collect("B", b, question)
-    if a.head_labels != b.head_labels:
-        raise OptionError(
-            f"A's score head has the labels {a.head_labels}, and B's {b.head_labels}. "
-            "Give both sides the same classifier, each on a checkpoint."
-        )
-    labels = list(a.head_labels or question.labels)
+    if a.head_labels or b.head_labels:  # so that a mismatch fails early, too
+        _require_same_labels(a, b)
+    answers_a = collect("A", a.answer(question), len(question.examples))
+    answers_b = collect("B", b.answer(question), len(question.examples))
+    _require_same_labels(a, b)
+    is_by_token = question.task == "token_classify"
+    labels = [] if is_by_token else list(a.head_labels or question.labels)
     classes = Classes.of(labels, question.examples, answers_a, answers_b) if labels else None
-    prompts = list(map(_measure, question.examples, answers_a, answers_b))
+    measure = _measure_tokens if is_by_token else _measure
+    prompts = list(map(measure, question.examples, answers_a, answers_b))
     if classes:
         prompts = [_with_labels(prompt, classes, row) for row, prompt in enumerate(prompts)]
 
@@ -118,15 +118,16 @@ def compare(a: SetUp, b: SetUp, question: Question) -> Comparison:
         ],
         prompts=prompts,
         label_share=min(map(_share_on_labels, (answers_a, answers_b))) if classes else None,
+        task=question.task,
     )
 
 
-def _collect(side: str, set_up: SetUp, question: Question) -> list[Answer]:
-    total = len(question.examples)
-    pause = 0.1 if sys.stderr.isatty() else 30  # a log keeps every update
-    bar = tqdm(set_up.answer(question), side, total, leave=False, unit="prompt", mininterval=pause)
-    answers = dict(bar)
-    return [answers[index] for index in range(total)]
+def _require_same_labels(a: SetUp, b: SetUp) -> None:
+    if a.head_labels != b.head_labels:
+        raise OptionError(
+            f"A's score head has the labels {a.head_labels}, and B's {b.head_labels}. "
+            "Give both sides the same classifier."
+        )
 
 
 def _measure(example: Example, a: Answer, b: Answer) -> PromptResult:
@@ -136,10 +137,22 @@ def _measure(example: Example, a: Answer, b: Answer) -> PromptResult:
     pairs = list(zip(a.positions, b.positions, strict=False))
     num_agreeing = len(list(itertools.takewhile(agree, pairs)))
     kls = [kl_divergence(p.by_token(), q.by_token()) for p, q in pairs[: num_agreeing + 1]]
-    mean = float(np.mean(kls))
-    return PromptResult(
-        example.number, example.text, len(kls), num_agreeing, mean, Reply(a.text), Reply(b.text)
-    )
+    mean, replies = float(np.mean(kls)), (Reply(a.text(b"")), Reply(b.text(b"")))
+    return PromptResult(example.number, example.text, len(kls), num_agreeing, mean, *replies)
+
+
+def _measure_tokens(example: Example, a: Answer, b: Answer) -> PromptResult:
+    """A token's label does not depend on the earlier ones, so every position counts."""
+    if len(a.positions) != len(b.positions):
+        raise OptionError(
+            f"{example.where}: is {len(a.positions)} tokens to A and {len(b.positions)} to B, so "
+            "their labels cannot be paired. Give both sides the same tokenizer."
+        )
+    pairs = list(zip(a.positions, b.positions, strict=True))
+    num_agreeing = sum(p.tokens[0] == q.tokens[0] for p, q in pairs)
+    mean = float(np.mean([kl_divergence(p.by_token(), q.by_token()) for p, q in pairs]))
+    replies = Reply(a.text(b" ")), Reply(b.text(b" "))
+    return PromptResult(example.number, example.text, len(pairs), num_agreeing, mean, *replies)
 
 
 def _with_labels(prompt: PromptResult, classes: Classes, row: int) -> PromptResult:
@@ -165,7 +178,8 @@ def _notes(question: Question, a: list[Answer], b: list[Answer], listed: float) 
             f"The {question.top_k} likeliest tokens hold only {listed:.0%} of A's probability, so "
             "the true KL may be much higher. Raise --top-k."
         )
-    if not a[0].label_logprobs and any(example.label is not None for example in question.examples):
+    has_truths = any(example.label is not None for example in question.examples)
+    if has_truths and question.task == "generate" and not question.labels:
         yield "The prompts have true labels. Name the label tokens with --labels to get AUROC."
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import jinja2
 
-from graft.commands.compare import summary
+from graft.commands.compare import rank_summary, summary
 from graft.commands.compare.comparison import Comparison
-from graft.commands.compare.plots import plots_of
+from graft.commands.compare.plots import plots_of, rank_plots_of
+from graft.commands.compare.rankings import RankComparison
 from graft.commands.compare.thresholds import Gate
 from graft.errors import OptionError
 
@@ -16,7 +17,7 @@ _NUM_WORST = 10
 _NUM_FLIPS = 50
 
 
-def write_page(result: Comparison, gates: Sequence[Gate], file: str) -> None:
+def write_page(result: Comparison | RankComparison, gates: Sequence[Gate], file: str) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -25,15 +26,14 @@ def write_page(result: Comparison, gates: Sequence[Gate], file: str) -> None:
         lstrip_blocks=True,
     )
     environment.filters["parting"] = _parting
-    worst = result.worst()
-    page = environment.get_template("page.html").render(
-        result=result,
-        gates=gates,
-        summary=summary,
-        plots=plots_of(result),
-        worst=worst[:_NUM_WORST],
-        flips=[prompt for prompt in worst if prompt.is_flipped][:_NUM_FLIPS],
-    )
+    shared = {"result": result, "gates": gates, "worst": result.worst()[:_NUM_WORST]}
+    if isinstance(result, RankComparison):
+        template = environment.get_template("rankings.html")
+        page = template.render(shared, summary=rank_summary, plots=rank_plots_of(result))
+    else:
+        flips = [prompt for prompt in result.worst() if prompt.is_flipped][:_NUM_FLIPS]
+        template = environment.get_template("replies.html")
+        page = template.render(shared, summary=summary, plots=plots_of(result), flips=flips)
     try:
         Path(os.path.expanduser(file)).write_text(page, "utf-8", errors="backslashreplace")
     except OSError as error:

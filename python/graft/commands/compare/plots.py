@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graft.commands.compare.comparison import Comparison, PromptResult
+from graft.commands.compare.rankings import RankComparison
 from graft.commands.compare.statistics import roc_curve
 from graft.commands.screen import quoted
 
@@ -15,6 +16,7 @@ Point = tuple[float, float]
 
 _BINS_PER_DECADE = 4
 _SMALLEST_KL = 1e-6
+_SMALLEST_DISTANCE = 1e-9
 _MAX_DOTS = 3000
 
 
@@ -53,25 +55,48 @@ class Plot:
 
 
 def plots_of(result: Comparison) -> list[Plot]:
-    plots = [_kl_histogram(result.prompts)]
+    kls = [prompt.kl for prompt in result.prompts]
+    plots = [_histogram("KL by prompt", "KL, nats a token", kls, _SMALLEST_KL)]
     if result.labels:
         plots.append(_odds_scatter(result))
-    else:
+    elif result.task == "generate":
         plots.append(_agreement_curve(result.prompts))
     if result.auroc and len(result.labels) == 2:
         plots.append(_roc(result, result.auroc.a.value, result.auroc.b.value))
     return plots
 
 
-def _kl_histogram(prompts: Sequence[PromptResult]) -> Plot:
-    exponents = [math.log10(max(prompt.kl, _SMALLEST_KL)) for prompt in prompts]
+def rank_plots_of(result: RankComparison) -> list[Plot]:
+    plots = []
+    if distances := [1 - one.cosine for one in result.prompts if one.cosine is not None]:
+        plots.append(_histogram("Distance by prompt", "1 - cosine", distances, _SMALLEST_DISTANCE))
+    if changes := [one.score_change for one in result.prompts if one.score_change is not None]:
+        title = "Change of score by prompt"
+        plots.append(_histogram(title, "Largest change", changes, _SMALLEST_DISTANCE))
+    return [*plots, _rank_curve(result)]
+
+
+def _rank_curve(result: RankComparison) -> Plot:
+    ranks = np.array([prompt.ranks_in_b[0] for prompt in result.prompts])
+    depths = range(1, max(result.top_k, 2) + 1)
+    return Plot(
+        "Where B puts A's first choice",
+        "If the curve soon reaches the top, the two sides only swap close candidates.",
+        Axis.covering("Rank in B", 1, depths[-1], min_step=1),
+        Axis.covering("Prompts at or above it, %", 0, 100),
+        lines=[("a", [(float(n), 100 * float(np.mean(ranks <= n))) for n in depths])],
+    )
+
+
+def _histogram(title: str, measure: str, values: Sequence[float], smallest: float) -> Plot:
+    exponents = [math.log10(max(value, smallest)) for value in values]
     counts = Counter(math.floor(exponent * _BINS_PER_DECADE) for exponent in exponents)
     decades = range(math.floor(min(exponents)), math.floor(max(exponents)) + 2)
     return Plot(
-        "KL by prompt",
+        title,
         "A long tail to the right means that a few prompts bear the damage."
-        + " The first bar also holds all lower values." * any(p.kl < _SMALLEST_KL for p in prompts),
-        Axis("KL, nats a token", [(d, f"{10.0**d:g}" if d > -4 else f"1e{d}") for d in decades]),
+        + " The first bar also holds all lower values." * (min(values) < smallest),
+        Axis(measure, [(d, f"{10.0**d:g}" if d > -4 else f"1e{d}") for d in decades]),
         Axis.covering("Prompts", 0, max(counts.values()), min_step=1),
         bars=[(i / _BINS_PER_DECADE, (i + 1) / _BINS_PER_DECADE, n) for i, n in counts.items()],
     )

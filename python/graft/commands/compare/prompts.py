@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from graft.base.files import Json
 from graft.errors import OptionError, brief
 
-_PROMPT_FIELDS = ("prompt", "messages", "text", "prompt_token_ids")
+_PROMPT_FIELDS = ("prompt", "messages", "text", "prompt_token_ids", "query", "input")
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -26,6 +26,7 @@ class Example:
     prompt: str | list[int] = ""  # text or token ids, unless it has messages
     messages: list[Json] | None = None
     label: object = None  # the true label, as written in the file
+    documents: Sequence[str] = ()  # to rank for the prompt
 
     @property
     def text(self) -> str:
@@ -46,7 +47,8 @@ def read_examples(
         if as_chat and isinstance(source, str):
             source = [{"role": "user", "content": source}]
         prompt, messages = ("", source) if _is_conversation(source) else (source, None)
-        examples.append(Example(number, where, prompt, messages, fields.get(label_field)))
+        label, documents = fields.get(label_field), _documents_of(fields)
+        examples.append(Example(number, where, prompt, messages, label, documents))
     if not examples:
         raise OptionError(f"{file}: holds no prompts. Write one to a line.")
     return examples
@@ -127,6 +129,14 @@ def _source_of(fields: Json, prompt_field: str | None, where: str) -> Any:  # no
     raise OptionError(
         f"{where}: the prompt is {brief(source)}. Give text, chat messages or token ids."
     )
+
+
+def _documents_of(fields: Json) -> list[str]:
+    """Empty unless they are all texts, each perhaps as {"text": ...}."""
+    given = fields.get("documents")
+    items = given if isinstance(given, list) else []
+    texts: list[Any] = [one.get("text") if isinstance(one, dict) else one for one in items]
+    return texts if all(isinstance(text, str) for text in texts) else []
 
 
 def _is_conversation(value: object) -> bool:

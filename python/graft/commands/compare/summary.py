@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from graft.commands.compare.comparison import Comparison, PromptResult, Reply
+from graft.commands.compare.rankings import RankComparison
 from graft.commands.compare.thresholds import Gate
 from graft.commands.screen import columns, counted, hanging, quoted, styled
 
@@ -14,7 +15,8 @@ def headline(result: Comparison) -> str:
     if result.num_flips is not None:
         start = f"The label flips for {result.num_flips:,} of"
     else:
-        start = f"The replies differ for {total - result.num_same_replies:,} of"
+        subject = "replies" if result.task == "generate" else "tokens' labels"
+        start = f"The {subject} differ for {total - result.num_same_replies:,} of"
     sentence = f"{start} {counted(total, 'prompt')}."
     if auroc := result.auroc:
         is_noise = auroc.change.low <= 0 <= auroc.change.high
@@ -29,6 +31,9 @@ def kl_form(result: Comparison) -> str:
 
 
 def method(result: Comparison) -> str:
+    if result.task != "generate":
+        rows = counted(result.num_positions, "prompt" if result.task == "classify" else "token")
+        return f"Over {rows}. KL is of B's labels from A's. Brackets are 95% intervals."
     return (
         f"Over {counted(result.num_positions, 'position')} of greedy replies, each followed until "
         f"the two part. KL is of B from A and a lower bound: it sees up to {result.top_k} tokens a "
@@ -45,14 +50,26 @@ def paired_rows(result: Comparison) -> list[list[str]]:
     ]
 
 
-def for_terminal(result: Comparison, gates: Sequence[Gate]) -> str:
+def framed(
+    result: Comparison | RankComparison,
+    gates: Sequence[Gate],
+    title: str,
+    body: Sequence[str],
+    footer: str,
+) -> str:
     lines = []
     for gate in sorted(gates, key=lambda gate: gate.passed):
         lead, style = ("PASS  ", "green") if gate.passed else ("FAIL  ", "red")
         lines += hanging(lead, str(gate), style)
-    lines += [styled(line, "bold") for line in hanging("", headline(result))]
-    lines += ["", *hanging("A  ", result.a), *hanging("B  ", result.b), ""]
-    lines += columns(
+    lines += [styled(line, "bold") for line in hanging("", title)]
+    lines += ["", *hanging("A  ", result.a), *hanging("B  ", result.b), "", *body]
+    for note in result.notes:
+        lines += ["", *hanging("Note  ", note, "yellow")]
+    return "\n".join([*lines, "", *hanging("", footer)])
+
+
+def for_terminal(result: Comparison, gates: Sequence[Gate]) -> str:
+    lines = columns(
         [
             ["KL, nats a token", result.kl.shown(kl_form(result))],
             ["Top-1 agreement", result.top1_agreement.shown(".1%")],
@@ -63,9 +80,7 @@ def for_terminal(result: Comparison, gates: Sequence[Gate]) -> str:
     if worst := result.worst()[:_NUM_WORST]:
         lines += ["", styled("Prompts that differ most", "bold")]
         lines += [line for prompt in worst for line in _prompt_lines(prompt)]
-    for note in result.notes:
-        lines += ["", *hanging("Note  ", note, "yellow")]
-    return "\n".join([*lines, "", *hanging("", method(result))])
+    return framed(result, gates, headline(result), lines, method(result))
 
 
 def _prompt_lines(prompt: PromptResult) -> list[str]:
