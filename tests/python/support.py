@@ -41,6 +41,17 @@ ENDLESS = {"prompt": "a", "n": 500, "max_tokens": 1000, "ignore_eos": True}
 # On a server with BY_PRIORITY, it keeps every later request waiting.
 BLOCKING = ENDLESS | {"priority": -1}
 BY_PRIORITY = ["--scheduling-policy", "priority"]
+# No client may report usage, or download prices, tokenizers or news.
+OFFLINE_CLIENTS = {
+    "DO_NOT_TRACK": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LITELLM_MODE": "PRODUCTION",  # or it loads any .env file
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "NO_PROXY": "127.0.0.1",
+}
 
 
 def read_json(path):

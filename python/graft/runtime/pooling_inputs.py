@@ -26,7 +26,7 @@ _INPUT_TYPES = (
     ("classification",),
     ("clustering",),
 )
-_FOREIGN_IDS = (
+FOREIGN_IDS = (
     " If they come from another tokenizer, send text: in LangChain, set check_embedding_ctx_length "
     "to False."
 )
@@ -230,7 +230,7 @@ class InputMaker:
         return prompts
 
     def _of_ids(self, field: Field, source: Iterable[int]) -> Prompt:
-        with field.blamed(0, _FOREIGN_IDS) as name:
+        with field.blamed(0, FOREIGN_IDS) as name:
             ids = checked_token_ids(name, source, self._model.vocab_size)
         if len(ids) > self._size:
             self._require_truncation(field, 0, len(ids))

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from graft.base.files import Json
+from graft.errors import InvalidRequestError
 from graft.runtime.pooling import Pooling
-from graft.runtime.pooling_inputs import prompt_name_for
+from graft.runtime.pooling_inputs import FOREIGN_IDS, prompt_name_for
 from graft.server.pooling.encoding import item_bytes, to_base64, to_bytes
 from graft.server.pooling.exchange import BoundInputs, PoolingExchange, input_prompts
 from graft.server.pooling.protocol import EmbeddingRequest, PoolingRequest
@@ -24,8 +25,10 @@ class EmbeddingExchange(PoolingExchange):
         task, name = model.pooling_task(task), request.prompt_name
         if name is None and request.input_type is not None:
             name = prompt_name_for(model, request.input_type)
+        prompts = input_prompts(bound, name)
+        self._check_ids(bound)
         params = PoolingParams(request.use_activation, request.dimensions)
-        pooling = Pooling(model, task, input_prompts(bound, name), params, request.priority)
+        pooling = Pooling(model, task, prompts, params, request.priority)
         super().__init__(bound, pooling, is_packed=request.encoding_format != "float")
         self._request = request
 
@@ -44,6 +47,20 @@ class EmbeddingExchange(PoolingExchange):
         body = (to_bytes(one, request.embed_dtype, request.endianness) for one in values)
         has_metadata = request.encoding_format == "bytes"
         return BinaryReply({"metadata": encode(self._metadata())} if has_metadata else {}, body)
+
+    def _check_ids(self, bound: BoundInputs[EmbeddingRequest]) -> None:
+        """OpenAI's clients may send the ids of OpenAI's tokenizer, which adds no special tokens."""
+        request, tokenizer = bound.request, bound.target.model.tokenizer
+        if request.add_special_tokens is False or request.conversations():
+            return
+        frame = {*tokenizer.frame.before, *tokenizer.frame.after}
+        for index, ids in enumerate(request.sources()):
+            if frame and not isinstance(ids, str) and frame.isdisjoint((ids[0], ids[-1])):
+                raise InvalidRequestError(
+                    f"input[{index}] lacks the special tokens that this model's tokenizer adds."
+                    f"{FOREIGN_IDS} If you mean them as they are, set add_special_tokens to false.",
+                    "input",
+                )
 
     def _encoded(self, index: int) -> object:
         values, request = self.pooling.values(index), self._request
@@ -68,3 +85,6 @@ class AnyTaskExchange(EmbeddingExchange):
 
     def __init__(self, bound: BoundInputs[PoolingRequest]) -> None:
         super().__init__(bound, bound.request.task)
+
+    def _check_ids(self, bound: BoundInputs[EmbeddingRequest]) -> None:
+        """OpenAI has no such route."""

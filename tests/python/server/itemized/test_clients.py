@@ -12,7 +12,7 @@ import pydantic
 import pytest
 from actor import CITY, call_text
 from openai.types.responses import Response
-from support import scrape
+from support import OFFLINE_CLIENTS, scrape
 
 QUESTION = "Which is warmer, Oslo or Rome?"
 GREETING = "<think>Easy.</think>Hello there."
@@ -21,15 +21,6 @@ LOOP = [
     f"And Rome.\n{call_text('weather', city='Rome')}",
     "Rome is.",
 ]
-# No client may report usage, or download prices, tokenizers or news.
-OFFLINE = {
-    "DO_NOT_TRACK": "1",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LITELLM_MODE": "PRODUCTION",  # or it loads any .env file
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-    "NO_PROXY": "127.0.0.1",
-}
 LITELLM_ROUTES = {
     "openai": "/v1/chat/completions",
     "openai/responses": "/v1/responses",
@@ -51,7 +42,7 @@ class Verdict(pydantic.BaseModel):
 def environment(qwen_server, monkeypatch):
     addresses = {"OPENAI_BASE_URL": f"{qwen_server.url}/v1", "ANTHROPIC_BASE_URL": qwen_server.url}
     keys = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused")
-    for name, value in (OFFLINE | addresses | keys).items():
+    for name, value in (OFFLINE_CLIENTS | addresses | keys).items():
         monkeypatch.setenv(name, value)
 
 
