@@ -15,7 +15,6 @@ else()
 endif()
 
 add_test(NAME every_set_gives_the_same_bits COMMAND graft_kernel_digests)
-set_tests_properties(every_set_gives_the_same_bits PROPERTIES LABELS unit)
 
 add_test(NAME outputs_avoid_the_c_librarys_math
   COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/check_math_calls.sh ${src})
