@@ -32,7 +32,8 @@ template <bool kHasMinimums>
         }
       });
     };
-    group % 2 == 0 ? add_as(true) : add_as(false);
+    if (group % 2 == 0) return add_as(true);
+    add_as(false);
   };
   unit.multiply({slab.x, reinterpret_cast<const std::byte*>(w.quads), kLineBytes, sizeof w.quads[0],
                  slab.num_runs * kRunCols},
