@@ -8,7 +8,7 @@ import pytest
 from retrieval import ADAPTER, EMBEDDER, EXPECTED, FOLDER, QUERY, TEXTS
 from safetensors.numpy import load_file, save_file
 from stub_hub import StubHub
-from support import LLAMA, Server, edited_copy, read_json, run_graft
+from support import ADAPTERS, LLAMA, Server, edited_copy, read_json, run_graft
 
 from graft import GraftError
 from graft.commands.check import command as check_command
@@ -139,6 +139,12 @@ def test_check_finds_an_adapter_that_does_nothing_or_overflows(check, tmp_path, 
     folder = with_tensors(ADAPTER, tmp_path, LORA, scaled)
     report = check(EMBEDDER, "--lora-modules", f"odd={folder}")
     assert code in codes(report)
+
+
+def test_check_finds_an_adapter_with_no_head_on_a_model_with_none(check):
+    report = check(LLAMA, "--convert", "classify", "--lora-modules", f"a={ADAPTERS / 'llama-r8'}")
+    assert codes(report) == ["adapter-no-effect"]
+    assert "it serves only its adapters" in report["screen"]
 
 
 def test_a_static_check_reads_the_modules_of_a_model_on_the_hub(tmp_path):

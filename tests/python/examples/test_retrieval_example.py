@@ -1,25 +1,25 @@
-import runpy
+import os
 import subprocess
 import sys
 
 import pytest
 from support import PATIENCE_SECONDS, ROOT
 
-from graft import GraftError
-from graft.checkpoint.hub import Hub
-
-EXAMPLE = ROOT / "examples/retrieval.py"
+# Taken before a fixture moves the user's caches away. The hub is off, so nothing is downloaded.
+ENVIRONMENT = dict(os.environ)
 
 
 def test_the_example_puts_the_right_document_first():
-    names = runpy.run_path(EXAMPLE)
-    for model in (names["EMBEDDER"], names["RERANKER"]):
-        try:
-            Hub().model(model)
-        except GraftError:
-            pytest.skip(f"{model} is not in the download cache")
-    output = subprocess.check_output([sys.executable, EXAMPLE], text=True, timeout=PATIENCE_SECONDS)
-    best = output.splitlines()[1 :: 1 + names["NUM_CANDIDATES"]]
-    assert len(best) == 3
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/retrieval.py"],
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+        env=ENVIRONMENT,
+    )
+    if "not in the download cache" in done.stderr:
+        pytest.skip("run examples/retrieval.py once, to download its models")
+    assert done.returncode == 0, done.stderr
+    best = done.stdout.splitlines()[1::4]  # a question has three candidates
     for line, word in zip(best, ("refunded", "password", "Parcels"), strict=True):
-        assert word in line, output
+        assert word in line, done.stdout

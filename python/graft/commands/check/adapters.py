@@ -40,6 +40,12 @@ class AdapterCheck:
         entry.tasks, entry.pooling = list(task_names(facts.tasks)), describe_pooling(facts)
         for warning in facts.warnings:
             yield self._finding("adapter-config", warning)
+        if not facts.tasks:
+            yield self._finding(
+                "adapter-no-effect",
+                "Neither it nor the model has a classification head, so no request can use it. "
+                "Leave out --convert classify, or save it with its head.",
+            )
         if facts.is_untrained:
             yield self._finding(
                 "adapter-no-effect",

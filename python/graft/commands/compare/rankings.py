@@ -1,7 +1,7 @@
 """Measures how differently two set-ups rank: a text's neighbours, or a query's documents."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -120,8 +120,8 @@ def _neighbours(question: Question, a: Floats, b: Floats) -> Iterator[Ranking]:
         for index, (x, y) in enumerate(zip(*blocks, strict=True), start):
             others = texts[:index] + texts[index + 1 :]
             scores = np.delete(x, index), np.delete(y, index)
-            example = question.examples[index]
-            yield _ranking(example, others, *scores, question.top_k, each_cosine[index], False)
+            ranking = _ranking(question.examples[index], others, *scores, question.top_k)
+            yield replace(ranking, cosine=each_cosine[index], score_change=None)
 
 
 def _ranking(
@@ -130,8 +130,6 @@ def _ranking(
     a: Floats,
     b: Floats,
     top_k: int,
-    cosine: float | None = None,
-    are_scores: bool = True,
 ) -> Ranking:
     # If most candidates counted as first, the overlap could not fall.
     count = max(min(top_k, len(candidates) // 2), 1)
@@ -151,6 +149,6 @@ def _ranking(
         ranks_in_b=in_b.tolist(),
         overlap=float(np.mean(in_b <= count)),
         rank_change=float(np.abs(in_b - in_a).mean()),
-        cosine=cosine,
-        score_change=float(np.abs(a - b).max()) if are_scores else None,
+        cosine=None,
+        score_change=float(np.abs(a - b).max()),
     )
