@@ -81,13 +81,9 @@ TEST(PoolingInfo, TheLongestInputMayComeFromTheTokenizerOrAnOption) {
 
 TEST(PoolingInfo, AnEmbedderHoldsNoHeadAndABidirectionalOneNoCache) {
   const PoolingCase converted("converted");
-  EngineOptions embedding = converted.options();
-  embedding.dtype = "float32";  // which keeps weights as they are stored
-  EngineOptions generating = embedding;
-  generating.convert = "auto";
-  constexpr std::size_t kHeadBytes = std::size_t{384} * 128 * 2;
-  EXPECT_GE(Engine(generating).info().weight_bytes,
-            Engine(embedding).info().weight_bytes + kHeadBytes);
+  const Engine embedder(converted.options());
+  EXPECT_THAT(embedder.info().notes,
+              ::testing::Contains(::testing::HasSubstr("Skipped 'lm_head.weight'")));
   const Engine gemma(PoolingCase("embeddinggemma").options());
   EXPECT_TRUE(gemma.info().pooling.is_bidirectional);
   EXPECT_EQ(gemma.info().kv_cache_bytes, 0U);
