@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <array>
 #include <limits>
 #include <utility>
@@ -118,15 +117,14 @@ class CountingBackend final : public ForwardingBackend {
 
   void attention(const AttentionOp& op, KvStore& store) override {
     if (op.out.rows == 0) return;
-    auto layers = std::ranges::find_if(work_.attention, [&](const AttentionWork& each) {
-      return AttentionWindow{each.window, each.chunk} == op.attention_window;
-    });
-    if (layers == work_.attention.end()) {
-      layers =
-          work_.attention.insert(layers, {op.attention_window.window, op.attention_window.chunk});
-    }
-    layers->multiply_adds += op.q.cols + op.out.cols;  // with the key, and with the value
-    layers->cache_bytes += static_cast<double>(store.size_bytes()) / kBlockSize;
+    AttentionWork& layers = work_of(op.attention_window);
+    layers.multiply_adds += op.q.cols + op.out.cols;  // with the key, and with the value
+    layers.cache_bytes += static_cast<double>(store.size_bytes()) / kBlockSize;
+  }
+
+  void whole_attention(const WholeAttentionOp& op) override {
+    const auto window = op.reach ? std::optional(2 * *op.reach + 1) : std::nullopt;
+    work_of({window}).multiply_adds += op.q.cols + op.out.cols;
   }
 
   void delta_rule(const DeltaOp& op, StateStore& /*store*/) override {
@@ -140,6 +138,13 @@ class CountingBackend final : public ForwardingBackend {
   }
 
  private:
+  AttentionWork& work_of(const AttentionWindow& window) {
+    for (AttentionWork& each : work_.attention) {
+      if (AttentionWindow{each.window, each.chunk} == window) return each;
+    }
+    return work_.attention.emplace_back(AttentionWork{window.window, window.chunk});
+  }
+
   void count(const Weight* weight, double TokenWork::*bytes) {
     if (weight != nullptr) static_cast<const CountedWeight*>(weight)->add_to(work_, bytes);
   }
@@ -161,6 +166,8 @@ TokenWork follow_token(const LoadedModel& loaded, const LoraAdapter* adapter, bo
   Step step{.rows = {&backend}, .tokens = {0}, .positions = {Position{}}, .cache = &cache};
   step.sequences.assign(loaded.cache_plan().costs(backend).groups.size(), {{0, 1, 0, blocks}});
   step.states = {{0, 1}};
+  step.inputs = {{0, 1}};
+  step.token_types = {0};
   step.output_rows = step.rows;
   step.rows.append(1, adapter);
   if (is_sampled) {
@@ -170,7 +177,8 @@ TokenWork follow_token(const LoadedModel& loaded, const LoraAdapter* adapter, bo
   const auto run = [&] {
     const Arena::Scope memory(backend.arena());
     const Tensor hidden = loaded.model().forward(step);
-    if (is_sampled) static_cast<void>(loaded.model().logits(step.output_rows, hidden));
+    if (!is_sampled || loaded.modules().head().is_absent()) return;
+    static_cast<void>(loaded.model().logits(step.output_rows, hidden));
   };
   if (loaded.gpu()) {
     backend.reserve_arena(run);  // a dry run, so that no kernel reads what was never written

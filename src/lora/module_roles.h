@@ -7,8 +7,10 @@ namespace graft {
 
 // Whether the module belongs to the language model, and not to a vision tower or its projector.
 inline bool is_in_decoder(const Module& module, const ModuleTable& model) {
-  return &module == &model.head() ||
-         module.name.starts_with(parent_of(model.token_embedding().name));
+  std::string_view root = parent_of(model.token_embedding().name);
+  // An encoder keeps its tables in a module beside its layers.
+  if (leaf_of(root) == "embeddings") root = parent_of(root);
+  return &module == &model.head() || module.name.starts_with(root);
 }
 
 // Whether the module is an embedding indexed by token id, and not by position.

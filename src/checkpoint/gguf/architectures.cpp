@@ -44,6 +44,7 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     {"gpt2", read_gpt2, gpt2_layout},
     {"phi3", read_phi3, phi3_layout},
     {"olmo2", read_olmo, olmo_layout},
+    {"bert", read_bert, bert_layout},
 });
 
 }  // namespace

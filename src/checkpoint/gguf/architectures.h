@@ -86,6 +86,10 @@ Layout granite_layout(const Config& config);
 Layout nemotron_h_layout(const Config& config);
 Layout lfm2_layout(const Config& config);
 
+// families/bert.cpp
+void read_bert(ConfigBuilder& builder);
+Layout bert_layout(const Config& config);
+
 // families/dense.cpp
 void read_gpt2(ConfigBuilder& builder);
 void read_phi3(ConfigBuilder& builder);

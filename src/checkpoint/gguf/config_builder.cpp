@@ -33,7 +33,6 @@ ConfigBuilder::ConfigBuilder(Config metadata, const std::vector<StoredTensor>& t
             {"num_hidden_layers", num_layers},
             {"max_position_embeddings", size("context_length", {}, kMaxPositions)},
             {"tie_word_embeddings", !tensors_.contains("output.weight")}};
-  expect("attention.causal", true);
   ignore({"vocab_size", "vocab_size_unpadded", "tensor_data_layout"});
 }
 
@@ -103,6 +102,11 @@ std::vector<bool> ConfigBuilder::pattern(const char* key, int period) {
 void ConfigBuilder::set_layer_types(const char* other, const std::vector<bool>& is_other) {
   Json& types = config["layer_types"] = Json::array();
   for (const bool flag : is_other) types.push_back(flag ? other : "full_attention");
+}
+
+const StoredTensor* ConfigBuilder::tensor(std::string_view name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : found->second;
 }
 
 bool ConfigBuilder::layer_has(std::string_view name, std::optional<int> layer) const {
@@ -230,6 +234,7 @@ std::optional<int> ConfigBuilder::read_window() {
 }
 
 Json ConfigBuilder::finish() {
+  if (!read_.contains("attention.causal")) expect("attention.causal", true);
   for (const auto& item : metadata_.json().items()) {
     // Converters write 0 for a feature that is off.
     if (!read_.contains(item.key()) && item.value() != 0) refuse(item.key());

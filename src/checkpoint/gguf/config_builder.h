@@ -48,6 +48,8 @@ class ConfigBuilder {
   // Sets layer_types to `other` where a layer is flagged, and to full_attention elsewhere.
   void set_layer_types(const char* other, const std::vector<bool>& is_other);
 
+  // Null if the file has no such tensor.
+  [[nodiscard]] const StoredTensor* tensor(std::string_view name) const;
   // Whether a layer, or with no index any layer, has a tensor such as "attn_q.bias".
   [[nodiscard]] bool layer_has(std::string_view name, std::optional<int> layer = {}) const;
   // The values of a tensor that holds settings, if it is there. Ones, if only headers may be read.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/text.h"
@@ -50,7 +51,11 @@ Config make_config(const GgufFile& file, const Architecture& architecture,
     const double id = tokenizer.find<double>(key).value_or(-1);
     if (id >= 0 && id < kMaxWidth) builder.config[name] = static_cast<int>(id);
   }
-  return Config::parse(builder.finish().dump(), file.name());
+  const bool pools = builder.find<int>("pooling_type").value_or(0) != 0;
+  Json config = builder.finish();
+  // A class whose name ends so has no head, and embeds.
+  if (pools && !config.contains("architectures")) config["architectures"] = {"AutoModel"};
+  return Config::parse(config.dump(), file.name());
 }
 
 // The format is the file's, whatever a given config says of the original's.
@@ -60,6 +65,21 @@ Config with_format(const Config& config, const std::vector<StoredTensor>& tensor
   Json json = config.json();
   json["quantization_config"] = {{"quant_method", "gguf"}, {"has_blocks", has_blocks}};
   return Config::parse(json.dump(), config.file_name());
+}
+
+// As --pooler-config would say it. Unset for a model that does not pool.
+std::optional<Config> read_pooling_type(const Config& metadata) {
+  constexpr std::array kNames = {"MEAN", "CLS", "LAST"};  // from 1
+  const int type = metadata.find<int>("pooling_type").value_or(0);
+  if (type == 0) return std::nullopt;
+  if (type < 0 || type > std::ssize(kNames)) {
+    metadata.fail("pooling_type",
+                  fmt::format("is {}, but graft pools only by mean (1), the first token (2) or the "
+                              "last (3). Serve the original checkpoint.",
+                              type),
+                  Fault::kUnsupported);
+  }
+  return Config::parse(Json({{"pooling_type", kNames[type - 1]}}).dump(), metadata.file_name());
 }
 
 std::optional<int> first_draft_layer(const Config& metadata) {
@@ -89,6 +109,9 @@ Checkpoint open_gguf(const std::filesystem::path& file, const CheckpointSource& 
   const Json generation = {{"eos_token_id", gguf::end_tokens(first)}};
   side_configs.made.emplace("generation_config.json",
                             Config::parse(generation.dump(), first.name()));
+  if (auto pooling = gguf::read_pooling_type(first.settings(architecture.name))) {
+    side_configs.made.emplace(kMadePoolerConfig, *std::move(pooling));
+  }
 
   gguf::Layout layout = architecture.layout(config);
   gguf::RestoredTensors restored = gguf::restore_tensors(
