@@ -109,7 +109,6 @@ def train_classifier(name: str, adapter: Path) -> None:
     model.save_pretrained(adapter)
 
 
-@torch.no_grad()
 def answers(name: str, adapter: Path | None, texts: list[str]) -> list[Any]:
     if MODELS[name] == "embed":
         embedder = SentenceTransformer(str(adapter or name), device="cpu", model_kwargs=FLOAT32)
@@ -121,7 +120,9 @@ def answers(name: str, adapter: Path | None, texts: list[str]) -> list[Any]:
         return [scorer.predict([(QUERY, text) for text in texts])]
     tokenizer, model = AutoTokenizer.from_pretrained(name), load_classifier(name, bool(adapter))
     model = (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
-    return [model(**tokenizer(text, return_tensors="pt")).logits[0].numpy() for text in texts]
+    return [
+        model(**tokenizer(text, return_tensors="pt")).logits[0].detach().numpy() for text in texts
+    ]
 
 
 def main() -> None:

@@ -5,6 +5,8 @@ add_library(graft_cuda_testing STATIC support.cpp ../cpp/support/experts_cases.c
   $<TARGET_OBJECTS:graft_backend> $<TARGET_OBJECTS:graft_quant> $<TARGET_OBJECTS:graft_checkpoint>
   $<TARGET_OBJECTS:graft_base>)
 get_property(kernel_objects GLOBAL PROPERTY GRAFT_KERNEL_OBJECTS)
+get_property(table_objects GLOBAL PROPERTY GRAFT_TABLE_OBJECTS)
+list(APPEND kernel_objects ${table_objects})
 list(FILTER kernel_objects EXCLUDE REGEX wide)
 target_sources(graft_cuda_testing PRIVATE ${kernel_objects})
 find_package(GTest REQUIRED)
