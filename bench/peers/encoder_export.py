@@ -1,4 +1,4 @@
-"""Exports a BERT for ONNX Runtime and OpenVINO, in float32 and int8. Runs in the peers' environment.
+"""Exports a BERT for ONNX Runtime and OpenVINO, in float32 and int8, in the peers' environment.
 
 usage: python -m bench.peers.encoder_export MODEL TEXTS_JSON FOLDER
 """
@@ -20,13 +20,13 @@ CALIBRATION_TEXTS = 32
 
 def export_for_onnx_runtime(model: str, example: dict[str, torch.Tensor], folder: Path) -> None:
     # The optimizer recognizes attention only in its eager form.
-    network = AutoModel.from_pretrained(
-        model, attn_implementation="eager", return_dict=False
-    )
+    network = AutoModel.from_pretrained(model, attn_implementation="eager", return_dict=False)
     plain, fused = str(folder / "plain.onnx"), str(folder / "float32.onnx")
     axes = {name: {0: "batch", 1: "tokens"} for name in INPUTS}
     arguments = tuple(example[name] for name in INPUTS)
-    torch.onnx.export(network, arguments, plain, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
+    torch.onnx.export(
+        network, arguments, plain, input_names=INPUTS, dynamic_axes=axes, dynamo=False
+    )
     optimized = optimize_model(plain, "bert")
     if optimized.get_fused_operator_statistics()["Attention"] != network.config.num_hidden_layers:
         sys.exit("error: ONNX Runtime did not fuse the attention. Export with transformers 4.52.")
@@ -43,7 +43,7 @@ def export_for_onnx_runtime(model: str, example: dict[str, torch.Tensor], folder
 def export_for_openvino(model: str, samples: list[dict[str, torch.Tensor]], folder: Path) -> None:
     network = AutoModel.from_pretrained(model, return_dict=False)
     converted = openvino.convert_model(
-        network, example_input=samples[0], input=dict.fromkeys(INPUTS, [-1, -1])
+        network, example_input=samples[0], input={name: [-1, -1] for name in INPUTS}
     )
     versions = {
         "float32": converted,

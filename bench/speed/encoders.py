@@ -1,4 +1,4 @@
-"""Times embeddings through graft's server against ONNX Runtime, OpenVINO and sentence-transformers."""
+"""Times embeddings through the server against ONNX Runtime, OpenVINO and sentence-transformers."""
 
 import argparse
 import base64
@@ -62,7 +62,9 @@ def mixed_texts(model: Path, count: int) -> list[str]:
     rng = np.random.default_rng(0)
     lengths = rng.permutation(np.geomspace(MIN_TOKENS, MAX_TOKENS, count)).astype(int)
     starts = rng.integers(len(offsets) - MAX_TOKENS, size=count)
-    return [text[offsets[at][0] : offsets[at + n][0]] for at, n in zip(starts, lengths, strict=True)]
+    return [
+        text[offsets[at][0] : offsets[at + n][0]] for at, n in zip(starts, lengths, strict=True)
+    ]
 
 
 def write_adapters(model: Path, folder: Path) -> list[Path]:
@@ -154,7 +156,9 @@ def report(runs: dict[str, Run], num_texts: int, num_rounds: int) -> None:
     for own, other in COMPARISONS:
         if own in runs and other in runs:
             ratios = np.divide(rates[own], rates[other])
-            rows.append([own, other, f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"])
+            rows.append(
+                [own, other, f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"]
+            )
     print(f"{markdown_table(['Program', 'Against', 'Ratio (range)'], rows)}\n", flush=True)
 
 

@@ -13,7 +13,12 @@ from graft import _core
 Floats = NDArray[np.float32]
 
 
-def write_adapter(folder: Path, factors: Iterable[tuple[str, Floats, Floats]], task_type: str = "CAUSAL_LM", dtype: DTypeLike = np.float16) -> None:
+def write_adapter(
+    folder: Path,
+    factors: Iterable[tuple[str, Floats, Floats]],
+    task_type: str = "CAUSAL_LM",
+    dtype: DTypeLike = np.float16,
+) -> None:
     """`factors` yields (module name, A [LoRA rank, inputs], B [outputs, LoRA rank])."""
     tensors, modules, rank = {}, [], 0
     for module, a, b in factors:
