@@ -146,7 +146,7 @@ BlockFactors read_factors(const BlockScheme& scheme, const std::byte* block) {
   }
   const auto half_at = [&](int offset) {
     const auto bits = load_unaligned<std::uint16_t>(block + scheme.scale_offset + offset);
-    return scheme.type == BlockType::kInt4Bf16 ? bf16_to_float(bits) : f16_to_float(bits);
+    return needs_bf16_factors(scheme.type) ? bf16_to_float(bits) : f16_to_float(bits);
   };
   if (!scheme.has_minimums) return {half_at(0), 0};
   // The K types subtract their minimum, and the others add theirs.

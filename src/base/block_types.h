@@ -34,11 +34,16 @@ enum class BlockType : std::uint8_t {
   kInt4Bf16 = 255,
 };
 
+// Whether a block's scale and minimum are BF16 values, and not F16.
+constexpr bool needs_bf16_factors(BlockType type) {
+  return type == BlockType::kMxfp4 || type == BlockType::kInt4Bf16;
+}
+
 inline constexpr int kMaxBlockCols = 256;
 inline constexpr int kMaxBlockGroups = 16;
 
 struct UnpackedBlock {
-  float scale;    // an F16 value, but BF16 in kMxfp4 and kInt4Bf16
+  float scale;    // an F16 or BF16 value
   float minimum;  // likewise; 0 in a type without minimums
   std::array<std::int8_t, kMaxBlockGroups> group_scales;
   std::array<std::uint8_t, kMaxBlockGroups> group_minimums;

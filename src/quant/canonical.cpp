@@ -180,6 +180,13 @@ void release_file_pages(const CanonicalWeight& weight, int begin, int end) {
   }
 }
 
+void release_rows_up_to(const CanonicalWeight& weight, int row) {
+  constexpr int kRowsPerRelease = 2048;
+  if ((row + 1) % kRowsPerRelease == 0 || row + 1 == weight.rows) {
+    release_file_pages(weight, row / kRowsPerRelease * kRowsPerRelease, row + 1);
+  }
+}
+
 CanonicalWeight rows_of(CanonicalWeight weight, int first, int count, int step) {
   if (count == weight.rows) return weight;
   std::visit(

@@ -129,5 +129,7 @@ std::size_t resident_bytes(const CanonicalWeight& weight);
 // Drops rows [begin, end) of a dense or block weight in a mapped file from this process's resident
 // memory. They stay readable.
 void release_file_pages(const CanonicalWeight& weight, int begin, int end);
+// A packer calls this after each row, so that a large weight is never resident twice.
+void release_rows_up_to(const CanonicalWeight& weight, int row);
 
 }  // namespace graft

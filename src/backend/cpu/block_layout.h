@@ -40,7 +40,7 @@ struct BlockLayout {
 
   // The integer kernels multiply by code - center, and put the difference into the minimum.
   int center = has_minimums ? 1 << (bits - 1) : zero;
-  bool has_bf16_factors = type == BlockType::kMxfp4 || type == BlockType::kInt4Bf16;
+  bool has_bf16_factors = needs_bf16_factors(type);
   int run_groups = kRunCols / group_cols;
   int record_runs = multiplier_bits == 0 ? 1 : 4;
   int record_blocks = multiplier_bits == 0 ? 2 : 1;

@@ -109,9 +109,10 @@ std::unique_ptr<PackedWeight> pack_blocks(const CanonicalWeight& weight) {
     matrix.integer_table.codes[code] = static_cast<std::uint8_t>(scheme.level(code) + layout.zero);
   }
   auto packed = std::make_unique<PackedWeight>(weight.rows, weight.cols, matrix);
-  for_each_stored_row(weight, [&](int row) {
+  for (int row = 0; row < weight.rows; ++row) {
     kBlockRowPackers[matrix.block_layout](form, row, weight.cols, packed->panel(row / kPanelRows));
-  });
+    release_rows_up_to(weight, row);
+  }
   packed->column_order = form.column_order;
   if (!form.column_order.empty()) packed->column_order.resize(matrix.cols, -1);
   return packed;

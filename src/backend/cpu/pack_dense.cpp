@@ -11,9 +11,10 @@ template <class Pack>
 void for_each_row(const CanonicalWeight& weight, const PackedWeight& packed, const Pack& pack) {
   const StoredTensor& tensor = std::get<DenseForm>(weight.form).tensor;
   const std::size_t row_bytes = product(weight.cols, size_of(tensor.dtype));
-  for_each_stored_row(weight, [&](int row) {
+  for (int row = 0; row < weight.rows; ++row) {
     pack(packed.panel(row / kPanelRows), row % kPanelRows, &tensor.bytes[row * row_bytes]);
-  });
+    release_rows_up_to(weight, row);
+  }
 }
 
 // Spreads one row over a panel's lines, kBytes at a time.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -39,18 +38,6 @@ class PackedWeight final : public Weight {
   PanelMatrix matrix_;
   Buffer memory_;
 };
-
-// Calls pack(row) for each row of a dense or block weight, and releases the file's pages as it
-// goes, so that a large tensor is never in memory twice.
-template <class Pack>
-void for_each_stored_row(const CanonicalWeight& weight, const Pack& pack) {
-  constexpr int kRowsPerRelease = 2048;
-  for (int first = 0; first < weight.rows; first += kRowsPerRelease) {
-    const int end = first + std::min(kRowsPerRelease, weight.rows - first);
-    for (int row = first; row < end; ++row) pack(row);
-    release_file_pages(weight, first, end);
-  }
-}
 
 // Lossless packing.
 std::unique_ptr<PackedWeight> pack_blocks(const CanonicalWeight& weight);

@@ -24,14 +24,13 @@ BlockLayout layout_for(const BlockScheme& scheme, bool for_tensor_cores) {
   const BlockScales scales = scales_for(scheme);
   const int low_bits = static_cast<int>(std::bit_floor(static_cast<unsigned>(scheme.bits)));
   const int center = has_both_multipliers(scales) ? 1 << (scheme.bits - 1) : scheme.zero;
-  const bool is_bf16 = scheme.type == BlockType::kMxfp4 || scheme.type == BlockType::kInt4Bf16;
   return {.chunk_bytes = static_cast<std::uint16_t>(block_chunk_bytes(scheme.bits, scales)),
           .low_bits = static_cast<std::uint8_t>(low_bits),
           .high_bits = static_cast<std::uint8_t>(scheme.bits - low_bits),
           .center = static_cast<std::uint8_t>(center),
           .scales = scales,
           .has_table = scheme.table != nullptr,
-          .has_bf16_factors = is_bf16 && !for_tensor_cores};
+          .has_bf16_factors = needs_bf16_factors(scheme.type) && !for_tensor_cores};
 }
 
 Encoding encoding_for(const BlockScheme& scheme) {

@@ -156,13 +156,6 @@ PackedWeight pack_adapter(const CanonicalWeight& weight) {
   return packed;
 }
 
-void release_rows_up_to(const CanonicalWeight& weight, int row) {
-  constexpr int kRowsPerRelease = 1024;
-  if ((row + 1) % kRowsPerRelease == 0 || row + 1 == weight.rows) {
-    release_file_pages(weight, row / kRowsPerRelease * kRowsPerRelease, row + 1);
-  }
-}
-
 Encoding encoding_of(const CanonicalWeight& weight) {
   if (std::holds_alternative<CodebookForm>(weight.form)) return Encoding::kCodebook;
   if (std::holds_alternative<Fp8Form>(weight.form)) return Encoding::kFp8;

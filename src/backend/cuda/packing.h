@@ -80,10 +80,6 @@ std::optional<PackedWeight> pack_fragments(const CanonicalWeight& weight);
 // For tensor cores, each row's scales are divided by a power of two. Otherwise they are as stored.
 PackedWeight pack_blocks(const CanonicalWeight& weight, bool for_tensor_cores);
 
-// Releases the mapped file pages of finished rows. Call it after each row, so that a large weight
-// is never resident twice.
-void release_rows_up_to(const CanonicalWeight& weight, int row);
-
 // These three require a weight that is neither dense nor in blocks.
 Encoding encoding_of(const CanonicalWeight& weight);
 const Codes& codes_of(const CanonicalWeight& weight);
