@@ -102,8 +102,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
                           options.language_model_only, options.mm_processor_kwargs,
                           options.max_model_len, needs_logits(purpose_, sentence_files_)})),
       max_length_(find_max_length(options, *model_, sentence_files_)) {
-  const bool may_decode = !model_->is_bidirectional() && (purpose_ == Purpose::kGenerate ||
-                                                          purpose_ == Purpose::kAdaptersClassify);
+  const bool may_decode = purpose_ == Purpose::kGenerate && !model_->is_bidirectional();
   // Classification heads are declared after this, so they stay as stored.
   if (options.int8_rounding && !may_decode) modules_.mark_layers_for_prefill();
   modules_.set_pooling(std::make_shared<const PoolingPlan>(

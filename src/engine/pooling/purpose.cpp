@@ -83,7 +83,9 @@ Purpose choose_purpose(const EngineOptions& options, const Config& config, const
   if (files) return Purpose::kClassify;
   if (converts) {
     const bool has_head = ledger.has_module("score") || ledger.has_module("classifier");
-    return has_head ? Purpose::kClassify : Purpose::kAdaptersClassify;
+    if (has_head) return Purpose::kClassify;
+    // A language model goes on generating beside its adapters' heads.
+    return saved == Purpose::kGenerate ? saved : Purpose::kAdaptersClassify;
   }
   return options.runner == "pooling" ? Purpose::kEmbed : saved;
 }

@@ -20,7 +20,7 @@ enum class Purpose : std::uint8_t {
   kClassifyTokens,
   kReward,
   kProcessReward,
-  kAdaptersClassify,  // --convert classify on a checkpoint with no classification head
+  kAdaptersClassify,  // --convert classify on a bare model
 };
 
 // Throws OptionError if `runner` or `convert` is unknown, or if they contradict each other.

@@ -118,6 +118,7 @@ TEST(PoolingRefusals, ConvertClassifyOnALanguageModelLeavesTheHeadsToAdapters) {
               throws_with<RequestError>("classification head"));
   EXPECT_THAT(run_cold(options, one.request(), one.adapter()).values,
               ::testing::Pointwise(::testing::FloatNear(1e-4F), one.expected()));
+  EXPECT_EQ(run_cold(options, make_request(5, 3)).token_ids.size(), 3);
 }
 
 TEST(PoolingRefusals, AMixsMembersMustPoolAlike) {

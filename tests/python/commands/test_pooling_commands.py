@@ -142,7 +142,8 @@ def test_check_finds_an_adapter_that_does_nothing_or_overflows(check, tmp_path, 
 
 
 def test_check_finds_an_adapter_with_no_head_on_a_model_with_none(check):
-    report = check(LLAMA, "--convert", "classify", "--lora-modules", f"a={ADAPTERS / 'llama-r8'}")
+    bare = [LLAMA.parent / "gemma2", "--hf-overrides", '{"architectures": ["Gemma2Model"]}']
+    report = check(*bare, "--convert", "classify", "--lora-modules", f"a={ADAPTERS / 'gemma2-all'}")
     assert codes(report) == ["adapter-no-effect"]
     assert "it serves only its adapters" in report["screen"]
 
