@@ -224,6 +224,7 @@ void decode_and_multiply_slab(const Slab& slab, int num_tokens, std::byte* scrat
   multiply_decoded<kPanels>(slab, num_tokens, scratch);
 }
 
+#ifndef GRAFT_BASE_ISA
 void multiply_blocks(const MatmulTask& task) {
   for_each_panel_group(task, [&](auto count, const PanelGroup& panels) {
     for (int col = 0; col < task.weight->cols; col += kFloatSlabCols) {
@@ -238,6 +239,7 @@ void multiply_blocks(const MatmulTask& task) {
     }
   });
 }
+#endif
 
 // For unquantized weights.
 template <class D, int kPanels>
@@ -287,6 +289,10 @@ void multiply(const MatmulTask& task) {
 }  // namespace
 
 void float_matmul(const MatmulTask& task) {
+#ifdef GRAFT_BASE_ISA  // to which this set adds only the BF16 dot product
+  if (task.weight->encoding == Encoding::kBf16) return multiply<Bf16Decoder>(task);
+  GRAFT_BASE_ISA::kernels().float_matmul(task);
+#else
   switch (task.weight->encoding) {
     case Encoding::kF32:
       return multiply<F32Decoder>(task);
@@ -307,6 +313,7 @@ void float_matmul(const MatmulTask& task) {
     case Encoding::kInt16:
       __builtin_trap();
   }
+#endif
 }
 
 }  // namespace graft::cpu::GRAFT_ISA
