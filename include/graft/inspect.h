@@ -111,11 +111,15 @@ struct PathAgreement {
 };
 
 // Runs `tokens` on the CPU's reference and then on the fast path of the device that the options
-// choose, with one model in memory at a time. `adapter` is a PEFT folder, and `token_type_ids` are
-// as in Request. Throws as Engine's constructor and load_adapter do.
+// choose, with one model in memory at a time. `adapter` is a PEFT folder. Throws as Engine's
+// constructor and load_adapter do.
 PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
-                            const std::optional<std::filesystem::path>& adapter = {},
-                            const std::vector<int>& token_type_ids = {});
+                            const std::optional<std::filesystem::path>& adapter = {});
+// The same with Request::token_type_ids, which a cross-encoder's pair of texts needs.
+PathAgreement compare_paths_with_types(const EngineOptions& options,
+                                       const std::vector<TokenId>& tokens,
+                                       const std::optional<std::filesystem::path>& adapter,
+                                       const std::vector<int>& token_type_ids);
 
 // The peak rates per second of an engine's threads and kernels, measured without a model.
 struct MachineLimits {

@@ -291,8 +291,14 @@ PathAgreement compare_paths(const EngineOptions& options, const std::vector<Toke
 }
 
 PathAgreement compare_paths(const EngineOptions& options, const std::vector<TokenId>& tokens,
-                            const std::optional<std::filesystem::path>& adapter,
-                            const std::vector<int>& token_type_ids) {
+                            const std::optional<std::filesystem::path>& adapter) {
+  return compare_paths(options, tokens, adapter, nullptr);
+}
+
+PathAgreement compare_paths_with_types(const EngineOptions& options,
+                                       const std::vector<TokenId>& tokens,
+                                       const std::optional<std::filesystem::path>& adapter,
+                                       const std::vector<int>& token_type_ids) {
   return compare_paths(options, tokens, adapter, nullptr, token_type_ids);
 }
 

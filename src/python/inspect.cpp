@@ -147,8 +147,8 @@ void bind_inspection(nb::module_& module) {
   bind_work(module);
   module.def("inspect_checkpoint", inspect_checkpoint, "options"_a, "adapters"_a, "reads_values"_a,
              ReleaseGil());
-  module.def("compare_paths", compare_paths, "options"_a, "tokens"_a, "adapter"_a = nb::none(),
-             "token_type_ids"_a = std::vector<int>(), ReleaseGil());
+  module.def("compare_paths", compare_paths_with_types, "options"_a, "tokens"_a,
+             "adapter"_a = nb::none(), "token_type_ids"_a = std::vector<int>(), ReleaseGil());
   module.def("measure_limits", measure_limits, "options"_a, ReleaseGil());
   module.def("count_work", count_work, "options"_a, "adapters"_a, ReleaseGil());
 }
