@@ -173,7 +173,8 @@ def time_model(name: str, arguments: argparse.Namespace) -> None:
     peers = arguments.peers if arguments.peer_python else []
     if peers and not (folder / "int8-static.bin").exists():
         words = ["-m", "bench.peers.encoder_export", model, folder / "texts.json", folder]
-        subprocess.run([arguments.peer_python, *words], check=True, env=os.environ | NO_TELEMETRY)
+        command = [arguments.peer_python, *map(str, words)]
+        subprocess.run(command, check=True, env=os.environ | NO_TELEMETRY)
 
     with ExitStack() as stack:
         runs: dict[str, Run] = {}
