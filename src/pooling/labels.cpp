@@ -103,7 +103,7 @@ std::vector<std::string> numbered_labels(int count) {
 std::optional<std::string> read_label_activation(const Config& config, const char* key) {
   const auto path = config.find<std::string>(key);
   if (!path) return std::nullopt;
-  const std::string name = to_lower(leaf_of(*path));
+  std::string name = to_lower(leaf_of(*path));
   if (path->starts_with("torch.nn.") &&
       (name == "identity" || name == "sigmoid" || name == "softmax")) {
     return name;

@@ -207,9 +207,8 @@ void DraftPolicy::record_verification(Load& load, const StepTime& time) {
   if (cost < 0.9 || cost > 1.5 * expected) load.due_step = step_;
   load.row_cost.add((std::clamp(cost, 1.0, 1.5 * expected) - 1) / time.num_draft_tokens,
                     kCostWindow);
-  if (num_probe_steps_left_ > 0 && --num_probe_steps_left_ == 0) {
-    next_probe_step_ = step_ + kStepsBetweenProbes;
-  }
+  if (num_probe_steps_left_ == 0) return;
+  if (--num_probe_steps_left_ == 0) next_probe_step_ = step_ + kStepsBetweenProbes;
 }
 
 }  // namespace graft

@@ -8,6 +8,7 @@
 
 #include "checkpoint/config.h"
 #include "support/engines.h"
+#include "support/test_names.h"
 
 namespace graft::test {
 
@@ -85,11 +86,5 @@ inline Distance distance_from_peft(Engine& engine, const PeftCase& one,
 
 // For the reference backend, whose sums are in another order than torch's.
 constexpr double kExact = 2e-4;
-
-inline std::string as_test_name(const ::testing::TestParamInfo<std::string>& info) {
-  std::string name = info.param;
-  std::ranges::replace(name, '-', '_');
-  return name;
-}
 
 }  // namespace graft::test

@@ -9,6 +9,7 @@
 #include "support/backends.h"
 #include "support/engines.h"
 #include "support/ids.h"
+#include "support/test_names.h"
 
 namespace graft::test {
 namespace {
@@ -146,12 +147,7 @@ TEST_P(AgainstTransformers, EveryInstructionSetComesClose) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Fixture, AgainstTransformers, ::testing::ValuesIn(expectation_names()),
-                         [](const auto& file) {
-                           std::string name = file.param;
-                           std::ranges::replace_if(
-                               name, [](char c) { return std::isalnum(c) == 0; }, '_');
-                           return name;
-                         });
+                         as_test_name);
 
 }  // namespace
 }  // namespace graft::test

@@ -98,6 +98,7 @@ TEST_P(PoolingInvariance, WhenStepsOverlapAndASleepInterrupts) {
   options_.device = "cpu";
   const std::vector<Output> alone = [&] {
     std::vector<Output> outputs;
+    outputs.reserve(jobs_.size());
     Rig rig(options_, false);
     for (const Job& job : jobs_) outputs.push_back(rig.run({job}).front());
     return outputs;

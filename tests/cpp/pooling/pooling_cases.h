@@ -7,6 +7,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
 #include "support/engines.h"
+#include "support/test_names.h"
 
 // The cases of fixtures/pooling/expected.json, which make/make_pooling.py describes.
 
@@ -104,13 +105,6 @@ class PoolingCase {
   const Json& entry_;
   TempFolder folder_;
 };
-
-inline std::string as_test_name(const ::testing::TestParamInfo<std::string>& info) {
-  std::string name = info.param;
-  std::ranges::replace_if(
-      name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
-  return name;
-}
 
 inline Request pooling_request(Task task, int length, int variant = 0) {
   return {.prompt_token_ids = make_request(length, 1, variant).prompt_token_ids, .task = task};

@@ -8,6 +8,7 @@
 
 #include "graft/errors.h"
 #include "quant/checkpoint.h"
+#include "support/test_names.h"
 
 namespace graft::test {
 namespace {
@@ -190,11 +191,7 @@ TEST_P(EveryRecipe, NamesATensorWithANan) {
 }
 
 INSTANTIATE_TEST_SUITE_P(RealTools, EveryRecipe, ::testing::ValuesIn(Sample::recipes()),
-                         [](const auto& each) {
-                           std::string name = each.param;
-                           std::ranges::replace(name, '-', '_');
-                           return name;
-                         });
+                         as_test_name);
 
 // A recipe's folder with `patch` merged into its quantization_config, and no side file.
 struct Patched : TempFolder {
