@@ -28,10 +28,8 @@ class CountedWeight final : public Weight {
       const bool is_narrow =
           matrix.encoding == cpu::Encoding::kInt4 || matrix.integer_table.is_narrow;
       kind_ = is_narrow ? &TokenWork::int4 : &TokenWork::int8;
-    } else if (matrix.encoding == cpu::Encoding::kInt16) {
-      kind_ = &TokenWork::int4;
-      multiply_adds_ *= 2;  // on x86 an instruction takes half as many
-    } else if (has_bf16_dot && matrix.encoding == cpu::Encoding::kBf16) {
+    } else if (matrix.encoding == cpu::Encoding::kInt16 ||
+               (has_bf16_dot && matrix.encoding == cpu::Encoding::kBf16)) {
       multiply_adds_ /= 2;  // a lane takes two at a time
     }
   }

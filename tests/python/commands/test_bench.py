@@ -40,9 +40,10 @@ def test_work_is_counted_by_multiplier_and_the_last_layer_only_for_sampled_token
     assert (base.int4, base.int8, base.float32) == (LAYERS, HEAD, 0)
     assert base.weight_bytes == pytest.approx(LAYERS / 2 + HEAD, rel=0.1)
     assert (work.unsampled[0].int4, work.unsampled[0].int8) == (LAYERS / 2 + KV, 0)
-    # Inputs and outputs of q, k, v, o, gate, up and down.
-    assert adapted.float32 == 2 * 8 * (256 + 192 + 192 + 256 + 3 * 384)
-    assert adapted.adapter_bytes >= 2 * adapted.float32
+    # Inputs and outputs of q, k, v, o, gate, up and down. A float32 lane takes two in int16.
+    num_weights = 2 * 8 * (256 + 192 + 192 + 256 + 3 * 384)
+    assert adapted.float32 == num_weights / 2
+    assert adapted.adapter_bytes >= 2 * num_weights
     (layers,) = base.attention
     assert (layers.multiply_adds, layers.cache_bytes) == (2 * 2 * 128, 2 * 2 * 64 * 2)
 

@@ -126,7 +126,8 @@ def test_flags_make_a_language_model_pool(flags):
 @pytest.mark.parametrize(("convert", "task"), [("classify", "generate"), ("none", "classify")])
 def test_the_values_that_version_0_1_ignored_still_start(runner, convert, task):
     llm = LLM(LLAMA, runner=runner, convert=convert, task=task, pooler_config=False)
-    assert llm.model_config.runner_type == runner
+    only_embeds = (runner, convert) == ("pooling", "none")
+    assert llm.model_config.runner_type == ("pooling" if only_embeds else "generate")
 
 
 def test_a_transformer_in_a_folder_of_its_own(tmp_path):
