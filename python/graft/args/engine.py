@@ -296,7 +296,9 @@ class EngineArgs(VllmFlags):
     replica_silence_seconds: float | None = seconds(_HELP["replica_silence_seconds"])
     replica_step_seconds: float | None = seconds(_HELP["replica_step_seconds"])
     bf16_rounding: bool | None = option(bool, _HELP["bf16_rounding"])
-    override_pooler_config: dict[str, Any] | None = option(parse_json_object, argparse.SUPPRESS)
+    override_pooler_config: dict[str, Any] | None = option(
+        parse_json_object, "vLLM's earlier name for --pooler-config."
+    )
 
     def __post_init__(self) -> None:
         if str(self.max_model_len).strip().lower() in ("auto", str(AUTO)):
