@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
-from typing import Literal
 
 from graft import _core
 from graft.errors import InvalidRequestError, brief
 from graft.images.markers import Markers
 from graft.runtime.model import Model
+from graft.text.framing import Side, cut
 from graft.types.inputs import Prompt
 from graft.types.sampling_params import checked_token_ids
 
@@ -15,12 +15,10 @@ from graft.types.sampling_params import checked_token_ids
 @dataclass(frozen=True)
 class Truncation:
     max_tokens: int
-    side: Literal["left", "right"]  # the side that is dropped
+    side: Side
 
     def apply(self, token_ids: list[int]) -> list[int]:
-        return (
-            token_ids[-self.max_tokens :] if self.side == "left" else token_ids[: self.max_tokens]
-        )
+        return cut(token_ids, self.max_tokens, self.side)
 
 
 @dataclass(frozen=True)

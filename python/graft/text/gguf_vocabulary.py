@@ -22,6 +22,7 @@ from graft.base.gguf import Metadata
 from graft.errors import CheckpointError, brief
 from graft.text import encoder_pipelines, sentencepiece, word_rules
 from graft.text.sentencepiece import SPACE
+from graft.text.tokenizer_config import BERT, DEFAULT_SPECIAL_TOKENS
 
 _T = TypeVar("_T")
 _Merges = list[Any]  # of pairs of texts, which the library checks
@@ -38,7 +39,6 @@ _ID_KEYS = {
     "cls_token": "cls_token_id",
     "sep_token": "seperator_token_id",  # so it is spelt
 }
-_BERT_TOKENS = {"unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 _NORMALIZERS = {
     "nfc": normalizers.NFC,
@@ -180,7 +180,7 @@ class GgufVocabulary:
 
     def _token(self, *names: str) -> encoder_pipelines.Token:
         """The first of these special tokens that the file has, or else BERT's."""
-        ids, usual = self._special_ids(), _BERT_TOKENS[names[0]]
+        ids, usual = self._special_ids(), DEFAULT_SPECIAL_TOKENS[BERT][names[0]]
         if (token_id := next((ids[name] for name in names if name in ids), None)) is not None:
             return self._texts[token_id], token_id
         if usual not in self._texts:
