@@ -1,7 +1,6 @@
 set(probes ${CMAKE_CURRENT_BINARY_DIR}/probes.fatbin)
 graft_add_fatbin(${probes} probes.cu)
 add_executable(gpu_bits bits.cpp ${probes})
-target_compile_definitions(gpu_bits PRIVATE GRAFT_PROBES_FATBIN="${probes}")
 add_executable(gpu_tiles tiles.cpp)
 foreach(program gpu_bits gpu_tiles)
   target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/tests/cpp)

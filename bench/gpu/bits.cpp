@@ -43,10 +43,10 @@ std::string digest_of(const std::vector<T>& values) {
   return fmt::format("{:016x}", Digest().with_bytes(std::as_bytes(std::span(values))).low);
 }
 
-void print_instructions() {
+void print_instructions(const char* probes_fatbin) {
   constexpr int kWarps = 64;
   const auto device = std::make_shared<cuda::Device>(0);
-  device->load_kernels(FileBytes::map(GRAFT_PROBES_FATBIN)->bytes().data());
+  device->load_kernels(FileBytes::map(probes_fatbin)->bytes().data());
   cuda::Stream stream(device);
   for (const char* name : {"mma_sums", "half_arithmetic", "conversions", "float_arithmetic",
                            "bit_operations", "matrix_loads"}) {
@@ -95,8 +95,12 @@ void print_matmuls(cuda::Path path) {
 }  // namespace
 }  // namespace graft
 
-int main() {
+int main(int argc, char** argv) {
   using graft::cuda::Path;
-  graft::print_instructions();
+  if (argc != 2) {
+    fmt::print(stderr, "usage: gpu_bits probes.fatbin\n");
+    return 2;
+  }
+  graft::print_instructions(argv[1]);
   for (const Path path : {Path::kPlain, Path::kMma, Path::kWgmma}) graft::print_matmuls(path);
 }

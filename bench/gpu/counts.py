@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.gpu.steps import run_steps, start
+from bench.gpu.steps import Workload, start
 from bench.markdown_table import markdown_table
 from bench.models.llama import LLAMA_8B
 
@@ -22,16 +22,6 @@ Counters = dict[str, Any]
 MAX_LAUNCHES = 16
 # An H100 can issue about 41 in the time that it takes to read 16 x 16 weights of 4 bits.
 MAX_INSTRUCTIONS = 35
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    num_requests: int
-    num_adapters: int
-    num_steps: int
-    prompt_length: int = 1
-
 
 WORKLOADS = [
     Workload("decode", 1, 0, 2),
@@ -63,13 +53,12 @@ def count_spills(build: Path) -> Iterator[Count]:
 
 
 def run_workloads(models: Path, num_layers: int) -> Iterator[Counters]:
-    llm, adapters = start(models, LLAMA_8B.cut(num_layers), enforce_eager=False)
+    llm, adapters = start(models, LLAMA_8B.cut(num_layers))
     simulator = ctypes.CDLL("libcuda.so.1")
     simulator.graft_sim_report.restype = ctypes.c_char_p
     for work in WORKLOADS:
         simulator.graft_sim_reset_counters(1)
-        each = adapters[: work.num_adapters]
-        run_steps(llm, each or [None] * work.num_requests, work.num_steps, work.prompt_length)
+        work.run(llm, adapters)
         yield json.loads(simulator.graft_sim_report())
 
 

@@ -1,4 +1,4 @@
-"""Builds, tests and times graft on a GPU, with no network, and writes one report as it goes."""
+"""Tests and times graft on a GPU, with no network, and writes one report as it goes."""
 
 import argparse
 import difflib
@@ -7,19 +7,16 @@ import os
 import shutil
 import subprocess
 import sys
-import zipfile
+import tarfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.gpu.kit import KIT, ROOT
+from bench.gpu.kit import ARCHIVE, KIT, ROOT, WORK
 from bench.gpu.report import Job, Outcome, Report
 
-HERE = Path(__file__).resolve().parent
-WORK = ROOT / "build/gpu"
 SITE = WORK / "site"
-GRAFT = [sys.executable, "-m", "graft"]
-TOY_MODEL = ROOT / "tests/fixtures/models/llama-awq"
 NUM_CORES = len(os.sched_getaffinity(0))
 # Engines that share the GPU must each leave room for the others.
 SHARE_OF_MEMORY = "--gpu-memory-utilization=0.05"
@@ -39,32 +36,19 @@ class Run:
     def skip(self, title: str, reason: str) -> None:
         self.report.add(title, Outcome("skipped", reason))
 
+    def module(self, name: str, *arguments: object) -> list[object]:
+        """The command for a benchmark, at toy sizes in a rehearsal."""
+        return [sys.executable, "-m", f"bench.{name}", *arguments, *["--toy"] * self.is_rehearsal]
+
     def op_tests(self) -> list[Path]:
         pattern = "cuda_stream_test" if self.is_rehearsal else "cuda_*_test"
         return sorted((self.build / "tests/cuda").glob(pattern))
 
 
-def compile_graft(run: Run) -> None:
-    options = [
-        f"-DCMAKE_PREFIX_PATH={KIT / 'usr'}",
-        "-DFETCHCONTENT_FULLY_DISCONNECTED=ON",
-        f"-DPython_EXECUTABLE={sys.executable}",
-        # A rehearsal runs the PTX, and times nothing that means anything.
-        f"-DGRAFT_CUDA_ARCHITECTURES={'' if run.is_rehearsal else run.architecture}",
-        f"-DCMAKE_BUILD_TYPE={'Emulate' if run.is_rehearsal else 'Release'}",
-        "-DGRAFT_KERNELS=portable",
-        "-DGRAFT_MPI=OFF",
-        "-DGRAFT_BUILD_PYTHON=ON",
-        "-DGRAFT_BUILD_TESTS=ON",
-    ]
-    configure = Job("Configure", ["cmake", "-G", "Ninja", "-B", run.build, *options])
-    run.jobs(30, [configure])
-    jobs = [Job("Build", ["cmake", "--build", run.build, "--", "-k", "0", "--quiet"])]
-    if not run.is_rehearsal:
-        jobs.append(
-            Job("Write the 8B model", [sys.executable, "-m", "bench.models.repeated", WORK])
-        )
-    run.jobs(240, jobs, at_once=2)
+def unpack_kit() -> Path:
+    with tarfile.open(ARCHIVE) as files:
+        files.extractall(WORK / "kit", filter="data")
+    return WORK / "kit"
 
 
 def install(build: Path) -> None:
@@ -77,9 +61,9 @@ def install(build: Path) -> None:
 
 
 def compare_bits(run: Run) -> None:
-    program = [run.build / "bench/gpu/gpu_bits"]
+    program = [run.build / "bench/gpu/gpu_bits", run.build / "bench/gpu/probes.fatbin"]
     simulator = {
-        "LD_LIBRARY_PATH": str(run.build / "simulator"),
+        "LD_LIBRARY_PATH": f"{run.build / 'simulator'}:{run.build / 'lib'}",
         "GRAFT_SIM_CARD": f"sm_{run.architecture}",
         "GRAFT_SIM_EXACT": "1",
     }
@@ -125,8 +109,8 @@ def test_models(run: Run) -> None:
     tests += ["-k", "quantized_files" + " and llama" * run.is_rehearsal]
     run.jobs(60, [Job("GGUF files against transformers", tests)])
     jobs = []
-    cases = sorted(KIT.glob("corpus/cases/*/*.json"))[: 1 if run.is_rehearsal else None]
-    checker = [sys.executable, KIT / "check.py", "--graft", WORK / "graft"]
+    cases = sorted(run.build.glob("corpus/cases/*/*.json"))[: 1 if run.is_rehearsal else None]
+    checker = [sys.executable, run.build / "check.py", "--graft", WORK / "graft"]
     for group in sorted({case.parent.name for case in cases}):
         names = [f"{group}/{case.stem}" for case in cases if case.parent.name == group]
         for mode, flag in (("with graphs", ""), ("without graphs", "--enforce-eager")):
@@ -138,30 +122,22 @@ def test_models(run: Run) -> None:
 def time_kernels(run: Run) -> None:
     toy = ["--toy"] * run.is_rehearsal
     run.jobs(80, [Job("Every variant of the matmul", [run.build / "bench/gpu/gpu_tiles", *toy])])
-    if run.is_rehearsal or not importlib.util.find_spec("torch"):
-        return run.skip("PyTorch's kernels", "They need a real GPU, and PyTorch.")
-    run.jobs(40, [Job("PyTorch's kernels", [sys.executable, HERE / "torch_baselines.py"])])
 
 
 def time_server(run: Run) -> None:
-    model = TOY_MODEL if run.is_rehearsal else WORK / "repeated/llama-3.1-8b"
-    command = [*GRAFT, "bench", model, "--rounds=1"]
-    if run.is_rehearsal:
-        command += ["--max-model-len=32", "--workloads", "mixed", "decode"]
-    else:
-        command += ["--workloads", "mixed", "base", "prefill", "decode"]
-    run.jobs(150, [Job("graft bench", command)])
+    rounds = f"--rounds={1 if run.is_rehearsal else 5}"
+    run.jobs(150, [Job("graft serve", run.module("gpu.serving", WORK, rounds))])
 
 
 def profile(run: Run) -> None:
-    command = [sys.executable, "-m", "bench.gpu.steps", WORK, *["--toy"] * run.is_rehearsal]
-    if not run.is_rehearsal:
-        metrics = "gpu__time_duration.sum,dram__throughput.avg.pct_of_peak_sustained_elapsed"
-        options = ["--clock-control=none", "--profile-from-start=off", "--print-summary=per-kernel"]
-        command = ["ncu", *options, f"--metrics={metrics}", *command]
-    batch = ["--adapters", f"--requests={2 if run.is_rehearsal else 64}"]
-    jobs = [Job("Each kernel, one request", command), Job("Each kernel, a batch", command + batch)]
-    run.jobs(90, jobs)
+    run.jobs(90, [Job("Each kernel of a step", run.module("gpu.steps", WORK))])
+
+
+def time_baselines(run: Run) -> None:
+    if run.is_rehearsal or not importlib.util.find_spec("torch"):
+        return run.skip("Baselines", "They need a real GPU, and PyTorch.")
+    run.jobs(40, [Job("PyTorch's kernels", run.module("gpu.torch_baselines"))])
+    run.jobs(90, [Job("transformers with PEFT", run.module("gpu.peft_baseline"))])
 
 
 STAGES: dict[str, Callable[[Run], None]] = {
@@ -172,13 +148,14 @@ STAGES: dict[str, Callable[[Run], None]] = {
     "kernels": time_kernels,
     "server": time_server,
     "profile": profile,
+    "baselines": time_baselines,
 }
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./run gpu", description=__doc__)
     add = parser.add_argument
-    add("--stages", nargs="*", choices=STAGES, default=list(STAGES), help="after the build")
+    add("--stages", nargs="*", choices=STAGES, default=list(STAGES), help="default: all")
     add("--out", type=Path, default=WORK, help="the folder for the report")
     add("--rehearse", action="store_true", help="run on the simulator, at toy sizes")
     add("--built", type=Path, metavar="FOLDER", help="use this build, and need no kit")
@@ -197,18 +174,16 @@ def find_architecture() -> str:
 
 def main() -> int:
     arguments = parse_arguments()
-    out, build = arguments.out.resolve(), (arguments.built or WORK / "cmake").resolve()
+    out, build = arguments.out.resolve(), (arguments.built or unpack_kit()).resolve()
     os.chdir(ROOT)
-    for wheel in [] if arguments.built else KIT.glob("wheels/*.whl"):
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(SITE)
     libraries = [str(build / "simulator")] if arguments.rehearse else []
-    libraries += filter(None, [os.getenv("LD_LIBRARY_PATH")])
+    libraries += filter(None, [str(build / "lib"), os.getenv("LD_LIBRARY_PATH")])
     environment = os.environ | {
         "GRAFT_DEVICE": "cuda",
+        "GRAFT_FIXTURES": str(ROOT / "tests/fixtures"),
         "HF_HUB_OFFLINE": "1",
         "LD_LIBRARY_PATH": ":".join(libraries),
-        "PYTHONPATH": str(SITE),
+        "PYTHONPATH": f"{SITE}:{build / 'packages'}",
         "PYTHONUNBUFFERED": "1",
     }
     heading = "A rehearsal on the simulator" if arguments.rehearse else "graft on a GPU"
@@ -216,14 +191,18 @@ def main() -> int:
     run = Run(
         report, build, arguments.rehearse, "90" if arguments.rehearse else find_architecture()
     )
-    card = [] if arguments.rehearse else [Job("The card", ["nvidia-smi"])]
-    run.jobs(10, [*card, Job("The compiler", ["nvcc", "--version"])])
-
-    if not arguments.built:
-        compile_graft(run)
+    if not arguments.rehearse:
+        run.jobs(10, [Job("The card", ["nvidia-smi"])])
     install(build)
-    for name in arguments.stages:
-        STAGES[name](run)
+    # The large model is written while the tests run.
+    with ThreadPoolExecutor(1) as pool:
+        needs_model = not arguments.rehearse and {"server", "profile"} & set(arguments.stages)
+        writing = [Job("Write the 8B model", run.module("models.repeated", WORK))]
+        written = pool.submit(run.jobs, 240, writing if needs_model else [])
+        for name in arguments.stages:
+            if name in ("server", "profile", "baselines"):
+                written.result()
+            STAGES[name](run)
     print(f"Failed: {', '.join(report.failures()) or 'nothing'}. The report is {report.path}.")
     return 1 if report.failures() else 0
 

@@ -2,15 +2,18 @@
 
 import argparse
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from bench.models import checkpoints
-from bench.models.llama import EMBEDDING, LLAMA_8B, Llama
-from bench.models.random_values import random_matrix
+from bench.models.llama import EMBEDDING, LLAMA_8B, LORA_RANK, NUM_ADAPTERS, Llama
+from bench.models.random_values import Floats, random_matrix
 from bench.models.vocabulary import make_vocabulary
+from graft.commands.bench.adapters import write_adapter
 
+TOY = Llama("toy", 1, 1024, 256, head_dim=32, is_tied=False, vocab_size=1024)
 _AWQ = checkpoints.FORMATS["awq"]
 
 
@@ -42,7 +45,25 @@ def checkpoint(models: Path, model: Llama) -> Path:
     return folder
 
 
+def repeated_factors(model: Llama, index: int) -> Iterator[tuple[str, Floats, Floats]]:
+    for name, (outputs, inputs) in model.projections.items():
+        a = random_matrix(f"{index}/{name}/A", (LORA_RANK, inputs))
+        b = random_matrix(f"{index}/{name}/B", (outputs, LORA_RANK))
+        for layer in range(model.num_layers):
+            yield f"model.layers.{layer}.{name}", a, b
+
+
+def adapters(models: Path, model: Llama) -> list[Path]:
+    """Returns the folders of the model's adapters, which it writes the first time."""
+    folders = [models.resolve() / f"repeated/{model.name}-adapter-{i}" for i in range(NUM_ADAPTERS)]
+    for index, folder in enumerate(folders):
+        if not folder.is_dir():
+            write_adapter(folder, repeated_factors(model, index))
+    return folders
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Writes Llama-3.1-8B's shape in AWQ.")
+    parser = argparse.ArgumentParser(description="Writes Llama-3.1-8B's shape, and its adapters.")
     parser.add_argument("folder", type=Path)
-    print(checkpoint(parser.parse_args().folder, LLAMA_8B))
+    into = parser.parse_args().folder
+    print(checkpoint(into, LLAMA_8B), *adapters(into, LLAMA_8B), sep="\n")

@@ -13,7 +13,11 @@ namespace graft::test {
 
 namespace fs = std::filesystem;
 
-fs::path fixture(std::string_view relative) { return fs::path(GRAFT_FIXTURES) / relative; }
+// The variable is for tests that were built on another machine.
+fs::path fixture(std::string_view relative) {
+  const char* moved = std::getenv("GRAFT_FIXTURES");
+  return fs::path(moved != nullptr ? moved : GRAFT_FIXTURES) / relative;
+}
 
 TempFolder::TempFolder() {
   std::string name = (fs::temp_directory_path() / "graft-test-XXXXXX").string();
