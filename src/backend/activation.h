@@ -10,7 +10,8 @@ enum class Activation : std::uint8_t {
   kGeluTanh,
   kSigmoid,
   kTanh,
-  kQuickGelu,    // x * sigmoid(1.702 x)
+  kQuickGelu,  // x * sigmoid(1.702 x)
+  kRelu,
   kReluSquared,  // max(x, 0)^2
   kIdentity,     // for a plain product with a multiplier
 };

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <limits>
 #include <string>
 #include <vector>
 
@@ -18,11 +17,6 @@ inline HeadFinish activated_by(Activation activation) {
     rows.backend->activate(x, activation, {});
     return x;
   };
-}
-
-inline Tensor apply_relu(const Rows& rows, Tensor x) {
-  rows.backend->clamp(x, 0, std::numeric_limits<float>::infinity());
-  return x;
 }
 
 struct HeadLayerSpec {

@@ -25,7 +25,8 @@ std::optional<Head> declare_head(ModuleTable& table, const Module& embedding, bo
 // One head serves for sequences and for tokens. Qwen's reward models have two layers, and GPT-2
 // calls the one for tokens "classifier".
 HeadSpec find_classifier(const Ledger& ledger) {
-  if (ledger.has_module("score.0")) return {{"score.0", true, apply_relu}, {"score.2"}};
+  if (ledger.has_module("score.0"))
+    return {{"score.0", true, activated_by(Activation::kRelu)}, {"score.2"}};
   return {{ledger.has_module("classifier") ? "classifier" : "score", false}};
 }
 

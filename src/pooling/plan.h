@@ -38,7 +38,6 @@ struct DenseLayer {
   std::shared_ptr<const Vector> bias;  // may be null, as may `shortcut`
   std::shared_ptr<const Weight> shortcut;
   Activation activation = Activation::kIdentity;
-  bool is_relu = false;  // in place of `activation`
   bool is_residual = false;
 };
 

@@ -55,7 +55,7 @@ DenseLayer read_dense_form(const Config& config) {
   constexpr std::array<std::pair<std::string_view, Activation>, 6> kClasses = {
       {{"Identity", Activation::kIdentity},
        {"Tanh", Activation::kTanh},
-       {"ReLU", Activation::kIdentity},
+       {"ReLU", Activation::kRelu},
        {"GELU", Activation::kGelu},
        {"SiLU", Activation::kSilu},
        {"Sigmoid", Activation::kSigmoid}}};
@@ -63,7 +63,6 @@ DenseLayer read_dense_form(const Config& config) {
   for (const auto& [name, activation] : kClasses) {
     if (path.starts_with("torch.nn.") && leaf_of(path) == name) {
       return {.activation = activation,
-              .is_relu = name == "ReLU",
               .is_residual = config.find<bool>("use_residual").value_or(false)};
     }
   }
@@ -113,9 +112,7 @@ int add_dense(const SentenceModule& module, int inputs, const Backend* backend, 
   if (backend == nullptr) return outputs;
 
   Ledger ledger(module.folder.string(), read_dense_tensors(module.folder));
-  plan.dense_digest = plan.dense_digest.with_value(layer.activation)
-                          .with_value(layer.is_relu)
-                          .with_value(layer.is_residual);
+  plan.dense_digest = plan.dense_digest.with_value(layer.activation).with_value(layer.is_residual);
   const auto take = [&](const char* name, const Shape& shape) -> const StoredTensor& {
     const StoredTensor& tensor = ledger.take(name);
     tensor.require_dtype({DType::kBF16, DType::kF16, DType::kF32});

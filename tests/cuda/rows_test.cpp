@@ -180,7 +180,7 @@ TEST_P(RowsTest, ActivationsMatchTheReferenceOverTheirWholeRange) {
   std::ranges::copy(random_floats(cols, random_), std::back_inserter(values));
   for (const Activation activation :
        {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh, Activation::kSigmoid,
-        Activation::kTanh, Activation::kQuickGelu, Activation::kReluSquared,
+        Activation::kTanh, Activation::kQuickGelu, Activation::kRelu, Activation::kReluSquared,
         Activation::kIdentity}) {
     for (const int multiplier_rows : {0, 1}) {
       const Ops ops = [&](Backend& backend, Tensor x, Tensor y) {

@@ -10,12 +10,11 @@ from graft.errors import AdapterError, CheckpointError, brief
 
 @dataclass(frozen=True)
 class Labels:
-    names: tuple[str | None, ...]
     problem_type: str | None = None  # as in transformers' configs
 
 
 def read_labels(folder: Path, num_labels: int) -> Labels:
-    """PEFT saves no label names, so they are known only if the model's config was saved too."""
+    """Also checks the labels' names, which the engine reads from the same files."""
     try:
         config = read_optional_json(folder / CONFIG) | read_optional_json(folder / MODEL_CONFIG)
     except CheckpointError as error:
@@ -27,5 +26,4 @@ def read_labels(folder: Path, num_labels: int) -> Labels:
             f"{folder}: id2label is {brief(names)}, but the score head needs an object with the "
             f"keys 0 to {num_labels - 1}. Correct it or remove it."
         )
-    texts = tuple(None if names[index] is None else str(names[index]) for index in ids)
-    return Labels(texts, config.get("problem_type"))
+    return Labels(config.get("problem_type"))

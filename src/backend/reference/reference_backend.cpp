@@ -36,6 +36,8 @@ float apply(Activation activation, float x) {
       return 1 / (1 + std::exp(-x));
     case Activation::kQuickGelu:
       return x / (1 + std::exp(-1.702F * x));
+    case Activation::kRelu:
+      return x < 0 ? 0 : x;
     case Activation::kReluSquared:
       return x < 0 ? 0 : x * x;
     case Activation::kIdentity:

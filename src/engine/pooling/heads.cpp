@@ -17,7 +17,6 @@ Tensor apply_dense(Backend& backend, const DenseLayer& layer, Tensor x) {
                     {{.begin = 0, .end = x.rows, .bias = layer.bias.get()}}};
   backend.linear(x, {&op, 1});
   if (layer.activation != Activation::kIdentity) backend.activate(op.out, layer.activation, {});
-  if (layer.is_relu) apply_relu({&backend}, op.out);
   if (layer.is_residual)
     backend.add_to(op.out, layer.shortcut ? multiply(backend, x, *layer.shortcut) : x);
   return op.out;

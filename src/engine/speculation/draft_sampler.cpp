@@ -18,7 +18,7 @@ Tensor DraftSampler::in_vocabulary(Tensor logits, int width) {
   const bool is_mapped = !token_of_logit_.empty();
   if (!is_mapped && logits.cols == width) return logits;
   // A head's vocabulary may be padded further than the target's.
-  const int padded = is_mapped ? std::max(width, std::ranges::max(token_of_logit_) + 1) : width;
+  const int padded = std::max(width, mapped_width_);
   const Tensor all = backend_.allocate(logits.rows, padded);
   if (!is_mapped && logits.cols > width) {
     backend_.copy_columns(logits, 0, all);

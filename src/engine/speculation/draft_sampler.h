@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,6 +36,7 @@ class DraftSampler {
                bool is_greedy)
       : backend_(backend),
         token_of_logit_(token_of_logit),
+        mapped_width_(token_of_logit.empty() ? 0 : std::ranges::max(token_of_logit) + 1),
         vocab_size_(vocab_size),
         is_greedy_(is_greedy) {}
 
@@ -47,6 +49,7 @@ class DraftSampler {
 
   Backend& backend_;
   std::span<const TokenId> token_of_logit_;
+  int mapped_width_;  // one more than the largest token that a logit maps to
   int vocab_size_;
   bool is_greedy_;
   std::unique_ptr<OwnedTensor> impossible_;  // one row of -inf

@@ -29,10 +29,6 @@ void Speculation::give_up(const std::exception& cause) {
 void Speculation::load(const MemoryFacts& facts, ThreadPool& pool) {
   std::ranges::copy(config_.warnings, std::back_inserter(info_.warnings));
   if (!config_.network) return;
-  if (std::ranges::count(info_.tasks, Task::kGenerate) == 0) {
-    info_.warnings.push_back(without_speculation("The model generates no text."));
-    return;
-  }
   try {
     draft_.emplace(*config_.network, options_, target_, backend_, pool,
                    facts.available_bytes - std::min(facts.available_bytes, facts.weight_bytes));

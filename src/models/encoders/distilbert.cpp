@@ -16,8 +16,9 @@ EncoderSpec make_distilbert(const ModelParts& parts) {
                                  .down = "ffn.lin2",
                                  .mlp_norm = "output_layer_norm"});
   encoder.skip_heads({"vocab_transform", "vocab_layer_norm", "vocab_projector"});
-  spec.classifiers = {.of_sequence = {{"pre_classifier", true, apply_relu}, {"classifier"}},
-                      .of_tokens = {{"classifier"}}};
+  spec.classifiers = {
+      .of_sequence = {{"pre_classifier", true, activated_by(Activation::kRelu)}, {"classifier"}},
+      .of_tokens = {{"classifier"}}};
   return spec;
 }
 

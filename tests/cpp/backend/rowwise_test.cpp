@@ -62,7 +62,7 @@ TEST_P(RowwiseTest, SiluMatchesTheReferenceFarFromZeroToo) {
 TEST_P(RowwiseTest, OtherActivationsMatchTheReferenceAndKeepANaN) {
   for (const Activation activation :
        {Activation::kGelu, Activation::kGeluTanh, Activation::kSigmoid, Activation::kTanh,
-        Activation::kIdentity}) {
+        Activation::kRelu, Activation::kIdentity}) {
     Matrix x(3, 301, random_);
     for (int i = 0; i < x.cols; ++i) x.at(1, i) *= 8;
     for (int i = 0; i < x.cols; ++i) x.at(2, i) *= 1000;

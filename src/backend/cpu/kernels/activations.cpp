@@ -70,6 +70,8 @@ void run_epilogue(const EpilogueTask& task) {
       return with([](F32 v) { return times_sigmoid(splat(2.0F), v + v) - 1.0F; });
     case Activation::kQuickGelu:
       return with([](F32 v) { return times_sigmoid(v, 1.702F * v); });
+    case Activation::kRelu:
+      return with([](F32 v) { return v < 0.0F ? splat(0.0F) : v; });
     case Activation::kReluSquared:
       return with([](F32 v) { return v < 0.0F ? splat(0.0F) : v * v; });
     case Activation::kIdentity:

@@ -14,6 +14,8 @@ GRAFT_DEVICE void activate(Strip& strip, Activation activation) {
     });
   } else if (activation == Activation::kTanh) {
     strip.update([](float x) { return tanhf(x); });
+  } else if (activation == Activation::kRelu) {
+    strip.update([](float x) { return x < 0 ? 0 : x; });
   } else if (activation == Activation::kReluSquared) {
     strip.update([](float x) { return x < 0 ? 0 : x * x; });
   } else if (activation != Activation::kIdentity) {
