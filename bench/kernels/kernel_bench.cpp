@@ -70,6 +70,11 @@ void linear(benchmark::State& state, Form form, int group_size) {
   multiply(state, random_weight(form, kRows, kCols, {group_size}, random));
 }
 
+void fp4(benchmark::State& state) {
+  Random random;
+  multiply(state, random_bitsandbytes_fp4(kRows, kCols, random));
+}
+
 void blocks(benchmark::State& state, BlockType type) {
   Random random;
   multiply(state, random_blocks(scheme_of(type), kRows, kCols, random));
@@ -117,6 +122,7 @@ BENCHMARK_CAPTURE(linear, int4, Form::kInt4, 128)
 BENCHMARK_CAPTURE(linear, int4_g32, Form::kInt4Symmetric, 32)->Apply(by_tokens);
 BENCHMARK_CAPTURE(linear, int8, Form::kInt8, 128)->Apply(by_tokens);
 BENCHMARK_CAPTURE(linear, nf4, Form::kCodebook, 64)->Apply(by_tokens);
+BENCHMARK(fp4)->Apply(by_tokens);
 BENCHMARK_CAPTURE(linear, mxfp4, Form::kE2M1, 32)->Apply(by_tokens);
 BENCHMARK_CAPTURE(linear, nvfp4, Form::kE2M1, 16)->Apply(by_tokens);
 BENCHMARK_CAPTURE(linear, fp8, Form::kFp8, 128)->Apply(by_tokens);

@@ -109,6 +109,8 @@ struct MatmulTask {
   // Null, or where the caller will write the results, which the kernel may prefetch.
   const float* destination;
   std::ptrdiff_t destination_stride;
+  // For int8_matmul: null, or the same codes with a second integer table, whose product is added.
+  const PanelMatrix* second_pass;
 };
 inline constexpr std::size_t kMatmulScratchBytes = std::size_t{64} << 10;
 

@@ -218,11 +218,8 @@ class LinearRun {
     if (x.type == InputType::kInt16) return kernels_.int16_matmul(task);
     if (x.type != InputType::kInt8) return kernels_.float_matmul(task);
     if (has_blocks(*task.weight)) return kernels_.block_matmul(task);
+    if (const auto& second_pass = packed(weight).second_pass) task.second_pass = &*second_pass;
     kernels_.int8_matmul(task);
-    if (const auto& second_pass = packed(weight).second_pass) {
-      task.weight = &*second_pass;
-      kernels_.int8_matmul(task);
-    }
   }
 
   void shrink(const LoraTask& task, const Scratch& scratch) const {

@@ -156,15 +156,12 @@ TEST_P(LinearTest, AnActivatedProductHasTheBitsOfItsTwoSteps) {
 }
 
 TEST_P(LinearTest, TheTableOfBitsandbytesFp4IsNotRounded) {
-  auto weight = random_weight(Form::kCodebook, 70, 192, {64}, random_);
-  const std::array<float, 8> magnitudes = {0, 1, 128, 192, 64, 96, 32, 48};
-  for (std::size_t code = 0; code < 16; ++code) {
-    std::get<CodebookForm>(weight.form).table.at(code) =
-        magnitudes.at(code % 8) / (code < 8 ? 192.0F : -192.0F);
-  }
-  Matrix x = signs(7, weight.cols, random_);
+  const auto weight = random_bitsandbytes_fp4(70, 320, random_);
   const auto packed = tuned_->make_weight(weight, WeightUse::kLayer);
-  expect_product(multiply(*tuned_, *packed, x.tensor()), weight, x, {});
+  for (const int tokens : {1, 3, 7, 30}) {
+    Matrix x = signs(tokens, weight.cols, random_);
+    expect_product(multiply(*tuned_, *packed, x.tensor()), weight, x, {});
+  }
 }
 
 TEST_P(LinearTest, OutliersCostTheRestOfTheirBlockNoPrecision) {

@@ -126,4 +126,13 @@ inline CanonicalWeight random_weight(Form form, int rows, int cols, const Groupi
   return {rows, cols, AffineIntForm{codes, scales, zeros}};
 }
 
+// The one codebook that the CPU's integer kernels take in two passes.
+inline CanonicalWeight random_bitsandbytes_fp4(int rows, int cols, Random& random) {
+  CanonicalWeight weight = random_weight(Form::kCodebook, rows, cols, {64}, random);
+  auto& table = std::get<CodebookForm>(weight.form).table;
+  table = {0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625, -8, -12, -4, -6, -2, -3};
+  for (float& value : table) value /= 12;
+  return weight;
+}
+
 }  // namespace graft::test

@@ -60,7 +60,7 @@ struct Fp8Decoder : Decoder<4> {
     scale = scales * kE4M3Factor;
   }
   [[nodiscard]] GRAFT_INLINE F32 operand(const std::byte* line, int lane, int i) const {
-    return load_scaled_e4m3(line + i * kPanelRows + lane) * scale;
+    return load_scaled_e4m3(line, (i * kPanelRows + lane) / kLanes) * scale;
   }
   F32 scale;
 };

@@ -147,23 +147,24 @@ void multiply_many(const MatmulTask& task, const PanelGroup& panels, const SlabP
 }
 
 template <class Dot, int kPanels, class Source>
-void multiply_panels(const Source& source, const MatmulTask& task, const PanelGroup& panels) {
+void multiply_panels(const MatmulTask& task, const PanelGroup& panels) {
   constexpr int kOctetBytes = Source::kOctetBytes;
   constexpr bool kIsUnpacked = kOctetBytes == ByteSource::kOctetBytes;
   constexpr int kDirectTokens =
       kIsUnpacked || Dot::kMaxTokens < kMaxDirectTokens ? Dot::kMaxTokens : kMaxDirectTokens;
   const PanelMatrix& weight = *task.weight;
-  SlabScales scales;
-  Slab slab{panels, scales, static_cast<const Int8Slab*>(task.x), 0, weight.block_size, panels};
-  for (int col = 0; col < weight.cols; col += kSlabCols, slab.x += task.x_stride) {
-    const int cols = smaller(kSlabCols, weight.cols - col);
-    slab.cols = cols;
-    slab.codes = panels;
-    slab.codes.data += weight.codes_offset + col / kOctet * kOctetBytes;
+  const auto multiply_one = [&](const Source& source, Slab& slab, int col, int pass) GRAFT_LAMBDA {
+    const int cols = slab.cols;
     slab.upcoming.data = slab.codes.data + kPrefetchBytes;
     if (slab.upcoming.data >= panels.data + weight.panel_bytes)
       slab.upcoming.data += weight.codes_offset;
-    load_slab_scales<kPanels>(weight, panels, col, cols, Dot::kCenter, scales);
+    if constexpr (std::is_same_v<Source, TableSource>) {
+      if (task.second_pass != nullptr && task.num_tokens == 1) {
+        // Each pass prefetches half of the next slab, so that memory is never idle.
+        slab.upcoming.data += pass * kSlabCols / kOctet * kOctetBytes / 2;
+        return multiply_slab<Dot, 1, kPanels, kOctetBytes / 2>(source, slab, 1);
+      }
+    }
     if (task.num_tokens >= kManyTokens) {
       if (!kIsUnpacked) slab.codes = unpack_slab<kPanels>(source, slab.codes, cols, task.scratch);
       multiply_many<Dot, kPanels>(
@@ -175,13 +176,14 @@ void multiply_panels(const Source& source, const MatmulTask& task, const PanelGr
       multiply_slab<Dot, Dot::kMaxTokens, kPanels, kOctetBytes>(ByteSource{}, slab,
                                                                 task.num_tokens);
     }
-  }
+  };
+  for_each_slab<kPanels, Source>(task, panels, Dot::kCenter, multiply_one);
 }
 
 template <class Dot, class Source>
-void multiply(const Source& source, const MatmulTask& task) {
+void multiply(const MatmulTask& task) {
   for_each_panel_group(task, [&](auto count, const PanelGroup& panels) {
-    multiply_panels<Dot, count.value>(source, task, panels);
+    multiply_panels<Dot, count.value, Source>(task, panels);
   });
 }
 
@@ -189,11 +191,10 @@ void multiply(const Source& source, const MatmulTask& task) {
 
 void int8_matmul(const MatmulTask& task) {
   const PanelMatrix& weight = *task.weight;
-  if (weight.encoding == Encoding::kInt4) return multiply<NarrowDot>(NibbleSource{}, task);
-  if (weight.encoding == Encoding::kInt8) return multiply<WideDot>(ByteSource{}, task);
-  const TableSource source(weight.integer_table);
-  if (weight.integer_table.is_narrow) return multiply<NarrowDot>(source, task);
-  multiply<WideDot>(source, task);
+  if (weight.encoding == Encoding::kInt4) return multiply<NarrowDot, NibbleSource>(task);
+  if (weight.encoding == Encoding::kInt8) return multiply<WideDot, ByteSource>(task);
+  if (weight.integer_table.is_narrow) return multiply<NarrowDot, TableSource>(task);
+  multiply<WideDot, TableSource>(task);
 }
 
 }  // namespace graft::cpu::GRAFT_ISA

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cpu/kernels/many_tiles.h"
 #include "backend/cpu/kernels/outliers.h"
 
@@ -110,6 +112,33 @@ void load_slab_scales(const PanelMatrix& __restrict weight, const PanelGroup pan
     GRAFT_UNROLL
     for (int v = 0; v < kPanels * kPanelVectors; ++v) {
       out[v][block].zero = load_zeros(weight, panels.panel_of(v), group, v) + shift;
+    }
+  }
+}
+
+// Calls work(source, slab, first column, pass) for each slab of `panels`, with its scales loaded.
+// A second pass follows the first slab by slab, so that memory is read throughout both.
+template <int kPanels, class Source, class Work>
+GRAFT_INLINE void for_each_slab(const MatmulTask& task, const PanelGroup& panels, float center,
+                                const Work& work) {
+  constexpr bool kHasTable = std::is_same_v<Source, TableSource>;
+  const PanelMatrix& weight = *task.weight;
+  const int num_passes = kHasTable && task.second_pass != nullptr ? 2 : 1;
+  SlabScales scales[kHasTable ? 2 : 1];
+  Slab slab{panels, nullptr, static_cast<const Int8Slab*>(task.x), 0, weight.block_size, panels};
+  for (int col = 0; col < weight.cols; col += kSlabCols, slab.x += task.x_stride) {
+    slab.cols = smaller(kSlabCols, weight.cols - col);
+    for (int pass = 0; pass < num_passes; ++pass) {
+      const PanelMatrix& matrix = pass == 0 ? weight : *task.second_pass;
+      slab.codes = panels;
+      slab.codes.data += weight.codes_offset + col / kOctet * Source::kOctetBytes;
+      slab.scales = scales[pass];
+      load_slab_scales<kPanels>(matrix, panels, col, slab.cols, center, scales[pass]);
+      if constexpr (kHasTable) {
+        work(TableSource(matrix.integer_table), slab, col, pass);
+      } else {
+        work(Source{}, slab, col, pass);
+      }
     }
   }
 }

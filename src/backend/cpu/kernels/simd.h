@@ -144,4 +144,15 @@ GRAFT_INLINE F32 load_scaled_e4m3(const void* source) {
   return from_f16((load_i8_as_16(source) << 7) & 0xBF80);
 }
 
+// The same for vector number `index` of an even number at `source`. Calls for the two vectors of a
+// pair share their integer instructions.
+GRAFT_INLINE F32 load_scaled_e4m3(const std::byte* source, int index) {
+#ifdef GRAFT_HAS_PAIRED_LOADS
+  const U16 pair = (load_i8_pair_as_16(source + index / 2 * 2 * kLanes) << 7) & 0xBF80;
+  return from_f16(half_of(pair, index % 2 == 1));
+#else
+  return load_scaled_e4m3(source + index * kLanes);
+#endif
+}
+
 }  // namespace graft::cpu::GRAFT_ISA

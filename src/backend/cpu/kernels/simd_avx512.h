@@ -37,6 +37,15 @@ GRAFT_INLINE LaneU16 load_i8_as_16(const void* source) {
   return as<LaneU16>(_mm256_cvtepi8_epi16(as<__m128i>(load<LaneU8>(source))));
 }
 
+#define GRAFT_HAS_PAIRED_LOADS
+GRAFT_INLINE U16 load_i8_pair_as_16(const void* source) {
+  return as<U16>(_mm512_cvtepi8_epi16(load<__m256i>(source)));
+}
+GRAFT_INLINE LaneU16 half_of(U16 pair, bool is_second) {
+  return as<LaneU16>(is_second ? _mm512_maskz_extracti64x4_epi64(0xFF, as<__m512i>(pair), 1)
+                               : _mm512_maskz_extracti64x4_epi64(0xFF, as<__m512i>(pair), 0));
+}
+
 GRAFT_INLINE F32 from_f16(LaneU16 halves) {
   return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves));
 }

@@ -23,22 +23,17 @@ namespace {
 }
 
 template <class Source>
-void multiply(const Source& source, const MatmulTask& task) {
-  const PanelMatrix& weight = *task.weight;
-  const MatrixUnit unit(task.num_tokens, weight.block_size);
-  for_each_panel_group(task, [&](auto /*count*/, const PanelGroup& panels) {
-    SlabScales scales;
-    Slab slab{panels, scales, static_cast<const Int8Slab*>(task.x), 0, weight.block_size, panels};
-    for (int col = 0; col < weight.cols; col += kSlabCols, slab.x += task.x_stride) {
-      slab.cols = smaller(kSlabCols, weight.cols - col);
-      slab.codes = panels;
-      slab.codes.data += weight.codes_offset + col / kOctet * Source::kOctetBytes;
-      load_slab_scales<kMaxTilePanels>(weight, panels, col, slab.cols, 0, scales);
-      if constexpr (Source::kOctetBytes != ByteSource::kOctetBytes) {
-        slab.codes = unpack_slab<kMaxTilePanels>(source, slab.codes, slab.cols, task.scratch);
-      }
-      multiply_slab(unit, slab, task.num_tokens);
+void multiply(const MatmulTask& task) {
+  const MatrixUnit unit(task.num_tokens, task.weight->block_size);
+  const auto multiply_one = [&](const Source& source, Slab& slab, int /*col*/,
+                                int /*pass*/) GRAFT_LAMBDA {
+    if constexpr (Source::kOctetBytes != ByteSource::kOctetBytes) {
+      slab.codes = unpack_slab<kMaxTilePanels>(source, slab.codes, slab.cols, task.scratch);
     }
+    multiply_slab(unit, slab, task.num_tokens);
+  };
+  for_each_panel_group(task, [&](auto /*count*/, const PanelGroup& panels) {
+    for_each_slab<kMaxTilePanels, Source>(task, panels, 0, multiply_one);
   });
 }
 
@@ -50,9 +45,9 @@ void int8_matmul(const MatmulTask& task) {
                           weight.cols % smaller(weight.block_size, kRunCols) == 0;
   share_with_base(task, suits_unit, GRAFT_BASE_ISA::kernels().int8_matmul,
                   [&](const MatmulTask& part) {
-                    if (weight.encoding == Encoding::kInt4) return multiply(NibbleSource{}, part);
-                    if (weight.encoding == Encoding::kInt8) return multiply(ByteSource{}, part);
-                    multiply(TableSource(weight.integer_table), part);
+                    if (weight.encoding == Encoding::kInt4) return multiply<NibbleSource>(part);
+                    if (weight.encoding == Encoding::kInt8) return multiply<ByteSource>(part);
+                    multiply<TableSource>(part);
                   });
 }
 
