@@ -38,6 +38,7 @@ class LlamaCpp(Program):
     model: Path  # the adapters lie beside it
     num_threads: int
     flags: Sequence[str] = ()
+    is_mapped: bool = False
 
     def command(self, setup: Setup, port: int) -> list[object]:
         num_slots = setup.num_sequences
@@ -48,7 +49,8 @@ class LlamaCpp(Program):
         words += slot_flags(num_slots, setup.sequence_length)
         # No workload needs a prompt back once it has left its slot.
         words += ["--offline", "--cache-ram", 0, "--fit", "off", "--no-warmup"]
-        words += unmapped_flags(self.binaries)  # mapped weights stay beside their repacked copies
+        if not self.is_mapped:  # mapped weights stay beside their repacked copies
+            words += unmapped_flags(self.binaries)
         # Flash attention is the faster on prompts and the slower on one deep sequence.
         is_deep = setup.prefix_caching and setup.num_sequences == 1
         words += ["--flash-attn", "off" if is_deep else "on"]

@@ -139,7 +139,7 @@ def make_peer(name: str, arguments: argparse.Namespace, num_threads: int) -> Pro
         return IkLlamaCpp(binaries, file_of(name.split("-")[1]), num_threads, repacking)
     flags = shlex.split(arguments.peer_flags)
     if name == "mapped":
-        name, flags = "Q4_0", ["--load-mode", "auto", *flags]
+        return LlamaCpp(binaries, file_of("Q4_0"), num_threads, flags, is_mapped=True)
     return LlamaCpp(binaries, file_of(name), num_threads, flags)
 
 
