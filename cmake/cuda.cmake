@@ -34,21 +34,32 @@ if(CUDAToolkit_VERSION VERSION_LESS 12.8)
 endif()
 
 # Compiles `source` into the file `output`: PTX for compute_80, and machine code for each
-# architecture. A source named *_sm90a.cu is for Hopper alone. What the compilers say of registers,
-# spills and warnings goes into `output`.log, which bench/gpu/counts.py reads.
+# architecture. A source named *_sm90a.cu is for Hopper alone, and one that includes overlap.cuh is
+# compiled once more for Hopper. What the compilers say of registers, spills and warnings goes into
+# `output`.log, which bench/gpu/counts.py reads.
 function(graft_add_fatbin output source)
-  if(source MATCHES "_sm90a\\.cu$")
-    set(codes compute_90a)
-    if(90 IN_LIST GRAFT_CUDA_ARCHITECTURES)
-      list(APPEND codes sm_90a)
-    endif()
-  else()
-    list(TRANSFORM GRAFT_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE codes)
-    list(PREPEND codes compute_80)
-  endif()
-  list(GET codes 0 virtual)
-  list(TRANSFORM codes PREPEND "-gencode=arch=${virtual},code=")
   get_filename_component(source ${source} ABSOLUTE)
+  file(STRINGS ${source} overlaps REGEX "#include .*/overlap\\.cuh")
+  set(portable ${GRAFT_CUDA_ARCHITECTURES})
+  set(hopper "")
+  if(source MATCHES "_sm90a\\.cu$")
+    set(hopper 90a)
+  elseif(overlaps)
+    set(hopper 90)
+    list(REMOVE_ITEM portable 90)
+  endif()
+  set(codes "")
+  if(NOT hopper STREQUAL "90a")
+    list(TRANSFORM portable PREPEND compute_80,code=sm_)
+    list(APPEND codes compute_80,code=compute_80 ${portable})
+  endif()
+  if(hopper)
+    list(APPEND codes compute_${hopper},code=compute_${hopper})
+    if(90 IN_LIST GRAFT_CUDA_ARCHITECTURES)
+      list(APPEND codes compute_${hopper},code=sm_${hopper})
+    endif()
+  endif()
+  list(TRANSFORM codes PREPEND -gencode=arch=)
   get_filename_component(name ${source} NAME)
   add_custom_command(OUTPUT ${output} DEPENDS ${source} DEPFILE ${output}.d VERBATIM
     COMMAND ${GRAFT_NVCC} ${GRAFT_NVCC_FLAGS} -Xptxas -v ${codes} -MD -MF ${output}.d -o ${output}

@@ -41,7 +41,7 @@ target_include_directories(graft_simulator_tests SYSTEM PRIVATE ${GRAFT_CUDA_INC
 target_compile_definitions(graft_simulator_tests PRIVATE
   GRAFT_TEST_FATBINS="${CMAKE_CURRENT_BINARY_DIR}"
   GRAFT_WITNESSES="${CMAKE_CURRENT_SOURCE_DIR}/witnesses")
-target_compile_options(graft_simulator_tests PRIVATE -O0)
+target_compile_options(graft_simulator_tests PRIVATE -O0 -Wno-psabi)
 target_link_libraries(graft_simulator_tests PRIVATE graft_simulator graft_internal GTest::gmock_main)
 add_test(NAME simulator COMMAND graft_simulator_tests --gtest_brief=1)
 set_tests_properties(simulator PROPERTIES LABELS cuda TIMEOUT 300)

@@ -1,19 +1,18 @@
-// The driver API for modules, launches and graphs.
-#include <algorithm>
-#include <numeric>
+// The driver API for modules, tensor maps, launches and graphs.
+#include <cstring>
 
 #include "driver/context.h"
 #include "driver/module.h"
 #include "driver/statistics.h"
+#include "machine/tensor_map.h"
 
 namespace graft::sim {
 
-// A node's handle is its index plus one.
+// Captured launches, which run in order.
 struct Graph {
   struct Node {
     std::shared_ptr<Kernel> kernel;
     Launch launch;
-    std::vector<size_t> dependencies;
   };
 
   std::vector<Node> nodes;
@@ -22,33 +21,6 @@ struct Graph {
 }  // namespace graft::sim
 
 using namespace graft::sim;
-
-namespace {
-
-// Runs the nodes from the last to the first, each after those it depends on. A missing dependency
-// thus changes the order.
-void submit_graph(Context& context, Stream& stream, const std::shared_ptr<Graph>& graph) {
-  std::vector<bool> submitted(graph->nodes.size());
-  std::vector<size_t> pending(submitted.size());
-  std::iota(pending.begin(), pending.end(), 0);
-  while (!pending.empty()) {
-    const size_t index = pending.back();
-    const Graph::Node& node = graph->nodes[index];
-    const auto missing =
-        std::ranges::find_if(node.dependencies, [&](size_t other) { return !submitted[other]; });
-    if (missing != node.dependencies.end()) {
-      pending.push_back(*missing);
-      continue;
-    }
-    pending.pop_back();
-    if (submitted[index]) continue;
-    submitted[index] = true;
-    stream.submit(
-        [&context, &stream, &node, graph] { node.kernel->run(context, stream, node.launch); });
-  }
-}
-
-}  // namespace
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return call_in_context([&](Context& context) {
@@ -88,14 +60,50 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void** arguments, void** extra) {
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  return call_in_context([&](Context& context) {
+    require(attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION, "this attribute is not simulated");
+    *value = context.kernels.find(function)->module()->target();
+  });
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+  return call_in_context([&](Context&) {
+    require(type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 && rank == 2 && box[0] == TensorMap::kBoxCols &&
+                box[1] % 8 == 0 && steps[0] == 1 && steps[1] == 1 &&
+                interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
+                swizzle == CU_TENSOR_MAP_SWIZZLE_128B && fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            "this kind of tensor map is not simulated");
+    const TensorMap encoded{.box_rows = box[1],
+                            .address = reinterpret_cast<uintptr_t>(address),
+                            .rows = sizes[1],
+                            .cols = sizes[0],
+                            .row_bytes = strides[0]};
+    require((encoded.address | encoded.row_bytes) % 16 == 0, "rows must be aligned to 16 bytes");
+    require(sizes[0] > 0 && sizes[1] > 0 && box[1] - 1 < 256, "a size is out of range");
+    *map = {};
+    std::memcpy(map, &encoded, sizeof encoded);
+  });
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void** extra) {
   return call_in_context([&](Context& context) {
     const auto kernel = context.kernels.find(function);
-    Stream& queue = *context.stream(stream);
-    Launch launch = kernel->prepare(context, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z},
-                                    shared_bytes, arguments, extra);
+    Stream& queue = *context.stream(config->hStream);
+    Launch launch = kernel->prepare(context, {config->gridDimX, config->gridDimY, config->gridDimZ},
+                                    {config->blockDimX, config->blockDimY, config->blockDimZ},
+                                    config->sharedMemBytes, arguments, extra);
+    for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+      require(attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+              "this attribute is not simulated");
+      launch.overlaps = attribute.value.programmaticStreamSerializationAllowed != 0;
+    }
+    if (queue.capture) return queue.capture->nodes.push_back({kernel, std::move(launch)});
     count(Counter::kLaunches);
     queue.submit([&context, &queue, kernel, launch = std::move(launch)] {
       kernel->run(context, queue, launch);
@@ -103,31 +111,32 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   });
 }
 
-CUresult cuGraphCreate(CUgraph* graph, unsigned) {
-  return call_in_context(
-      [&](Context& context) { context.graphs.add(graph, std::make_shared<Graph>()); });
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** arguments, void** extra) {
+  const CUlaunchConfig config{grid_x,  grid_y,  grid_z,       block_x,
+                              block_y, block_z, shared_bytes, stream};
+  return cuLaunchKernelEx(&config, function, arguments, extra);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  return call_in_context([&](Context& context) {
+    Stream& queue = *context.stream(stream);
+    require(!queue.capture, "the stream is being captured already");
+    queue.capture = std::make_shared<Graph>();
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  return call_in_context([&](Context& context) {
+    Stream& queue = *context.stream(stream);
+    require(queue.capture != nullptr, "the stream is not being captured");
+    context.graphs.add(graph, std::move(queue.capture));
+  });
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
   return call_in_context([&](Context& context) { context.graphs.remove(graph); });
-}
-
-CUresult cuGraphAddKernelNode(CUgraphNode* handle, CUgraph graph, const CUgraphNode* dependencies,
-                              size_t num_dependencies, const CUDA_KERNEL_NODE_PARAMS* parameters) {
-  return call_in_context([&](Context& context) {
-    std::vector<Graph::Node>& nodes = context.graphs.find(graph)->nodes;
-    Graph::Node node{context.kernels.find(parameters->func)};
-    node.launch = node.kernel->prepare(
-        context, {parameters->gridDimX, parameters->gridDimY, parameters->gridDimZ},
-        {parameters->blockDimX, parameters->blockDimY, parameters->blockDimZ},
-        parameters->sharedMemBytes, parameters->kernelParams, parameters->extra);
-    for (CUgraphNode dependency : std::span(dependencies, num_dependencies)) {
-      node.dependencies.push_back(reinterpret_cast<uintptr_t>(dependency) - 1);
-      require(node.dependencies.back() < nodes.size(), "a dependency is not a node of the graph");
-    }
-    nodes.push_back(std::move(node));
-    *handle = reinterpret_cast<CUgraphNode>(nodes.size());
-  });
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
@@ -144,7 +153,11 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   return call_in_context([&](Context& context) {
     const auto graph = context.executable_graphs.find(executable);
-    submit_graph(context, *context.stream(stream), graph);
+    Stream& queue = *context.stream(stream);
+    for (const Graph::Node& node : graph->nodes) {
+      queue.submit(
+          [&context, &queue, &node, graph] { node.kernel->run(context, queue, node.launch); });
+    }
     count(Counter::kGraphLaunches);
     count(Counter::kGraphKernels, graph->nodes.size());
   });

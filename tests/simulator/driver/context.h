@@ -57,7 +57,6 @@ class Handles {
 };
 
 struct Event;
-struct Graph;
 class DeviceMemory;
 class Kernel;
 class Module;

@@ -55,6 +55,8 @@ Module::~Module() {
   for (const auto& [name, address] : variables_) free_global(address);
 }
 
+int Module::target() const { return target_of(ptx_); }
+
 bool Module::has_kernel(std::string_view name) const {
   const auto found = outline_.functions.find(name);
   return found != outline_.functions.end() && found->second.is_kernel;

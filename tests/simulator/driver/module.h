@@ -20,6 +20,8 @@ class Module {
   Module& operator=(const Module&) = delete;
   ~Module();
 
+  // The PTX's architecture, such as 90.
+  int target() const;
   bool has_kernel(std::string_view name) const;
   std::unique_ptr<Program> translate_kernel(std::string_view name);
 

@@ -8,6 +8,7 @@
 namespace graft::sim {
 
 void Stream::submit(std::function<void()> operation) {
+  require(!capture, "only launches can be captured");
   const std::lock_guard lock(queue_mutex_);
   queue_.push_back(std::move(operation));
   ++num_submitted_;

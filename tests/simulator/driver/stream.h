@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
 
 namespace graft::sim {
 
 struct Context;
+struct Graph;
 
 // A stream that defers its work until a thread waits for it, and then runs it on that thread.
 class Stream {
@@ -32,6 +34,9 @@ class Stream {
 
   // Called by an operation that is never to complete.
   void hang() { hangs_ = true; }
+
+  // While this is set, launches become its nodes instead of running.
+  std::shared_ptr<Graph> capture;
 
  private:
   Context& context_;

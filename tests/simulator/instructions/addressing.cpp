@@ -82,6 +82,19 @@ LaneMask check_global_races(GlobalRaces& races, const uint64_t* bases, int64_t o
   return contested;
 }
 
+void check_overlap(const Warp& warp, const uint64_t* bases, int64_t offset, LaneMask active,
+                   uint32_t size_bytes, const uint32_t* used_bytes, Access access) {
+  if (!warp.is_early && access != Access::kNonCoherentLoad) return;
+  if (access >= Access::kStore) {
+    throw Fault(CUDA_ERROR_LAUNCH_FAILED, "it writes global memory before griddepcontrol.wait",
+                first_lane(active));
+  }
+  for_each_lane(active, [&](int lane) {
+    warp.block->global_races->check_early_read(
+        bases[lane] + offset, used_bytes != nullptr ? used_bytes[lane] : size_bytes, lane);
+  });
+}
+
 uint64_t address_of_lane(Warp& warp, const Instruction& instruction, int lane) {
   const int base = instruction.num_written;
   if (instruction.wide_address) {
@@ -204,6 +217,9 @@ LaneMask locate_global(Warp& warp, const Instruction& instruction, LaneMask acti
     count_sectors(warp.block->counts_of(instruction), bases, offset, active, size_bytes, access);
   }
   GlobalRaces* races = warp.block->global_races;
+  if (races != nullptr && warp.block->overlaps) {
+    check_overlap(warp, bases, offset, active, size_bytes, used_bytes, access);
+  }
   return races == nullptr
              ? 0
              : check_global_races(*races, bases, offset, active, size_bytes, used_bytes, access);

@@ -186,6 +186,23 @@ void decode_barrier(Decoder& decoder) {
       .flow = Flow::kBarrier;
 }
 
+// Operands: the chosen lane's number, whether a lane is that one, and the members. It takes the
+// last lane, since code that counts on a lane is most likely to count on the first.
+void elect(Warp& warp, const Instruction& instruction, LaneMask active) {
+  members_of(warp, instruction, active);
+  const LaneMask chosen = std::bit_floor(active);
+  write_lanes(warp.operand(instruction, 0), active, [=](int) { return first_lane(chosen); });
+  warp.set_predicate(instruction, 1, chosen, active);
+}
+
+void decode_elect(Decoder& decoder) {
+  const auto results = decoder.items(0);
+  const Reg lane =
+      results[0].text == "_" ? decoder.temporary(kB32) : decoder.destination(results[0], kB32);
+  decoder.emit(elect, {lane, decoder.destination(results.back(), kPred)}, {decoder.source(1, kB32)})
+      .flow = Flow::kMembers;
+}
+
 void read_active_mask(Warp& warp, const Instruction& instruction, LaneMask active) {
   write_lanes(warp.operand(instruction, 0), active, [=](int) { return active; });
 }
@@ -206,6 +223,17 @@ bool decode_collective(Decoder& decoder) {
     decode_barrier(decoder);
   } else if (name == "activemask") {
     decoder.emit(read_active_mask, {decoder.destination(0, decoder.take_type())}, {});
+  } else if (name == "elect" && decoder.take("sync")) {
+    decode_elect(decoder);
+  } else if (name == "griddepcontrol") {
+    if (decoder.require_one_of({"launch_dependents", "wait"}) == 0) return true;
+    decoder.emit([](Warp& warp, const Instruction&, LaneMask) { warp.is_early = false; }, {}, {});
+  } else if (name == "setmaxnreg") {
+    decoder.require_one_of({"inc", "dec"});
+    decoder.require_one_of({"sync"});
+    decoder.require_one_of({"aligned"});
+    decoder.take_type();
+    decoder.literal(0);
   } else if (name == "trap") {
     decoder.emit(trap, {}, {});
   } else {

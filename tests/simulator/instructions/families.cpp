@@ -23,9 +23,10 @@ void blend64(void* to, const void* from, LaneMask active) { blend<uint64_t>(to, 
 
 void decode_instruction(Decoder& decoder) {
   // The arithmetic families come last, since they claim an instruction by its type alone.
-  for (const auto family : {decode_move, decode_memory, decode_bits, decode_comparison,
-                            decode_conversion, decode_async_copy, decode_collective, decode_mma,
-                            decode_wgmma, decode_integer, decode_float, decode_half}) {
+  for (const auto family :
+       {decode_move, decode_memory, decode_bits, decode_comparison, decode_conversion,
+        decode_bulk_copy, decode_async_copy, decode_collective, decode_mma, decode_wgmma,
+        decode_integer, decode_float, decode_half}) {
     if (family(decoder)) return;
   }
   reject("unknown instruction");

@@ -17,6 +17,7 @@ bool decode_half(Decoder& decoder);
 bool decode_comparison(Decoder& decoder);
 bool decode_conversion(Decoder& decoder);
 bool decode_memory(Decoder& decoder);
+bool decode_bulk_copy(Decoder& decoder);
 bool decode_async_copy(Decoder& decoder);
 bool decode_collective(Decoder& decoder);
 bool decode_mma(Decoder& decoder);

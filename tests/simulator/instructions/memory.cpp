@@ -258,7 +258,7 @@ bool decode_memory(Decoder& decoder) {
     decode_fence(decoder);
   } else if (name == "prefetch") {
     decoder.take_space();
-    decoder.require_one_of({"L1", "L2", "L2::evict_last", "L2::evict_normal"});
+    decoder.require_one_of({"L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap"});
     decoder.operand(0);
   } else if (name == "createpolicy") {
     decoder.take("fractional");

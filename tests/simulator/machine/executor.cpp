@@ -45,19 +45,26 @@ void Executor::run(Launch launch, Counts* profile, std::mt19937_64& random) {
   block_.parameters = launch.parameters;
   block_.grid_size = launch.grid_size;
   block_.size = launch.block_size;
+  block_.overlaps = launch.overlaps;
   block_.dynamic_shared_bytes = launch.dynamic_shared_bytes;
   const uint32_t num_threads = block_.size[0] * block_.size[1] * block_.size[2];
   prepare_warps(num_threads);
-  global_races_.begin_launch(block_.device);
+  global_races_.begin_launch(block_.device, launch.overlaps);
 
   std::vector<uint64_t> blocks(uint64_t{launch.grid_size[0]} * launch.grid_size[1] *
                                launch.grid_size[2]);
   std::iota(blocks.begin(), blocks.end(), 0);
   if (settings().seed != 0) std::shuffle(blocks.begin(), blocks.end(), random);
+  bool has_waited = !launch.overlaps;
   for (const uint64_t index : blocks) {
     block_.index = unflatten(index, launch.grid_size);
     run_block(num_threads, random);
+    has_waited = has_waited || !std::ranges::all_of(order_, &Warp::is_early);
   }
+  if (has_waited) return;
+  throw Fault(CUDA_ERROR_LAUNCH_FAILED,
+              concat("kernel ", program_.name, ": no warp runs griddepcontrol.wait, so a later ",
+                     "launch could overtake an earlier one"));
 }
 
 void Executor::prepare_warps(uint32_t num_threads) {
@@ -93,6 +100,7 @@ void Executor::start_warp(Warp& warp, uint32_t num_threads) const {
   warp.products.clear();
   warp.product_fragments.clear();
   warp.products_fenced = false;
+  warp.is_early = block_.overlaps;
   for (const Program::Slot& slot : program_.poisoned) fill(warp, slot);
 }
 
@@ -101,6 +109,7 @@ void Executor::run_block(uint32_t num_threads, std::mt19937_64& random) {
                           ? program_.static_shared_bytes
                           : program_.dynamic_shared_offset + block_.dynamic_shared_bytes,
                       settings().check_races);
+  block_.mbarriers = {};
   global_races_.begin_block();
   for (Warp* warp : order_) start_warp(*warp, num_threads);
   const auto is_waiting = [](const Warp* warp) { return warp->barrier.instruction != nullptr; };
@@ -113,14 +122,22 @@ void Executor::run_block(uint32_t num_threads, std::mt19937_64& random) {
       block_.shared.note_warp_barrier();
     }
     const auto waiting = std::ranges::find_if(order_, is_waiting);
-    if (waiting == order_.end()) return;
-    if (std::ranges::none_of(order_, [&](const Warp* warp) {
-          return is_waiting(warp) && release_barrier(BarrierWait(warp->barrier));
-        })) {
+    if (waiting == order_.end()) return block_.mbarriers.check_idle(program_.name);
+    if (std::ranges::none_of(order_,
+                             [&](Warp* warp) { return is_waiting(warp) && release(*warp); })) {
       throw located(Fault(CUDA_ERROR_LAUNCH_FAILED, "deadlock: not all threads reach this barrier"),
                     **waiting, *(*waiting)->barrier.instruction);
     }
   }
+}
+
+// Only one warp leaves an mbarrier at a time, so that some warps get far ahead of others.
+bool Executor::release(Warp& warp) {
+  const BarrierWait barrier = warp.barrier;
+  if (!barrier.parity) return release_barrier(barrier);
+  if (!block_.mbarriers.has_ended(barrier.id, *barrier.parity, block_.shared)) return false;
+  warp.barrier = {};
+  return true;
 }
 
 // Lets the warps at a barrier go on, if all have arrived. Warps that have exited count as arrived.

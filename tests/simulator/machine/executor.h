@@ -14,6 +14,7 @@ struct Launch {
   Dim3 block_size{};
   uint32_t dynamic_shared_bytes = 0;
   std::vector<uint8_t> parameters;
+  bool overlaps = false;  // Programmatic dependent launch.
 };
 
 // Runs the grids of one kernel: one block at a time and one warp at a time, both in random order.
@@ -32,6 +33,7 @@ class Executor {
   void start_warp(Warp& warp, uint32_t num_threads) const;
   void run_block(uint32_t num_threads, std::mt19937_64& random);
   bool release_barrier(const BarrierWait& barrier);
+  bool release(Warp& warp);
 
   const Program& program_;
   GlobalRaces& global_races_;

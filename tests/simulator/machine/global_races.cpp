@@ -29,12 +29,13 @@ bool any_since(const uint32_t* writers, uint32_t size_bytes, uint32_t first) {
 
 }  // namespace
 
-void GlobalRaces::begin_launch(int device) {
+void GlobalRaces::begin_launch(int device, bool overlaps) {
   first_number_ += static_cast<uint32_t>(spans_.size());
   if (first_number_ >= 1U << 31) {
     forget_writers(device);
-    first_number_ = 1;
+    first_number_ = first_overlapped_number_ = 1;
   }
+  if (!overlaps) first_overlapped_number_ = first_number_;
   spans_.clear();
   written_start_ = ~uint64_t{0};
   written_end_ = 0;
@@ -89,6 +90,18 @@ void GlobalRaces::check_read(uint64_t address, uint32_t size_bytes, bool non_coh
                 concat("it reads global memory at ", Hex{address}, " that was written by ", cause),
                 lane);
   }
+}
+
+void GlobalRaces::check_early_read(uint64_t address, uint32_t size_bytes, int lane) const {
+  const Allocation& allocation = allocation_near(address);
+  if (allocation.writers == nullptr) return;
+  const uint32_t* writers = allocation.writers + (address - allocation.address);
+  if (!any_since(writers, size_bytes, first_overlapped_number_)) return;
+  throw Fault(CUDA_ERROR_LAUNCH_FAILED,
+              concat("it reads global memory at ", Hex{address},
+                     " that an overlapping launch writes, before griddepcontrol.wait or through "
+                     "the read-only cache"),
+              lane);
 }
 
 bool GlobalRaces::note_write(uint64_t address, uint32_t size_bytes) {

@@ -18,9 +18,12 @@ namespace graft::sim {
 // Every byte records the number of the span that last wrote it. Span numbers only grow, so those of
 // earlier launches need no clearing. Reads are not recorded, so a write that races with an earlier
 // read is found only when the random schedule runs the write first.
+//
+// A launch that overlaps earlier ones is held to kernels/overlap.cuh's rules as well. All launches
+// since the last ordinary one count as still running until a warp has waited for them.
 class GlobalRaces {
  public:
-  void begin_launch(int device);
+  void begin_launch(int device, bool overlaps);
   void begin_block();
   void begin_span(int warp);
   void note_barrier() { first_since_barrier_ = spans_.size(); }
@@ -33,6 +36,8 @@ class GlobalRaces {
 
   // These take a range that lies within an allocation. `non_coherent` is for ld.global.nc.
   void check_read(uint64_t address, uint32_t size_bytes, bool non_coherent, int lane) const;
+  // For a read by a warp that has not waited for earlier launches, or by ld.global.nc.
+  void check_early_read(uint64_t address, uint32_t size_bytes, int lane) const;
   // Returns whether the write races with another, which is harmless if both write the same value.
   bool note_write(uint64_t address, uint32_t size_bytes);
 
@@ -46,6 +51,7 @@ class GlobalRaces {
 
   std::vector<Span> spans_;  // Of this launch. The last is running.
   uint32_t first_number_ = 1;
+  uint32_t first_overlapped_number_ = 1;
   size_t first_of_block_ = 0;
   size_t first_since_barrier_ = 0;
   bool has_acquired_ = false;

@@ -61,6 +61,12 @@ class SharedMemory {
                 kBytes);
   }
 
+  // The same for a bulk copy. Earlier reads are not checked: a copy that starts too soon shows when
+  // a slower warp reads the bytes in flight.
+  void note_bulk_copy(uint32_t address, uint32_t size_bytes, bool is_in_flight) {
+    std::memset(&shadow_[address], is_in_flight ? kInFlight | kWritten : 0, size_bytes);
+  }
+
   void note_atomic(uint32_t address, int size_bytes, int warp, int lane);
 
   // A read of 8 rows of 16 bytes by wgmma, which sees writes only after a fence.proxy.async.

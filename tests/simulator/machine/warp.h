@@ -4,10 +4,12 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "machine/global_races.h"
+#include "machine/mbarriers.h"
 #include "machine/program.h"
 #include "machine/shared_memory.h"
 
@@ -40,7 +42,9 @@ struct Block {
   Dim3 size{};
   Dim3 index{};
   uint32_t dynamic_shared_bytes = 0;
+  bool overlaps = false;  // Whether the launch may start before earlier ones end.
   SharedMemory shared;
+  Mbarriers mbarriers;
 };
 
 // One cp.async of a warp, which has not been awaited by all its lanes yet.
@@ -69,6 +73,7 @@ struct BarrierWait {
   uint32_t num_threads = 0;  // 0 for the whole block.
   Reduction reduction = kNone;
   LaneMask votes = 0;
+  std::optional<uint32_t> parity;  // If set, `id` is the address of an mbarrier.
 };
 
 struct Warp {
@@ -111,6 +116,7 @@ struct Warp {
   std::vector<Row> product_fragments;  // Their operands in order, as read when they were issued.
   uint32_t product_groups = 0;
   bool products_fenced = false;
+  bool is_early = false;  // Whether earlier launches may still be running.
 };
 
 inline int first_lane(LaneMask lanes) { return std::countr_zero(lanes); }

@@ -71,6 +71,11 @@ int number_after(std::string_view ptx, std::string_view directive, char& suffix)
 
 }  // namespace
 
+int target_of(std::string_view ptx) {
+  char suffix = 0;
+  return number_after(ptx, ".target sm_", suffix);
+}
+
 std::string_view select_ptx(const void* image) {
   const int card = settings().card.architecture;
   std::string_view best;

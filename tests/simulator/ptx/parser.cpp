@@ -140,6 +140,7 @@ Operand parse_operand(Lexer& lexer) {
   if (lexer.accept("[")) {
     Operand address = parse_operand(lexer);
     address.kind = Operand::kAddress;
+    if (lexer.accept(",")) address.items = parse_operand(lexer).items;
     lexer.expect("]");
     return address;
   }

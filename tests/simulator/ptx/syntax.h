@@ -32,7 +32,7 @@ inline constexpr Type kPred{Type::kPredicate, 1};
 enum class Space : uint8_t { kGeneric, kGlobal, kShared, kLocal, kParam, kRegister };
 
 struct Operand {
-  // A list is {a, b}, (a, b) or a|b. An address is [text + offset].
+  // A list is {a, b}, (a, b) or a|b. An address is [text + offset], or [text, {items}].
   enum Kind : uint8_t { kName, kNumber, kAddress, kList };
 
   Kind kind = kName;

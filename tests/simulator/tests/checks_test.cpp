@@ -5,7 +5,7 @@
 
 #include "counters.h"
 #include "tests/gpu.h"
-#include "tests/wgmma_faults.h"
+#include "tests/hopper_faults.h"
 
 namespace graft::sim {
 namespace {
@@ -129,6 +129,49 @@ TEST(Checks, WgmmaNeedsItsFencesAndWaits) {
     check(run(kernel, {.threads = 128}, out, WgmmaFault::kNone));
     EXPECT_THAT(download<float>(out, 512), Each(32.0F));
     EXPECT_EQ(run(kernel, {.threads = 128}, out, fault), CUDA_ERROR_LAUNCH_FAILED);
+    EXPECT_THAT(graft_sim_last_fault(), HasSubstr(cause));
+  }
+}
+
+TEST(Checks, BulkCopiesNeedTheirMbarrier) {
+  for (const auto& [fault, cause] : {std::pair{BulkFault::kNoWait, "has been awaited"},
+                                     std::pair{BulkFault::kWrongParity, "has been awaited"},
+                                     std::pair{BulkFault::kTooFewBytes, "has been awaited"},
+                                     std::pair{BulkFault::kTooManyBytes, "deadlock"},
+                                     std::pair{BulkFault::kNoInitBarrier, "no barrier lies"}}) {
+    const Gpu gpu;
+    CUfunction kernel = load_kernel(fatbin("planted_sm90a"), "reverse_in_bulk");
+    const std::vector<float> values = ramp(kCount);
+    const CUdeviceptr out = allocate(kCount * sizeof(float));
+    check(run(kernel, kTwoWarps, upload(values), out, BulkFault::kNone));
+    EXPECT_EQ(download<float>(out, kCount), std::vector(values.rbegin(), values.rend()));
+    EXPECT_EQ(run(kernel, kTwoWarps, upload(values), out, fault), CUDA_ERROR_LAUNCH_FAILED);
+    EXPECT_THAT(graft_sim_last_fault(), HasSubstr(cause));
+  }
+}
+
+TEST(Checks, AnOverlappingLaunchMustWaitBeforeItTouchesResults) {
+  for (const auto& [planted, cause] : {std::pair{OverlapFault::kEarlyRead, "overlapping launch"},
+                                       std::pair{OverlapFault::kReadOnlyCache, "read-only cache"},
+                                       std::pair{OverlapFault::kEarlyWrite, "writes global memory"},
+                                       std::pair{OverlapFault::kNoWait, "could overtake"}}) {
+    const Gpu gpu;
+    CUfunction kernel = load_kernel(fatbin("planted_sm90a"), "add_one");
+    const CUdeviceptr zeros = upload(std::vector<float>(32));
+    CUdeviceptr ones = allocate(32 * sizeof(float));
+    CUdeviceptr twos = allocate(32 * sizeof(float));
+    const auto add_twice = [&](OverlapFault fault) {
+      check(launch(kernel, {}, zeros, ones, OverlapFault::kNone));
+      CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+      overlap.value.programmaticStreamSerializationAllowed = 1;
+      const CUlaunchConfig config{1, 1, 1, 32, 1, 1, 0, nullptr, &overlap, 1};
+      void* arguments[] = {&ones, &twos, &fault};
+      check(cuLaunchKernelEx(&config, kernel, arguments, nullptr));
+      return cuStreamSynchronize(nullptr);
+    };
+    check(add_twice(OverlapFault::kNone));
+    EXPECT_THAT(download<float>(twos, 32), Each(2.0F));
+    EXPECT_EQ(add_twice(planted), CUDA_ERROR_LAUNCH_FAILED);
     EXPECT_THAT(graft_sim_last_fault(), HasSubstr(cause));
   }
 }

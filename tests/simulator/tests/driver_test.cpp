@@ -198,33 +198,26 @@ TEST(Launches, CheckTheirShapeAndTheSizeOfTheirArguments) {
             CUDA_ERROR_INVALID_VALUE);
 }
 
-TEST(Graphs, KeepTheirArgumentsAndOnlyTheOrderThatTheyState) {
-  for (const size_t num_dependencies : {1, 0}) {
-    const Gpu gpu;
-    CUdeviceptr value = upload(std::vector{0});
-    int factor = 10;
-    int term = 1;
-    void* arguments[] = {&value, &factor, &term};
-    const CUDA_KERNEL_NODE_PARAMS parameters{scale_and_add(), 1, 1, 1, 1, 1, 1, 0, arguments};
-    CUgraph graph = nullptr;
-    CUgraphNode nodes[2] = {};
-    CUgraphExec executable = nullptr;
-    check(cuGraphCreate(&graph, 0));
-    check(cuGraphAddKernelNode(&nodes[0], graph, nullptr, 0, &parameters));
-    term = 2;
-    check(cuGraphAddKernelNode(&nodes[1], graph, nodes, num_dependencies, &parameters));
-    check(cuGraphInstantiateWithFlags(&executable, graph, 0));
-    check(cuGraphDestroy(graph));
-    for (int replay = 0; replay < 2; ++replay) check(cuGraphLaunch(executable, nullptr));
-    check(cuGraphExecDestroy(executable));
-    EXPECT_EQ(read_int(value), num_dependencies == 1 ? 1212 : 2121);
+TEST(Graphs, KeepTheArgumentsAndOrderOfTheirCapture) {
+  const Gpu gpu;
+  const CUdeviceptr value = upload(std::vector{0});
+  CUfunction kernel = scale_and_add();
+  CUgraph graph = nullptr;
+  CUgraphExec executable = nullptr;
+  check(cuStreamBeginCapture(nullptr, CU_STREAM_CAPTURE_MODE_RELAXED));
+  for (const int term : {1, 2}) check(launch(kernel, {.threads = 1}, value, 10, term));
+  check(cuStreamEndCapture(nullptr, &graph));
+  check(cuGraphInstantiateWithFlags(&executable, graph, 0));
+  check(cuGraphDestroy(graph));
+  for (int replay = 0; replay < 2; ++replay) check(cuGraphLaunch(executable, nullptr));
+  check(cuGraphExecDestroy(executable));
+  EXPECT_EQ(read_int(value), 1212);
 
-    const auto counters = nlohmann::json::parse(graft_sim_report());
-    EXPECT_EQ(counters["launches"], 0);
-    EXPECT_EQ(counters["graph_launches"], 2);
-    EXPECT_EQ(counters["graph_kernels"], 4);
-    EXPECT_EQ(counters["host_syncs"], 2);
-  }
+  const auto counters = nlohmann::json::parse(graft_sim_report());
+  EXPECT_EQ(counters["launches"], 0);
+  EXPECT_EQ(counters["graph_launches"], 2);
+  EXPECT_EQ(counters["graph_kernels"], 4);
+  EXPECT_EQ(counters["host_syncs"], 2);
 }
 
 TEST(Modules, NeedACardAndADriverThatSuitThem) {

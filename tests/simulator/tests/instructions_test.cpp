@@ -133,7 +133,7 @@ TEST(Instructions, FollowTheManual) {
 
 TEST(Instructions, ThatAreUnknownRejectTheKernelEvenIfUnreachable) {
   for (const auto& [code, cause] :
-       {std::pair{"ret; mbarrier.init.shared.b64 [tile], 1;", "unknown instruction"},
+       {std::pair{"ret; discard.global.L2 [tile], 128;", "unknown instruction"},
         std::pair{"add.sat.s32 d, t, t;", "unknown modifier .sat"},
         std::pair{"add.s32 d, t, t, t;", "too many operands"},
         std::pair{"mov.u32 d, %clock;", "unknown name '%clock'"},

@@ -55,12 +55,9 @@ double relative_error(CUdeviceptr out, const std::vector<double>& expected) {
   return std::sqrt(error / norm);
 }
 
-double matmul_error(const std::string& file) {
-  const bool a_by_rows = file.starts_with("rows");
-  const bool b_by_rows = file.find("by_rows") != std::string::npos;
-  constexpr int kDepth = 256;
-  const Halves a(kSize * kDepth, 1);
-  const Halves b(kSize * kDepth, 2);
+constexpr int kDepth = 256;
+
+std::vector<double> product(const Halves& a, bool a_by_rows, const Halves& b, bool b_by_rows) {
   std::vector<double> expected(kSize * kSize);
   for (int row = 0; row < kSize; ++row) {
     for (int column = 0; column < kSize; ++column) {
@@ -71,6 +68,14 @@ double matmul_error(const std::string& file) {
       }
     }
   }
+  return expected;
+}
+
+double matmul_error(const std::string& file) {
+  const bool a_by_rows = file.starts_with("rows");
+  const Halves a(kSize * kDepth, 1);
+  const Halves b(kSize * kDepth, 2);
+  const auto expected = product(a, a_by_rows, b, file.find("by_rows") != std::string::npos);
   const Witness witness(file, "matmul");
   const CUdeviceptr out = allocate(expected.size() * sizeof(float));
   check(run(witness.kernel, {2, 128, witness.shared_bytes, a_by_rows ? 4U : 1U}, a.address,
@@ -87,6 +92,33 @@ TEST(Triton, MatmulsAreRight) {
       EXPECT_LT(matmul_error(file), 16 * 0x1p-23) << file;
     }
   }
+}
+
+// Triton passes each map with its sizes and strides.
+TEST(Triton, AMatmulThroughTensorMapsIsRight) {
+  const Gpu gpu({std::pair{"GRAFT_SIM_FOREIGN", "1"}});
+  const auto map_of = [](const Halves& matrix) {
+    const cuuint64_t sizes[] = {kDepth, kSize};
+    const cuuint64_t row_bytes = kDepth * sizeof(__half);
+    const cuuint32_t box[] = {64, 64};
+    const cuuint32_t steps[] = {1, 1};
+    CUtensorMap map{};
+    check(cuTensorMapEncodeTiled(
+        &map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2, reinterpret_cast<void*>(matrix.address), sizes,
+        &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+    return map;
+  };
+  const Halves a(kSize * kDepth, 1);
+  const Halves b(kSize * kDepth, 2);
+  const Witness witness("mapped_sm90", "mapped_matmul");
+  const CUdeviceptr out = allocate(sizeof(float) * kSize * kSize);
+  constexpr int64_t kRowStride = kDepth;
+  constexpr int64_t kColStride = 1;
+  check(run(witness.kernel, {2, 128, witness.shared_bytes, 2}, map_of(a), kSize, kDepth, kRowStride,
+            kColStride, map_of(b), kSize, kDepth, kRowStride, kColStride, out, kDepth, kNoScratch,
+            kNoScratch));
+  EXPECT_LT(relative_error(out, product(a, true, b, false)), 16 * 0x1p-23);
 }
 
 TEST(Triton, AttentionIsRight) {

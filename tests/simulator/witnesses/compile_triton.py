@@ -1,7 +1,8 @@
 """Writes the PTX files in this folder: small kernels, compiled by Triton for sm_80 and sm_90.
 
 Triton's code generator is known to work on real GPUs, so if its kernels give the right answers on
-the simulator, the simulator reads mma, wgmma, ldmatrix and cp.async as the hardware does.
+the simulator, the simulator reads mma, wgmma, ldmatrix, cp.async, tensor copies and mbarriers as
+the hardware does.
 
 Needs `pip install triton==3.6.0`, and no GPU.
 """
@@ -41,6 +42,18 @@ def matmul(
 
 
 @triton.jit
+def mapped_matmul(
+    a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor, depth: tl.tensor
+) -> None:
+    """out = a b', for a and b [128, depth], which the copy engine reads in boxes of 64 x 64."""
+    row, column = tl.program_id(0) * 64, tl.program_id(1) * 64
+    sums = tl.zeros((64, 64), tl.float32)
+    for first in range(0, depth, 64):
+        sums = tl.dot(a.load([row, first]), b.load([column, first]).T, sums)
+    tl.store(out + (row + tl.arange(0, 64)[:, None]) * 128 + column + tl.arange(0, 64), sums)
+
+
+@triton.jit
 def attention(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, length: tl.tensor
 ) -> None:
@@ -65,15 +78,25 @@ def attention(
     tl.store(out + rows[:, None] * 32 + dims[None, :], sums / total[:, None])
 
 
-def write_ptx(name: str, kernel: triton.JITFunction, architecture: int, **constants: int) -> None:
-    """Every kernel takes pointers to float16 inputs, one to a float32 result, and a length."""
+def write_ptx(
+    name: str,
+    kernel: triton.JITFunction,
+    architecture: int,
+    inputs: str = "*fp16",
+    **constants: int,
+) -> None:
+    """Every kernel takes float16 inputs, a pointer to a float32 result, and a length."""
     names = [argument for argument in kernel.arg_names if argument not in constants]
-    types = ["*fp16"] * (len(names) - 2) + ["*fp32", "i32"]
+    types = [inputs] * (len(names) - 2) + ["*fp32", "i32"]
     source = triton.compiler.ASTSource(
         kernel,
         dict(zip(names, types, strict=True)) | dict.fromkeys(constants, "constexpr"),
         constants,
-        {(index,): [["tt.divisibility", 16]] for index in range(len(names))},
+        {
+            (index,): [["tt.divisibility", 16]]
+            for index, kind in enumerate(types)
+            if "<" not in kind
+        },
     )
     compiled = triton.compile(
         source,
@@ -92,6 +115,7 @@ def main() -> None:
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
     for architecture in (80, 90):
         write_ptx("attention", attention, architecture)
+    write_ptx("mapped", mapped_matmul, 90, inputs="tensordesc<fp16[64,64]>")
     # The layouts and steps between them reach both transpositions and all three swizzles.
     for name, architectures, width, step, a_by_rows, b_by_rows in [
         ("rows_by_columns", (80, 90), 32, 64, True, False),
