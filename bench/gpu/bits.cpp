@@ -47,7 +47,7 @@ void print_instructions(const char* probes_fatbin) {
   constexpr int kWarps = 64;
   const auto device = std::make_shared<cuda::Device>(0);
   device->load_kernels(FileBytes::map(probes_fatbin)->bytes().data());
-  cuda::Stream stream(device);
+  cuda::Stream stream(device, false);
   for (const char* name : {"mma_sums", "half_arithmetic", "conversions", "float_arithmetic",
                            "bit_operations", "matrix_loads"}) {
     for (const auto& [kind, label] : {std::pair(Values::kOrdinary, "ordinary"),

@@ -44,6 +44,8 @@ def count_spills(build: Path) -> Iterator[Count]:
     pattern = r"entry function '\w+' for '(sm_\w+)'.*?(\d+) bytes spill stores"
     spilled = defaultdict(list)
     for log in build.glob("fatbins/*.log"):
+        if num_serialized := log.read_text().count("instructions are serialized"):
+            yield Count("Kernels whose wgmma is serialized", log.stem, num_serialized, 0)
         for architecture, size in re.findall(pattern, log.read_text(), re.DOTALL):
             spilled[architecture].append(int(size))
     if not spilled:

@@ -1,3 +1,4 @@
+#include "backend/cuda/kernels/matmul.h"
 #include "linear_support.h"
 #include "quant/canonical.h"
 
@@ -182,6 +183,50 @@ TEST_P(AdaptersTest, OpsOfAnyFormsAndRowsHaveTheBitsThatTheyHaveAlone) {
     const auto [begin, end] = ranges[i];
     const std::vector<float> together = outs[i].read();
     EXPECT_TRUE(same_bits(together, layers[i].run(rows_in(x, kCols, begin, end), begin))) << i;
+  }
+}
+
+// On Hopper a thread block then takes several work items, of different forms.
+TEST_P(AdaptersTest, OpsWithMoreTilesThanTheGpuRunsAtOnceKeepTheirBits) {
+  constexpr int kRows = 8 * 35;
+  constexpr int kCols = 384;
+  const std::vector<float> values = random_floats(product(kRows, kCols), random_);
+  const Operand x(*gpu_, kRows, kCols, values);
+  std::vector<Layer> layers;
+  std::vector<Operand> outs;
+  std::vector<LinearOp> ops;
+  for (const Form form : {Form::kInt4, Form::kF16, Form::kInt8, Form::kInt4}) {
+    const auto base = random_weight(form, 20, kCols, {}, random_);
+    layers.emplace_back(
+        *gpu_, base,
+        std::vector{SegmentSpec{0, 99}, random_adapter(99, kRows, base, Form::kF16, 4, random_)});
+    ops.push_back(layers.back().op(0, outs.emplace_back(*gpu_, kRows, base.rows).tensor()));
+  }
+  tuning() = {.tile_tokens = 8, .split_k = true};
+  gpu_->linear(x.tensor(), ops);
+  tuning() = {};
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    EXPECT_TRUE(same_bits(outs[i].read(), layers[i].run(values))) << i;
+  }
+}
+
+TEST_P(AdaptersTest, EachOfManyOpsMayHaveAColumnOrderOfItsOwn) {
+  constexpr int kRows = 3;
+  constexpr int kCols = 256;
+  const std::vector<float> values = random_floats(product(kRows, kCols), random_);
+  const Operand x(*gpu_, kRows, kCols, values);
+  std::vector<CanonicalWeight> weights;
+  std::vector<Layer> layers;
+  std::vector<Operand> outs;
+  std::vector<LinearOp> ops;
+  for (int i = 0; i < cuda::kMaxHalfInputs + 2; ++i) {
+    weights.push_back(random_weight(Form::kInt4, 16, kCols, {64, true}, random_));
+    layers.emplace_back(*gpu_, weights.back(), std::vector<SegmentSpec>{{0, kRows}});
+    ops.push_back(layers.back().op(0, outs.emplace_back(*gpu_, kRows, 16).tensor()));
+  }
+  gpu_->linear(x.tensor(), ops);
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    expect_layer(outs[i].read(), GetParam(), weights[i], {{0, kRows}}, values);
   }
 }
 

@@ -182,7 +182,7 @@ TEST_P(LinearTest, EveryVariantGivesTheSameBits) {
 // K is large enough for the deepest pipeline to wrap around its ring of stages.
 TEST_P(LinearTest, ARowHasTheSameBitsInEveryBatch) {
   constexpr int kTokens = 140;
-  const auto weight = random_weight(Form::kInt4, 20, 896, {}, random_);
+  const auto weight = random_weight(Form::kInt4, 20, 1408, {}, random_);
   const std::vector<float> x = random_floats(product(kTokens, weight.cols), random_);
   const Layer layer(*gpu_, weight, {{0, kTokens}});
   tuning().split_k = false;

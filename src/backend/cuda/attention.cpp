@@ -109,7 +109,8 @@ void attend_in_tiles(Stream& stream, const TiledKernel& kernel, const AttentionP
   const int shared_bytes = kernel.tiling.queries_offset(args.num_stages) +
                            round_up(plan.most_rows, kWarpRows) * kernel.tiling.row_bytes();
   stream.launch(kernel.name,
-                {{plan.num_tasks * common.cache.num_heads}, kAttentionThreads, shared_bytes}, args);
+                {{plan.num_tasks * common.cache.num_heads}, kAttentionThreads, shared_bytes}, args,
+                Start::kEarly);
   if (common.out != out.data) copy_floats(stream, common.out, out.data, num_floats);
 }
 

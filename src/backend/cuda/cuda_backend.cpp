@@ -34,7 +34,7 @@ CudaBackend::CudaBackend(std::shared_ptr<Device> device, Path path)
     : device_(std::move(device)),
       path_(path),
       name_(fmt::format("cuda_sm{}_{}", device_->gpu().architecture, name_of(path))),
-      stream_(device_) {}
+      stream_(device_, path == Path::kWgmma) {}
 
 BackendTraits CudaBackend::traits() const {
   return {.is_asynchronous = true, .step_tokens = 2048, .rows_per_weight_read = 64};

@@ -17,7 +17,7 @@ namespace graft::cuda {
 enum class Path : std::uint8_t {
   kPlain,  // float32 throughout, with no tensor cores
   kMma,    // FP16 operands on tensor cores, and an FP16 cache
-  kWgmma,  // the same, with Hopper's instruction in the matmul
+  kWgmma,  // the same, with Hopper's matmul, and with kernels that overlap
 };
 
 const char* name_of(Path path);

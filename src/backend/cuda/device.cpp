@@ -67,7 +67,7 @@ void Device::open() {
   cuuint64_t threshold = std::numeric_limits<cuuint64_t>::max();
   check(driver().cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold),
         "making a memory pool");
-  for (CUstream* stream : {&compute_stream_, &upload_stream_}) {
+  for (CUstream* stream : {&compute_stream_, &upload_stream_, &capture_stream_}) {
     check(driver().cuStreamCreate(stream, CU_STREAM_NON_BLOCKING), "making a stream");
   }
   for (const Fatbin& fatbin : embedded_fatbins()) {
@@ -85,7 +85,7 @@ void Device::load_kernels(const void* fatbin) {
 // Errors are ignored, since a GPU that has failed fails these calls too.
 void Device::close() {
   const Current current(*this);
-  for (CUstream stream : {compute_stream_, upload_stream_}) {
+  for (CUstream stream : {compute_stream_, upload_stream_, capture_stream_}) {
     if (stream == nullptr) continue;
     driver().cuStreamSynchronize(stream);
     driver().cuStreamDestroy(stream);

@@ -76,6 +76,8 @@ class Device : public std::enable_shared_from_this<Device> {
 
   // The rest is for Stream.
   [[nodiscard]] CUstream compute_stream() const { return compute_stream_; }
+  // Not the compute stream, since a capture would take in the frees that other threads queue there.
+  [[nodiscard]] CUstream capture_stream() const { return capture_stream_; }
   [[nodiscard]] CUfunction find_kernel(const std::string& name) const;
   // Frees are deferred from hold_frees() until release_frees(), because launches that Stream has
   // collected but not yet submitted may still use the memory.
@@ -93,6 +95,7 @@ class Device : public std::enable_shared_from_this<Device> {
   CUmemoryPool pool_ = nullptr;
   CUstream compute_stream_ = nullptr;
   CUstream upload_stream_ = nullptr;
+  CUstream capture_stream_ = nullptr;
   std::vector<CUmodule> modules_;
 
   std::mutex mutex_;  // guards holds_frees_ and held_frees_

@@ -7,6 +7,7 @@
 #include "backend/cuda/kernels/experts.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <vector>
 
@@ -190,13 +191,16 @@ class ExpertsRun {
     feed.terms = allocate<MatmulSegment>(num_slots);
     feed.max_tiles = max_tiles_;
     stream_.launch("feed_experts", block_for_each_row(num_picks_, feed.cols), feed);
+    const std::array inputs{HalfRows{feed.halves[0], feed.half_scales, feed.half_cols, num_picks_},
+                            HalfRows{feed.halves[1], feed.half_scales, feed.half_cols, num_picks_}};
     launch_matmuls(stream_, backend_.path(),
                    {.problems = feed.problems,
                     .num_problems = num_problems,
                     .max_tokens = routing_.tile_tokens,
                     .max_segments = std::min(routing_.num_segments, routing_.tile_tokens),
                     .num_scratch_rows = num_slots,
-                    .bounds = stage.bounds});
+                    .bounds = stage.bounds,
+                    .half_inputs = inputs});
   }
 
   CudaBackend& backend_;

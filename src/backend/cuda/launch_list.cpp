@@ -12,28 +12,39 @@ namespace {
 constexpr std::size_t kMaxGraphs = 128;
 constexpr std::size_t kMaxRemembered = 4096;
 
-// The form in which the driver takes a kernel's arguments as one block of bytes.
-class PackedArgs {
- public:
-  explicit PackedArgs(std::span<const std::byte> args)
-      : size_(args.size()),
-        extra_{CU_LAUNCH_PARAM_BUFFER_POINTER, const_cast<std::byte*>(args.data()),
-               CU_LAUNCH_PARAM_BUFFER_SIZE, &size_, CU_LAUNCH_PARAM_END} {}
-  PackedArgs(const PackedArgs&) = delete;
-  PackedArgs& operator=(const PackedArgs&) = delete;
-
-  void** extra() { return extra_.data(); }
-
- private:
-  std::size_t size_;
-  std::array<void*, 5> extra_;
-};
+// Stops at the first launch that fails.
+CUresult launch_all(const LaunchList& list, CUstream stream) {
+  CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  for (std::size_t i = 0; i < list.launches().size(); ++i) {
+    const LaunchList::Launch& launch = list.launches()[i];
+    const auto& [blocks, num_threads, shared_bytes] = launch.shape;
+    CUlaunchConfig config{};
+    config.gridDimX = blocks.x;
+    config.gridDimY = blocks.y;
+    config.gridDimZ = blocks.z;
+    config.blockDimX = num_threads;
+    config.blockDimY = config.blockDimZ = 1;
+    config.sharedMemBytes = shared_bytes;
+    config.hStream = stream;
+    config.attrs = &overlap;
+    config.numAttrs = i > 0 && launch.overlaps != 0 ? 1 : 0;
+    std::size_t size_bytes = list.args_of(i).size();
+    std::array<void*, 5> extra{CU_LAUNCH_PARAM_BUFFER_POINTER,
+                               const_cast<std::byte*>(list.args_of(i).data()),
+                               CU_LAUNCH_PARAM_BUFFER_SIZE, &size_bytes, CU_LAUNCH_PARAM_END};
+    const CUresult result =
+        driver().cuLaunchKernelEx(&config, launch.kernel, nullptr, extra.data());
+    if (result != CUDA_SUCCESS) return result;
+  }
+  return CUDA_SUCCESS;
+}
 
 }  // namespace
 
 void LaunchList::append(CUfunction kernel, const LaunchShape& shape,
-                        std::span<const std::byte> args) {
-  launches_.push_back({kernel, shape, static_cast<std::uint32_t>(args_.size())});
+                        std::span<const std::byte> args, bool overlaps) {
+  launches_.push_back({kernel, shape, static_cast<std::uint32_t>(args_.size()), overlaps});
   args_.insert(args_.end(), args.begin(), args.end());
 }
 
@@ -62,21 +73,10 @@ std::string LaunchList::key() const {
 
 void Launcher::run(const LaunchList& list, bool may_use_graph) {
   const Graph* graph = may_use_graph && list.launches().size() > 1 ? find_graph(list) : nullptr;
-  if (graph == nullptr) return run_directly(list);
+  if (graph == nullptr) return check(launch_all(list, device_.compute_stream()), "starting a step");
   check(driver().cuGraphLaunch(graph->executable.get(), device_.compute_stream()),
         "starting a step");
   ++num_replays_;
-}
-
-void Launcher::run_directly(const LaunchList& list) {
-  for (std::size_t i = 0; i < list.launches().size(); ++i) {
-    const auto& [kernel, shape, offset] = list.launches()[i];
-    PackedArgs args(list.args_of(i));
-    check(driver().cuLaunchKernel(kernel, shape.blocks.x, shape.blocks.y, shape.blocks.z,
-                                  shape.num_threads, 1, 1, shape.shared_bytes,
-                                  device_.compute_stream(), nullptr, args.extra()),
-          "starting a step");
-  }
 }
 
 // Returns null the first time that a list is seen, or if there is no memory for its graph.
@@ -97,28 +97,15 @@ const Launcher::Graph* Launcher::find_graph(const LaunchList& list) {
 }
 
 std::shared_ptr<CUgraphExec_st> Launcher::instantiate(const LaunchList& list) {
+  CUstream stream = device_.capture_stream();
+  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "making a graph");
+  const CUresult launched = launch_all(list, stream);
   CUgraph graph = nullptr;
-  check(driver().cuGraphCreate(&graph, 0), "making a graph");
-  const std::shared_ptr<CUgraph_st> owner(graph, driver().cuGraphDestroy);
-  CUgraphNode previous = nullptr;
-  for (std::size_t i = 0; i < list.launches().size(); ++i) {
-    const auto& [kernel, shape, offset] = list.launches()[i];
-    PackedArgs args(list.args_of(i));
-    CUDA_KERNEL_NODE_PARAMS params{};
-    params.func = kernel;
-    params.gridDimX = shape.blocks.x;
-    params.gridDimY = shape.blocks.y;
-    params.gridDimZ = shape.blocks.z;
-    params.blockDimX = shape.num_threads;
-    params.blockDimY = params.blockDimZ = 1;
-    params.sharedMemBytes = shape.shared_bytes;
-    params.extra = args.extra();
-    CUgraphNode node = nullptr;
-    check(driver().cuGraphAddKernelNode(&node, graph, i == 0 ? nullptr : &previous, i == 0 ? 0 : 1,
-                                        &params),
-          "making a graph");
-    previous = node;
-  }
+  const CUresult ended = driver().cuStreamEndCapture(stream, &graph);
+  const std::unique_ptr<CUgraph_st, decltype(&cuGraphDestroy)> owner(graph,
+                                                                     driver().cuGraphDestroy);
+  check(launched, "making a graph");
+  check(ended, "making a graph");
   CUgraphExec executable = nullptr;
   const CUresult result = driver().cuGraphInstantiateWithFlags(&executable, graph, 0);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;

@@ -31,10 +31,12 @@ class LaunchList {
   struct Launch {
     CUfunction kernel = nullptr;
     LaunchShape shape;
-    std::uint32_t args_offset = 0;
+    std::uint32_t args_offset : 31 = 0;
+    std::uint32_t overlaps : 1 = 0;  // see kernels/overlap.cuh
   };
 
-  void append(CUfunction kernel, const LaunchShape& shape, std::span<const std::byte> args);
+  void append(CUfunction kernel, const LaunchShape& shape, std::span<const std::byte> args,
+              bool overlaps);
   void drop_last();
   void clear();
 
@@ -64,7 +66,6 @@ class Launcher {
     std::shared_ptr<CUgraphExec_st> executable;
   };
 
-  void run_directly(const LaunchList& list);
   const Graph* find_graph(const LaunchList& list);
   std::shared_ptr<CUgraphExec_st> instantiate(const LaunchList& list);
 

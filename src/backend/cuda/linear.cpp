@@ -16,11 +16,12 @@ PackedWeight pack_for_path(const CanonicalWeight& weight, WeightUse use, Path pa
 }
 
 // Rounds x to FP16 for the problems with fragment-layout weights, once per distinct column order.
-void round_inputs(Stream& stream, Tensor x, std::span<const LinearOp> ops,
-                  std::span<MatmulProblem> problems) {
+std::vector<HalfRows> round_inputs(Stream& stream, Tensor x, std::span<const LinearOp> ops,
+                                   std::span<MatmulProblem> problems) {
   const auto is_waiting = [&](std::size_t i) {
     return problems[i].weight.is_fragments && problems[i].half_cols == 0;
   };
+  std::vector<HalfRows> inputs;
   std::vector<std::size_t> sharers;
   for (std::size_t first = 0; first < ops.size(); ++first) {
     if (!is_waiting(first)) continue;
@@ -41,8 +42,12 @@ void round_inputs(Stream& stream, Tensor x, std::span<const LinearOp> ops,
       problems[i].half_x = rows.values + product(ops[i].first_row - begin, cols);
       problems[i].half_scales = rows.scales + (ops[i].first_row - begin);
       problems[i].half_cols = cols;
+      problems[i].half_input = static_cast<int>(inputs.size());
+      problems[i].half_row = ops[i].first_row - begin;
     }
+    inputs.push_back(rows);
   }
+  return inputs;
 }
 
 }  // namespace
@@ -54,6 +59,11 @@ std::unique_ptr<Weight> CudaBackend::make_weight(const CanonicalWeight& weight,
 
 void CudaBackend::linear(Tensor x, std::span<const LinearOp> ops) {
   if (x.rows == 0 || ops.empty()) return;
+  const auto has_order = [](const LinearOp& op) { return view_of(*op.weight).order != nullptr; };
+  if (ops.size() > kMaxHalfInputs && std::ranges::any_of(ops, has_order)) {
+    linear(x, ops.first(kMaxHalfInputs));
+    return linear(x, ops.subspan(kMaxHalfInputs));
+  }
   MatmulTable table{.num_problems = static_cast<int>(ops.size())};
   std::vector<MatmulProblem> problems;
   std::vector<MatmulSegment> segments;
@@ -77,7 +87,8 @@ void CudaBackend::linear(Tensor x, std::span<const LinearOp> ops) {
     if (rank > 0) table.num_scratch_rows += op.out.rows;
   }
   const Arena::Scope scope(arena());
-  round_inputs(stream_, x, ops, problems);
+  const std::vector<HalfRows> inputs = round_inputs(stream_, x, ops, problems);
+  table.half_inputs = inputs;
   table.problems = stream_.put(problems);
   table.host_copy = problems;
   launch_matmuls(stream_, path_, table);

@@ -1,7 +1,9 @@
 #include "backend/cuda/matmul.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <functional>
 #include <stdexcept>
 #include <string>
 
@@ -21,13 +23,19 @@ constexpr int kOwnLoopBit = static_cast<int>(Encoding::kScaledF16) + 1;
 // problems.
 template <class Args>
 void launch_for_problems(Stream& stream, std::string_view kernel, LaunchShape shape, Args args,
-                         int num_problems, int max_at_once = kMaxProblemsPerLaunch) {
+                         int num_problems, Start start = Start::kAfterEarlier,
+                         int max_at_once = kMaxProblemsPerLaunch) {
   max_at_once = std::clamp(max_at_once, 1, kMaxProblemsPerLaunch);
   for (int first = 0; first < num_problems; first += max_at_once) {
     shape.blocks.y = std::min(max_at_once, num_problems - first);
-    stream.launch(kernel, shape, args);
+    stream.launch(kernel, shape, args, start);
     args.problems += shape.blocks.y;
   }
+}
+
+// The kernels read their problems before they wait for earlier kernels.
+Start start_for(const MatmulTable& table) {
+  return table.host_copy.empty() ? Start::kAfterEarlier : Start::kEarly;
 }
 
 int count_low_rank_slots(const MatmulTable& table) {
@@ -70,41 +78,40 @@ LowRankRows launch_low_rank(Stream& stream, const MatmulTable& table) {
                       {{num_slots * (cols / kLowRankTile) * num_parts}, kLowRankThreads},
                       LowRankArgs{table.problems, rows, arena.allocate<float>(count * num_parts),
                                   stream.counters(), num_slots, num_parts},
-                      table.num_problems, Stream::kNumCounters / num_slots);
+                      table.num_problems, start_for(table), Stream::kNumCounters / num_slots);
   return rows;
 }
 
-int shared_bytes_for_loops(std::uint32_t loops, int tile_tokens, bool is_wgmma) {
+// The most that `bytes_of` gives for the pipeline of any main loop that the table needs.
+template <class BytesOf>
+int most_for_any_loop(const MatmulTable& table, int tile_tokens, const BytesOf& bytes_of) {
   int most = 0;
   for (int bit = 0; bit <= kOwnLoopBit; ++bit) {
-    if ((loops >> bit & 1) == 0) continue;
-    const PipelineShape shape =
-        bit == kOwnLoopBit
-            ? pipeline_shape(Encoding::kInt4, kWholeChunkShift, tile_tokens, is_wgmma)
-            : pipeline_shape(static_cast<Encoding>(bit), 0, tile_tokens, is_wgmma);
-    most = std::max(most, matmul_shared_bytes(shape, tile_tokens));
+    if ((table.bounds.loops >> bit & 1) == 0) continue;
+    most =
+        std::max(most, bytes_of(bit == kOwnLoopBit
+                                    ? pipeline_shape(Encoding::kInt4, kWholeChunkShift, tile_tokens)
+                                    : pipeline_shape(static_cast<Encoding>(bit), 0, tile_tokens)));
   }
   return most;
 }
 
-struct MatmulVariant {
-  int tile_tokens;
-  bool is_wgmma;
-  int shared_bytes;
-};
+int mma_shared_bytes(const MatmulTable& table, int tile_tokens) {
+  return most_for_any_loop(table, tile_tokens, [](const PipelineShape& shape) {
+    return shape.num_stages * shape.stage_bytes;
+  });
+}
 
-// The narrowest token tile that covers max_tokens, or else the widest that fits in shared
-// memory.
-MatmulVariant choose_variant(const Stream& stream, Path path, const MatmulTable& table) {
+// The narrowest token tile that covers max_tokens, or else the widest that fits in shared memory.
+int choose_tile_tokens(const Stream& stream, const MatmulTable& table) {
   const unsigned wanted = std::clamp(stream.tuning.tile_tokens.value_or(table.max_tokens),
                                      kMinTileTokens, kMaxTileTokens);
-  for (int tokens = static_cast<int>(std::bit_ceil(wanted));; tokens /= 2) {
-    const bool is_wgmma = path == Path::kWgmma && tokens >= stream.tuning.min_wgmma_tokens;
-    const int shared_bytes = shared_bytes_for_loops(table.bounds.loops, tokens, is_wgmma);
-    if (shared_bytes <= stream.gpu().max_shared_bytes || tokens == kMinTileTokens) {
-      return {tokens, is_wgmma, shared_bytes};
-    }
+  int tokens = static_cast<int>(std::bit_ceil(wanted));
+  while (tokens > kMinTileTokens &&
+         mma_shared_bytes(table, tokens) > stream.gpu().max_shared_bytes) {
+    tokens /= 2;
   }
+  return tokens;
 }
 
 // Split-K sends each part's output tile through global memory. With up to 32 tokens per tile it is
@@ -118,7 +125,7 @@ bool should_split_inputs(const Stream& stream, const MatmulTable& table, int til
                                         busy_thirds * stream.gpu().num_multiprocessors);
 }
 
-// Sets args.num_row_blocks and args.joined_starts, and returns the grid's y dimension.
+// Sets args.num_row_blocks and args.joined_starts. Returns the number of problems once joined.
 int lay_out_row_blocks(const MatmulTable& table, MatmulArgs& args) {
   if (table.host_copy.empty() || table.num_problems > kMaxJoinedProblems) {
     args.num_row_blocks = ceil_div(table.bounds.fragments.max_rows, kBlockRows);
@@ -131,26 +138,65 @@ int lay_out_row_blocks(const MatmulTable& table, MatmulArgs& args) {
   return 1;
 }
 
+// Describes x to the copy engine, in boxes of one swizzled panel.
+TensorMap map_of(const HalfRows& x, int tile_tokens) {
+  const std::array<cuuint64_t, 2> sizes{product(x.cols), product(x.rows)};
+  const cuuint64_t row_bytes = product(x.cols, sizeof(*x.values));
+  const std::array<cuuint32_t, 2> box{kPanelCols, static_cast<cuuint32_t>(tile_tokens)};
+  const std::array<cuuint32_t, 2> steps{1, 1};
+  CUtensorMap map{};
+  check(driver().cuTensorMapEncodeTiled(
+            &map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, sizes.size(),
+            const_cast<std::uint16_t*>(x.values), sizes.data(), &row_bytes, box.data(),
+            steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing a tensor");
+  return std::bit_cast<TensorMap>(map);
+}
+
+void launch_on_hopper(Stream& stream, const MatmulTable& table, const MatmulArgs& common,
+                      int num_items, int tile_tokens) {
+  constexpr int kReservedBytes = 1024;  // of shared memory, for each thread block
+  const int blocks_each = hopper_blocks_per_multiprocessor(tile_tokens);
+  const int num_blocks = std::min(num_items, blocks_each * stream.gpu().num_multiprocessors);
+  const int budget_bytes = (stream.gpu().max_shared_bytes + kReservedBytes) / blocks_each -
+                           kReservedBytes - kHopperHeaderBytes;
+  HopperMatmulArgs args{.common = common, .num_items = num_items};
+  const Device::Current current(stream.device());
+  std::ranges::transform(table.half_inputs, args.inputs,
+                         [&](const HalfRows& x) { return map_of(x, tile_tokens); });
+  args.stage_bytes =
+      most_for_any_loop(table, tile_tokens, std::mem_fn(&PipelineShape::stage_bytes));
+  args.num_stages = std::min(budget_bytes / args.stage_bytes, kMaxHopperStages);
+  stream.launch("matmul_wgmma_" + std::to_string(tile_tokens),
+                {{num_blocks},
+                 hopper_matmul_threads(tile_tokens),
+                 kHopperHeaderBytes + args.num_stages * args.stage_bytes},
+                args, start_for(table));
+}
+
 void launch_fragment_matmuls(Stream& stream, Path path, const MatmulTable& table) {
-  const auto [tile_tokens, is_wgmma, shared_bytes] = choose_variant(stream, path, table);
+  const int tile_tokens = choose_tile_tokens(stream, table);
   const int num_tiles = ceil_div(table.max_tokens, tile_tokens);
   const int num_bands = ceil_div(num_tiles, kMaxBandTiles);
   MatmulArgs args{.problems = table.problems,
                   .low_rank = launch_low_rank(stream, table),
+                  .num_bands = num_bands,
                   .band_tiles = ceil_div(num_tiles, num_bands),
                   .num_parts = 1};
-  const int height = lay_out_row_blocks(table, args);
-  const int width = num_bands * args.num_row_blocks * args.band_tiles;
-  if (table.bounds.max_parts > 1 && product(width, height) <= Stream::kNumCounters &&
+  const int num_joined = lay_out_row_blocks(table, args);
+  int num_items = num_joined * num_bands * args.num_row_blocks * args.band_tiles;
+  if (table.bounds.max_parts > 1 &&
+      product(num_items, table.bounds.max_parts, kMatmulWarps) <= Stream::kNumCounters &&
       should_split_inputs(stream, table, tile_tokens)) {
     args.num_parts = table.bounds.max_parts;
+    num_items *= args.num_parts;
     args.counters = stream.counters();
-    args.partial_sums = stream.arena().allocate<float>(
-        product(width, height, args.num_parts, tile_tokens, kBlockRows));
+    args.partial_sums = stream.arena().allocate<float>(product(num_items, tile_tokens, kBlockRows));
   }
-  launch_for_problems(stream,
-                      (is_wgmma ? "matmul_wgmma_" : "matmul_mma_") + std::to_string(tile_tokens),
-                      {{width * args.num_parts}, kMatmulThreads, shared_bytes}, args, height);
+  if (path == Path::kWgmma) return launch_on_hopper(stream, table, args, num_items, tile_tokens);
+  stream.launch("matmul_mma_" + std::to_string(tile_tokens),
+                {{num_items}, kMatmulThreads, mma_shared_bytes(table, tile_tokens)}, args);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/kernels/matmul.h"
 #include "backend/cuda/packing.h"
+#include "backend/cuda/rows.h"
 #include "base/digest.h"
 
 // Grouped matmuls over a table of problems in device memory. linear() builds its table on the host.
@@ -85,7 +86,10 @@ struct MatmulTable {
   int max_segments = 1;      // of one problem
   int num_scratch_rows = 0;  // see MatmulProblem::first_scratch_row
   MatmulBounds bounds;
-  std::span<const MatmulProblem> host_copy;  // optional; allows a tighter grid
+  // What the problems' half_x point into, by MatmulProblem::half_input. At most kMaxHalfInputs.
+  std::span<const HalfRows> half_inputs;
+  // Set if the host wrote the problems. This allows a tighter grid, and an early start.
+  std::span<const MatmulProblem> host_copy;
 };
 
 // Queues the LoRA shrink (A x) if there are adapters, and then the matmul: at most two kernels per

@@ -55,7 +55,7 @@ bool can_join_rotations(const RotateAndStoreArgs& last, const HeadRotation& keys
 
 void launch_rotate_and_store(Stream& stream, const RotateAndStoreArgs& args) {
   const int num_blocks = ceil_div(args.other.count() + args.keys.count(), kRopeHeadsPerBlock);
-  stream.launch(kRotateAndStore, {{num_blocks}, kRopeThreads}, args);
+  stream.launch(kRotateAndStore, {{num_blocks}, kRopeThreads}, args, Start::kEarly);
 }
 
 }  // namespace

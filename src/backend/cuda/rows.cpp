@@ -28,7 +28,8 @@ LaunchShape block_for_each_strip(int rows, int cols) {
 void launch_row_stages(Stream& stream, const RowStagesArgs& args) {
   const bool sums = args.norm.out != nullptr || args.rounding.values != nullptr;
   stream.launch(kRowStagesKernel,
-                (sums ? block_for_each_row : block_for_each_strip)(args.rows, args.cols), args);
+                (sums ? block_for_each_row : block_for_each_strip)(args.rows, args.cols), args,
+                Start::kEarly);
 }
 
 // Whether any tensor of `stages` overlaps `output`. A tensor that starts at `twin` is exempt.
@@ -95,7 +96,7 @@ HalfRows round_rows(Stream& stream, Tensor x, int cols, const std::int32_t* orde
   });
   args.rounding = {values.data(), scales.data(), order, cols};
   launch_row_stages(stream, args);
-  return {values.data(), scales.data(), cols};
+  return {values.data(), scales.data(), cols, x.rows};
 }
 
 void apply_gating(Stream& stream, Tensor gate, Tensor up, const Gating& gating) {

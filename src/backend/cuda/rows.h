@@ -13,6 +13,7 @@ struct HalfRows {
   // finite has NaN here, and zeros for values.
   const float* scales = nullptr;
   int cols = 0;
+  int rows = 0;
 };
 
 // Rounds x to FP16 in the stream's arena, fused into the launch that produced x where possible.

@@ -11,11 +11,13 @@ constexpr std::size_t kArenaChunkBytes = std::size_t{32} << 20;
 // The host may run this many submissions ahead before it waits for the GPU: two steps, each
 // followed by the vision tower's work on an image tile.
 constexpr std::size_t kMaxInFlight = 4;
+constexpr int kFirstDriverWithOverlapInGraphs = 12030;
 
 }  // namespace
 
-Stream::Stream(std::shared_ptr<Device> device)
+Stream::Stream(std::shared_ptr<Device> device, bool may_overlap)
     : device_(std::move(device)),
+      may_overlap_(may_overlap && driver().version >= kFirstDriverWithOverlapInGraphs),
       table_(device_->allocate(Staging::kTableBytes)),
       results_(device_->allocate_zeros(Staging::kResultBytes)),
       counters_(device_->allocate_zeros(kNumCounters * sizeof(int))),
@@ -86,13 +88,22 @@ std::shared_ptr<Staging> Stream::find_free_staging() {
   return staging;
 }
 
+Stream::Kernel Stream::load_kernel(std::string_view name) const {
+  Kernel kernel{device_->find_kernel(std::string(name))};
+  // Only code that was compiled for compute_90 has the instruction that waits.
+  int target = 0;
+  const Device::Current current(*device_);
+  check(driver().cuFuncGetAttribute(&target, CU_FUNC_ATTRIBUTE_PTX_VERSION, kernel.function),
+        "loading a kernel");
+  kernel.can_overlap = may_overlap_ && target >= 90;
+  return kernel;
+}
+
 void Stream::append(std::string_view name, const LaunchShape& shape,
-                    std::span<const std::byte> args) {
+                    std::span<const std::byte> args, Start start) {
   if (shape.blocks.x == 0 || shape.blocks.y == 0 || shape.blocks.z == 0) return;
   auto found = kernels_.find(name);
-  if (found == kernels_.end()) {
-    found = kernels_.emplace(name, Kernel{device_->find_kernel(std::string(name))}).first;
-  }
+  if (found == kernels_.end()) found = kernels_.emplace(name, load_kernel(name)).first;
   Kernel& kernel = found->second;
   if (shape.shared_bytes > kernel.shared_bytes) {
     const Device::Current current(*device_);
@@ -102,7 +113,8 @@ void Stream::append(std::string_view name, const LaunchShape& shape,
     kernel.shared_bytes = shape.shared_bytes;
   }
   open();
-  list_.append(kernel.function, shape, args);
+  list_.append(kernel.function, shape, args,
+               start == Start::kEarly && kernel.can_overlap && tuning.overlaps);
 }
 
 bool Stream::may_fuse_with(std::string_view name) const {

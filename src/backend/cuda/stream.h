@@ -26,10 +26,11 @@ struct Tuning {
   std::optional<bool> split_kv;    // split-KV in attention: a thread block per span of keys
   bool fuses = true;               // whether an op may be fused into the previous launch
   bool uses_graphs = true;
-  // On Path::kWgmma, tiles of fewer tokens than this use mma.sync. Raise it only on a GPU where mma
-  // and wgmma have been verified to give bit-identical results.
-  int min_wgmma_tokens = 0;
+  bool overlaps = true;  // whether a kernel may start before the previous one ends
 };
+
+// kEarly is for a kernel that follows the rules of kernels/overlap.cuh.
+enum class Start : std::uint8_t { kAfterEarlier, kEarly };
 
 // Values that kernels write and the host then reads.
 template <class T>
@@ -49,13 +50,15 @@ class Stream {
  public:
   static constexpr int kNumCounters = 1 << 16;
 
-  explicit Stream(std::shared_ptr<Device> device);
+  // Unless `may_overlap`, every kernel starts after the previous one has ended.
+  Stream(std::shared_ptr<Device> device, bool may_overlap);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream();
 
   Tuning tuning;
 
+  [[nodiscard]] const Device& device() const { return *device_; }
   [[nodiscard]] const Gpu& gpu() const { return device_->gpu(); }
   // For tensors and scratch memory, aligned to 128 bytes.
   Arena& arena() { return arena_; }
@@ -94,12 +97,13 @@ class Stream {
   // Queues the extern "C" kernel of that name, which takes one Args by value. With no blocks it
   // does nothing.
   template <class Args>
-  void launch(std::string_view kernel, const LaunchShape& shape, Args args) {
+  void launch(std::string_view kernel, const LaunchShape& shape, Args args,
+              Start start = Start::kAfterEarlier) {
     static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= 4096);
 #if __has_builtin(__builtin_clear_padding)
     __builtin_clear_padding(&args);  // padding bytes would make equal lists compare unequal
 #endif
-    append(kernel, shape, std::as_bytes(std::span(&args, 1)));
+    append(kernel, shape, std::as_bytes(std::span(&args, 1)), start);
   }
 
   // The arguments of the latest launch. To fuse with it, call drop_last_launch() and launch the
@@ -122,6 +126,7 @@ class Stream {
   struct Kernel {
     CUfunction function = nullptr;
     int shared_bytes = 0;  // the most dynamic shared memory that it has been allowed
+    bool can_overlap = false;
   };
 
   template <class Values>
@@ -135,13 +140,16 @@ class Stream {
   // The staging of the list that is being collected.
   Staging& open();
   std::shared_ptr<Staging> find_free_staging();
-  void append(std::string_view name, const LaunchShape& shape, std::span<const std::byte> args);
+  [[nodiscard]] Kernel load_kernel(std::string_view name) const;
+  void append(std::string_view name, const LaunchShape& shape, std::span<const std::byte> args,
+              Start start);
   [[nodiscard]] bool may_fuse_with(std::string_view name) const;
   void wait_for(Staging& staging);
   void discard();
   [[nodiscard]] Arena make_arena(std::size_t least_chunk_bytes) const;
 
   std::shared_ptr<Device> device_;
+  bool may_overlap_;
   DeviceBuffer table_;
   DeviceBuffer results_;
   DeviceBuffer counters_;

@@ -240,7 +240,7 @@ std::vector<Trial> self_test_trials() {
                       false,
                       {{.split_kv = false}}});
   }
-  trials.push_back({"a decoder layer", decode, false, {{.fuses = false}}});
+  trials.push_back({"a decoder layer", decode, false, {{.fuses = false}, {.overlaps = false}}});
   return trials;
 }
 

@@ -1,6 +1,7 @@
 #include <climits>
 
 #include "backend/cuda/kernels/kv_pipeline.cuh"
+#include "backend/cuda/kernels/overlap.cuh"
 
 // Attention on tensor cores. The same kernel serves prefill, decode and draft verification.
 //
@@ -378,17 +379,19 @@ template <int kDim>
 GRAFT_DEVICE void attend(const TiledAttentionArgs& args) {
   extern __shared__ __align__(16) std::byte attention_shared[];
   constexpr AttentionTiling kTiling{kDim};
+  allow_next_kernel();
   const CacheView& cache = args.common.cache;
   const Assignment work{args, args.tasks[blockIdx.x / cache.num_heads],
                         static_cast<int>(blockIdx.x % cache.num_heads)};
   const AttentionTask& task = work.task;
   if (task.num_rows == 0) return;
+  WarpRows<kDim> rows(work);
+  wait_for_earlier_kernels();
 
   KvPipeline<kDim> pipeline(cache, work.head, task.keys, args.num_stages, attention_shared);
   auto* factors = reinterpret_cast<float*>(attention_shared);
   std::byte* queries = attention_shared + kTiling.queries_offset(args.num_stages);
   load_queries<kDim>(work, queries, factors);  // the barrier in next() makes these stores visible
-  WarpRows<kDim> rows(work);
 
 #pragma unroll 1
   for (int first = pipeline.first_key(); first < task.keys.end;) {

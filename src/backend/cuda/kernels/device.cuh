@@ -75,17 +75,35 @@ GRAFT_DEVICE T block_reduce(T value, T* shared, const Combine& combine) {
   return value;
 }
 
-// Returns whether this thread block is the last of `count` to arrive at `counter`, one of
-// Stream::counters(). The last block resets the counter, and sees the other blocks' writes provided
-// that it loads them with __ldcg. All threads of the block must call this.
+// Counts one arrival at `counter`, one of Stream::counters(), and returns whether it is the last of
+// `count`. The last resets the counter.
+GRAFT_DEVICE bool count_arrival(int* counter, int count) {
+  int num_before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+               : "=r"(num_before)
+               : "l"(counter)
+               : "memory");
+  if (num_before == count - 1) *counter = 0;
+  return num_before == count - 1;
+}
+
+// Returns whether this thread block is the last of `count` to arrive at `counter`. The last sees
+// the other blocks' writes, provided that it loads them with __ldcg. All threads must call this.
 GRAFT_DEVICE bool arrives_last(int* counter, int count) {
-  __threadfence();
   __syncthreads();
-  const bool is_last = threadIdx.x == 0 && atomicAdd(counter, 1) == count - 1;
-  if (is_last) *counter = 0;
-  if (__syncthreads_or(is_last) == 0) return false;
-  __threadfence();
-  return true;
+  return __syncthreads_or(threadIdx.x == 0 && count_arrival(counter, count)) != 0;
+}
+
+// The same for warps.
+GRAFT_DEVICE bool warp_arrives_last(int* counter, int count) {
+  __syncwarp();
+  const bool is_last = threadIdx.x % kWarpSize == 0 && count_arrival(counter, count);
+  __syncwarp();
+  return __any_sync(kAllLanes, is_last);
+}
+
+GRAFT_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace graft::cuda

@@ -78,7 +78,9 @@ GRAFT_DEVICE void write_problems(const FeedArgs& args, const RoutedSegment& segm
         .num_segments = num_segments,
         .num_tokens = tile.end - tile.begin,
         .half_cols = args.half_cols,
-        .first_scratch_row = slot};
+        .first_scratch_row = slot,
+        .half_input = matrix,
+        .half_row = tile.place};
   }
 }
 

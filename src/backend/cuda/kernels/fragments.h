@@ -84,7 +84,7 @@ constexpr int count_parts(int packed_cols) {
   return (packed_cols + part_cols(packed_cols) - 1) / part_cols(packed_cols);
 }
 
-// A block has a warp for each row tile.
+// A block multiplies with a warp for each row tile.
 inline constexpr int kMatmulWarps = 8;
 inline constexpr int kMatmulThreads = 32 * kMatmulWarps;
 inline constexpr int kBlockRows = kStep * kMatmulWarps;
@@ -93,18 +93,15 @@ inline constexpr int kMaxTileTokens = 128;
 
 constexpr int blocks_per_multiprocessor(int tile_tokens) { return tile_tokens <= 32 ? 2 : 1; }
 
-// Shared memory starts with a header for the epilogue, followed by the pipeline's stages. After the
-// main loop, the block's results, [tokens, kResultStride], overwrite the stages.
-inline constexpr int kMatmulHeaderBytes = 2048;
-inline constexpr int kResultStride = kBlockRows + 4;
+// In a stage of shared memory, x is stored as panels of [tokens, kPanelCols].
+inline constexpr int kPanelCols = 64;
 
 // A stage holds one chunk of columns: first x, then the weights of each row tile.
 struct PipelineShape {
   int x_bytes;
   int row_tile_bytes;
   int stage_bytes;  // a multiple of the 1,024 bytes over which x is swizzled
-  int num_stages;
-  int num_ahead;  // how many stages are being loaded while one is multiplied
+  int num_stages;   // of matmul_mma_N, which multiplies one while it loads the others
 };
 
 // The common case, kInt4 with one scale slot per chunk, has a specialized main loop. All other
@@ -113,24 +110,30 @@ constexpr bool has_own_loop(Encoding encoding, int slot_shift) {
   return encoding == Encoding::kInt4 && slot_shift == kWholeChunkShift;
 }
 
-constexpr PipelineShape pipeline_shape(Encoding encoding, int slot_shift, int tile_tokens,
-                                       bool is_wgmma) {
+constexpr PipelineShape pipeline_shape(Encoding encoding, int slot_shift, int tile_tokens) {
   const int x_bytes = tile_tokens * chunk_cols(encoding) * 2;
   const int row_tile_bytes =
       most_chunk_bytes(encoding, has_own_loop(encoding, slot_shift) ? slot_shift : 0);
   const int stage_bytes = (x_bytes + kMatmulWarps * row_tile_bytes + 1023) / 1024 * 1024;
-  // Every supported GPU allows a thread block 99 KiB of shared memory. Hopper has 228 KiB per SM.
-  const int budget_bytes = (is_wgmma ? 220 / blocks_per_multiprocessor(tile_tokens) : 96) * 1024;
-  // wgmma may still be reading the stage before the current one.
-  const int num_held = is_wgmma ? 2 : 1;
+  // Every supported GPU allows a thread block 99 KiB of shared memory.
+  constexpr int kBudgetBytes = 99 * 1024;
   // Four stages of 4-bit weights put 32 KiB in flight, as needed to saturate memory bandwidth.
-  const int num_ahead = std::min(std::max(budget_bytes / stage_bytes - num_held, 1), 4);
-  return {x_bytes, row_tile_bytes, stage_bytes, num_held + num_ahead, num_ahead};
+  const int num_ahead = std::min(std::max(kBudgetBytes / stage_bytes - 1, 1), 4);
+  return {x_bytes, row_tile_bytes, stage_bytes, 1 + num_ahead};
 }
 
-constexpr int matmul_shared_bytes(const PipelineShape& shape, int tile_tokens) {
-  return kMatmulHeaderBytes +
-         std::max(shape.num_stages * shape.stage_bytes, tile_tokens * kResultStride * 4);
+// matmul_wgmma_N has two more warps, which copy. In the widest tile they are padded to a group of
+// four, since only a whole group can give its registers to the others.
+constexpr int hopper_matmul_threads(int tile_tokens) {
+  return kMatmulThreads + 32 * (tile_tokens == kMaxTileTokens ? 4 : 2);
 }
+
+constexpr int hopper_blocks_per_multiprocessor(int tile_tokens) {
+  return tile_tokens <= 16 ? 2 : 1;
+}
+
+// Its shared memory starts with two mbarriers for each stage.
+inline constexpr int kHopperHeaderBytes = 1024;
+inline constexpr int kMaxHopperStages = 16;
 
 }  // namespace graft::cuda

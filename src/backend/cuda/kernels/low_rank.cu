@@ -3,6 +3,7 @@
 // across warps and then across blocks. The last block to finish a token tile (a slot) rounds the
 // result to FP16 for the matmul's epilogue.
 
+#include "backend/cuda/kernels/overlap.cuh"
 #include "backend/cuda/kernels/segments.cuh"
 
 namespace graft::cuda {
@@ -28,7 +29,7 @@ GRAFT_DEVICE void round_x(const float* x, int count, float factor, uint4 (&out)[
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const auto* quads = reinterpret_cast<const float4*>(x + i * kRoundCols);
-      if (i * kRoundCols < count) out[i] = round_octet(__ldg(quads), __ldg(quads + 1), factor);
+      if (i * kRoundCols < count) out[i] = round_octet(quads[0], quads[1], factor);
     }
     return;
   }
@@ -38,7 +39,7 @@ GRAFT_DEVICE void round_x(const float* x, int count, float factor, uint4 (&out)[
   for (int round = 0; round < kRounds; ++round, x += kRoundCols, count -= kRoundCols) {
 #pragma unroll
     for (int i = 1; i < kRounds; ++i) out[i - 1] = out[i];
-    const auto at = [&](int i) { return i < count ? __ldg(x + i) : 0.0F; };
+    const auto at = [&](int i) { return i < count ? x[i] : 0.0F; };
     out[kRounds - 1] =
         round_octet({at(0), at(1), at(2), at(3)}, {at(4), at(5), at(6), at(7)}, factor);
   }
@@ -50,13 +51,13 @@ GRAFT_DEVICE void load_x(const MatmulProblem& problem, std::size_t token, int fi
   const int count = problem.weight.cols - first_col;
   if (problem.weight.order != nullptr) {
     round_x(problem.x + token * problem.weight.cols + first_col, count,
-            1 / __ldg(problem.half_scales + token), out);
+            1 / problem.half_scales[token], out);
     return;
   }
   const std::uint16_t* x = problem.half_x + token * problem.half_cols + first_col;
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
-    if (i * kRoundCols < count) out[i] = __ldg(reinterpret_cast<const uint4*>(x + i * kRoundCols));
+    if (i * kRoundCols < count) out[i] = *reinterpret_cast<const uint4*>(x + i * kRoundCols);
   }
 }
 
@@ -81,6 +82,7 @@ GRAFT_DEVICE void multiply_row_tile(const MatmulProblem& problem, const LowRankW
       a[i / 2][i % 2] = __ldg(octet_of_a(work.segment, row, octet));
     }
   }
+  wait_for_earlier_kernels();
 #pragma unroll 1
   for (int first = 0; first < work.num_tokens; first += 8) {
     uint4 x[kRounds] = {};
@@ -156,6 +158,11 @@ GRAFT_DEVICE void round_token(const LowRankArgs& args, std::size_t scratch_row, 
 
 GRAFT_KERNEL(kLowRankThreads, 2) low_rank(const LowRankArgs args) {
   __shared__ WarpSums sums[kWarps];
+  allow_next_kernel();
+  // Every block may turn out to be spare, so the first waits in any case.
+  if (blockIdx.x + blockIdx.y == 0 && threadIdx.x >= kLowRankThreads - kWarpSize) {
+    wait_for_earlier_kernels();
+  }
   const MatmulProblem problem = args.problems[blockIdx.y];
   if (problem.num_tokens == 0 || !problem.weight.is_fragments) return;
   const LowRankWork work = find_low_rank_work(args, problem);
@@ -168,12 +175,12 @@ GRAFT_KERNEL(kLowRankThreads, 2) low_rank(const LowRankArgs args) {
   // Lane i holds the scales of the block's row i and token i.
   const float row_scale =
       row < rank ? __ldg(row_scales_of(work.segment.lora_a, rank, cols) + row) : 0;
-  const float token_scale =
-      __ldg(problem.half_scales + work.first_token + min(lane, work.num_tokens - 1));
 
   const int first_col = work.part * kLowRankPartCols;
   const int num_warps = min((cols - first_col + kWarpCols - 1) / kWarpCols, kWarps);
   if (warp < num_warps) multiply(problem, work, first_col + warp * kWarpCols, sums[warp]);
+  wait_for_earlier_kernels();
+  const float token_scale = problem.half_scales[work.first_token + min(lane, work.num_tokens - 1)];
   __syncthreads();
 
   const std::size_t first_row = problem.first_scratch_row + work.first_token;

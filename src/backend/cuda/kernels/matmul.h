@@ -115,6 +115,9 @@ struct MatmulProblem {
   // A x is stored in scratch rows [first_scratch_row, first_scratch_row + num_tokens), which no
   // other problem may use.
   int first_scratch_row = 0;
+  // half_x is row `half_row` of the launch's rounded input number `half_input`.
+  int half_input = 0;
+  int half_row = 0;
 };
 
 // Scratch memory that holds A x between the LoRA shrink and the matmul. The row stride is `cols`.
@@ -157,22 +160,39 @@ struct PlainMatmulArgs {
 
 inline constexpr int kMaxJoinedProblems = 4;
 
-// Arguments of matmul_mma_N and matmul_wgmma_N, whose thread blocks take N tokens. The grid is
-// [bands * num_row_blocks * band_tiles * num_parts, problems], where a band is `band_tiles`
-// consecutive token tiles. In this order, concurrent blocks read one band of x and a few row blocks
-// of the weight, so that both stay in L2.
+// Arguments of matmul_mma_N, whose work items take N tokens. The items are in the order [problems,
+// num_bands, num_row_blocks, band_tiles, num_parts], where a band is `band_tiles` consecutive token
+// tiles. So concurrent items read one band of x and a few row blocks of the weight, and both stay
+// in L2.
 struct MatmulArgs {
   const MatmulProblem* problems;
   LowRankRows low_rank;
-  float* partial_sums;  // with split-K, one output tile per thread block
-  int* counters;        // with split-K, one per output tile
+  float* partial_sums;  // with split-K, one output tile per work item
+  int* counters;        // with split-K, one per work item and warp
+  int num_bands;
   int num_row_blocks;
   int band_tiles;
-  int num_parts;  // the split-K factor; 1 if each block sums all of K
-  // A few problems whose row counts the host knows, such as q, k and v, may share one row of the
-  // grid, so that the smaller ones leave no idle blocks. Problem i + 1 then starts at row block
+  int num_parts;  // the split-K factor; 1 if each item sums all of K
+  // A few problems whose row counts the host knows, such as q, k and v, may be joined as one, so
+  // that the smaller ones leave no spare items. Problem i + 1 then starts at row block
   // joined_starts[i]. Unused entries are 0.
   int joined_starts[kMaxJoinedProblems - 1];
+};
+
+// A CUtensorMap.
+struct alignas(64) TensorMap {
+  std::uint64_t opaque[16];
+};
+
+inline constexpr int kMaxHalfInputs = 4;
+
+// Arguments of matmul_wgmma_N. Its thread blocks take the work items in turns.
+struct HopperMatmulArgs {
+  TensorMap inputs[kMaxHalfInputs];  // with boxes of one panel: N tokens and kPanelCols columns
+  MatmulArgs common;
+  int num_items;
+  int num_stages;
+  int stage_bytes;
 };
 
 }  // namespace graft::cuda

@@ -1,122 +1,187 @@
-// The tensor-core matmul with Hopper's wgmma. The weights come from registers and x from shared
-// memory. The instructions run asynchronously, while the warps decode the next half of a chunk.
+// The tensor-core matmul for Hopper. Thread blocks are persistent, and their warps are specialized:
+// one copies weights, one copies x, and eight multiply. They meet only at the mbarriers of a ring
+// of stages, so the copies of a work item overlap the epilogue of the one before. The first weights
+// arrive while earlier kernels still run.
 
-#include "backend/cuda/kernels/matmul.cuh"
+#include "backend/cuda/kernels/bulk_copies.cuh"
+#include "backend/cuda/kernels/overlap.cuh"
+#include "backend/cuda/kernels/wgmma.cuh"
 
 namespace graft::cuda {
 namespace {
 
-#define GRAFT_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define GRAFT_SUMS_8(i) GRAFT_SUMS_4(i), GRAFT_SUMS_4(i + 1)
-#define GRAFT_SUMS_16(i) GRAFT_SUMS_8(i), GRAFT_SUMS_8(i + 2)
-#define GRAFT_SUMS_32(i) GRAFT_SUMS_16(i), GRAFT_SUMS_16(i + 4)
-#define GRAFT_SUMS_64(i) GRAFT_SUMS_32(i), GRAFT_SUMS_32(i + 8)
+constexpr int kNumProducers = 2;
 
-#define GRAFT_NAMES_4 "%0, %1, %2, %3"
-#define GRAFT_NAMES_8 GRAFT_NAMES_4 ", %4, %5, %6, %7"
-#define GRAFT_NAMES_16 GRAFT_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define GRAFT_NAMES_32                                                            \
-  GRAFT_NAMES_16                                                                  \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-  "%31"
-#define GRAFT_NAMES_64                                                               \
-  GRAFT_NAMES_32                                                                     \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-
-// Starts sums [64, tokens] += a [64, 16] * x [16, tokens], by four warps.
-#define GRAFT_DEFINE_WGMMA(tokens, count, inputs)                                            \
-  GRAFT_DEVICE void wgmma(float(&sums)[tokens / 8][4], const Fragment& a, std::uint64_t x) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens                                 \
-                 "k16.f32.f16.f16 {" GRAFT_NAMES_##count "}, " inputs ", 1, 1, 1, 0;"        \
-                 : GRAFT_SUMS_##count(0)                                                     \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(x)                        \
-                 : "memory");                                                                \
-  }
-
-GRAFT_DEFINE_WGMMA(8, 4, "{%4, %5, %6, %7}, %8")
-GRAFT_DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12")
-GRAFT_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
-GRAFT_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
-GRAFT_DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
-
-// Waits until at most kUnfinished of the warp's wgmma groups are pending.
-template <int kUnfinished>
-GRAFT_DEVICE void wait_for_wgmma() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kUnfinished) : "memory");
-}
-
-// The wgmma matrix descriptor for 16 columns of x, given their shared memory address / 16. It
-// selects the 128-byte swizzle, and a stride of 1,024 bytes between groups of 8 tokens.
-GRAFT_DEVICE std::uint64_t describe_x(std::uint32_t address_in_octets) {
-  constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
-  constexpr std::uint64_t kGroupStride = std::uint64_t{8 * kPanelRowBytes / 16} << 32;
-  constexpr std::uint32_t kUnusedStride = 1 << 16;
-  return kSwizzle128 | kGroupStride | (kUnusedStride + address_in_octets);
-}
-
-template <int kTileTokens>
-class WgmmaCore {
+// A warp's position in the ring of stages.
+class Ring {
  public:
-  static constexpr int kTokens = kTileTokens;
-  static constexpr bool kIsWgmma = true;
-  static constexpr int kRowTiles = 1;
-  static constexpr int kTokenTiles = kTokens / 8;
+  GRAFT_DEVICE explicit Ring(const HopperMatmulArgs& args) : args_(args) {}
 
-  GRAFT_DEVICE explicit WgmmaCore(const OutputTile& /*tile*/) {}
-
-  GRAFT_DEVICE static int first_row_tile() { return threadIdx.x / kWarpSize; }
-  GRAFT_DEVICE static int first_token() { return 0; }
-  GRAFT_DEVICE static void publish_copies() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
-
-  GRAFT_DEVICE void wait() {
-    wait_for_wgmma<0>();
-    pin_sums();
-  }
-
-  // Each half of the chunk is one wgmma group with its own A registers. On return, wgmma may still
-  // be reading this stage, but has finished with the previous stage.
-  template <class Decoder>
-  GRAFT_DEVICE void multiply(const Decoder& decoder, const std::byte* x, const std::byte* weights,
-                             int row_tile_bytes) {
-    constexpr int kSteps = Decoder::kSteps;
-    const std::uint32_t x_in_octets = shared_address(x) % (1 << 18) / 16;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      wait_for_wgmma<1>();
-      Fragment a[kSteps];
-      decoder.decode(weights + first_row_tile() * row_tile_bytes, half, a);
-#pragma unroll
-      for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
-      pin_sums();
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const unsigned offset = offset_of_octet<kTokens>(0, 2 * (half * kSteps + step));
-        wgmma(sums, a[step], describe_x(x_in_octets + offset / 16));
-      }
-      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  // All threads must call this first.
+  GRAFT_DEVICE static void init(int num_stages) {
+    if (threadIdx.x < num_stages) {
+      init_barrier(full_barrier(threadIdx.x), kNumProducers);
+      init_barrier(full_barrier(threadIdx.x) + kBarrierBytes, kMatmulWarps);
+      publish_barriers();
     }
+    __syncthreads();
   }
 
-  float sums[kTokenTiles][4];
+  [[nodiscard]] GRAFT_DEVICE const std::byte* stage() const {
+    return matmul_memory + kHopperHeaderBytes + index_ * args_.stage_bytes;
+  }
+  [[nodiscard]] GRAFT_DEVICE std::uint32_t full() const { return full_barrier(index_); }
+  [[nodiscard]] GRAFT_DEVICE std::uint32_t empty() const { return full() + kBarrierBytes; }
+  GRAFT_DEVICE void wait_until_full() const { wait_for_phase(full(), parity_); }
+  GRAFT_DEVICE void wait_until_empty() const { wait_for_phase(empty(), parity_ ^ 1); }
+
+  GRAFT_DEVICE void advance() {
+    if (++index_ < args_.num_stages) return;
+    index_ = 0;
+    parity_ ^= 1;
+  }
 
  private:
-  // Keeps the compiler from moving its own reads and writes of the sums past this point.
-  GRAFT_DEVICE void pin_sums() {
-#pragma unroll
-    for (int i = 0; i < 4 * kTokenTiles; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+  GRAFT_DEVICE static std::uint32_t full_barrier(int index) {
+    return shared_address(matmul_memory) + 2 * kBarrierBytes * index;
   }
+
+  const HopperMatmulArgs& args_;
+  int index_ = 0;
+  std::uint32_t parity_ = 0;
 };
+
+// Calls visit(index, item, problem) for each of the thread block's work items.
+template <int kTokens, class Visit>
+GRAFT_DEVICE void for_each_item(const HopperMatmulArgs& args, const Visit& visit) {
+#pragma unroll 1
+  for (int index = blockIdx.x; index < args.num_items; index += gridDim.x) {
+    const WorkItem work = find_work<kTokens>(args.common, index);
+    if (!work.is_spare()) visit(index, work, args.common.problems[work.problem]);
+  }
+}
+
+template <int kTokens>
+GRAFT_DEVICE void copy_weights(const HopperMatmulArgs& args) {
+  Ring ring(args);
+  for_each_item<kTokens>(args, [&](int, const WorkItem& work, const MatmulProblem& problem) {
+    const WeightView& weight = problem.weight;
+    const int cols = chunk_cols(weight.encoding);
+    const int size_bytes = weight.has_blocks() ? weight.blocks.chunk_bytes
+                                               : chunk_bytes(weight.encoding, weight.slot_shift);
+    const int num_row_tiles = (work.tile.num_rows + kStep - 1) / kStep;
+    const int row_tile_bytes = weight.packed_cols / cols * size_bytes;
+    const std::byte* from = weight.data + work.columns.begin / cols * size_bytes +
+                            static_cast<std::size_t>(work.tile.first_row / kStep) * row_tile_bytes;
+#pragma unroll 1
+    for (int col = work.columns.begin; col < work.columns.end; col += cols, from += size_bytes) {
+      ring.wait_until_empty();
+      if (is_elected()) {
+        const std::uint32_t to = shared_address(ring.stage()) + kTokens * 2 * cols;
+        arrive_and_expect(ring.full(), num_row_tiles * size_bytes);
+#pragma unroll
+        for (int r = 0; r < kMatmulWarps && r < num_row_tiles; ++r) {
+          copy_bulk(to + r * size_bytes, from + r * row_tile_bytes, size_bytes, ring.full());
+        }
+      }
+      ring.advance();
+    }
+  });
+}
+
+template <int kTokens>
+GRAFT_DEVICE void copy_inputs(const HopperMatmulArgs& args) {
+  Ring ring(args);
+  for_each_item<kTokens>(args, [&](int, const WorkItem& work, const MatmulProblem& problem) {
+    const TensorMap& map = args.inputs[problem.half_input];
+    const int row = problem.half_row + work.tile.first_token;
+    const int cols = chunk_cols(problem.weight.encoding);
+    if (is_elected()) prefetch_map(map);
+    wait_for_earlier_kernels();
+#pragma unroll 1
+    for (int col = work.columns.begin; col < work.columns.end; col += cols) {
+      ring.wait_until_empty();
+      if (is_elected()) {
+        const std::uint32_t to = shared_address(ring.stage());
+        arrive_and_expect(ring.full(), kTokens * 2 * cols);
+        copy_box(to, map, row, col, ring.full());
+        if (cols > kPanelCols) {
+          copy_box(to + kTokens * kPanelRowBytes, map, row, col + kPanelCols, ring.full());
+        }
+      }
+      ring.advance();
+    }
+  });
+  wait_for_earlier_kernels();  // in case the block has only spare items
+}
+
+// A warp past the weight's last row multiplies whatever its share of the stage holds, since wgmma
+// needs all four warps of a group. Its sums are never stored.
+template <class Decoder, int kTiles>
+GRAFT_DEVICE void sum_columns(const Decoder& decoder, const ColumnRange& columns, Ring& ring,
+                              float (&totals)[kTiles][4]) {
+  const int own_offset =
+      8 * kTiles * 2 * Decoder::kCols + threadIdx.x / kWarpSize * decoder.chunk_bytes();
+#pragma unroll 1
+  for (int col = columns.begin; col < columns.end;) {
+    float sums[kTiles][4] = {};
+    const int end = min(col + columns.part_cols, columns.end);
+#pragma unroll 1
+    do {
+      ring.wait_until_full();
+      multiply_stage(decoder, shared_address(ring.stage()), ring.stage() + own_offset, sums);
+      arrive_if(threadIdx.x % kWarpSize == 0, ring.empty());
+      ring.advance();
+    } while ((col += Decoder::kCols) < end);
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) totals[i / 4][i % 4] += sums[i / 4][i % 4];
+  }
+}
+
+template <int kTokens>
+GRAFT_DEVICE void multiply(const HopperMatmulArgs& args, int warp) {
+  Ring ring(args);
+  for_each_item<kTokens>(args, [&](int index, const WorkItem& work, const MatmulProblem& problem) {
+    const Epilogue<kTokens / 8> epilogue(problem, work.tile, warp, 0);
+    const bool has_terms = epilogue.prefetch_terms();
+    wait_for_earlier_kernels();
+    const auto scales = epilogue.load_scales();
+    float totals[kTokens / 8][4] = {};
+    with_decoder(problem.weight,
+                 [&](const auto& decoder) { sum_columns(decoder, work.columns, ring, totals); });
+    if (work.num_parts > 1 && !add_parts(args.common, index, work, totals)) return;
+    epilogue.finish(totals, scales, has_terms, args.common.low_rank);
+  });
+}
+
+template <int kTokens>
+GRAFT_DEVICE void matmul_block(const HopperMatmulArgs& args) {
+  constexpr bool kMovesRegisters = kTokens == kMaxTileTokens;
+  allow_next_kernel();
+  Ring::init(args.num_stages);
+  const int warp = uniform_warp_index();
+  if (warp < kMatmulWarps) {
+    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    multiply<kTokens>(args, warp);
+  } else {
+    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp == kMatmulWarps) copy_weights<kTokens>(args);
+    if (warp == kMatmulWarps + 1) copy_inputs<kTokens>(args);
+  }
+}
 
 }  // namespace
 
-GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 8)
-GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 16)
-GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 32)
-GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 64)
-GRAFT_MATMUL_KERNEL(matmul_wgmma, WgmmaCore, 128)
+#define GRAFT_MATMUL_KERNEL(tokens)                                                     \
+  GRAFT_KERNEL(hopper_matmul_threads(tokens), hopper_blocks_per_multiprocessor(tokens)) \
+  matmul_wgmma_##tokens(const __grid_constant__ HopperMatmulArgs args) {                \
+    matmul_block<tokens>(args);                                                         \
+  }
+
+GRAFT_MATMUL_KERNEL(8)
+GRAFT_MATMUL_KERNEL(16)
+GRAFT_MATMUL_KERNEL(32)
+GRAFT_MATMUL_KERNEL(64)
+GRAFT_MATMUL_KERNEL(128)
 
 }  // namespace graft::cuda

@@ -1,6 +1,7 @@
 #include <cfloat>
 
 #include "backend/cuda/kernels/kv_codes.cuh"
+#include "backend/cuda/kernels/overlap.cuh"
 #include "backend/cuda/kernels/rope.h"
 
 namespace graft::cuda {
@@ -123,6 +124,8 @@ GRAFT_KERNEL(kRopeThreads) rope_angles(const RopeAnglesArgs args) {
 }
 
 GRAFT_KERNEL(kRopeThreads) rotate_and_store(const RotateAndStoreArgs args) {
+  allow_next_kernel();
+  wait_for_earlier_kernels();
   const int lane = threadIdx.x % kWarpSize;
   int index = blockIdx.x * kRopeHeadsPerBlock + threadIdx.x / kWarpSize;
   if (index < args.other.count()) return rotate_head(args.other, index, lane);

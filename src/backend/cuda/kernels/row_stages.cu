@@ -1,4 +1,5 @@
 #include "backend/cuda/kernels/block_row.cuh"
+#include "backend/cuda/kernels/overlap.cuh"
 
 namespace graft::cuda {
 namespace {
@@ -76,6 +77,12 @@ GRAFT_DEVICE void normalize_row(BlockRow& row, const RowStagesArgs::Norm& norm) 
 }  // namespace
 
 GRAFT_KERNEL(kMaxRowThreads, 1) run_row_stages(const RowStagesArgs args) {
+  allow_next_kernel();
+  if (args.norm.weight != nullptr && blockIdx.x == 0) {
+    const int col = threadIdx.x * kStripColsPerThread;
+    if (col < args.cols) prefetch_to_l2(args.norm.weight + col);
+  }
+  wait_for_earlier_kernels();
   float* x = row_of(args.x, blockIdx.x, args.cols);
   BlockRow row(x, args.cols);
   if (args.update.kind != RowUpdate::kNone) update_row(row, x, args.update);

@@ -13,10 +13,6 @@ constexpr int count_octets(int cols) { return (cols + kOctet - 1) / kOctet; }
 // of per-lane registers, and knows that a branch on it does not diverge.
 GRAFT_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
-GRAFT_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // The rows' scales of a kScaledF16 matrix in the plain layout.
 GRAFT_DEVICE const float* row_scales_of(const std::byte* data, int rows, int cols) {
   return reinterpret_cast<const float*>(reinterpret_cast<const uint4*>(data) +
