@@ -55,7 +55,7 @@ def count_spills(build: Path) -> Iterator[Count]:
 
 
 def run_workloads(models: Path, num_layers: int) -> Iterator[Counters]:
-    llm, adapters = start(models, LLAMA_8B.cut(num_layers))
+    llm, adapters = start(models, LLAMA_8B.cut(num_layers), max_model_len=1024)
     simulator = ctypes.CDLL("libcuda.so.1")
     simulator.graft_sim_report.restype = ctypes.c_char_p
     for work in WORKLOADS:

@@ -49,11 +49,11 @@ WORKLOADS = [
 ]
 
 
-def start(models: Path, model: Llama) -> tuple[LLM, list[LoRARequest]]:
+def start(models: Path, model: Llama, max_model_len: int) -> tuple[LLM, list[LoRARequest]]:
     """Loads the model and its adapters onto the GPU, and writes them first if need be."""
     os.environ["GRAFT_DEVICE"] = "cuda"
-    options = {"max_model_len": 4096, "enable_prefix_caching": False, "lora_rebase": "off"}
-    llm = LLM(checkpoint(models, model), gpu_memory_utilization=0.5, **options)
+    options = {"enable_prefix_caching": False, "lora_rebase": "off"}
+    llm = LLM(checkpoint(models, model), max_model_len=max_model_len, **options)
     paths = adapters(models, model)
     loras = [LoRARequest(path.name, index + 1, path) for index, path in enumerate(paths)]
     for lora in loras:
@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("models", type=Path, help="a folder for the checkpoints")
     parser.add_argument("--toy", action="store_true", help="run a small model, with no profiler")
     arguments = parser.parse_args()
-    llm, loras = start(arguments.models, TOY if arguments.toy else LLAMA_8B)
+    llm, loras = start(arguments.models, TOY if arguments.toy else LLAMA_8B, max_model_len=4096)
     if arguments.toy:
         return Workload("toy", 2, 2, 2).run(llm, loras)
     for work in WORKLOADS:
